@@ -1,0 +1,65 @@
+"""Timing on a machine whose speed drifts: each side lives in its own process, and they take single steps in turn."""
+
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+Setup = Callable[[], Callable[[], float]]
+"""Builds one side, and returns its step, which returns the loss."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: list[float]
+    peak_bytes: int
+    loss: float
+
+    def times_as_fast_as(self, other: "Measured") -> float:
+        return statistics.median(theirs / ours for ours, theirs in zip(self.seconds, other.seconds, strict=True))
+
+
+def _serve(setup: Setup, pipe: Connection) -> None:
+    step = setup()
+    pipe.send("ready")
+    while pipe.recv():
+        start = time.perf_counter()
+        loss = step()
+        seconds = time.perf_counter() - start
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        pipe.send((seconds, peak, loss))
+
+
+def race(sides: Mapping[str, Setup], rounds: int, warmup: int = 2) -> dict[str, Measured]:
+    """Print and return each side's step times, peak resident size and last loss."""
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name, setup in sides.items():
+        pipes[name], far_end = context.Pipe()
+        context.Process(target=_serve, args=(setup, far_end), daemon=True).start()
+        far_end.close()
+        pipes[name].recv()
+    results: dict[str, list[tuple[float, int, float]]] = {name: [] for name in sides}
+    for _ in range(warmup + rounds):
+        for name, pipe in pipes.items():
+            time.sleep(0.05)  # lets the other side's threads stop spinning
+            pipe.send(True)
+            results[name].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+
+    measured = {name: Measured([row[0] for row in rows[warmup:]], *rows[-1][1:]) for name, rows in results.items()}
+    for name, side in measured.items():
+        seconds, gigabytes = statistics.median(side.seconds), side.peak_bytes / 1e9
+        print(f"{name:<28}{seconds:8.3f} s {gigabytes:6.2f} GB   last loss {side.loss:.4f}")
+    return measured
+
+
+def verdict(what: str, ratio: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:
+    met = (at_least is None or ratio >= at_least) and (at_most is None or ratio <= at_most)
+    target = f"at least {at_least}" if at_most is None else f"at most {at_most}"
+    print(f"{what}: {ratio:.2f} ({target}: {'met' if met else 'MISSED'})")
+    return met

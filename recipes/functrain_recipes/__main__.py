@@ -1,0 +1,3 @@
+from functrain_recipes.cli import main
+
+main()

@@ -1,0 +1,32 @@
+"""The `functrain` entry point."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import functrain as ft
+
+COMMANDS = {
+    "demo": "An offline tour: train a small model, prune it, and compare",
+    "prune-train": "Prune neurons and residual dimensions while training",
+    "diagnose": "Train with optimizer diagnostics",
+    "eval": "Measure a model's perplexity",
+    "generate": "Sample text from a model",
+    "report": "Plot one run, or several on the same axes",
+    "export": "Turn a checkpoint into a model folder",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    command = name.replace("_", "-")
+    if name in ("-h", "--help"):
+        lines = "\n".join(f"  {command:<13}{job}" for command, job in COMMANDS.items())
+        print(f"usage: functrain COMMAND [OPTIONS]\n\n{lines}\n\n`functrain COMMAND --help` lists a command's options.")
+    elif name == "--version":
+        print(ft.__version__)
+    elif command in COMMANDS:
+        import_module(f"functrain_recipes.{command.replace('-', '_')}").COMMAND.run(rest)
+    else:
+        print(f"functrain: There is no command {name!r}. There are: {', '.join(COMMANDS)}.", file=sys.stderr)
+        raise SystemExit(2)

@@ -1,0 +1,131 @@
+"""From a command line to a recipe's options, and from a user's mistake to one message and exit status 2."""
+
+import json
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Generic, TypeVar, get_args, get_type_hints
+
+import tyro
+
+from functrain import InputError
+
+Options = TypeVar("Options")
+
+
+@dataclass(frozen=True)
+class Range:
+    """An annotation that limits a number; `high` itself is allowed only if `closed`."""
+
+    low: float
+    high: float = math.inf
+    closed: bool = False
+
+    def check(self, flag: str, value: float) -> None:
+        if not (self.low <= value < self.high or (self.closed and value == self.high)):
+            upper = "" if self.high == math.inf else f" and {'at most' if self.closed else 'below'} {self.high}"
+            raise InputError(f"{flag} is {value}. It must be at least {self.low}{upper}.")
+
+
+@dataclass(frozen=True)
+class Command(Generic[Options]):
+    name: str
+    options: type[Options]
+    main: Callable[[Options], object]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other spellings of flags, with hyphens; underscores then work too."""
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    rewrite: Callable[[list[str]], list[str]] = list
+    """For spellings that are more than another name."""
+
+    def run(self, arguments: Sequence[str] | None = None) -> None:
+        logger, handler = logging.getLogger("functrain"), logging.StreamHandler(sys.stderr)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        try:
+            self.main(self.parse(sys.argv[1:] if arguments is None else arguments))
+        except InputError as error:
+            print(f"functrain {self.name}: {error}", file=sys.stderr)
+            raise SystemExit(2) from None
+        except OSError as error:
+            if not error.filename:
+                raise
+            print(f"functrain {self.name}: Cannot use {error.filename}: {error.strerror}.", file=sys.stderr)
+            raise SystemExit(2) from None
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+        finally:
+            logger.removeHandler(handler)
+
+    def parse(self, arguments: Sequence[str]) -> Options:
+        """Later sources win: the defaults, `--config`, `--preset`, then the other flags."""
+        words, start = self.rewrite(list(self._normalized(arguments))), dict[str, Any]()
+        if "config" in self._hints and (file := value_of(words, "--config")):
+            start |= self._saved_options(Path(file))
+        start |= self.presets.get(value_of(words, "--preset") or "", {})
+        also = "".join(f"\n{alias} is {flag}." for alias, flag in self.aliases.items())
+        options: Options = tyro.cli(
+            self.options,
+            args=words,
+            prog=f"functrain {self.name}",
+            description=(self.options.__doc__ or "") + (also and f"\n\nOther spellings:{also}"),
+            default=self.options(**start) if start else tyro.MISSING_NONPROP,
+        )
+        for name, hint in self._hints.items():
+            for limit in _ranges(hint):
+                if getattr(options, name) is not None:
+                    limit.check("--" + name.replace("_", "-"), getattr(options, name))
+        return options
+
+    @property
+    def _hints(self) -> dict[str, Any]:
+        return get_type_hints(self.options, include_extras=True)
+
+    def _normalized(self, arguments: Sequence[str]) -> Iterator[str]:
+        """Each flag under its one name, apart from its value, and `--switch False` as `--no-switch`."""
+        switches = {"--" + name.replace("_", "-") for name, hint in self._hints.items() if hint is bool}
+        words = list(arguments)
+        while words:
+            word = words.pop(0)
+            if not word.startswith("--") or " " in word.partition("=")[0]:
+                yield word
+                continue
+            flag, equals, value = word.partition("=")
+            flag = self.aliases.get(flag.replace("_", "-"), flag.replace("_", "-"))
+            if flag in switches and (truth := (value if equals else next(iter(words), "")).lower()) in (
+                "true",
+                "false",
+            ):
+                words = words if equals else words[1:]
+                yield flag if truth == "true" else f"--no-{flag[2:]}"
+            elif equals and not value.startswith("-"):
+                yield from (flag, value)
+            else:
+                yield flag + equals + value
+
+    def _saved_options(self, file: Path) -> dict[str, Any]:
+        file = file / "config.json" if file.is_dir() else file
+        try:
+            saved = json.loads(file.read_bytes())
+            options, command = dict(saved["options"]), saved.get("command")
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{file} is not the config.json of a run.") from None
+        if command != self.name:
+            raise InputError(f"{file} belongs to {f'functrain {command}' if command else 'a script'}.")
+        if unknown := options.keys() - {option.name for option in fields(self.options)}:  # type: ignore[arg-type]
+            raise InputError(f"{file} has the option {min(unknown)!r}, which this command lacks.")
+        # What was derived is derived again, so that it follows a new --steps.
+        dropped = {*saved.get("derived", ()), "config", "preset", "stop_at", "dry_run"}
+        return {k: tuple(v) if isinstance(v, list) else v for k, v in options.items() if k not in dropped}
+
+
+def value_of(words: Sequence[str], flag: str) -> str | None:
+    """The word after the last `flag`."""
+    return next((words[place + 1] for place in reversed(range(len(words) - 1)) if words[place] == flag), None)
+
+
+def _ranges(hint: Any) -> list[Range]:
+    return [hint] if isinstance(hint, Range) else [limit for inner in get_args(hint) for limit in _ranges(inner)]

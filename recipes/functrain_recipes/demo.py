@@ -1,0 +1,47 @@
+"""An offline tour of pruning while training."""
+
+import contextlib
+import io
+import statistics
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import functrain as ft
+from functrain_recipes import prune_train, training
+from functrain_recipes.command import Command
+from functrain_recipes.options import Count
+
+
+@dataclass(frozen=True)
+class Options:
+    """Train a small model on Python source, prune it, and compare size, speed and loss. It downloads nothing."""
+
+    out: str = "runs/demo"
+    """The folder for the two runs, dense/ and pruned/."""
+    steps: Count = 500
+    """Steps in each of the two."""
+
+
+def main(options: Options) -> None:
+    dense, pruned = (str(Path(options.out, name)) for name in ("dense", "pruned"))
+    shared = prune_train.Options(steps=options.steps, batch_size=12, length=128, lr=3e-3, eval_windows=96, round_to=8)
+
+    print("1. Training a small Llama, byte by byte, on the source of Python's standard library.", flush=True)
+    with contextlib.redirect_stdout(io.StringIO()):
+        prune_train.main(replace(shared, model="mini-llama", out=dense, neuron_sparsity=0, residual_sparsity=0))
+
+    print("\n2. Training on, while removing 75% of its neurons and 25% of its residual width.", flush=True)
+    with contextlib.redirect_stdout(io.StringIO()):
+        result = prune_train.main(replace(shared, model=dense, out=pruned, neuron_sparsity=0.75, lr=2e-3, seed=1))
+    assert result
+
+    before, after = (statistics.median(ft.load_metrics(run)["step_seconds"][-50:]) for run in (dense, pruned))
+    print(f"\nA training step took {before * 1e3:.0f} ms before pruning, and {after * 1e3:.0f} ms after.")
+    training.print_result(pruned, result)
+    print(f'Try:    functrain generate --model {pruned} --prompt "def " --temperature 0.7')
+
+
+COMMAND = Command("demo", Options, main)
+
+if __name__ == "__main__":
+    COMMAND.run()

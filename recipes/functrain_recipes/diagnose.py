@@ -1,0 +1,72 @@
+"""Optimizer diagnostics, after Zhang and Cutkosky, "Random Scaling and Momentum for Non-smooth Non-convex Optimization"."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import functrain as ft
+from functrain_recipes import loading, training
+from functrain_recipes.command import Command
+from functrain_recipes.options import Amount, Count, TrainOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TrainOptions):
+    """Train a model, and measure whether the assumptions of optimization theory hold along the way."""
+
+    model: str = "mini-gpt2"
+    """A built-in size for fresh weights, or a Hub id or folder of any causal language model."""
+    init_from: str | None = None
+    """A file with the weights for --model: a state dict in transformers' layout or minGPT's."""
+    out: str = "runs/diagnose"
+    """The run folder. The same command again resumes it."""
+    steps: Count = 1000
+    """Optimizer steps in all."""
+    batch_size: Count = 8
+    """Rows in one optimizer step."""
+    schedule: Literal["cosine", "linear", "constant"] = "linear"
+    """How the rate decays after the warm-up."""
+    clip: Amount = 10.0
+    """The limit on the gradient's norm; 0 is none. The diagnostics always see the unclipped gradient."""
+
+
+# For each optimizer: the published rate and decay, and the rate that suits the small default model.
+PUBLISHED_LR, WEIGHT_DECAY = {"adamw": 3e-4, "sgdm": 1.0}, {"adamw": 0.1, "sgdm": 1e-6}
+USUAL_LR = {"adamw": 1e-3, "sgdm": 0.3}
+
+
+def main(given: Options) -> ft.run.Result | None:
+    probes = {"diagnostics": ft.probes.diagnostics().every(given.probe_every), **loading.load_probes(given)}
+    base = loading.load_model(given, wrap=True, init_from=given.init_from)
+    rate = (PUBLISHED_LR if given.preset else USUAL_LR)[given.optimizer]
+    options = training.resolve(
+        given, base, length=128, lr=rate, weight_decay=WEIGHT_DECAY[given.optimizer], log_every=1
+    )
+    config = training.identify("diagnose", given, options)
+
+    optimizer = training.make_optimizer(options, record_update=True)
+    result = training.train(options, config, base, training.make_step(options, base, optimizer, probes))
+    if result:
+        print_sums(options.out)
+        training.print_result(options.out, result)
+    return result
+
+
+def print_sums(out: str) -> None:
+    """The two sides of the identity: with random scaling, the first two agree in expectation."""
+    columns = ft.load_metrics(out)
+    for name in ("f(x_t,z_t)-f(x_{t-1},z_t)", "<g_t, Delta_t>", "<g_t, x_t-x_{t-1}>"):
+        if known := [value for value in columns.get(f"smooth/{name}_sum", ()) if value == value]:
+            print(f" sum of {name:<27}{known[-1]:10.4f}")
+
+
+PUBLISHED = {
+    "model": "base-gpt2", "data": "allenai/c4", "data_config": "en", "streaming": True, "steps": 50_000,
+    "batch_size": 4, "length": 1024, "clip": 10.0, "schedule": "linear",
+}  # fmt: skip
+
+COMMAND = Command("diagnose", Options, main, presets={"published": PUBLISHED})
+
+if __name__ == "__main__":
+    COMMAND.run()

@@ -1,0 +1,35 @@
+"""Any checkpoint as a model folder."""
+
+from dataclasses import dataclass
+
+from tyro.conf import Positional
+
+import functrain as ft
+from functrain_recipes.command import Command
+from functrain_recipes.options import StoredType
+
+
+@dataclass(frozen=True)
+class Options:
+    """Write a Hugging Face folder that stock transformers and --model both load."""
+
+    checkpoint: Positional[str]
+    """A checkpoint folder, or a run folder for its newest whole checkpoint."""
+    out: str
+    """A new or empty folder."""
+    export_dtype: StoredType | None = None
+    """By default the type of the weights that the run started from."""
+
+
+def main(options: Options) -> None:
+    saved = ft.load_checkpoint(options.checkpoint)
+    if saved.bundle is None:
+        raise ft.InputError(f"{saved.folder} was saved without a model. Pass bundle= to fit to make exports possible.")
+    ft.save(options.out, saved.bundle, dtype=options.export_dtype)
+    print(f"Exported step {int(saved.state.step)} to {options.out}")
+
+
+COMMAND = Command("export", Options, main)
+
+if __name__ == "__main__":
+    COMMAND.run()

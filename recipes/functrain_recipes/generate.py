@@ -1,0 +1,56 @@
+"""Sampling text from a model."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import functrain as ft
+from functrain_recipes import loading
+from functrain_recipes.command import Command, Range
+from functrain_recipes.options import Amount, Count, ModelOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ModelOptions):
+    """Print the prompt and the text that the model continues it with."""
+
+    prompt: str = ""
+    """The text to continue. With none, the model starts a new document."""
+    max_new_tokens: Count | None = None
+    """By default 100, or as many as the model has positions for."""
+    temperature: Amount = 0.0
+    """0 always takes the likeliest token."""
+    top_k: Count | None = None
+    """Sample among this many likeliest tokens."""
+    top_p: Annotated[float, Range(0, 1, closed=True)] = 1.0
+    """Sample among the likeliest tokens that together have this probability."""
+
+
+def main(options: Options) -> None:
+    if not options.temperature and (options.top_k or options.top_p < 1):
+        raise ft.InputError("--top-k and --top-p shape the sampling, so they need a --temperature above 0.")
+    base = loading.load_model(options)
+    model, tokenizer = base.decoder, base.tokenizer
+    if tokenizer is None:
+        raise ft.InputError("The model comes with no tokenizer. Name one with --tokenizer.")
+    ends = [] if tokenizer.eos is None else [tokenizer.eos]
+    prompt = tokenizer.encode(options.prompt, special=True) or ends
+    configured = base.config.get("eos_token_id")
+    written = ft.evaluate.generate(
+        model,
+        base.params,
+        prompt,
+        options.max_new_tokens or max(1, min(100, model.positions - len(prompt))),
+        temperature=options.temperature,
+        top_k=options.top_k,
+        top_p=options.top_p,
+        stop=[*ends, *(configured if isinstance(configured, list) else [configured])],
+        key=options.seed,
+    )
+    # Decoded together, since some tokenizers drop the space before a first token.
+    print(options.prompt + tokenizer.decode(prompt + written)[len(tokenizer.decode(prompt)) :])
+
+
+COMMAND = Command("generate", Options, main)
+
+if __name__ == "__main__":
+    COMMAND.run()

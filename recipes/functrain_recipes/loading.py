@@ -1,0 +1,108 @@
+"""From the shared options to a model, a text and probes."""
+
+from __future__ import annotations
+
+import runpy
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import functrain as ft
+from functrain import InputError
+from functrain_recipes.options import ModelOptions, TextOptions, TrainOptions
+
+if TYPE_CHECKING:
+    import torch
+
+
+def choose_device(options: ModelOptions) -> tuple[torch.device, str]:
+    """The device, and the name of the compute type."""
+    import torch
+
+    if options.dtype not in (None, "float32", "bfloat16"):
+        reason = "it needs loss scaling, which functrain lacks" if options.dtype == "float16" else "it is unknown"
+        raise InputError(f"--dtype {options.dtype} is refused: {reason}. Use bfloat16 or float32.")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    name = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(options.device, options.device)
+    if name not in ("cpu", *gpus):
+        raise InputError(f"--device {options.device} is not available. Use {' or '.join(['cpu', *gpus])}.")
+    has_bfloat16 = name != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.device(name), options.dtype or ("bfloat16" if has_bfloat16 else "float32")
+
+
+def load_model(options: ModelOptions, *, wrap: bool = False, init_from: str | None = None) -> ft.Bundle:
+    """The model on its device, set to run as the options say."""
+    import torch
+
+    device, dtype = choose_device(options)
+    bundle = ft.load(options.model, tokenizer=options.tokenizer, key=options.seed, init_from=init_from, wrap=wrap)
+    settings: dict[str, Any] = {name: getattr(options, name, None) for name in ("dropout", "remat", "compile")}
+    settings = {name: value for name, value in settings.items() if value}
+    if settings and not isinstance(bundle.model, ft.models.Decoder):
+        raise InputError(f"--{min(settings)} needs functrain's decoder, which lacks {bundle.config['model_type']}.")
+    model = replace(bundle.model, dtype=torch.bfloat16 if dtype == "bfloat16" else None, **settings)
+    return replace(bundle, model=model).to(device)
+
+
+def choose_length(options: TextOptions, bundle: ft.Bundle, usual: int) -> int:
+    positions = bundle.model.positions
+    if options.length and positions and options.length > positions:
+        raise InputError(f"--length is {options.length}, and the model has {positions} positions. Lower it.")
+    return options.length or min(usual, positions or usual)
+
+
+def text_of(options: TextOptions) -> ft.data.Text:
+    if malformed := [condition for condition in options.where if "=" not in condition]:
+        raise InputError(f"--where takes COLUMN=VALUE, and was given {malformed[0]!r}.")
+    where = dict(condition.split("=", 1) for condition in options.where)
+    if len(where) < len(options.where):
+        raise InputError("--where names a column twice. Give each column one value.")
+    return ft.data.Text(
+        options.data,
+        options.text_column,
+        options.data_config,
+        options.split,
+        where,
+        options.streaming,
+        options.encoding,
+    )
+
+
+def load_probes(options: TrainOptions) -> dict[str, ft.Probe]:
+    """The probes of `--probes`, each with its interval."""
+    probes = {}
+    for entry in (entry for word in options.probes for entry in word.split(",") if entry):
+        name, at, interval = entry.rpartition("@") if "@" in entry else (entry, "", "")
+        if at and not interval.isdecimal():
+            raise InputError(f"--probes {entry}: after @ comes the interval in steps, as in sharpness@50.")
+        if ".py:" in name:
+            file, _, name = name.rpartition(":")
+            probe = _users_probe(Path(file), name)
+        else:
+            name = name.replace("-", "_")
+            probe = ft.probes.by_name(name, **_settings(name, options))
+        probes[name] = (
+            probe.every(int(interval)) if at else probe if probe.interval > 1 else probe.every(options.probe_every)
+        )
+    return probes
+
+
+def _settings(name: str, options: TrainOptions) -> dict[str, Any]:
+    if name == "adam_sharpness":
+        if options.optimizer != "adamw":
+            raise InputError("The adam_sharpness probe needs --optimizer adamw. Use sharpness instead.")
+        return {"b2": options.beta2}
+    if name == "gradient_noise":
+        if options.batch_size < 2:
+            raise InputError("The gradient_noise probe compares rows, so it needs a --batch-size of at least 2.")
+        return {"rows": min(options.micro_batch_size or 1, options.batch_size // 2)}
+    return {}
+
+
+def _users_probe(file: Path, name: str) -> ft.Probe:
+    if not file.is_file():
+        raise InputError(f"--probes: there is no file {file}.")
+    found = runpy.run_path(str(file)).get(name)
+    if not isinstance(found, ft.Probe):
+        raise InputError(f"{file} defines no probe {name!r}. Put @functrain.probes.probe on a function of the view.")
+    return found

@@ -1,0 +1,135 @@
+"""The options that commands share. Paths are strings, so that options go to JSON and back unchanged."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeAlias
+
+from functrain_recipes.command import Range
+
+Count: TypeAlias = Annotated[int, Range(1)]
+Whole: TypeAlias = Annotated[int, Range(0)]
+Amount: TypeAlias = Annotated[float, Range(0)]
+Share: TypeAlias = Annotated[float, Range(0, 1)]
+StoredType: TypeAlias = Literal["float32", "bfloat16", "float16"]
+
+ADJUSTABLE = (
+    "out", "stop_at", "dry_run", "config", "preset", "log_every", "eval_every", "save_every", "keep", "wandb",
+    "wandb_project", "wandb_entity", "tensorboard", "device", "micro_batch_size", "remat", "compile", "export_dtype",
+)  # fmt: skip
+"""What may change when a run resumes: none of it changes more than rounding."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    model: str
+    """A Hub id, a model or run folder, or a built-in size such as tiny-llama for fresh weights."""
+    tokenizer: str | None = None
+    """A Hub id, a folder, or bytes. By default the model's own."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
+    dtype: str | None = None
+    """The type of matmuls: float32, the default on a CPU, or bfloat16, the default on a GPU that has it."""
+    seed: int = 0
+    """Fixes fresh weights, the order of the data and every other draw."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    data: str = "builtin:python"
+    """A file (text, JSON, JSONL, CSV, parquet), folder, glob or Hub id. builtin:python is the standard library."""
+    text_column: str | None = None
+    """By default input_ids, text, code or content."""
+    data_config: str | None = None
+    """The config of a Hub data set."""
+    split: str | None = None
+    """The split of a Hub data set."""
+    where: tuple[str, ...] = ()
+    """Keep only the rows with COLUMN=VALUE. * and ? are wildcards."""
+    streaming: bool = False
+    """Read the data as it is needed, instead of all at first."""
+    encoding: str = "utf-8"
+    """The encoding of local files."""
+    length: Annotated[int, Range(2)] | None = None
+    """Tokens in a row. The default is never above the model's positions."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(TextOptions, ModelOptions):
+    eval_data: str | None = None
+    """By default a held-out part of --data."""
+    eval_split: str | None = None
+    """The split to evaluate on, of --eval-data or else of --data."""
+    eval_windows: Count = 32
+    """How many held-out rows an evaluation reads."""
+    pack: bool = True
+    """Fill rows with documents, EOS between them. --no-pack gives one truncated document a row."""
+    shuffle: bool = True
+    """Take rows in seeded random order. --no-shuffle takes them in sequence."""
+    shuffle_buffer: Count = 1000
+    """How many rows of a stream are shuffled together."""
+    max_token_share: Annotated[float, Range(0, 1, closed=True)] | None = None
+    """Skip a batch in which one token id makes up more than this share."""
+
+    out: str
+    """The run folder. The same command again resumes it."""
+    steps: Count
+    """Optimizer steps in all."""
+    batch_size: Count
+    """Rows in one optimizer step."""
+    micro_batch_size: Count | None = None
+    """Rows in one forward pass. It saves memory, and changes only rounding."""
+    optimizer: Literal["adamw", "sgdm"] = "adamw"
+    """sgdm keeps an average of the gradient, not torch.optim.SGD's sum."""
+    lr: Amount | None = None
+    """The peak learning rate. The default depends on the command and the optimizer."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate decays after the warm-up."""
+    warmup: Whole | None = None
+    """Steps of rising rate. By default a tenth of the steps, and at most 10,000."""
+    weight_decay: Amount | None = None
+    """Decoupled decay, of matrices only."""
+    clip: Amount = 1.0
+    """The limit on the gradient's norm; 0 is none."""
+    beta: Share = 0.9
+    """SGDM's momentum."""
+    beta1: Share = 0.9
+    """AdamW's first decay."""
+    beta2: Share = 0.999
+    """AdamW's second decay."""
+    random_scaling: bool = False
+    """Scale each update by one Exponential(1) draw."""
+    dropout: Share = 0.0
+    """The dropout rate. The rates in the model's config are not used."""
+    probes: tuple[str, ...] = ()
+    """Any of diagnostics, convexity, smoothness, sharpness, adam_sharpness, gradient_noise, cosines, by_layer, or your
+    own as FILE.py:NAME. Add @N for an interval, as in sharpness@50."""
+    probe_every: Count = 1
+    """The interval of the probes that give none."""
+    remat: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    compile: bool = False
+    """Compile the blocks. On a CPU it needs a C++ compiler."""
+
+    log_every: Count | None = None
+    """By default every step, or as rarely as gives a thousand rows."""
+    eval_every: Count | None = None
+    """By default a fifth of the steps."""
+    save_every: Count | None = None
+    """By default a quarter of the steps, and at most 1,000."""
+    keep: Annotated[int, Range(-1)] = 2
+    """How many checkpoints to keep; -1 keeps all."""
+    stop_at: Count | None = None
+    """Save and stop after this step, with the schedules unchanged."""
+    export_dtype: StoredType | None = None
+    """The type of the weights in model/. By default the source's."""
+    wandb: bool = False
+    """Log to Weights & Biases too."""
+    wandb_project: str = "functrain"
+    wandb_entity: str | None = None
+    tensorboard: bool = False
+    """Log to tensorboard/ in the run folder too."""
+    config: str | None = None
+    """Start from the options in a run's config.json."""
+    preset: Literal["published"] | None = None
+    """Start from the paper's settings, which need a large GPU."""
+    dry_run: bool = False
+    """Check everything, print the resolved options, and write nothing."""

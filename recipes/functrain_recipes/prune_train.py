@@ -1,0 +1,170 @@
+"""Attribution pruning while training, after Michaud et al., "On the creation of narrow AI" (2025)."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import functrain as ft
+from functrain_recipes import loading, training
+from functrain_recipes.command import Command, Range, value_of
+from functrain_recipes.options import Count, Share, TrainOptions, Whole
+
+log = logging.getLogger("functrain")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TrainOptions):
+    """Fine-tune a model, and remove the MLP neurons and residual dimensions that the data does not need."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M"
+    """A Hub id, a model or run folder, or a built-in size such as tiny-llama for fresh weights."""
+    out: str = "runs/prune-train"
+    """The run folder. The same command again resumes it."""
+    steps: Count = 200
+    """Optimizer steps in all."""
+    batch_size: Count = 2
+    """Rows in one optimizer step. --accumulations A with --micro-batch-size M sets it to A x M."""
+    neuron_sparsity: Share = 0.5
+    """The share of MLP neurons to remove."""
+    neuron_prune_steps: Annotated[int, Range(-1)] | None = None
+    """Steps between cuts of neurons; -1 is off. By default the last cut falls halfway through the run."""
+    neuron_prune_number: Count | None = None
+    """Neurons in each cut. By default the target is spread evenly over the cuts."""
+    residual_sparsity: Share = 0.25
+    """The share of residual dimensions to remove."""
+    residual_prune_steps: Annotated[int, Range(-1)] | None = None
+    """Steps between cuts of residual dimensions; -1 is off."""
+    residual_prune_number: Count | None = None
+    """Residual dimensions in each cut."""
+    pruning_warmup_steps: Whole | None = None
+    """Steps before the first cut. By default a tenth of the steps, and at most 100."""
+    score: Literal["attribution", "magnitude", "random"] = "attribution"
+    """How units are ranked. The other two are controls."""
+    ema_alpha: Share = 0.99
+    """The decay of the gradient average behind attribution."""
+    scope: Literal["global", "layer"] = "global"
+    """Rank neurons across all layers, or keep the layers equally wide so that the export has no padding."""
+    round_to: Count = 1
+    """Keep each width a multiple of this, for fast matmuls."""
+    mask_steps: int = 1
+    """Accepted for older scripts. Masks always hold at every step."""
+    save_mask: bool = False
+    """Write mask.pt: each Hugging Face weight's mask, at its original shape."""
+
+
+def main(given: Options) -> ft.run.Result | None:
+    probes = loading.load_probes(given)
+    base = loading.load_model(given)
+    axes = base.decoder.axes
+    rate = {"adamw": 5e-4, "sgdm": 0.1}[given.optimizer]
+    options = training.resolve(given, base, length=256, lr=rate, pruning_warmup_steps=min(100, given.steps // 10))
+    neurons, residual = plan(options, base, "neuron", "mlp"), plan(options, base, "residual", "residual")
+    options = replace(
+        options,
+        neuron_prune_steps=options.neuron_prune_steps or neurons.interval,
+        residual_prune_steps=options.residual_prune_steps or residual.interval,
+    )
+    config = training.identify("prune-train", given, options, adjustable=("save_mask", "mask_steps"))
+    if options.mask_steps != 1:
+        log.warning(f"--mask-steps {options.mask_steps} has no effect: masks hold at every step.")
+    for found in (found for found in (neurons, residual) if found.goal):
+        log.info(f"{found.kind}: {found.goal:,} of {found.total:,} units go; the last cut is at step {found.last_cut}.")
+
+    if options.score == "attribution" and (neurons.goal or residual.goal):
+        probes["ema"] = ft.probes.grad_ema(options.ema_alpha)
+    result = training.train(
+        options,
+        config,
+        base,
+        training.make_step(options, base, training.make_optimizer(options), probes),
+        edit=ft.prune.gradual(axes, [neurons, residual], score=options.score, donate=True),
+        columns=lambda state: ft.prune.progress(axes, state, neuron="mlp", residual="residual"),
+    )
+    if result:
+        write_narrow_files(options, config, base, result)
+        training.print_result(options.out, result)
+    return result
+
+
+def plan(options: Options, base: ft.Bundle, label: str, kind: str) -> ft.prune.Plan:
+    sparsity, interval, number = (getattr(options, f"{label}_{x}") for x in ("sparsity", "prune_steps", "prune_number"))
+    try:
+        return ft.prune.plan(
+            base.decoder.axes, base.params, kind, 0.0 if interval == -1 else sparsity, steps=options.steps,
+            warmup=options.pruning_warmup_steps or 0, interval=None if interval == -1 else interval, number=number,
+            scope=options.scope, round_to=options.round_to,
+        )  # fmt: skip
+    except ft.InputError as error:
+        flags = f"--{label}-sparsity (0 turns it off), --{label}-prune-steps and --{label}-prune-number"
+        raise ft.InputError(f"{error} Its options are {flags}.") from None
+
+
+def write_narrow_files(options: Options, config: ft.run.RunConfig, base: ft.Bundle, result: ft.run.Result) -> None:
+    """The files that scripts written for the original implementation read."""
+    import torch
+
+    out, state, summary = Path(options.out), result.state, result.summary
+    files = {
+        "pruned_neurons_order": [[int(axis[4:]), i] for axis, i in ft.masks.removal_order(state.masks, "mlp")],
+        "pruned_residuals_order": [i for _, i in ft.masks.removal_order(state.masks, "residual")],
+        "final_metrics": {
+            "final_neuron_sparsity": summary["neuron_sparsity"],
+            "final_residual_sparsity": summary["residual_sparsity"],
+            "total_steps": summary["steps"],
+        },
+        "model_stats": {
+            "n_params": summary["parameters"],
+            "n_trainable_params": sum(leaf.numel() for name, leaf in state.params.items() if name not in base.frozen),
+        },
+        "training_args": config.options,
+    }
+    for name, content in files.items():
+        ft.run.write_json(out / f"{name}.json", content)
+    if options.save_mask:
+        live = ft.masks.at_original_shapes(base.decoder.axes, state.masks, state.params)
+        torch.save(ft.models.to_stock_weights(base.decoder, live), out / "mask.pt")
+
+
+def accumulations_to_batch_size(words: list[str]) -> list[str]:
+    if "--accumulations" not in words:
+        return words
+    times, micro, batch = (value_of(words, flag) for flag in ("--accumulations", "--micro-batch-size", "--batch-size"))
+    rows = micro or batch
+    if not (times and rows and times.isdecimal() and rows.isdecimal()):
+        raise ft.InputError("--accumulations takes a whole number, and needs --micro-batch-size beside it.")
+    total = str(int(times) * int(rows))
+    if batch:
+        raise ft.InputError(
+            "--batch-size is the whole batch here, never the micro-batch, so it cannot go with --accumulations. "
+            f"The equivalent options are: --batch-size {total} --micro-batch-size {rows}"
+        )
+    place = words.index("--accumulations")
+    return [*words[:place], "--batch-size", total, *words[place + 2 :]]
+
+
+ALIASES = {
+    "--model-name": "--model",
+    "--output-dir": "--out",
+    "--max-steps": "--steps",
+    "--max-length": "--length",
+    "--logging-steps": "--log-every",
+    "--save-steps": "--save-every",
+    "--limit-checkpoints": "--keep",
+    "--use-streaming": "--streaming",
+}
+
+# The published residual interval, 20, cannot reach its target in 30,000 steps.
+PUBLISHED = {
+    "model": "meta-llama/Llama-3.2-1B", "steps": 30_000, "batch_size": 32, "length": 1024, "lr": 5e-4,
+    "data": "hf://datasets/codeparrot/github-code/data/*.parquet", "where": ("path=*.py",), "streaming": True,
+    "neuron_sparsity": 0.9, "neuron_prune_steps": 8, "neuron_prune_number": 32, "pruning_warmup_steps": 100,
+    "residual_sparsity": 0.8, "residual_prune_steps": 18, "residual_prune_number": 1, "ema_alpha": 0.99,
+}  # fmt: skip
+
+COMMAND = Command("prune-train", Options, main, ALIASES, {"published": PUBLISHED}, accumulations_to_batch_size)
+
+if __name__ == "__main__":
+    COMMAND.run()

@@ -1,0 +1,76 @@
+"""All differentiation: gradients, Hessian-vector products and rematerialization."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import optree
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from functrain import tree
+from functrain.errors import InputError
+from functrain.tree import Tree
+
+__all__ = ["hvp", "remat", "transforms_active", "value_and_grad"]
+
+Result = TypeVar("Result")
+
+
+def transforms_active() -> bool:
+    """Whether this call runs under `torch.func.grad`, `vmap` or `jvp`, where fast kernels give way to plain formulas."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def value_and_grad(
+    fn: Callable[[Tree], tuple[Tensor, Any]], params: Tree, *, first_order: bool = False, onto: Tree | None = None
+) -> tuple[Tensor, Any, Tree]:
+    """`(value, aux, gradient)` of `fn(params) -> (value, aux)`; the gradient is added to `onto` if that is given.
+
+    By default the result can itself be transformed. With `first_order` it cannot, but `fn` may use the fast kernels,
+    no graph outlives the call, and `onto` is overwritten.
+    """
+    _refuse_inference_mode()
+    leaves, structure = optree.tree_flatten(params)
+    if not first_order:
+        grads, (value, aux) = torch.func.grad_and_value(lambda x: fn(structure.unflatten(x)), has_aux=True)(leaves)
+        gradient = structure.unflatten(grads)
+        return value, aux, gradient if onto is None else tree.add(onto, gradient)
+
+    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+    if onto is not None:
+        for leaf, so_far in zip(leaves, tree.leaves(onto), strict=True):
+            leaf.grad = so_far
+    with torch.enable_grad():
+        value, aux = fn(structure.unflatten(leaves))
+    if value.requires_grad:
+        # Unlike `autograd.grad`, this adds in place, and gives each leaf a buffer of its own in the leaf's layout.
+        value.backward(inputs=leaves)
+    grads = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+    return value.detach(), tree.map(Tensor.detach, aux), structure.unflatten(grads)
+
+
+def hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
+    """The Hessian of `fn` at `params`, times `vector`. Reverse over reverse, which more operations support than `jvp`."""
+
+    def slope(x: Tree) -> tuple[Tensor, tuple[()]]:
+        return tree.inner(value_and_grad(lambda y: (fn(y), ()), x)[2], vector), ()
+
+    return value_and_grad(slope, params)[2]
+
+
+def remat(fn: Callable[..., Result]) -> Callable[..., Result]:
+    """`fn`, recomputed in the backward pass instead of stored. Under a `torch.func` transform it is plain `fn`."""
+
+    def rematerialized(*args: Any) -> Result:
+        if transforms_active() or not torch.is_grad_enabled():
+            return fn(*args)
+        result: Result = checkpoint(fn, *args, use_reentrant=False)
+        return result
+
+    return rematerialized
+
+
+def _refuse_inference_mode() -> None:
+    if torch.is_inference_mode_enabled():
+        raise InputError("Derivatives are zero under torch.inference_mode(). Call this outside it; no_grad() is fine.")

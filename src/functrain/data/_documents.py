@@ -1,0 +1,102 @@
+"""From the rows of a table to documents."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from functrain.errors import InputError
+
+log = logging.getLogger("functrain")
+
+IGNORED = -100
+
+
+class Document(NamedTuple):
+    content: str | list[int]
+    labels: list[int] | None = None
+    """Unshifted, with -100 where there is no target."""
+    continues: bool = False
+    """Whether this is a further piece of the document before it, as in a very large file."""
+
+
+def wanted_columns(column: str | None) -> tuple[str, ...]:
+    return (column,) if column else ("input_ids", "text", "code", "content")
+
+
+def match_column(wanted: Sequence[str], columns: Iterable[str]) -> str | None:
+    """The first wanted column that is there, whatever its case and the spaces around it."""
+    columns = list(columns)
+    loose = {column.strip().casefold(): column for column in reversed(columns)}
+    return next(
+        (n if n in columns else loose[n.casefold()] for n in wanted if n in columns or n.casefold() in loose), None
+    )
+
+
+def missing_column(
+    name: str, wanted: Sequence[str], columns: Iterable[str], option: str = "--text-column"
+) -> InputError:
+    return InputError(
+        f"{name} has no column {' or '.join(map(repr, wanted))}. It has {', '.join(map(repr, columns))}: "
+        f"name one of them with {option}."
+    )
+
+
+def from_rows(
+    name: str, rows: Iterable[Mapping[str, Any]], column: str | None, where: Mapping[str, str]
+) -> Iterator[Document]:
+    def find(wanted: Sequence[str], row: Mapping[str, Any], option: str) -> str:
+        if (found := match_column(wanted, row)) is None:
+            raise missing_column(name, wanted, row, option)
+        return found
+
+    chosen, filters, empty = None, {}, 0
+    for number, row in enumerate(rows, 1):
+        if chosen is None:
+            chosen = find(wanted_columns(column), row, "--text-column")
+            filters = {find([other], row, "--where"): value for other, value in where.items()}
+        if not all(_matches(row[other], value) for other, value in filters.items()):
+            continue
+        if row[chosen] in (None, "", []):
+            empty += 1
+        else:
+            yield _document(row, chosen, f"{name}, row {number}")
+    if empty:
+        log.info(f"{name}: left out {empty:,} rows with nothing in the column {chosen!r}.")
+
+
+def _matches(value: Any, wanted: str) -> bool:
+    if isinstance(value, bool):
+        return str(value).lower() == wanted.lower()
+    if isinstance(value, datetime):  # JSON's date strings arrive as timestamps
+        return any(_matches(text, wanted) for text in (value.isoformat(), str(value), str(value.date())))
+    if isinstance(value, float) and value.is_integer() and str(int(value)) == wanted:
+        return True
+    return value is not None and (str(value) == wanted or fnmatchcase(str(value), wanted.replace("[", "[[]")))
+
+
+def _document(row: Mapping[str, Any], column: str, place: str) -> Document:
+    content = row[column]
+    if isinstance(content, str):
+        if column == "input_ids":
+            raise InputError(f"{place}: input_ids holds a string, not a list of ids. Save the ids as JSONL or parquet.")
+        return Document(content)
+    if not _are_ids(content):
+        raise InputError(
+            f"{place}: the column {column!r} was read as {type(content).__name__}, not as text or token ids. "
+            "Name another with --text-column, or save this one as strings in CSV or parquet."
+        )
+    labels, mask = row.get("labels"), row.get("attention_mask")
+    for other, values in (("labels", labels), ("attention_mask", mask)):
+        if values is not None and not (_are_ids(values) and len(values) == len(content)):
+            raise InputError(f"{place}: {other} must be a list of {len(content)} integers, one for each of {column}.")
+
+    def unpadded(values: list[int]) -> list[int]:
+        return values if mask is None else [value for value, real in zip(values, mask, strict=True) if real]
+
+    return Document(unpadded(content), labels and unpadded(labels))
+
+
+def _are_ids(values: Any) -> bool:
+    return isinstance(values, list) and all(type(value) is int for value in values)

@@ -1,0 +1,97 @@
+"""Sources: `cursor -> (batch, cursor)`, over rows that are stored or streamed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import count, islice
+from typing import TypeAlias
+
+import numpy as np
+
+from functrain import random
+from functrain.data._tokens import Tokens, collate
+from functrain.errors import InputError
+from functrain.losses import Batch
+from functrain.train import Cursor, Source
+from functrain.tree import Tree
+
+RowAt: TypeAlias = Callable[[int], Tokens]
+"""The row at a position in the endless sequence of epochs."""
+
+_FILTER_TRIAL, _FILTER_LEAST_KEPT, _FILTER_LONGEST_GAP = 200, 0.05, 2000
+
+
+def from_batches(batches: Sequence[Tree]) -> Source:
+    """The source that gives these batches in order, over and over."""
+    if not len(batches):
+        raise InputError("A source needs at least one batch.")
+
+    def source(cursor: Cursor) -> tuple[Tree, Cursor]:
+        drawn = cursor["batches"] if cursor else 0
+        return batches[drawn % len(batches)], {"batches": drawn + 1}
+
+    return source
+
+
+def stored_rows(row: RowAt, rows: int, seed: int | None) -> RowAt:
+    """Each epoch in its own order, which the seed fixes; with no seed, in the order of the data."""
+
+    @lru_cache(maxsize=2)
+    def order(epoch: int) -> list[int]:
+        key = random.fold_in(random.fold_in(random.key(seed or 0), "order"), epoch)
+        return random.uniform(key, (rows,)).argsort(stable=True).tolist()
+
+    return lambda position: row(position % rows if seed is None else order(position // rows)[position % rows])
+
+
+class StreamedRows:
+    """Rows from a stream that starts anew for each epoch. To go back it replays, which unlike saved state is exact."""
+
+    def __init__(self, one_pass: Callable[[], Iterator[Tokens]], seed: int | None, buffer: int) -> None:
+        self._one_pass, self._seed, self._buffer = one_pass, seed, buffer
+        self._rows, self._position = self._endless(), 0
+
+    def __call__(self, position: int) -> Tokens:
+        if position < self._position:
+            self._rows, self._position = self._endless(), 0
+        row = next(islice(self._rows, position - self._position, None))
+        self._position = position + 1
+        return row
+
+    def _endless(self) -> Iterator[Tokens]:
+        for epoch in count():
+            yield from self._one_pass() if self._seed is None else self._shuffled([self._seed % 2**64, epoch])
+
+    def _shuffled(self, seed: list[int]) -> Iterator[Tokens]:
+        # numpy promises that a bit generator's raw stream never changes; it does not promise that of `integers`.
+        bits, rows = np.random.PCG64(seed), (row.copy() for row in self._one_pass())
+        held = list(islice(rows, self._buffer))
+        while held:
+            place = int(bits.random_raw()) % len(held)
+            held[place], held[-1] = held[-1], held[place]
+            yield held.pop()
+            held.extend(islice(rows, 1))
+
+
+def batched(row_at: RowAt, batch_size: int, max_token_share: float | None) -> Source:
+    """Consecutive rows as batches. A batch that the filter rejects moves the cursor, and is not returned."""
+
+    def source(cursor: Cursor) -> tuple[Batch, Cursor]:
+        start, kept = (cursor["batches"], cursor["kept"]) if cursor else (0, 0)
+        drawn = start
+        while True:
+            rows = [row_at(drawn * batch_size + place) for place in range(batch_size)]
+            drawn += 1
+            if max_token_share is None:
+                break
+            ids, counts = np.unique(np.concatenate(rows)[:, 0], return_counts=True)
+            if (share := counts.max() / counts.sum()) <= max_token_share:
+                break
+            if (drawn >= _FILTER_TRIAL and kept < _FILTER_LEAST_KEPT * drawn) or drawn - start >= _FILTER_LONGEST_GAP:
+                raise InputError(
+                    f"The token-share filter rejects nearly every batch: it kept {kept:,} of {drawn:,}. In the last "
+                    f"one, token {ids[counts.argmax()]} made up {share:.0%}, and the limit is {max_token_share:.0%}. "
+                    "Raise --max-token-share, or leave it out."
+                )
+        return collate(rows), {"batches": drawn, "kept": kept + 1}
+
+    return source

@@ -1,0 +1,136 @@
+"""Where text comes from, and its documents."""
+
+import glob
+import logging
+import re
+import sysconfig
+import tokenize
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from pathlib import Path
+
+from functrain.data import _readers as readers
+from functrain.data._documents import Document, from_rows, wanted_columns
+from functrain.errors import InputError
+
+log = logging.getLogger("functrain")
+
+# The test suites hold files that are broken on purpose, and not every installation has them.
+_NOT_STANDARD_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+
+
+@dataclass(frozen=True)
+class Text:
+    """`builtin:python`, a file, a folder, a glob, a Hub id or an `hf://` glob. A path that exists is literal."""
+
+    path: str | Path
+    column: str | None = None
+    """By default `input_ids`, `text`, `code` or `content`."""
+    config: str | None = None
+    split: str | None = None
+    where: Mapping[str, str] = field(default_factory=dict)
+    """Keep the rows whose columns have these values; `*` and `?` are wildcards."""
+    streaming: bool = False
+    """Read and tokenize as training goes, instead of all at first."""
+    encoding: str = "utf-8"
+
+    def documents(self, splits: tuple[str, ...] = ("train",)) -> Iterator[Document]:
+        """Every document that is not empty, in a fixed order. `splits` are tried in turn if `split` is not set."""
+        found = False
+        for document in self._read(splits):
+            found = True
+            yield document
+        if not found:
+            matching = "".join(f" with {column}={value}" for column, value in self.where.items())
+            raise InputError(f"{self.path} holds no text{matching}.")
+
+    def beside(self, path: str | Path, split: str | None = None) -> "Text":
+        """Other data, read with those of these settings that apply to it: plain text has no columns to choose or filter."""
+        other = Text(path, split=split, streaming=self.streaming, encoding=self.encoding)
+        name, local = str(path), Path(path).expanduser()
+        remote = name.startswith("hf://") or other._is_dataset(name, local)
+        has_columns = remote or (not name.startswith("builtin:") and any(map(_is_table, _files(name, local))))
+        return replace(other, column=self.column, where=self.where) if has_columns else other
+
+    def _read(self, splits: tuple[str, ...]) -> Iterator[Document]:
+        name, path = str(self.path), Path(self.path).expanduser()
+        if name.startswith("builtin:"):
+            self._refuse("column", "where", "config", "split")
+            yield from _builtin(name)
+        elif name.startswith("hf://"):
+            self._refuse("config", "split")
+            yield from self._table(name)
+        elif self._is_dataset(name, path):
+            source = str(path) if path.exists() else name
+            yield from self._rows(name, readers.dataset(source, self.config, self.split, splits, self.streaming))
+        else:
+            self._refuse("config", "split")
+            yield from self._files(_files(name, path))
+
+    def _is_dataset(self, name: str, path: Path) -> bool:
+        if path.exists():
+            return path.is_dir() and bool(self.config or self.split or readers.saved_to_disk(path))
+        names_a_file = readers.format_of(name) is not None or (len(path.parts) > 1 and path.parent.is_dir())
+        return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not names_a_file
+
+    def _files(self, files: list[Path]) -> Iterator[Document]:
+        if not any(map(_is_table, files)):
+            self._refuse("column", "where")
+        for tables, group in groupby(files, _is_table):
+            if tables:
+                for file in group:
+                    yield from self._table(file)
+            else:
+                yield from readers.plain_text(list(group), self.encoding)
+
+    def _table(self, file: Path | str) -> Iterator[Document]:
+        return self._rows(str(file), readers.table(file, self.encoding, wanted_columns(self.column)))
+
+    def _rows(self, name: str, rows: Iterator[readers.Row]) -> Iterator[Document]:
+        return from_rows(name, rows, self.column, self.where)
+
+    def _refuse(self, *settings: str) -> None:
+        flags = {"column": "--text-column", "where": "--where", "config": "--data-config", "split": "--split"}
+        for setting in settings:
+            if getattr(self, setting):
+                lacks = "columns" if setting in ("column", "where") else "splits or configs"
+                raise InputError(f"{self.path} has no {lacks}, so {flags[setting]} does not apply to it. Leave it out.")
+
+
+def _is_table(file: Path) -> bool:
+    return readers.format_of(file.name) not in (None, "text")
+
+
+def _files(name: str, path: Path) -> list[Path]:
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not name or not matches:
+        raise InputError(f"No file or folder matches {name!r}. A Hub id has the form owner/name.")
+    files = list(dict.fromkeys(file for match in matches for file in (_inside(match) if match.is_dir() else [match])))
+    if not files:
+        raise InputError(f"{name} holds no files.")
+    return files
+
+
+def _inside(folder: Path) -> list[Path]:
+    def hidden(file: Path) -> bool:
+        return any(part.startswith((".", "__pycache__", "__MACOSX")) for part in file.relative_to(folder).parts)
+
+    files = sorted(file for file in folder.rglob("*") if file.is_file() and not hidden(file))
+    notes = [file for file in files if file.stem.upper() in ("README", "LICENSE")]
+    if notes and any(map(_is_table, files)):
+        log.info(f"Leaving out {', '.join(file.name for file in notes)}: beside tables, it describes the data.")
+        return [file for file in files if file not in notes]
+    return files
+
+
+def _builtin(name: str) -> Iterator[Document]:
+    if name != "builtin:python":
+        raise InputError(f"There is no {name}. The built-in text is builtin:python.")
+    root = Path(sysconfig.get_paths()["stdlib"])
+    tops = sorted(top for top in root.iterdir() if top.name not in _NOT_STANDARD_LIBRARY)
+    for file in (file for top in tops for file in (sorted(top.rglob("*.py")) if top.is_dir() else [top])):
+        if file.suffix == ".py" and _NOT_STANDARD_LIBRARY.isdisjoint(file.relative_to(root).parts):
+            with tokenize.open(file) as source:
+                if text := source.read():
+                    yield Document(text)

@@ -1,0 +1,130 @@
+"""From documents to tokens, and from tokens to the rows of a batch."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from functrain.data._documents import IGNORED, Document
+from functrain.errors import InputError
+from functrain.losses import Batch
+
+Tokens: TypeAlias = NDArray[np.int32]
+"""(count, 2): each token's id, and its label when it is a target."""
+
+_TOKENIZE_AT_ONCE = 1 << 19  # characters
+
+
+class Encoder(Protocol):
+    @property
+    def eos(self) -> int | None: ...
+    def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]: ...
+
+
+class Piece(NamedTuple):
+    tokens: Tokens
+    continues: bool
+
+
+def tokenized(
+    name: str, documents: Iterable[Document], tokenizer: Encoder | None, vocab: int | None
+) -> Iterator[Piece]:
+    """Each document's tokens, with no special ones added."""
+    for group in _groups(documents):
+        texts = [document.content for document in group if isinstance(document.content, str)]
+        if texts and tokenizer is None:
+            raise InputError("The model comes with no tokenizer. Name one with --tokenizer, or give tokenized data.")
+        encoded = iter(tokenizer.encode_each(texts) if tokenizer and texts else ())
+        for document in group:
+            ids = np.asarray(next(encoded) if isinstance(document.content, str) else document.content, np.int64)
+            labels = ids if document.labels is None else np.asarray(document.labels, np.int64)
+            used = np.concatenate([ids, labels[labels != IGNORED]])
+            if len(bad := used[(used < 0) | (used >= (vocab or 2**31))]):
+                raise InputError(
+                    f"{name} has the token id {bad[0]}, outside the model's vocabulary of {vocab}. "
+                    "Use the tokenizer that the model was made for."
+                )
+            if len(ids):
+                yield Piece(np.stack([ids, labels], 1).astype(np.int32), document.continues)
+
+
+def _groups(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    group, size = [], 0
+    for document in documents:
+        group.append(document)
+        size += len(document.content)
+        if size >= _TOKENIZE_AT_ONCE:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def separated(pieces: Iterable[Piece], eos: int | None, *, at_end: bool = True) -> Iterator[Piece]:
+    """The pieces, with EOS after each document that does not end in one; after the last only if `at_end`."""
+
+    def closed(piece: Piece) -> Piece:
+        last_id, last_label = piece.tokens[-1]
+        if eos is None or last_id == eos:
+            return piece
+        end = np.array([[eos, IGNORED if last_label == IGNORED else eos]], np.int32)
+        return piece._replace(tokens=np.concatenate([piece.tokens, end]))
+
+    waiting = None
+    for piece in pieces:
+        if waiting is not None:
+            yield waiting if piece.continues else closed(waiting)
+        waiting = piece
+    if waiting is not None:
+        yield closed(waiting) if at_end else waiting
+
+
+class Corpus:
+    """Documents end to end, in a temporary file, so that the heap stays flat however large they are."""
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        digest, starts, size = hashlib.sha256(), [], 0
+        with tempfile.TemporaryFile() as file:
+            for tokens, continues in pieces:
+                if not continues:
+                    starts.append(size)
+                size += len(tokens)
+                digest.update(tokens.data)
+                file.write(tokens.data)
+            file.flush()
+            self.tokens: Tokens = (
+                np.memmap(file, np.int32, "r", shape=(size, 2)) if size else np.empty((0, 2), np.int32)
+            )
+        self.bounds = np.array([*starts, size])
+        self.fingerprint = digest.hexdigest()[:16]
+
+    def documents(self) -> Iterator[Tokens]:
+        return (self.tokens[start:end] for start, end in pairwise(self.bounds))
+
+
+def cut_windows(pieces: Iterable[Piece], size: int, stride: int) -> Iterator[Tokens]:
+    """Full windows over the pieces laid end to end. What is left at the end is dropped."""
+    rest: Tokens = np.empty((0, 2), np.int32)
+    for piece in pieces:
+        rest = np.concatenate([rest, piece.tokens]) if len(rest) else piece.tokens
+        while len(rest) >= size:
+            yield rest[:size]
+            rest = rest[stride:]
+
+
+def truncated(pieces: Iterable[Piece], size: int) -> Iterator[Tokens]:
+    """The start of each document that has a target."""
+    return (tokens[:size] for tokens, continues in pieces if not continues and len(tokens) > 1)
+
+
+def collate(rows: Sequence[Tokens]) -> Batch:
+    """Each token predicts the next one's label. Padding is found from lengths, never from ids: pad may equal EOS."""
+    padded = np.full((len(rows), max(map(len, rows)), 2), (0, IGNORED), np.int64)
+    for place, row in enumerate(rows):
+        padded[place, : len(row)] = row
+    inputs, labels = torch.from_numpy(padded[:, :-1, 0].copy()), torch.from_numpy(padded[:, 1:, 1].copy())
+    return {"inputs": inputs, "targets": labels.clamp(min=0), "weights": (labels != IGNORED).float()}

@@ -1,0 +1,11 @@
+"""The one exception for a user's mistake."""
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the mend; the command line prints it and exits with status 2."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,75 @@
+"""JSON with a format version, and writes that are whole or absent."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from functrain.errors import InputError, first_line
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {file}: {getattr(error, 'strerror', None) or first_line(error)}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"Cannot read {file}: it does not hold a JSON object.")
+    return content
+
+
+def require_format(file: Path, content: Mapping[str, Any], newest: int) -> None:
+    if not isinstance(content.get("format"), int):
+        raise InputError(f"{file} was not written by functrain: it has no format version.")
+    if content["format"] > newest:
+        raise InputError(f"{file} has format {content['format']}, and this functrain reads up to {newest}. Upgrade it.")
+
+
+def strict(value: Any) -> Any:
+    """`value` as strict JSON holds it: null for NaN and the infinities, lists for tuples, strings for paths."""
+    if isinstance(value, Mapping):
+        return {str(key): strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    if hasattr(value, "tolist"):
+        return strict(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def write_text(file: Path, text: str) -> None:
+    partial = file.with_name(f".{file.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(file)
+
+
+def write_json(file: Path, content: Any) -> None:
+    write_text(file, json.dumps(strict(content), indent=2) + "\n")
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """A scratch folder that takes the place of `folder` if the block succeeds."""
+    folder = folder.resolve()
+    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
+    for leftover in (partial, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if folder.exists():
+            folder.rename(old)
+        partial.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,102 @@
+"""Finding a model's files, on disk or on the Hub, and reading its weights."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from functrain.errors import InputError, first_line
+from functrain.io._files import read_json
+
+_WEIGHT_SUFFIXES = "safetensors bin pt pth ckpt h5 msgpack onnx onnx_data gguf ot tflite npz mlmodel index.json masks"
+_WEIGHTS = [f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()]
+_LAYOUTS = (("model.safetensors", "model*.safetensors*"), ("pytorch_model.bin", "pytorch_model*.bin*"))
+
+
+@contextmanager
+def quiet_downloads() -> Iterator[None]:
+    """No bar for the small files, most of which are in the cache already."""
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    was_quiet = are_progress_bars_disabled()
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        if not was_quiet:
+            enable_progress_bars()
+
+
+def find_folder(name: str | Path, what: str, built_in: Collection[str]) -> Path:
+    """The folder itself, or the Hub repository's, with all but its weights fetched."""
+    path = Path(name).expanduser()
+    if path.is_dir() and str(name):
+        return path
+    if path.is_file():
+        raise InputError(f"{name} is a file. A {what} is a folder; name the one that holds it.")
+    missing = f"There is no {what} {str(name)!r}: it is not a folder, nor built in ({', '.join(built_in)})"
+    if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(missing + ".")
+    from huggingface_hub import snapshot_download
+
+    try:
+        with quiet_downloads():
+            return Path(snapshot_download(name, ignore_patterns=[*_WEIGHTS, "onnx/*", "coreml/*", "original/*"]))
+    except Exception as error:
+        raise InputError(f"{missing}, and the Hub does not give it ({first_line(error)[:120]}).") from error
+
+
+def small_files(folder: Path) -> dict[str, bytes]:
+    """Everything at the top of a model folder but weights."""
+    files = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    return {
+        file.relative_to(folder).as_posix(): file.read_bytes()
+        for file in sorted(files)
+        if file.is_file() and not file.name.startswith(".") and not any(fnmatch(file.name, p) for p in _WEIGHTS)
+    }
+
+
+def weight_files(name: str | Path, folder: Path) -> list[Path]:
+    """The files that hold the weights, fetched now if the model is on the Hub."""
+    on_hub = not Path(name).expanduser().is_dir()
+    for single, pattern in _LAYOUTS:
+        if on_hub and not (folder / single).exists():
+            _fetch(str(name), [pattern, "functrain.masks"])
+        if (folder / single).exists():
+            return [folder / single]
+        if (index := folder / f"{single}.index.json").exists():
+            return [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    raise InputError(
+        f"{name} holds no weights: there is no model.safetensors, no index of shards, no pytorch_model.bin."
+    )
+
+
+def _fetch(repository: str, patterns: list[str]) -> None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(repository, allow_patterns=patterns)
+    except Exception as error:
+        raise InputError(f"Cannot download the weights of {repository}: {first_line(error)}.") from error
+
+
+def read_tensors(file: Path) -> dict[str, Tensor]:
+    """A safetensors file, or a state dict from `torch.save`, perhaps wrapped in a training checkpoint."""
+    if not file.is_file():
+        raise InputError(f"There is no file {file}.")
+    try:
+        found: Any = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+    except Exception as error:
+        reason = first_line(error) if file.suffix == ".safetensors" else "it is damaged, or holds more than tensors"
+        raise InputError(f"Cannot read {file} as a state dict: {reason}.") from error
+    for wrapper in ("model_state_dict", "state_dict", "model", "weights"):
+        if isinstance(found, Mapping) and isinstance(found.get(wrapper), Mapping):
+            found = found[wrapper]
+    if not isinstance(found, Mapping) or not all(isinstance(value, Tensor) for value in found.values()):
+        raise InputError(f"{file} does not hold a state dict, which maps names to tensors.")
+    return dict(found)

@@ -1,0 +1,61 @@
+"""Writing a Hugging Face folder that stock transformers loads."""
+
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from functrain import models
+from functrain.errors import InputError
+from functrain.io import _wrapped
+from functrain.io._bundle import STORED_TYPES, Bundle
+from functrain.io._files import replacing, write_files, write_json
+from functrain.models import Decoder
+from functrain.models._export import to_stock
+from functrain.models._families import stock_config
+
+FORMAT = 1
+SIDE_FILE = "functrain.json"
+MASKS_FILE = "functrain.masks"  # in safetensors format, under a name that no other tool takes for weights
+
+
+def save(
+    folder: str | Path,
+    bundle: Bundle,
+    *,
+    dtype: str | None = None,
+    overwrite: bool = False,
+    shard_bytes: int = 5 * 10**9,
+) -> None:
+    """Write a model folder, whole or not at all, in `dtype`: by default the type that the source was stored in.
+
+    Dead units are sliced out, and layers are padded with zeros to one width. `load` drops that padding again.
+    """
+    folder, dtype = Path(folder), dtype or bundle.stored_dtype
+    if dtype not in STORED_TYPES:
+        raise InputError(f"Weights cannot be stored as {dtype!r}. Choose one of: {', '.join(STORED_TYPES)}.")
+    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not overwrite):
+        raise InputError(f"{folder} exists and is not an empty folder. Name a new one.")
+    for name, leaf in bundle.params.items():
+        if not leaf.abs().max().to(STORED_TYPES[dtype]).isfinite():
+            raise InputError(f"{name} is not finite in {dtype}. If the run has not diverged, export it as float32.")
+    with replacing(folder) as scratch:
+        if isinstance(bundle.model, Decoder):
+            _save_decoder(scratch, bundle.model, bundle, dtype, shard_bytes)
+        else:
+            _wrapped.save(scratch, bundle, STORED_TYPES[dtype])
+        write_files(scratch, {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
+
+
+def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
+    from huggingface_hub import save_torch_state_dict
+
+    stock = to_stock(model, bundle.params, bundle.masks)
+    weights = models.to_stock_weights(stock.model, stock.params)
+    weights = {name: tensor.to("cpu", STORED_TYPES[dtype]).contiguous() for name, tensor in weights.items()}
+    save_torch_state_dict(weights, folder, max_shard_size=shard_bytes, metadata={"format": "pt"})
+    config = stock_config(stock.model, bundle.config)
+    write_json(folder / "config.json", config | dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype))
+    side = {"format": FORMAT, "widths": stock.widths, "masks": bool(stock.masks), "frozen": bundle.frozen}
+    write_json(folder / SIDE_FILE, side)
+    if stock.masks:
+        save_file({name: mask.cpu().contiguous() for name, mask in stock.masks.items()}, folder / MASKS_FILE)

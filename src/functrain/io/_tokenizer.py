@@ -1,0 +1,97 @@
+"""Tokenizers: raw bytes, or any that transformers loads."""
+
+import json
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from functrain.errors import InputError, first_line
+from functrain.io._hub import find_folder, small_files
+
+_FILES = (
+    "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*",
+    "additional_chat_templates/*", "*.model", "tekken.json",
+)  # fmt: skip
+
+
+class Tokenizer(Protocol):
+    @property
+    def eos(self) -> int | None: ...
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """What a model folder needs so that `AutoTokenizer` loads this tokenizer."""
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        """With `special`, the tokens that a prompt starts with are added, such as Llama's BOS."""
+
+    def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class ByteTokenizer:
+    """Ids 0 to 255 are UTF-8 bytes, and 0 is also EOS."""
+
+    eos = 0
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        return list(text.encode())
+
+    def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
+        return [memoryview(text.encode()) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(i for i in ids if 0 < i < 256).decode(errors="replace")
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        from tokenizers import Tokenizer as Backend
+        from tokenizers import decoders, models
+
+        # With no merges and no characters in the vocabulary, every character falls back to its bytes.
+        backend = Backend(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+        backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<0x00>", "split_special_tokens": True}
+        return {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}
+
+
+class StockTokenizer:
+    def __init__(self, folder: Path, files: Mapping[str, bytes]) -> None:
+        from transformers import AutoTokenizer
+
+        self.files = files
+        try:
+            self.stock: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from error
+        self.eos: int | None = self.stock.eos_token_id
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        return list(self.stock(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+    def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
+        return list(self.stock(list(texts), add_special_tokens=False, verbose=False)["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.stock.decode(list(ids), skip_special_tokens=True))
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in _FILES)
+
+
+def tokenizer_in(folder: Path) -> Tokenizer | None:
+    files = {name: content for name, content in small_files(folder).items() if is_tokenizer_file(name)}
+    if not files:
+        return None
+    is_bytes = b'"eos_token": "<0x00>"' in files.get("tokenizer_config.json", b"")
+    return ByteTokenizer() if is_bytes else StockTokenizer(folder, files)
+
+
+def load_tokenizer(name: str | Path) -> Tokenizer:
+    """`bytes`, or the tokenizer of a Hub model or a folder."""
+    found = ByteTokenizer() if name == "bytes" else tokenizer_in(find_folder(name, "tokenizer", ["bytes"]))
+    if found is None:
+        raise InputError(f"{name} holds no tokenizer files.")
+    return found

@@ -1,0 +1,68 @@
+"""Loading and saving the architectures that the decoder lacks, through transformers' own classes."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from functrain.errors import InputError, first_line
+from functrain.io._bundle import STORED_TYPES, Bundle
+from functrain.models import ModuleLM, from_module
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """No progress bars, and no draws from the caller's generator for weights that are overwritten anyway."""
+    from transformers.utils import logging
+
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def load(folder: Path, config: Mapping[str, Any]) -> Bundle:
+    from transformers import AutoModelForCausalLM
+
+    if config.get("quantization_config"):
+        raise InputError("The model's config has a quantization_config, which functrain does not implement.")
+    try:
+        with _quietly():
+            module, report = AutoModelForCausalLM.from_pretrained(
+                folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+    except Exception as error:
+        raise InputError(
+            f"transformers cannot load {folder} as a causal language model: {first_line(error)}."
+        ) from error
+    if report["missing_keys"]:
+        raise InputError(f"The weights in {folder} lack {min(report['missing_keys'])}.")
+    stored = config.get("dtype") or config.get("torch_dtype")
+    model, params, buffers, frozen = from_module(module)
+    dtype = stored if stored in STORED_TYPES else "float32"
+    return Bundle(ModuleLM(model), params, config, frozen=frozen, buffers=buffers, stored_dtype=dtype)
+
+
+def _build(config: Mapping[str, Any]) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32).eval()
+
+
+def skeleton(config: Mapping[str, Any]) -> ModuleLM:
+    with _quietly(), torch.device("meta"):
+        return ModuleLM(from_module(_build(config)).model)
+
+
+def save(folder: Path, bundle: Bundle, dtype: torch.dtype) -> None:
+    with _quietly():
+        module = _build(bundle.config)
+        # Not strict: a tied matrix is here once, and buffers that are never saved are here too.
+        module.load_state_dict(bundle.params | bundle.buffers, strict=False)
+        module.to(dtype).save_pretrained(folder)

@@ -1,0 +1,90 @@
+"""Summed cross-entropy: the formula, and a version fused with the output head that never holds all the logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functrain.autodiff import transforms_active
+from functrain.errors import InputError
+from functrain.models._kernels import matmul
+
+_LOGITS_AT_ONCE = 1 << 26
+_CPU_TILE = 1 << 21  # entries: small enough to stay in cache, and for the allocator to reuse without page faults
+
+
+def _at_least_fp32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    return -(_at_least_fp32(logits).log_softmax(-1).gather(-1, targets[:, None])[:, 0] * weights).sum()
+
+
+def _formula(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    return cross_entropy(features @ head.to(features.dtype).T, targets, weights)
+
+
+def head_cross_entropy(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    """`cross_entropy(features @ head.T, targets, weights)`."""
+    if transforms_active() or weights.requires_grad or len(features) * len(head) <= _CPU_TILE:
+        return _formula(features, head, targets, weights)
+    if ((targets < 0) | (targets >= len(head))).any():
+        raise InputError(f"A target with a weight lies outside the vocabulary of {len(head)}.")
+    loss: Tensor = _ChunkedHead.apply(features, head, targets, weights, torch.is_grad_enabled())
+    return loss
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Computes the gradient in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, wanted: bool) -> Tensor:
+        to_features = torch.zeros_like(_at_least_fp32(features)) if wanted and ctx.needs_input_grad[0] else None
+        to_head = torch.zeros_like(head) if wanted and ctx.needs_input_grad[1] else None
+        rows, cast_head, losses = max(1, _LOGITS_AT_ONCE // len(head)), head.to(features.dtype), []
+        for start in range(0, len(features), rows):
+            part = slice(start, start + rows)
+            into = None if to_features is None else to_features[part]
+            losses.append(_chunk(features[part], cast_head, targets[part], weights[part], into, to_head))
+        ctx.save_for_backward(features, head, targets, weights, to_features, to_head)
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, to_features, to_head = ctx.saved_tensors
+        if torch.is_grad_enabled():  # `create_graph`: the stored gradients would give second derivatives of zero
+            to_features, to_head = torch.func.grad(_formula, argnums=(0, 1))(*inputs)
+        return *(None if grad is None else grad * scale for grad in (to_features, to_head)), None, None, None
+
+
+def _chunk(
+    features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, to_features: Tensor | None, to_head: Tensor | None
+) -> Tensor:
+    """The loss of some rows, a tile of the vocabulary at a time. Adds their gradients to the last two arguments."""
+    width = max(256, _CPU_TILE // len(features)) if features.is_cpu else len(head)
+    differentiate = to_features is not None or to_head is not None
+    tiles, log_sums, target_logits = [], [], []
+    for start in range(0, len(head), width):
+        logits = _at_least_fp32(matmul(features, head[start : start + width].T))
+        column = (targets - start).clamp(0, logits.shape[1] - 1)[:, None]
+        here = column + start == targets[:, None]
+        target_logits.append(torch.where(here, logits.gather(1, column), 0))
+        peak = logits.amax(1, keepdim=True)
+        exponentials = logits.sub_(peak).exp_()
+        log_sums.append(exponentials.sum(1, keepdim=True).log() + peak)
+        if differentiate:
+            tiles.append((slice(start, start + width), exponentials, peak, column, here))
+    log_total = torch.cat(log_sums, 1).logsumexp(1, keepdim=True)
+    weights = weights[:, None].to(log_total.dtype)
+
+    while tiles:
+        span, exponentials, peak, column, here = tiles.pop()
+        # d loss / d logits = weight (softmax - one-hot)
+        slope = exponentials.mul_(weights * (peak - log_total).exp()).scatter_add_(1, column, -weights * here)
+        slope = slope.to(features.dtype)
+        if to_features is not None:
+            to_features += matmul(slope, head[span])
+        if to_head is not None:
+            to_head[span] += matmul(slope.T, features)
+    return (weights * (log_total - torch.stack(target_logits).sum(0))).sum()

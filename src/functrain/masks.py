@@ -1,0 +1,118 @@
+"""What is alive.
+
+Masks are one flat dict. An axis's name leads to its `Units`; a parameter's name leads to a boolean tensor of its shape,
+for weight-level sparsity. Whatever is not named is alive, so a dense model's masks are `{}`.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from functrain import axes as named_axes
+from functrain.axes import Axes
+from functrain.errors import InputError
+from functrain.tree import Params, Tree
+
+__all__ = ["Units", "apply", "at_original_shapes", "removal_order"]
+
+
+class Units(NamedTuple):
+    """The units of one axis."""
+
+    original: Tensor
+    """For each unit that is still stored, its index before any slicing."""
+    removed_at: Tensor
+    """For each original unit, its place in the order of removal among all units of its kind; -1 while it lives."""
+
+    @property
+    def alive(self) -> Tensor:
+        """A flag for each stored unit."""
+        return self.removed_at[self.original] < 0
+
+
+Masks: TypeAlias = Mapping[str, Units | Tensor]
+
+
+def units(masks: Masks) -> dict[str, Units]:
+    return {axis: mask for axis, mask in masks.items() if isinstance(mask, Units)}
+
+
+def weights(masks: Masks) -> Params:
+    return {name: mask for name, mask in masks.items() if isinstance(mask, Tensor)}
+
+
+def units_of_kind(axes: Axes, masks: Masks, params: Params, kind: str) -> dict[str, Units]:
+    """The `Units` of every axis of a kind, made afresh for the axes that have lost none."""
+    size_of, device = named_axes.sizes(axes, params), next(iter(params.values())).device
+    known = units(masks)
+
+    def whole(size: int) -> Units:
+        return Units(torch.arange(size, device=device), torch.full((size,), -1, device=device))
+
+    return {axis: known[axis] if axis in known else whole(size_of[axis]) for axis in axes.of_kind(kind)}
+
+
+def live_entries(axes: Axes | None, masks: Masks, params: Params) -> Params:
+    """For each leaf that a mask touches, flags that broadcast against it."""
+    flags = _unit_flags(axes, masks)
+    live = named_axes.expand(axes, flags, params) if axes and flags else {}
+    for name, mask in weights(masks).items():
+        live[name] = live[name] & mask if name in live else mask
+    return live
+
+
+def _unit_flags(axes: Axes | None, masks: Masks) -> dict[str, Tensor]:
+    flags = {axis: mask.alive for axis, mask in units(masks).items()}
+    if flags and axes is None:
+        raise InputError("This state has pruned units, so the step needs to know its axes: pass axes=model.axes.")
+    return flags
+
+
+def apply(axes: Axes | None, masks: Masks, tree: Tree, params: Params | None = None) -> Tree:
+    """`tree` with exact zeros wherever a mask says so. Give `params` if `tree` holds only some of their leaves."""
+    if not masks:
+        return tree
+    live = live_entries(axes, masks, params or tree)
+    return {name: torch.where(live[name], leaf, 0) if name in live else leaf for name, leaf in tree.items()}
+
+
+def apply_in_place(axes: Axes | None, masks: Masks, tree: Tree, params: Params) -> Tree:
+    """`apply` for the donated step. It touches the dead units alone, and so costs nothing once they are sliced out."""
+    flags = {axis: alive for axis, alive in _unit_flags(axes, masks).items() if not alive.all()}
+    if axes and flags:
+        size_of = named_axes.sizes(axes, params)
+        for name, leaf in tree.items():
+            for dim, alive in named_axes.flags_by_dim(axes, flags, name, size_of).items():
+                leaf.index_fill_(dim, (~alive).nonzero()[:, 0], 0)
+    for name, mask in weights(masks).items():
+        if name in tree:
+            tree[name].masked_fill_(~mask, 0)
+    return tree
+
+
+def live_indices(masks: Masks) -> dict[str, Tensor]:
+    """For each axis that stores dead units, the places of its live ones."""
+    return {axis: mask.alive.nonzero()[:, 0] for axis, mask in units(masks).items() if not mask.alive.all()}
+
+
+def removal_order(masks: Masks, kind: str) -> list[tuple[str, int]]:
+    """`(axis, original index)` of each removed unit of a kind, the first removed first."""
+    removed = [
+        (place, axis, index)
+        for axis, mask in units(masks).items()
+        if named_axes.kind_of(axis) == kind
+        for index, place in enumerate(mask.removed_at.tolist())
+        if place >= 0
+    ]
+    return [(axis, index) for _, axis, index in sorted(removed)]
+
+
+def at_original_shapes(axes: Axes, masks: Masks, params: Params) -> Params:
+    """For every leaf, which entries survive unit pruning, at the shape that it had before any slicing."""
+    flags = {axis: mask.removed_at.cpu() < 0 for axis, mask in units(masks).items()}
+    size_of = named_axes.sizes(axes, params) | {axis: len(alive) for axis, alive in flags.items()}
+    whole = {name: torch.ones(named_axes.shape(axes, name, size_of), dtype=torch.bool) for name in params}
+    live = named_axes.expand(axes, flags, whole)
+    return {name: leaf & live[name] if name in live else leaf for name, leaf in whole.items()}

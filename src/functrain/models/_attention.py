@@ -1,0 +1,58 @@
+"""Causal attention with grouped queries."""
+
+from collections.abc import Callable
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from functrain.autodiff import transforms_active
+
+# The CPU's flash kernel skips masked keys only in runs of 512, so up to that length it does twice the work it needs.
+_QUERY_BLOCK, _BLOCKS_PAY_UP_TO = 128, 768
+
+
+def visibility(queries: int, keys: int, window: int | None, segments: Tensor | None, device: torch.device) -> Tensor:
+    """Which keys each query sees, to broadcast against (batch, heads, queries, keys). The queries are the last keys."""
+    behind = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+    visible = behind >= 0 if window is None else (behind >= 0) & (behind < window)
+    return visible if segments is None else visible & (segments[:, None, :, None] == segments[:, None, None, :])
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, drop: Callable[[Tensor], Tensor] | None) -> Tensor:
+    """softmax(q k' / sqrt(d)) v on (batch, time, heads, head_dim). `visible` None is plain causal attention."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    # Flash attention has no second derivative, no `jvp`, no batching rule and no keyed dropout.
+    plain = drop is not None or transforms_active()
+    in_blocks = q.is_cpu and q.shape[2] == k.shape[2] and _QUERY_BLOCK < q.shape[2] <= _BLOCKS_PAY_UP_TO
+    if visible is None and (plain or in_blocks):
+        visible = visibility(q.shape[2], k.shape[2], None, None, q.device)
+    if visible is not None and plain:
+        return _formula(q, k, v, visible, drop).transpose(1, 2)
+    if visible is not None and in_blocks:
+        return _in_blocks(q, k, v, visible)
+    return scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, enable_gqa=True).transpose(1, 2)
+
+
+def _formula(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, drop: Callable[[Tensor], Tensor] | None) -> Tensor:
+    def by_group(x: Tensor) -> Tensor:
+        return rearrange(x, "b (kv group) t d -> b kv (group t) d", kv=k.shape[1])
+
+    def by_head(x: Tensor) -> Tensor:
+        return rearrange(x, "b kv (group t) d -> b (kv group) t d", t=q.shape[2])
+
+    scores = by_head(by_group(q * q.shape[-1] ** -0.5) @ k.mT).masked_fill(~visible, -torch.inf)
+    weights = scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+    return by_head(by_group(drop(weights) if drop else weights) @ v)
+
+
+def _in_blocks(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """Each block of queries against the keys up to its end alone."""
+    outputs, end = [], 0
+    for block in q.split(_QUERY_BLOCK, 2):
+        start, end = end, end + block.shape[2]
+        mask = visible[..., start:end, :end]
+        output = scaled_dot_product_attention(block, k[:, :, :end], v[:, :, :end], mask, enable_gqa=True)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, 1)

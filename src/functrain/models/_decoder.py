@@ -1,0 +1,210 @@
+"""The one decoder."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import NamedTuple, Protocol, TypeAlias
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from functrain import autodiff, axes, random
+from functrain.axes import Axes
+from functrain.errors import InputError
+from functrain.models import _layers as layers
+from functrain.models._attention import attend, visibility
+from functrain.models._config import Config, declare_axes, fresh_sizes, role
+from functrain.random import Key
+from functrain.tree import Params
+
+Linear: TypeAlias = Callable[[Params, str, Tensor], Tensor]
+KeysAndValues: TypeAlias = tuple[Tensor, Tensor]
+
+
+class LanguageModel(Protocol):
+    """What losses, evaluation and runs need of a model."""
+
+    @property
+    def vocab(self) -> int: ...
+    @property
+    def positions(self) -> int | None: ...
+    @property
+    def axes(self) -> Axes | None: ...
+    def apply(self, params: Params, tokens: Tensor, /, *, key: Key | None = None) -> Tensor: ...
+
+
+class Context(NamedTuple):
+    """What all blocks of one forward pass share."""
+
+    positions: Tensor
+    rotation: tuple[Tensor, Tensor] | None
+    visible: Tensor | None
+    key: Key | None
+    """None when dropout is off."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A config and how to run it; it holds no tensors. Change a setting with `dataclasses.replace`."""
+
+    config: Config
+    dtype: torch.dtype | None = None
+    """The type of matmuls and attention; None is the parameters' own. Norms and the residual stream keep theirs."""
+    dropout: float = 0.0
+    """The rate on embeddings, attention weights and both branches. It applies only when `apply` is given a key."""
+    remat: bool = False
+    """Recompute each block in the backward pass."""
+    compile: bool = False
+    """Compile the block once for all layers. `linear` then gets one block's leaves, without the `blocks.N.` prefix."""
+    linear: Linear = layers.linear
+    """Every matmul in a block goes through this."""
+
+    @cached_property
+    def axes(self) -> Axes:
+        return declare_axes(self.config)
+
+    @property
+    def vocab(self) -> int:
+        return self.config.vocab
+
+    @property
+    def positions(self) -> int:
+        return self.config.positions
+
+    def init(self, key: Key | int) -> Params:
+        """Fresh fp32 weights: normal matrices, unit gains and zero biases."""
+        config, size_of, root = self.config, fresh_sizes(self.config), random.key(key)
+
+        def fresh(name: str) -> Tensor:
+            shape = axes.shape(self.axes, name, size_of)
+            if len(shape) == 1:
+                return torch.full(shape, float(name.endswith(".weight")), device=root.device)
+            smaller = config.depth_scaled_init and role(name) in ("o", "down")
+            std = config.init_std / math.sqrt(2 * config.layers) if smaller else config.init_std
+            return std * random.normal(random.fold_in(root, name), shape)
+
+        return {name: fresh(name) for name in self.axes.patterns}
+
+    def apply(
+        self,
+        params: Params,
+        tokens: Tensor,
+        *,
+        key: Key | None = None,
+        positions: Tensor | None = None,
+        segments: Tensor | None = None,
+    ) -> Tensor:
+        """Logits (batch, time, vocab). Tokens of different `segments` in one row do not see each other."""
+        return self.head(params, self.hidden(params, tokens, key=key, positions=positions, segments=segments))
+
+    def hidden(
+        self,
+        params: Params,
+        tokens: Tensor,
+        *,
+        key: Key | None = None,
+        positions: Tensor | None = None,
+        segments: Tensor | None = None,
+    ) -> Tensor:
+        """The residual stream after the last block."""
+        context = self.context(params, tokens, key=key, positions=positions, segments=segments)
+        x = self.embed(params, tokens, context)
+        for index in range(self.config.layers):
+            x = self.block(params, index, x, context)
+        return x
+
+    def context(
+        self,
+        params: Params,
+        tokens: Tensor,
+        *,
+        key: Key | None = None,
+        positions: Tensor | None = None,
+        segments: Tensor | None = None,
+        past: int = 0,
+    ) -> Context:
+        config, time = self.config, tokens.shape[-1]
+        if positions is None:
+            if config.rotary is None and past + time > config.positions:
+                raise InputError(f"This model has {config.positions} positions, and was given {past + time} tokens.")
+            positions = torch.arange(past, past + time, device=tokens.device)
+        dtype = self.dtype or params["embed.weight"].dtype
+        rotation = config.rotary and layers.rotation(config.rotary, config.head_dim, positions, dtype)
+        causal = not past and segments is None and time <= (config.window or time)
+        visible = None if causal else visibility(time, past + time, config.window, segments, tokens.device)
+        return Context(positions, rotation, visible, key if self.dropout else None)
+
+    def embed(self, params: Params, tokens: Tensor, context: Context) -> Tensor:
+        x = torch.nn.functional.embedding(tokens, params["embed.weight"])
+        if self.config.rotary is None:
+            x = x + torch.nn.functional.embedding(context.positions, params["positions.weight"])
+        return self._drop(context, -1, x)
+
+    def block(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
+        prefix, run = f"blocks.{index}.", Decoder._block
+        if context.key is not None:
+            context = context._replace(key=random.fold_in(context.key, index))
+        if self.compile and not autodiff.transforms_active():
+            params = {name.removeprefix(prefix): leaf for name, leaf in params.items() if name.startswith(prefix)}
+            prefix, run = "", _compiled_block()
+        return (autodiff.remat(run) if self.remat else run)(self, params, prefix, x, context)
+
+    def head(self, params: Params, x: Tensor) -> Tensor:
+        """Logits from the residual stream, in its type."""
+        features, weight = self.head_inputs(params, x)
+        return layers.linear({"head.weight": weight}, "head", features).to(x.dtype)
+
+    def head_inputs(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The two factors of the logits, for losses that never form them whole."""
+        return self._normed(params, "final_norm", x), params["embed.weight" if self.config.tied else "head.weight"]
+
+    def extend(
+        self, params: Params, tokens: Tensor, cache: tuple[KeysAndValues, ...] = ()
+    ) -> tuple[Tensor, tuple[KeysAndValues, ...]]:
+        """The logits of the token that follows the cached ones and `tokens`, and the cache grown by `tokens`."""
+        context = self.context(params, tokens, past=cache[0][0].shape[1] if cache else 0)
+        x, grown = self.embed(params, tokens, context), []
+        for index in range(self.config.layers):
+            prefix = f"blocks.{index}."
+            attended, seen = self._attention(params, prefix, x, context, cache[index] if cache else None)
+            x = x + attended
+            x = x + self._mlp(params, prefix, x)
+            grown.append(seen)
+        return self.head(params, x[:, -1]), tuple(grown)
+
+    def _block(self, params: Params, prefix: str, x: Tensor, context: Context) -> Tensor:
+        x = x + self._drop(context, 0, self._attention(params, prefix, x, context)[0])
+        return x + self._drop(context, 1, self._mlp(params, prefix, x))
+
+    def _attention(
+        self, params: Params, prefix: str, x: Tensor, context: Context, past: KeysAndValues | None = None
+    ) -> tuple[Tensor, KeysAndValues]:
+        x = self._normed(params, prefix + "attention_norm", x)
+        q, k, v = (self.linear(params, prefix + name, x).unflatten(-1, (-1, self.config.head_dim)) for name in "qkv")
+        if context.rotation is not None:
+            q, k = layers.rotate(q, *context.rotation), layers.rotate(k, *context.rotation)
+        if past is not None:
+            k, v = torch.cat([past[0], k], 1), torch.cat([past[1], v], 1)
+        drop = None if context.key is None else partial(self._drop, context, 2)
+        mixed = rearrange(attend(q, k, v, context.visible, drop), "b t heads d -> b t (heads d)")
+        return self.linear(params, prefix + "o", mixed), (k, v)
+
+    def _mlp(self, params: Params, prefix: str, x: Tensor) -> Tensor:
+        x, activation = self._normed(params, prefix + "mlp_norm", x), layers.ACTIVATIONS[self.config.activation]
+        up = self.linear(params, prefix + "up", x)
+        neurons = activation(self.linear(params, prefix + "gate", x)) * up if self.config.gated else activation(up)
+        return self.linear(params, prefix + "down", neurons)
+
+    def _normed(self, params: Params, name: str, x: Tensor) -> Tensor:
+        return layers.norm(self.config, params, name, x).to(self.dtype or x.dtype)
+
+    def _drop(self, context: Context, site: int, x: Tensor) -> Tensor:
+        return x if context.key is None else random.dropout(random.fold_in(context.key, site), x, self.dropout)
+
+
+@cache
+def _compiled_block() -> Callable[..., Tensor]:
+    # Pruning changes widths all the time. One graph for any width also gives a resumed run the kernels of the first.
+    return torch.compile(Decoder._block, dynamic=True)

@@ -1,0 +1,71 @@
+"""A pruned decoder as the stock model that gives the same logits."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from functrain import axes, masks
+from functrain.axes import kind_of
+from functrain.errors import InputError
+from functrain.masks import Masks
+from functrain.models._config import RESIDUAL_WRITERS, Config, fresh_sizes, role
+from functrain.models._decoder import Decoder
+from functrain.tree import Params
+
+
+class StockModel(NamedTuple):
+    model: Decoder
+    params: Params
+    """Padded with zeros to the widths of `model.config`."""
+    widths: dict[str, int]
+    """The true size of each padded axis."""
+    masks: Params
+    """Weight-level masks, at the true widths."""
+
+
+def to_stock(model: Decoder, params: Params, alive: Masks) -> StockModel:
+    """Slice out the dead units, fold the norm's divisor into the weights, and pad all layers to one width."""
+    take = axes.taker(model.axes, params, masks.live_indices(alive))
+    params = {name: take(name, leaf) for name, leaf in masks.apply(model.axes, masks.weights(alive), params).items()}
+    size_of = axes.sizes(model.axes, params)
+    config = _stock_config(model.config, size_of)
+    if config.width != model.config.width:
+        params = _rescaled(params, math.sqrt(model.config.width / config.width), config.tied)
+    stock_sizes = fresh_sizes(config)
+    return StockModel(
+        Decoder(config),
+        axes.pad(model.axes, params, stock_sizes),
+        {axis: size for axis, size in size_of.items() if size != stock_sizes[axis]},
+        {name: take(name, mask) for name, mask in masks.weights(alive).items()},
+    )
+
+
+def _stock_config(config: Config, size_of: dict[str, int]) -> Config:
+    def widest(kind: str) -> int:
+        return max(size for axis, size in size_of.items() if kind_of(axis) == kind)
+
+    config = replace(config, vocab=size_of["vocab"], mlp=widest("mlp"))
+    if config.family == "gpt2":  # its config cannot say that there are fewer heads, so they are padded back
+        if size_of["residual"] != config.width:
+            raise InputError("A LayerNorm model whose residual width was cut has no stock equivalent.")
+        return config
+    heads, width = widest("kv_heads") * widest("group"), size_of["residual"]
+    config = replace(config, kv_heads=widest("kv_heads"), heads=heads, width=width)
+    if config.family == "llama" and width % heads:
+        # Llama's config insists that the heads divide the width. Mistral's does not, but Mistral has no biases.
+        biased = config.attention_bias or config.mlp_bias
+        return replace(config, width=width + -width % heads) if biased else replace(config, family="mistral")
+    return config
+
+
+def _rescaled(params: Params, ratio: float, tied: bool) -> Params:
+    """Shrink the residual stream by `ratio` = sqrt(old divisor / new), so that RMSNorm sees the same mean square."""
+
+    def factor(name: str) -> float:
+        if role(name) in RESIDUAL_WRITERS:
+            return 1 / ratio
+        if role(name) == "final_norm" and tied:  # it also makes up for the smaller embedding, which is the head
+            return ratio**2
+        return ratio if role(name).endswith("norm") else 1.0
+
+    return {name: leaf if factor(name) == 1 else leaf * factor(name) for name, leaf in params.items()}

@@ -1,0 +1,117 @@
+"""The families and built-in sizes, and the translation between their stock weights and our parameters."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functrain import axes
+from functrain.errors import InputError
+from functrain.models._config import fresh_sizes
+from functrain.models._decoder import Decoder
+from functrain.models._gpt2 import GPT2
+from functrain.models._llama import LLAMA
+from functrain.models._stock import Family, StockConfig, Stored, setting
+from functrain.tree import Params
+
+FAMILIES: dict[str, Family] = {"llama": LLAMA, "mistral": LLAMA, "gpt2": GPT2}
+
+_BYTES = {"vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0}
+
+
+def _llama(layers: int, width: int, heads: int, mlp: int, positions: int) -> dict[str, Any]:
+    return _BYTES | {
+        "model_type": "llama", "num_hidden_layers": layers, "hidden_size": width, "intermediate_size": mlp,
+        "num_attention_heads": heads, "num_key_value_heads": heads // 2, "max_position_embeddings": positions,
+        "tie_word_embeddings": True,
+    }  # fmt: skip
+
+
+def _gpt2(layers: int, width: int, heads: int, positions: int) -> dict[str, Any]:
+    no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": heads, "n_positions": positions}
+    return {"model_type": "gpt2", **sizes, **no_dropout}
+
+
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny-llama": _llama(2, 32, 4, 48, 64),
+    "mini-llama": _llama(4, 128, 4, 384, 256),
+    "small-llama": _llama(8, 384, 6, 1024, 1024),
+    "tiny-gpt2": _gpt2(2, 32, 4, 64) | _BYTES,
+    "mini-gpt2": _gpt2(4, 128, 4, 256) | _BYTES,
+    "small-gpt2": _gpt2(6, 384, 6, 1024) | _BYTES,
+    "base-gpt2": _gpt2(12, 768, 12, 1024),
+}
+"""Stock configs for fresh weights. `base-gpt2` is the published 124M model; the others read bytes."""
+
+
+def decoder(config: str | StockConfig) -> Decoder:
+    """The decoder for a built-in size, or for the contents of a Hugging Face `config.json`."""
+    if isinstance(config, str):
+        if config not in SIZES:
+            raise InputError(f"No built-in size is called {config!r}. There are: {', '.join(SIZES)}.")
+        config = SIZES[config]
+    if config.get("model_type") not in FAMILIES:
+        raise InputError(
+            f"The model's config has model_type = {config.get('model_type')!r}, and functrain's decoder implements "
+            f"{', '.join(FAMILIES)}. Other architectures work with diagnose, eval and from_module."
+        )
+    for name in ("quantization_config", "auto_map"):
+        setting(config, name, [None])
+    return Decoder(FAMILIES[config["model_type"]].read_config(config))
+
+
+def stock_config(model: Decoder, source: StockConfig) -> dict[str, Any]:
+    """The stock config that `model` came from, with its present family and sizes."""
+    return FAMILIES[model.config.family].write_config(source, model.config)
+
+
+def _table(model: Decoder) -> Iterator[Stored]:
+    """Each stock tensor of this model, with the leaves that it stacks."""
+    for module in FAMILIES[model.config.family].modules:
+        for i in range(model.config.layers if "{i}" in module.name else 1):
+            for suffix in (".weight", ".bias"):
+                parts = tuple(part.format(i=i) + suffix for part in module.parts)
+                if parts[0] in model.axes.patterns:
+                    yield Stored(module.name.format(i=i) + suffix, parts, module.transposed and suffix == ".weight")
+
+
+def to_stock_weights(model: Decoder, params: Params) -> Params:
+    """Any tree shaped like the parameters, under transformers' names and layout. A tied head is left out."""
+    weights = {}
+    for name, parts, transposed in _table(model):
+        stacked = torch.cat([params[part] for part in parts]) if len(parts) > 1 else params[parts[0]]
+        weights[name] = stacked.T.contiguous() if transposed else stacked
+    return weights
+
+
+def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out_in: bool = False) -> Params:
+    """fp32 parameters from a stock state dict, which must fit the config exactly.
+
+    `all_out_in` says that every matrix is stored as (out, in), even where transformers stores it transposed.
+    """
+    family, size_of = FAMILIES[model.config.family], fresh_sizes(model.config)
+    unread = {name for name in weights if not re.search(family.ignored, name)}
+    params = {}
+    for full_name, parts, transposed in _table(model):
+        name = full_name if full_name in weights else full_name.removeprefix(family.trunk)
+        if name not in weights:
+            raise InputError(f"The weights lack {full_name}, which the model's config calls for.")
+        shapes = [axes.shape(model.axes, part, size_of) for part in parts]
+        flip = transposed and not all_out_in
+        expected = (sum(shape[0] for shape in shapes), *shapes[0][1:])[:: -1 if flip else 1]
+        stored = weights[name]
+        if stored.shape != expected:
+            raise InputError(f"{name} has shape {tuple(stored.shape)} in the file, and {expected} in the model.")
+        for part, leaf in zip(parts, (stored.T if flip else stored).split([s[0] for s in shapes]), strict=True):
+            params[part] = torch.empty(leaf.shape, dtype=torch.float32).copy_(leaf)
+        unread.discard(name)
+    if model.config.tied and "lm_head.weight" in unread:
+        if not torch.equal(weights["lm_head.weight"].float(), params["embed.weight"]):
+            raise InputError("lm_head.weight differs from the embedding, though the config has tie_word_embeddings.")
+        unread.discard("lm_head.weight")
+    if unread:
+        raise InputError(f"The weights hold {min(unread)}, for which the model's config has no place.")
+    return {name: params[name] for name in model.axes.patterns}

@@ -1,0 +1,63 @@
+"""The GPT-2 family. Defaults are those of transformers' config class."""
+
+from typing import Any
+
+from functrain.errors import InputError
+from functrain.models._config import Config
+from functrain.models._layers import ACTIVATIONS
+from functrain.models._stock import Family, StockConfig, Stored, count, setting
+
+
+def _read_config(stock: StockConfig) -> Config:
+    setting(stock, "scale_attn_weights", [True])
+    for name in ("scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn", "add_cross_attention"):
+        setting(stock, name, [False])
+    width, heads = count(stock, "n_embd", 768), count(stock, "n_head", 12)
+    if width % heads:
+        raise InputError(f"The model's config has n_head = {heads}, which does not divide n_embd = {width}.")
+    return Config(
+        family="gpt2",
+        vocab=count(stock, "vocab_size", 50257),
+        positions=count(stock, "n_positions", 1024),
+        layers=count(stock, "n_layer", 12),
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=width // heads,
+        mlp=count(stock, "n_inner", 4 * width),
+        gated=False,
+        activation=setting(stock, "activation_function", list(dict.fromkeys(["gelu_new", *ACTIVATIONS]))),
+        norm="layer",
+        eps=stock.get("layer_norm_epsilon", 1e-5),
+        rotary=None,
+        attention_bias=True,
+        mlp_bias=True,
+        tied=bool(stock.get("tie_word_embeddings", True)),
+        init_std=stock.get("initializer_range", 0.02),
+        depth_scaled_init=True,
+    )
+
+
+def _write_config(stock: StockConfig, config: Config) -> dict[str, Any]:
+    changed = {"vocab_size": config.vocab, "n_inner": config.mlp, "tie_word_embeddings": config.tied}
+    return {**stock, "architectures": ["GPT2LMHeadModel"], **changed}
+
+
+GPT2 = Family(
+    _read_config,
+    _write_config,
+    modules=(
+        Stored("transformer.wte", ("embed",)),
+        Stored("transformer.wpe", ("positions",)),
+        Stored("transformer.h.{i}.ln_1", ("blocks.{i}.attention_norm",)),
+        Stored("transformer.h.{i}.attn.c_attn", ("blocks.{i}.q", "blocks.{i}.k", "blocks.{i}.v"), transposed=True),
+        Stored("transformer.h.{i}.attn.c_proj", ("blocks.{i}.o",), transposed=True),
+        Stored("transformer.h.{i}.ln_2", ("blocks.{i}.mlp_norm",)),
+        Stored("transformer.h.{i}.mlp.c_fc", ("blocks.{i}.up",), transposed=True),
+        Stored("transformer.h.{i}.mlp.c_proj", ("blocks.{i}.down",), transposed=True),
+        Stored("transformer.ln_f", ("final_norm",)),
+        Stored("lm_head", ("head",)),
+    ),
+    trunk="transformer.",
+    ignored=r"\.attn\.(masked_)?bias$",
+)

@@ -1,0 +1,86 @@
+"""The choice of matmul kernel on a CPU.
+
+PyTorch's default fp32 matmul is MKL's, which runs at half speed on AMD processors; oneDNN, also built in, does not. On
+Intel processors MKL is the faster. The choice changes the last bits, so it depends on the processor's name alone, never
+on a timing, and a resumed run makes the same one.
+"""
+
+import os
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functrain.autodiff import transforms_active
+from functrain.errors import InputError
+
+# Below this many multiplications, oneDNN's call overhead outweighs its speed.
+_WORTHWHILE = 1 << 23
+
+
+@cache
+def matmul_kernel() -> str:
+    """`"onednn"` or `"default"`. The environment variable `FUNCTRAIN_MATMUL` overrides the choice."""
+    processor = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    both_built_in = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    choice = os.environ.get("FUNCTRAIN_MATMUL") or ("onednn" if both_built_in and "AMD" in processor else "default")
+    if choice not in ("onednn", "default"):
+        raise InputError(f"FUNCTRAIN_MATMUL is {choice!r}. Set it to onednn or default, or unset it.")
+    return choice
+
+
+@torch.compiler.assume_constant_result
+def _onednn_chosen() -> bool:
+    return matmul_kernel() == "onednn"
+
+
+def _suits_onednn(x: Tensor, outputs: int) -> bool:
+    large_fp32 = x.is_cpu and x.dtype == torch.float32 and x.numel() * outputs >= _WORTHWHILE
+    return large_fp32 and _onednn_chosen() and not transforms_active()
+
+
+def _onednn(a: Tensor, b: Tensor) -> Tensor:
+    # oneDNN copies a transposed left side, so put the smaller matrix there.
+    if not a.is_contiguous() and a.shape[0] > 2 * b.shape[1]:
+        return _onednn(b.T, a.T).T
+    weight = b.T if b.is_contiguous() or b.T.is_contiguous() else b.T.contiguous()
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
+    return product
+
+
+@torch.library.custom_op("functrain::onednn_matmul", mutates_args=())
+def _opaque_onednn(a: Tensor, b: Tensor) -> Tensor:
+    """The compiler would lower oneDNN's operator on the assumption that its weight is a packed constant."""
+    return _onednn(a, b).contiguous()
+
+
+_opaque_onednn.register_fake(lambda a, b: a.new_empty(a.shape[0], b.shape[1]))
+
+
+class _OneDnnMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return _opaque_onednn(a, b) if torch.compiler.is_compiling() else _onednn(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        a, b = ctx.saved_tensors
+        # Gradients are on only under `create_graph`, which needs a product that autograd can see through.
+        product = torch.mm if torch.is_grad_enabled() else _opaque_onednn if torch.compiler.is_compiling() else _onednn
+        for_a, for_b = ctx.needs_input_grad
+        return product(grad, b.T) if for_a else None, product(grad.T, a).T if for_b else None
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for two matrices, on the faster kernel."""
+    return _OneDnnMatmul.apply(a, b) if _suits_onednn(a, b.shape[1]) else a @ b
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`torch.nn.functional.linear`, on the faster kernel."""
+    if not _suits_onednn(x, weight.shape[0]):
+        return torch.nn.functional.linear(x, weight, bias)
+    y = matmul(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
+    return y if bias is None else y + bias

@@ -1,0 +1,55 @@
+"""The small pure functions that a block is made of."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from functrain.models._config import Config, Rotary
+from functrain.models._kernels import affine
+from functrain.tree import Params
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "swish": functional.silu,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_new": partial(functional.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def linear(params: Params, name: str, x: Tensor) -> Tensor:
+    """x W' + b, with `name.weight` and `name.bias` cast to the type of `x`, which is the compute type."""
+    bias = params.get(f"{name}.bias")
+    return affine(x, params[f"{name}.weight"].to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def norm(config: Config, params: Params, name: str, x: Tensor) -> Tensor:
+    gain = params[f"{name}.weight"]
+    if config.norm == "layer":
+        return functional.layer_norm(x, gain.shape, gain, params[f"{name}.bias"], config.eps)
+    # Dividing by the config's width, not by x's, makes a sliced dimension the same as a zero one.
+    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) / config.width + config.eps) * gain
+
+
+def rotation(rotary: Rotary, head_dim: int, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The cosines and signed sines that `rotate` needs, as (..., time, 1, head_dim). Angles are never below fp32."""
+    exact = torch.promote_types(dtype, torch.float32)
+    frequencies = 1 / rotary.base ** (torch.arange(0, head_dim, 2, dtype=exact, device=positions.device) / head_dim)
+    unscaled_share: Tensor | float = 0.0
+    if rotary.band:
+        short, long = rotary.band
+        unscaled_share = ((frequencies / (2 * math.pi) - 1 / long) / (1 / short - 1 / long)).clamp(0, 1)
+    frequencies = frequencies * (unscaled_share + (1 - unscaled_share) / rotary.factor)
+    angles = positions[..., None, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of channels (i, i + head_dim / 2) by its angle."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)

@@ -1,0 +1,123 @@
+"""Any `nn.Module` as a pure function of its parameters and buffers."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from functrain.autodiff import transforms_active
+from functrain.errors import InputError
+from functrain.models._keyed import keyed_randomness
+from functrain.random import Key
+from functrain.tree import Params
+
+
+class ModuleModel:
+    """A module's structure without its tensors. `params` below means its parameters and buffers in one dict."""
+
+    def __init__(self, module: nn.Module) -> None:
+        # Swapping the tensors during the copy keeps ties, which `.to("meta")` would break.
+        hollow: dict[int, Any] = {id(p): nn.Parameter(p.detach().to("meta"), False) for p in module.parameters()}
+        hollow |= {id(buffer): buffer.to("meta") for buffer in module.buffers()}
+        self.skeleton = copy.deepcopy(module, hollow)
+        self.buffer_names = [name for name, _ in module.named_buffers()]
+        self._training = [(part, part.training) for part in self.skeleton.modules()]
+        if getattr(self.skeleton, "is_gradient_checkpointing", False):
+            self.skeleton.gradient_checkpointing_disable()  # type: ignore[operator]
+        for part in self.skeleton.modules():
+            if next(part.parameters(recurse=False), None) is not None:
+                part.register_forward_pre_hook(_refuse_hollow_call)
+
+    def apply(self, params: Params, /, *args: Any, key: Key | None = None, **kwargs: Any) -> Any:
+        """The module's output. With a key it runs in the mode in which it was wrapped; without, in eval mode."""
+        return self.apply_with_buffers(params, *args, key=key, **kwargs)[0]
+
+    def apply_with_buffers(
+        self, params: Params, /, *args: Any, key: Key | None = None, **kwargs: Any
+    ) -> tuple[Any, Params]:
+        """The output, and the buffers as the call left them. Return those in `Aux(buffers=...)` to keep them."""
+        if missing := [name for name in self.buffer_names if name not in params]:
+            raise InputError(f"The module's buffer {missing[0]} is missing. Pass buffers= to step.init.")
+        values = {**params, **{name: params[name].clone() for name in self.buffer_names}}
+        with self._mode(key):
+            output = torch.func.functional_call(self.skeleton, values, args, kwargs, strict=True)
+        return output, {name: values[name].detach() for name in self.buffer_names}
+
+    @contextmanager
+    def _mode(self, key: Key | None) -> Iterator[None]:
+        for part, training in self._training:
+            part.training = training and key is not None
+        with ExitStack() as stack:
+            if transforms_active():
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if key is not None:
+                stack.enter_context(keyed_randomness(key))
+            yield
+
+
+def _refuse_hollow_call(module: nn.Module, args: Any) -> None:
+    if next(module.parameters(recurse=False)).is_meta:
+        raise InputError(
+            "A wrapped module ran outside model.apply, where it has no weights. If it uses torch.utils.checkpoint, "
+            "turn that off, and wrap the call to model.apply in functrain.autodiff.remat instead."
+        )
+
+
+class Wrapped(NamedTuple):
+    model: ModuleModel
+    params: Params
+    buffers: Params
+    frozen: tuple[str, ...]
+    """The parameters that did not require gradients."""
+
+
+def from_module(module: nn.Module) -> Wrapped:
+    """Split a module into a pure model and copies of its tensors; a tied one appears once. The module is untouched.
+
+    >>> net = from_module(nn.Linear(3, 1))
+    >>> net.model.apply(net.params, torch.zeros(5, 3)).shape
+    torch.Size([5, 1])
+    """
+    return Wrapped(
+        ModuleModel(module),
+        {name: parameter.detach().clone() for name, parameter in module.named_parameters()},
+        {name: buffer.detach().clone() for name, buffer in module.named_buffers()},
+        tuple(name for name, parameter in module.named_parameters() if not parameter.requires_grad),
+    )
+
+
+@dataclass(frozen=True)
+class ModuleLM:
+    """A wrapped transformers causal language model, for architectures that the decoder lacks."""
+
+    wrapped: ModuleModel
+    dtype: torch.dtype | None = None
+    """The type that parameters are cast to. Buffers, such as rotary frequencies, keep theirs."""
+
+    @cached_property
+    def _config(self) -> Any:
+        return self.wrapped.skeleton.config.get_text_config()  # type: ignore[union-attr, operator]
+
+    @property
+    def vocab(self) -> int:
+        return int(self._config.vocab_size)
+
+    @property
+    def positions(self) -> int | None:
+        return getattr(self._config, "max_position_embeddings", None)
+
+    @property
+    def axes(self) -> None:
+        return None
+
+    def apply(self, params: Params, tokens: Tensor, *, key: Key | None = None) -> Tensor:
+        if self.dtype:
+            params = {k: v if k in self.wrapped.buffer_names else v.to(self.dtype) for k, v in params.items()}
+        logits: Tensor = self.wrapped.apply(params, tokens, key=key, use_cache=False).logits
+        return logits

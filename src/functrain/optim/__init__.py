@@ -1,0 +1,20 @@
+"""Optimizers as chains of pure transforms.
+
+>>> import torch
+>>> optimizer = chain(clip_by_norm(1.0), sgdm(0.5, beta=0.0))
+>>> params, grads = {"w": torch.zeros(2)}, {"w": torch.tensor([30.0, 40.0])}
+>>> updates, state = optimizer.update(grads, optimizer.init(params), params, step=torch.tensor(1), key=None)
+>>> updates
+{'w': tensor([-0.3000, -0.4000])}
+"""
+
+from functrain.optim._moments import momentum, scale_by_adam
+from functrain.optim._optimizers import adamw, sgdm
+from functrain.optim._random_scale import random_scale, record_update
+from functrain.optim._scaling import add_decay, clip_by_norm, every_leaf, matrices, scale_by_lr
+from functrain.optim._transform import Transform, chain
+
+__all__ = [
+    "Transform", "adamw", "add_decay", "chain", "clip_by_norm", "every_leaf", "matrices", "momentum", "random_scale",
+    "record_update", "scale_by_adam", "scale_by_lr", "sgdm",
+]  # fmt: skip

@@ -1,0 +1,68 @@
+"""The `Transform` type, and chains of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from functrain import random
+from functrain.random import Key
+from functrain.tree import Tree
+
+
+class Update(Protocol):
+    def __call__(self, grads: Tree, state: Tree, params: Tree, /, *, step: Tensor, key: Key) -> tuple[Tree, Tree]: ...
+
+
+class Fused(Protocol):
+    """An update done in place: it overwrites `state`, and adds the update to `onto`, which may be `params` itself."""
+
+    def __call__(self, grads: Tree, state: Tree, params: Tree, onto: Tree, /, *, step: Tensor, key: Key) -> None: ...
+
+
+@dataclass(frozen=True)
+class Transform:
+    """`init(params) -> state` and `update(grads, state, params, *, step, key) -> (updates, state)`.
+
+    Steps count from 1, and updates are added to the parameters. Hyperparameters may be tensors: never branch on them.
+    """
+
+    init: Callable[[Tree], Tree]
+    update: Update
+    name: str = "transform"
+    """The key of its state in a chain."""
+    leafwise: bool = False
+    """A promise that no leaf's update depends on another leaf, which lets the donated step run one leaf at a time."""
+    fused: Fused | None = field(default=None, init=False, repr=False)
+    """Not an argument, so that `dataclasses.replace` drops it along with the formula that it stands for."""
+
+
+def with_kernel(transform: Transform, fused: Fused) -> Transform:
+    """Give a new transform the kernel that the donated step runs in place of its formula."""
+    object.__setattr__(transform, "fused", fused)
+    return transform
+
+
+def no_state(params: Tree) -> Tree:
+    return {}
+
+
+def chain(*transforms: Transform, name: str = "chain") -> Transform:
+    """Apply transforms in order. The state is a dict by their names, with `_2`, `_3`... added to repeats."""
+    links: dict[str, Transform] = {}
+    for place, transform in enumerate(transforms):
+        repeats = sum(earlier.name == transform.name for earlier in transforms[:place])
+        links[f"{transform.name}_{repeats + 1}" if repeats else transform.name] = transform
+
+    def init(params: Tree) -> Tree:
+        return {label: link.init(params) for label, link in links.items()}
+
+    def update(grads: Tree, state: Tree, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
+        states = {}
+        for label, link in links.items():
+            own_key = key if key is None else random.fold_in(key, label)
+            grads, states[label] = link.update(grads, state[label], params, step=step, key=own_key)
+        return grads, states
+
+    return Transform(init, update, name, leafwise=all(link.leafwise for link in transforms))

@@ -1,0 +1,27 @@
+"""A probe from a plain function, and the gradient average that pruning reads."""
+
+from collections.abc import Callable
+
+from functrain import tree
+from functrain.train import Probe, View
+from functrain.train._state import Metrics
+from functrain.tree import Scalar, Tree
+
+
+def probe(measure: Callable[[View], Metrics]) -> Probe:
+    """The probe with no state that reports `measure(view)` when it is due. It works as a decorator:
+
+    >>> @probe
+    ... def weight_norm(view):
+    ...     return {"weight_norm": tree.norm(view.params)}
+    """
+    return Probe(lambda params: {}, lambda state, view: (state, measure(view) if view.due else {}))
+
+
+def grad_ema(decay: Scalar = 0.99) -> Probe:
+    """E <- decay E + (1 - decay) g of the clipped gradient, from zero, at every step. The state is E itself."""
+
+    def update(average: Tree, view: View) -> tuple[Tree, Metrics]:
+        return tree.axpy((1 - decay) * view.clip_factor, view.grads, tree.scale(decay, average)), {}
+
+    return Probe(tree.zeros_like, update, leafwise=True)

@@ -1,0 +1,21 @@
+"""The built-in probes by name."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from functrain.errors import InputError
+from functrain.probes._curvature import adam_sharpness, sharpness
+from functrain.probes._noise import gradient_noise
+from functrain.probes._trajectory import by_layer, convexity, cosines, diagnostics, smoothness
+from functrain.train import Probe
+
+KNOWN: Mapping[str, Callable[..., Probe]] = {
+    make.__name__: make
+    for make in (diagnostics, convexity, smoothness, sharpness, adam_sharpness, gradient_noise, cosines, by_layer)
+}
+
+
+def by_name(name: str, **settings: Any) -> Probe:
+    if name not in KNOWN:
+        raise InputError(f"No probe is called {name!r}. The known ones are: {', '.join(KNOWN)}.")
+    return KNOWN[name](**settings)

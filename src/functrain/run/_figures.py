@@ -1,0 +1,33 @@
+"""The figures of `summary.json`. Parameters, non-zeros, bytes and latency are separate: pruning need not move all four."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from functrain import evaluate, tree
+from functrain.io import Bundle
+from functrain.io._bundle import STORED_TYPES
+from functrain.models import Decoder
+from functrain.models._export import to_stock
+from functrain.train import TrainState
+from functrain.tree import Tree
+
+
+def size_and_speed(state: TrainState, bundle: Bundle | None, batch: Tree, dtype: str | None) -> dict[str, Any]:
+    leaves = tree.leaves(state.params)
+    figures: dict[str, Any] = {"parameters": tree.size(leaves), "nonzeros": sum(int(x.count_nonzero()) for x in leaves)}
+    if bundle is None:
+        return figures | {"stored_parameters": figures["parameters"], "bytes": sum(leaf.nbytes for leaf in leaves)}
+    model, stored = bundle.model, figures["parameters"]
+    if isinstance(model, Decoder):
+        stored, model = tree.size(to_stock(model, state.params, state.masks).params), replace(model, compile=False)
+    figures |= {"stored_parameters": stored, "bytes": stored * STORED_TYPES[dtype or bundle.stored_dtype].itemsize}
+    if isinstance(batch, dict) and batch.keys() >= {"inputs", "targets", "weights"}:
+        row = {name: leaf[:1] for name, leaf in batch.items()}
+        row["weights"] = row["weights"].new_ones(row["weights"].shape)
+        figures["latency_seconds"] = evaluate.latency(model, state.params | state.buffers, row)
+    return figures
+
+
+def file_bytes(model_folder: Path) -> int:
+    return sum(file.stat().st_size for file in model_folder.glob("*.safetensors"))

@@ -1,0 +1,133 @@
+"""The run folder: whose it is, and its checkpoints."""
+
+import hashlib
+import logging
+import platform
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from functrain import __version__, tree
+from functrain.errors import InputError
+from functrain.io import Checkpoint
+from functrain.io._checkpoint import saved_steps
+from functrain.io._files import read_json, require_format, strict, write_json
+from functrain.models import matmul_kernel
+from functrain.train import TrainState
+from functrain.train._donated import retire
+from functrain.tree import Tree
+
+log = logging.getLogger("functrain")
+
+FORMAT = 1
+CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """What makes a run this run. A folder resumes only under the same one."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    command: str | None = None
+    adjustable: Collection[str] = ()
+    """The options that may change on resuming, such as how often to log."""
+    derived: Collection[str] = ()
+    """The options that were worked out from the others, not given."""
+    fingerprints: Mapping[str, Any] = field(default_factory=dict)
+
+
+def check_folder(out: str | Path, config: RunConfig) -> None:
+    """Raise unless `out` is new, empty, or holds this same run. It writes nothing."""
+    out = Path(out)
+    mend = "Name another --out"
+    if blocked := next((path for path in (out, *out.parents) if path.is_file()), None):
+        raise InputError(f"{blocked} is a file, and a run needs a folder. {mend}.")
+    if not out.exists() or all(entry.name.startswith(".") for entry in out.iterdir()):
+        return
+    saved = read_json(out / CONFIG) if (out / CONFIG).exists() else {}
+    if "options" not in saved:
+        raise InputError(f"{out} is not empty, and is not a functrain run. {mend}.")
+    require_format(out / CONFIG, saved, FORMAT)
+    if saved["command"] != config.command:
+        raise InputError(f"{out} holds a different run, made by {saved['command'] or 'a script'}. {mend}.")
+    # An option that a later release added is absent from an older run, and is no difference.
+    now, then = strict(config.options), saved["options"]
+    changed = [name for name in now if name not in config.adjustable and then.get(name, now[name]) != now[name]]
+    if changed := [name for name in changed if name not in config.derived] or changed:
+        differences = "; ".join(f"{name} is {then[name]} there and {now[name]} here" for name in changed[:3])
+        raise InputError(f"{out} holds a different run: {differences}. {mend}, or repeat its options to resume it.")
+    for name, value in strict(config.fingerprints).items():
+        if saved["fingerprints"].get(name, value) != value:
+            raise InputError(f"{out} holds a different run: the {name} changed since it began. {mend}.")
+
+
+def write_config(out: Path, config: RunConfig) -> None:
+    machine = {"threads": torch.get_num_threads(), "matmul": matmul_kernel(), "torch": str(torch.__version__)}
+    if (out / CONFIG).exists() and (before := read_json(out / CONFIG)["machine"]) != machine:
+        log.warning(f"This run began with {before} and goes on with {machine}, so its last bits will differ.")
+    versions = {"functrain": __version__, "python": platform.python_version()}
+    versions |= {package: version(package) for package in ("torch", "transformers")}
+    recorded = {"options": config.options, "derived": sorted(config.derived), "fingerprints": config.fingerprints}
+    write_json(
+        out / CONFIG,
+        {"format": FORMAT, "command": config.command, **recorded, "versions": versions, "machine": machine},
+    )
+
+
+def fingerprint(tensors: Tree) -> str:
+    """A hash of shapes and leading entries. Of a float it takes the sign, which no processor's rounding changes."""
+    digest = hashlib.sha256()
+    for name, leaf in tree.named(tensors).items():
+        lead = torch.as_tensor(leaf).flatten()[:4096]
+        digest.update(repr((name, lead.numel(), (lead > 0 if lead.is_floating_point() else lead).tolist())).encode())
+    return digest.hexdigest()[:16]
+
+
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """Hold the folder against a second process, and leave nothing behind if nothing was written."""
+    created, lock = not out.exists(), FileLock(out / ".lock", timeout=0)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another process is training in {out}. Wait for it, or name another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Name another --out.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+        if created and not (out / CONFIG).exists():
+            shutil.rmtree(out, ignore_errors=True)
+
+
+def restored(saved: Checkpoint, template: TrainState) -> TrainState:
+    """The saved values, in the caller's node types and on its device. Masks and shapes are the checkpoint's own."""
+    found = tree.named(saved.state._replace(masks={}))
+    if odd := found.keys() ^ tree.named(template._replace(masks={})).keys():
+        raise InputError(f"{saved.folder} belongs to a different run: only one of the two states has {min(odd)}.")
+    state = tree.map_named(lambda name, _: found[name], template._replace(masks={}))._replace(masks=saved.state.masks)
+    result: TrainState = tree.map(lambda leaf: leaf.to(template.step.device), state)
+    return result
+
+
+def release(state: Tree) -> None:
+    """Free a donated state that a checkpoint has taken the place of; its caller still refers to it."""
+    for leaf in tree.leaves(state):
+        retire(leaf)
+
+
+def discard_checkpoints(out: Path, *, after: int, keep: int | None = None) -> None:
+    """Remove those beyond step `after`, which are damaged, and all but the newest `keep` of the rest."""
+    saved = saved_steps(out / "checkpoints")
+    whole = [step for step in saved if step <= after]
+    for step in saved.keys() - set(whole[-keep:] if keep else whole):
+        shutil.rmtree(saved[step])

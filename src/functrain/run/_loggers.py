@@ -1,0 +1,71 @@
+"""Copies of the metrics for Weights & Biases and TensorBoard. `metrics.jsonl` stays the record."""
+
+import secrets
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+from functrain.errors import InputError, first_line
+
+
+class Logger(Protocol):
+    def open(self, out: Path, options: Mapping[str, Any], step: int) -> None:
+        """`step` is the one that the run resumes from, or 0."""
+
+    def write(self, row: Mapping[str, Any]) -> None: ...
+    def close(self) -> None: ...
+
+
+def _require(package: str) -> None:
+    if find_spec(package) is None:
+        raise InputError(f"Logging to {package} needs that package: pip install {package}")
+
+
+class Wandb:
+    """Set `WANDB_MODE=offline` to log without an account. A resumed run keeps its id."""
+
+    def __init__(self, project: str = "functrain", entity: str | None = None) -> None:
+        _require("wandb")
+        self._project, self._entity = project, entity
+
+    def open(self, out: Path, options: Mapping[str, Any], step: int) -> None:
+        import wandb
+
+        id_file = out / ".wandb-id"
+        if not id_file.exists():
+            id_file.write_text(secrets.token_hex(6))
+        try:
+            self._run = wandb.init(
+                project=self._project, entity=self._entity, dir=out, name=out.resolve().name, config=dict(options),
+                id=id_file.read_text(), resume="allow", reinit="create_new",
+                settings=wandb.Settings(console="off", quiet=True),
+            )  # fmt: skip
+        except wandb.Error as error:
+            raise InputError(f"wandb did not start: {first_line(error)}. Log in, or set WANDB_MODE=offline.") from error
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        self._run.log(dict(row), step=row["step"])
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class TensorBoard:
+    """Writes to `tensorboard/` in the run folder."""
+
+    def __init__(self) -> None:
+        _require("tensorboard")
+
+    def open(self, out: Path, options: Mapping[str, Any], step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(out / "tensorboard"), purge_step=step + 1)
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        for name, value in row.items():
+            if name != "step" and isinstance(value, int | float):  # it has no way to show null
+                self._writer.add_scalar(name, value, row["step"])
+
+    def close(self) -> None:
+        self._writer.close()

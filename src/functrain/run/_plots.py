@@ -1,0 +1,119 @@
+"""The plots of a report."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Runs: TypeAlias = Mapping[str, Mapping[str, NDArray[Any]]]
+"""Each run's columns, by the run's label."""
+
+_TOGETHER = {
+    "Loss": ("loss", "eval/loss"),
+    "Sparsity": ("neuron_sparsity", "residual_sparsity"),
+    "Step time (seconds)": ("step_seconds",),
+    "Summed loss difference and correlations": (
+        "smooth/f(x_t,z_t)-f(x_{t-1},z_t)_sum",
+        "smooth/<g_t, Delta_t>_sum",
+        "smooth/<g_t, x_t-x_{t-1}>_sum",
+    ),
+}
+_UNPLOTTED = {"step", "tokens", "weight", "batches", "f(x_t,z_t)", "eval/tokens", "eval/windows", "eval/perplexity"}
+_STYLES = ("-", "--", ":")
+_MARKERS_UP_TO, _MAP_COLUMNS = 30, 300
+
+
+class Plot(NamedTuple):
+    title: str
+    svg: bytes
+
+
+def plots(runs: Runs) -> Iterator[Plot]:
+    numeric = (name for run in runs.values() for name, column in run.items() if column.dtype != object)
+    left = [name for name in dict.fromkeys(numeric) if name not in _UNPLOTTED]
+    for title, names in _TOGETHER.items():
+        if present := [name for name in names if name in left]:
+            yield _drawn(title, partial(_lines, runs, present))
+            left = [name for name in left if name not in present]
+
+    families: dict[str, list[str]] = {}
+    for name in left:
+        family = re.match(r"width/[^.]+(?=\.\d+$)|by_layer/[^/]+(?=/)", name)
+        families.setdefault(family[0] if family else name, []).append(name)
+    for family, names in sorted(families.items(), key=lambda item: not item[0].startswith("width/")):
+        if names == [family]:
+            yield _drawn(family, partial(_lines, runs, names))
+            continue
+        if family.startswith("width/"):
+            yield _drawn(f"Final {family[6:]} width of each layer", partial(_final_widths, runs, names))
+        for label, run in runs.items():
+            if own := [name for name in names if name in run]:
+                title = family if len(runs) == 1 else f"{family}: {label}"
+                yield _drawn(title, partial(_heat_map, run, own, len(family) + 1))
+
+
+def _drawn(title: str, draw: Callable[["Axes"], None]) -> Plot:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    # Names are the user's text: no maths between dollar signs, and the browser's fonts for any script.
+    with (
+        matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph")
+        figure, svg = Figure(figsize=(5.6, 3.3), layout="constrained"), io.BytesIO()
+        draw(figure.subplots())
+        figure.savefig(svg, format="svg")
+    return Plot(title, svg.getvalue())
+
+
+def _lines(runs: Runs, names: Sequence[str], axes: "Axes") -> None:
+    lines, labels = [], []
+    for run_number, (label, run) in enumerate(runs.items()):
+        for number, name in enumerate(names):
+            if name not in run:
+                continue
+            known = ~np.isnan(run[name])
+            style = (f"C{number}", "-") if len(runs) == 1 else (f"C{run_number % 10}", _STYLES[number])
+            marker = "." if known.sum() <= _MARKERS_UP_TO else None
+            lines += axes.plot(run["step"][known], run[name][known], color=style[0], ls=style[1], marker=marker, lw=1)
+            labels.append(": ".join([label] * (len(runs) > 1) + [name] * (len(names) > 1)))
+    _finish(axes, "step", lines, labels)
+
+
+def _final_widths(runs: Runs, names: Sequence[str], axes: "Axes") -> None:
+    bars, share = [], 0.8 / len(runs)
+    for number, run in enumerate(runs.values()):
+        widths = [run[name][-1] if name in run else np.nan for name in names]
+        bars.append(axes.bar(np.arange(len(names)) + (number + 0.5) * share - 0.4, widths, share))
+    _finish(axes, "layer", bars, list(runs))
+
+
+def _heat_map(run: Mapping[str, NDArray[Any]], names: Sequence[str], prefix: int, axes: "Axes") -> None:
+    names = sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(6), name))
+    values = np.stack([run[name] for name in names])
+    known = np.flatnonzero(~np.isnan(values).all(0))
+    if len(known):
+        known = known[np.unique(np.linspace(0, len(known) - 1, _MAP_COLUMNS).astype(int))]
+        mesh = axes.pcolormesh(run["step"][known], np.arange(len(names)), values[:, known], rasterized=True)
+        axes.figure.colorbar(mesh)
+    ticks = range(0, len(names), -(-len(names) // 16))
+    axes.set_yticks(ticks, [names[tick][prefix:] for tick in ticks], fontsize=7)
+    axes.set_xlabel("step")
+
+
+def _finish(axes: "Axes", x_label: str, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    axes.set_xlabel(x_label)
+    axes.locator_params(axis="x", integer=True)
+    axes.grid(alpha=0.25)
+    if len(handles) > 1:
+        axes.legend(handles, labels, fontsize=7)

@@ -1,0 +1,50 @@
+"""Functions from the step, counted from 1, to a value.
+
+Step t of a warm-up of U steps has t / U of the peak. The decay starts from the peak at step U + 1, and would reach `end`
+one step after the last, so no step has a rate of zero.
+
+>>> [linear(1.0, steps=6, warmup=2)(step).item() for step in range(1, 7)]
+[0.5, 1.0, 1.0, 0.75, 0.5, 0.25]
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from functrain.tree import Scalar
+
+__all__ = ["constant", "cosine", "linear"]
+
+Schedule: TypeAlias = Callable[[Tensor], Scalar]
+
+
+def constant(peak: Scalar, *, warmup: int = 0) -> Schedule:
+    return _warm_then(torch.ones_like, peak, 1, warmup, 0.0)
+
+
+def linear(peak: Scalar, steps: int, *, warmup: int = 0, end: Scalar = 0.0) -> Schedule:
+    return _warm_then(lambda done: 1 - done, peak, steps, warmup, end)
+
+
+def cosine(peak: Scalar, steps: int, *, warmup: int = 0, end: Scalar = 0.0) -> Schedule:
+    return _warm_then(lambda done: (1 + torch.cos(math.pi * done)) / 2, peak, steps, warmup, end)
+
+
+def _warm_then(decay: Callable[[Tensor], Tensor], peak: Scalar, steps: int, warmup: int, end: Scalar) -> Schedule:
+    def schedule(step: Tensor) -> Tensor:
+        t = torch.as_tensor(step).double()
+        done = ((t - 1 - warmup) / max(steps - warmup, 1)).clamp(0, 1)
+        return (t / max(warmup, 1)).clamp(max=1) * (end + (peak - end) * decay(done))
+
+    return schedule
+
+
+def value_at(value: Scalar | Schedule, step: Tensor) -> Tensor:
+    """A number, tensor or schedule at `step`, as an fp64 tensor."""
+    found = value(step) if callable(value) else value
+    if isinstance(found, Tensor):
+        return found.to(step.device, torch.float64)
+    return torch.full_like(step, found, dtype=torch.float64)

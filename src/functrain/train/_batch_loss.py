@@ -1,0 +1,114 @@
+"""One step's mean loss as a function of the trainable parameters, and its derivatives, a micro-batch at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from functrain import autodiff, random, tree
+from functrain.errors import InputError
+from functrain.losses import Aux, Objective
+from functrain.random import Key
+from functrain.train._state import Metrics
+from functrain.tree import Params, Tree
+
+
+class Gradient(NamedTuple):
+    loss: Tensor
+    weight: Tensor
+    grads: Tree
+    metrics: Metrics
+    buffers: Params
+
+
+@dataclass(frozen=True)
+class BatchLoss:
+    objective: Objective
+    frozen: Params
+    buffers: Params
+    batch: Tree
+    key: Key
+    micro_batch_size: int | None
+    mask: Callable[[Tree], Tree]
+    first_order: bool
+
+    def call(self, params: Tree, batch: Tree, key: Key, buffers: Params | None = None) -> tuple[Tensor, Tensor, Aux]:
+        """The objective with the frozen leaves and buffers filled in, and its result in full form."""
+        fixed = {**self.frozen, **(self.buffers if buffers is None else buffers)}
+        result = self.objective({**params, **fixed} if fixed else params, batch, key)
+        if not isinstance(result, tuple) or len(result) < 2 or result[0].ndim:
+            raise InputError(
+                "An objective returns (loss_sum, weight), two scalars, such as (losses.sum(), len(losses))."
+            )
+        loss, weight, aux = result if len(result) == 3 else (*result, Aux())
+        if not isinstance(aux, Aux):
+            raise InputError("An objective's third result is functrain.Aux(metrics=..., buffers=...).")
+        if unknown := aux.buffers.keys() - self.buffers.keys():
+            raise InputError(f"The objective returned a buffer {min(unknown)}, which step.init was not given.")
+        dtype = torch.promote_types(loss.dtype, torch.float32)
+        weight = (
+            weight.to(dtype) if isinstance(weight, Tensor) else torch.tensor(weight, dtype=dtype, device=loss.device)
+        )
+        return loss, weight, Aux(dict(aux.metrics), dict(aux.buffers))
+
+    def rows(self) -> int:
+        sizes = {len(leaf) if leaf.ndim else None for leaf in tree.leaves(self.batch)}
+        if len(sizes) != 1 or None in sizes:
+            raise InputError("To be split, a batch needs the same first axis in all of its leaves.")
+        return sizes.pop() or 0
+
+    def pieces(self, size: int | None) -> Iterator[tuple[Tree, Key]]:
+        """The batch `size` rows at a time, each piece with the key that knows its place."""
+        if size is None:
+            yield self.batch, self.key
+            return
+        for start in range(0, self.rows(), size):
+            piece = tree.map(partial(_rows, span=slice(start, start + size)), self.batch)
+            yield piece, random.skip_rows(self.key, start)
+
+    def value(self, params: Tree) -> Tensor:
+        sums = [self.call(params, batch, key)[:2] for batch, key in self.pieces(self.micro_batch_size)]
+        loss, weight = (torch.stack(column).sum() for column in zip(*sums, strict=True))
+        return loss / _safe(weight)
+
+    def gradient(self, params: Tree) -> Gradient:
+        grads, buffers, sums = None, self.buffers, []
+        for batch, key in self.pieces(self.micro_batch_size):
+            piece = partial(self._with_aux, batch=batch, key=key, buffers=buffers)
+            loss, (weight, aux), grads = autodiff.value_and_grad(
+                piece, params, first_order=self.first_order, onto=grads
+            )
+            buffers = {**buffers, **aux.buffers}
+            sums.append((loss, weight, aux.metrics))
+        loss, weight, metrics = tree.map(lambda *found: torch.stack(found).sum(0), *sums)
+        share = 1 / _safe(weight)
+        if self.first_order:
+            torch._foreach_mul_(tree.leaves(grads), share)
+        else:
+            grads = tree.scale(share, grads)
+        return Gradient(loss * share, weight, self.mask(grads), {k: v * share for k, v in metrics.items()}, buffers)
+
+    def hvp(self, params: Tree, vector: Tree, weight: Tensor) -> Tree:
+        vector, total = self.mask(tree.map(torch.clone, vector)), None
+        for batch, key in self.pieces(self.micro_batch_size):
+            product = autodiff.hvp(partial(self._loss_sum, batch=batch, key=key), params, vector)
+            total = product if total is None else tree.add(total, product)
+        return self.mask(tree.scale(1 / _safe(weight), total))
+
+    def _with_aux(self, params: Tree, batch: Tree, key: Key, buffers: Params) -> tuple[Tensor, tuple[Tensor, Aux]]:
+        loss, weight, aux = self.call(params, batch, key, buffers)
+        return loss, (weight, aux)
+
+    def _loss_sum(self, params: Tree, batch: Tree, key: Key) -> Tensor:
+        return self.call(params, batch, key)[0]
+
+
+def _rows(leaf: Tensor, span: slice) -> Tensor:
+    return leaf[span]
+
+
+def _safe(weight: Tensor) -> Tensor:
+    return torch.where(weight > 0, weight, 1.0)

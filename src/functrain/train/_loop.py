@@ -1,0 +1,73 @@
+"""The one loop."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from functrain import tree
+from functrain.errors import InputError
+from functrain.train._state import TrainState
+from functrain.train._step import Step
+from functrain.tree import Tree
+
+Cursor: TypeAlias = Any
+"""A place in the data: None at the start, then whatever the source returns. To be saved it must be plain JSON."""
+Source: TypeAlias = Callable[[Cursor], tuple[Tree, Cursor]]
+Edit: TypeAlias = Callable[[TrainState], TrainState]
+
+_SKIPS_IN_A_ROW = 25
+
+
+class Progress(NamedTuple):
+    step: int
+    state: TrainState
+    """Valid until the loop goes on: the next step takes its memory."""
+    cursor: Cursor
+    metrics: dict[str, Any]
+    """Python numbers, with `step_seconds`: the time of the step and the edit, without fetching the batch."""
+
+
+def loop(
+    step: Step,
+    state: TrainState,
+    source: Source,
+    steps: int,
+    *,
+    cursor: Cursor = None,
+    edit: Edit | None = None,
+    donate: bool = False,
+) -> Iterator[Progress]:
+    """Train until the state has taken `steps` steps, and yield after each one and its `edit`.
+
+    Every step is donated. The loop first copies the caller's state, unless `donate` gives it away.
+    """
+    if not donate:
+        state = tree.map(torch.clone, state)
+    device, skipped, streak = state.step.device, int(state.skipped), 0
+    for number in range(int(state.step) + 1, steps + 1):
+        batch, cursor = source(cursor)
+        start = time.perf_counter()
+        batch = tree.map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, batch)
+        due = [name for name, probe in step.probes.items() if number % probe.interval == 0]
+        state, measured = step(state, batch, donate=True, due=due)
+        if edit:
+            state = edit(state)
+        metrics = {name: value.tolist() for name, value in measured.items()}
+        metrics["step_seconds"] = time.perf_counter() - start
+
+        streak, skipped = streak + 1 if metrics["skipped"] > skipped else 0, metrics["skipped"]
+        if streak >= _SKIPS_IN_A_ROW or skipped == steps:
+            raise InputError(_why_stuck(number, streak, metrics))
+        yield Progress(number, state, cursor, metrics)
+
+
+def _why_stuck(number: int, streak: int, metrics: Mapping[str, Any]) -> str:
+    cause = (
+        "the loss or its gradient is not finite. Lower the learning rate, or check the data and the weights"
+        if metrics["weight"] > 0
+        else "the batches have no targets. Check the labels, and that the length leaves room for them"
+    )
+    return f"Stopped at step {number}, after {streak} skipped steps in a row: {cause}."

@@ -1,0 +1,79 @@
+"""What a probe is, and what it sees."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from functrain.errors import InputError
+from functrain.losses import Objective
+from functrain.random import Key
+from functrain.train._batch_loss import BatchLoss
+from functrain.train._state import Metrics
+from functrain.tree import Tree
+
+
+@dataclass(frozen=True)
+class View:
+    """Step t, after its gradient and before its update. Every tree here leaves out the frozen leaves."""
+
+    step: Tensor
+    params: Tree
+    grads: Tree
+    """Masked, and not clipped."""
+    clip_factor: Tensor
+    loss: Tensor
+    weight: Tensor
+    opt: Tree
+    """The optimizer's state, as step t - 1 left it."""
+    due: bool
+    """Whether the probe should measure at this step. When not, it only keeps its state up to date."""
+    _loss: BatchLoss = field(repr=False)
+
+    @property
+    def objective(self) -> Objective:
+        """The objective as a function of the trainable parameters alone."""
+        return self._loss.call
+
+    @property
+    def batch(self) -> Tree:
+        return self._loss.batch
+
+    @property
+    def key(self) -> Key:
+        """The key that the objective had. For draws of your own, fold a name into it."""
+        return self._loss.key
+
+    def loss_at(self, params: Tree) -> Tensor:
+        """The mean loss of this batch, with the same dropout, at other parameters."""
+        return self._loss.value(params)
+
+    def grad_at(self, params: Tree) -> Tree:
+        return self._loss.gradient(params).grads
+
+    def hvp(self, vector: Tree) -> Tree:
+        """The Hessian of this batch's mean loss, over the live weights, times `vector`."""
+        return self._loss.hvp(self.params, vector, self.weight)
+
+    def grads_by_piece(self, rows: int) -> Iterator[tuple[Tree, Tensor]]:
+        """The mean gradient and the weight of each `rows` rows of the batch."""
+        for batch, key in self._loss.pieces(rows):
+            found = replace(self._loss, batch=batch, key=key).gradient(self.params)
+            yield found.grads, found.weight
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`init(params) -> state` and `update(state, view) -> (state, metrics)`. It changes no state but its own."""
+
+    init: Callable[[Tree], Tree]
+    update: Callable[[Tree, View], tuple[Tree, Metrics]]
+    interval: int = 1
+    """The loop makes it due at multiples of this step."""
+    leafwise: bool = False
+    """A promise that it reports nothing and treats each leaf by itself, so the donated step can run it leaf by leaf."""
+
+    def every(self, interval: int) -> "Probe":
+        if interval < 1:
+            raise InputError(f"A probe's interval must be at least 1, not {interval}.")
+        return replace(self, interval=interval)

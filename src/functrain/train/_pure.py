@@ -1,0 +1,47 @@
+"""The pure way to carry out a step: new tensors for everything, and no branch on any tensor's value."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from functrain import masks, tree
+from functrain.errors import InputError
+from functrain.optim import Transform
+from functrain.random import Key
+from functrain.train._probe import Probe, View
+from functrain.train._state import Metrics
+from functrain.tree import Tree
+
+mask = masks.apply
+
+
+def commit(ok: Tensor, new: Tree, old: Tree) -> Tree:
+    """`new` if the step counts, else `old`."""
+    require_same_form(new, old)
+    return tree.where(ok, new, old)
+
+
+def require_same_form(new: Tree, old: Tree) -> None:
+    if [getattr(leaf, "shape", None) for leaf in tree.leaves(new)] != [leaf.shape for leaf in tree.leaves(old)]:
+        before, after = (
+            {k: tuple(v.shape) if isinstance(v, Tensor) else v for k, v in tree.named(x).items()} for x in (old, new)
+        )
+        name = next((name for name in before | after if before.get(name) != after.get(name)), "")
+        raise InputError(
+            f"A state must keep the tensors and shapes that init gave it, but {name or 'one'} went from "
+            f"{before.get(name, 'absent')} to {after.get(name, 'absent')}."
+        )
+
+
+def observe(probe: Probe, state: Tree, view: View, ok: Tensor) -> tuple[Tree, Metrics]:
+    new, metrics = probe.update(state, view)
+    return commit(ok, new, state), metrics
+
+
+def descend(optimizer: Transform, view: View, key: Key, mask: Callable[[Tree], Tree], ok: Tensor) -> tuple[Tree, Tree]:
+    """The new parameters and optimizer state."""
+    clipped = tree.scale(view.clip_factor, view.grads)
+    updates, opt = optimizer.update(clipped, view.opt, view.params, step=view.step, key=key)
+    moved = tree.map(lambda x, u: torch.add(x, u).to(x.dtype), view.params, mask(updates))
+    return commit(ok, moved, view.params), commit(ok, opt, view.opt)

@@ -1,0 +1,211 @@
+"""The one step: accumulate gradients, mask, probe, clip, optimize, mask the update, apply."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from functrain import autodiff, random, tree
+from functrain import masks as masking
+from functrain.axes import Axes
+from functrain.errors import InputError
+from functrain.losses import Objective
+from functrain.masks import Masks
+from functrain.optim import Transform
+from functrain.optim._scaling import clip_factor
+from functrain.random import Key
+from functrain.train import _donated, _pure
+from functrain.train._batch_loss import BatchLoss
+from functrain.train._probe import Probe, View
+from functrain.train._state import Metrics, TrainState
+from functrain.tree import Params, Scalar, Tree
+
+_OWN_METRICS = ("step", "loss", "lr", "grad_norm", "clip_factor", "weight", "skipped")
+
+
+@dataclass(frozen=True)
+class Step:
+    """See `make_step`."""
+
+    objective: Objective
+    optimizer: Transform
+    clip: Scalar | None
+    axes: Axes | None
+    probes: Mapping[str, Probe]
+    frozen: frozenset[str]
+    micro_batch_size: int | None
+
+    def init(
+        self, params: Tree, key: Key | int = 0, *, masks: Masks | None = None, buffers: Params | None = None
+    ) -> TrainState:
+        """The state before the first step. It holds the tensors of `params` themselves, unless masks change them."""
+        _require_trainable(params, self.frozen)
+        if (masks or buffers) and not isinstance(params, dict):
+            raise InputError("Masks and buffers go by name, so the parameters must be a dict.")
+        params = tree.map(lambda leaf: leaf.detach() if isinstance(leaf, torch.nn.Parameter) else leaf, params)
+        params = masking.apply(self.axes, masks or {}, params)
+        trainable, device = self._split(params)[0], tree.leaves(params)[0].device
+        own = partial(tree.map, torch.clone)
+        return TrainState(
+            step=torch.tensor(0, device=device),
+            skipped=torch.tensor(0, device=device),
+            key=own(random.key(key, device)),
+            params=params,
+            buffers=own(dict(buffers or {})),
+            opt=_unshared(self.optimizer.init(trainable), params),
+            masks=own(dict(masks or {})),
+            probes=_unshared({name: probe.init(trainable) for name, probe in self.probes.items()}, params),
+        )
+
+    def __call__(
+        self, state: TrainState, batch: Tree, *, donate: bool = False, due: Collection[str] | None = None
+    ) -> tuple[TrainState, Metrics]:
+        """Take one step. `due` names the probes that should measure; by default all do.
+
+        With `donate` the result is the same up to rounding, but it reuses the memory of `state`, which must not be used
+        again, and the call cannot be transformed by `torch.func`.
+        """
+        if donate and autodiff.transforms_active():
+            raise InputError("A donated step cannot run under grad, vmap or jvp. Call it without donate=True.")
+        with torch.no_grad() if donate else nullcontext():
+            return self._advance(state, batch, donate, self.probes if due is None else due)
+
+    def _advance(
+        self, state: TrainState, batch: Tree, donate: bool, due: Collection[str]
+    ) -> tuple[TrainState, Metrics]:
+        way = _donated if donate else _pure
+        number = state.step + 1
+        key = random.fold_in(state.key, number)
+
+        def bind(state: TrainState) -> tuple[Tree, BatchLoss]:
+            trainable, frozen = self._split(state.params)
+            mask: Callable[[Tree], Tree] = partial(way.mask, self.axes, state.masks, params=state.params)
+            return trainable, BatchLoss(
+                self.objective,
+                frozen,
+                state.buffers,
+                batch,
+                random.fold_in(key, 0),
+                self.micro_batch_size,
+                mask,
+                donate,
+            )
+
+        trainable, loss = bind(state)
+        found = loss.gradient(trainable)
+        if donate:  # only now, so that an objective that raises leaves the caller's state whole
+            found = found._replace(buffers=tree.map(torch.clone, found.buffers))
+            state = self._take_over(state)
+            trainable, loss = bind(state)
+
+        norm = tree.norm(found.grads)
+        ok = norm.isfinite() & found.loss.isfinite() & (found.weight > 0)
+        factor = torch.ones_like(norm) if self.clip is None else clip_factor(norm, self.clip)
+        view = View(number, trainable, found.grads, factor, found.loss, found.weight, state.opt, True, loss)
+
+        metrics, probes = dict[str, Tensor](), {}
+        _add_metrics(metrics, found.metrics, "The objective", norm)
+        for name, probe in self.probes.items():
+            probes[name], measured = way.observe(probe, state.probes[name], replace(view, due=name in due), ok)
+            _add_metrics(metrics, measured, f"The probe {name!r}", norm)
+
+        moved, opt = way.descend(self.optimizer, view, random.fold_in(key, 1), loss.mask, ok)
+        own = {
+            "loss": found.loss,
+            "lr": tree.find(opt, "lr", norm * torch.nan),
+            "grad_norm": norm,
+            "clip_factor": factor,
+        }
+        metrics = {name: torch.where(ok, value, torch.nan) for name, value in (own | metrics).items()}
+        state = state._replace(
+            step=number,
+            skipped=state.skipped + ~ok,
+            params=self._join(state.params, moved),
+            buffers=way.commit(ok, found.buffers, state.buffers),
+            opt=opt,
+            probes=probes,
+        )
+        return state, metrics | {"weight": found.weight, "skipped": state.skipped.clone()}
+
+    def _take_over(self, state: TrainState) -> TrainState:
+        """Claim what the step writes. The key, masks and frozen leaves stay usable, since older states share them."""
+        written = state._replace(params=self._split(state.params)[0])._asdict()
+        taken = _donated.take_over({field: written[field] for field in written if field not in ("key", "masks")})
+        return state._replace(**taken | {"params": self._join(state.params, taken["params"])})
+
+    def _join(self, params: Tree, trainable: Tree) -> Tree:
+        return {**params, **trainable} if self.frozen else trainable
+
+    def _split(self, params: Tree) -> tuple[Tree, Params]:
+        """The trainable leaves and the frozen ones."""
+        if not self.frozen:
+            return params, {}
+        return {k: v for k, v in params.items() if k not in self.frozen}, {k: params[k] for k in self.frozen}
+
+
+def make_step(
+    objective: Objective,
+    optimizer: Transform,
+    *,
+    clip: Scalar | None = None,
+    axes: Axes | None = None,
+    probes: Mapping[str, Probe] | None = None,
+    frozen: Collection[str] = (),
+    micro_batch_size: int | None = None,
+) -> Step:
+    """The training step `step(state, batch) -> (state, metrics)`, with `step.init(params, key)` for the first state.
+
+    `clip` limits the gradient's global norm, `axes` is needed once units are pruned, and the leaves named in `frozen`
+    get no gradient, moments or decay. A step with a non-finite loss or gradient, or with no weight, moves only the step
+    and the skip count, and its metrics are NaN.
+
+    >>> import functrain as ft
+    >>> step = make_step(lambda x, batch, key: ((x - batch).square().sum(), 1), ft.optim.sgdm(0.25, beta=0.0))
+    >>> state, metrics = step(step.init(torch.zeros(2)), torch.tensor([2.0, 4.0]))
+    >>> state.params, metrics["loss"]
+    (tensor([1., 2.]), tensor(20.))
+    """
+    if micro_batch_size is not None and micro_batch_size < 1:
+        raise InputError(f"micro_batch_size must be at least 1, not {micro_batch_size}.")
+    if isinstance(clip, int | float) and clip <= 0:
+        raise InputError(f"clip must be positive, not {clip}. Pass None for no clipping.")
+    for name, probe in (probes or {}).items():
+        if not isinstance(probe, Probe):
+            raise InputError(f"probes[{name!r}] is not a Probe. Wrap a function of the view in functrain.probes.probe.")
+    return Step(objective, optimizer, clip, axes, dict(probes or {}), frozenset(frozen), micro_batch_size)
+
+
+def _require_trainable(params: Tree, frozen: frozenset[str]) -> None:
+    if unknown := frozen - (params.keys() if isinstance(params, dict) else set()):
+        raise InputError(f"frozen names {min(unknown)!r}, which is not a key of the parameters.")
+    trainable = {name: leaf for name, leaf in tree.named(params).items() if name.split("/")[0] not in frozen}
+    if not trainable:
+        raise InputError("There is nothing to train: the parameters are empty, or all frozen.")
+    for name, leaf in trainable.items():
+        if not isinstance(leaf, Tensor) or leaf.dtype not in (torch.float32, torch.float64):
+            raise InputError(
+                f"The parameter {name!r} is {getattr(leaf, 'dtype', type(leaf).__name__)}. Trainable leaves must be "
+                "fp32 or fp64 tensors, since narrower types swallow small updates; set the model's compute type instead."
+            )
+
+
+def _unshared(state: Tree, params: Tree) -> Tree:
+    """`state` with a copy in place of each leaf that is a parameter, or that it holds twice."""
+    seen = {id(leaf) for leaf in tree.leaves(params)}
+
+    def own(leaf: Tensor) -> Tensor:
+        shared = id(leaf) in seen
+        seen.add(id(leaf))
+        return leaf.clone() if shared else torch.as_tensor(leaf)
+
+    return tree.map(own, state)
+
+
+def _add_metrics(metrics: Metrics, more: Mapping[str, Scalar], source: str, like: Tensor) -> None:
+    for name, value in more.items():
+        if name in metrics or name in _OWN_METRICS:
+            raise InputError(f"{source} reports {name!r}, and so does another part of the step. Rename one of them.")
+        metrics[name] = value if isinstance(value, Tensor) else torch.full_like(like, value)

@@ -1,0 +1,67 @@
+"""Many runs at once: one `vmap` over the pure step."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from functrain import random, tree
+from functrain.errors import InputError
+from functrain.random import Key
+from functrain.train._state import Metrics, TrainState
+from functrain.train._step import Step
+from functrain.tree import Params, Tree
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """See `sweep`. Every leaf of its states and metrics has a first axis with one entry a run."""
+
+    build: Callable[..., Step]
+    seeds: tuple[int, ...]
+    hyperparameters: dict[str, Tensor]
+
+    def init(self, params: Tree | Callable[[Key], Tree], *, buffers: Params | None = None) -> TrainState:
+        """The stacked first states: from one set of parameters, or from a function of each run's key."""
+        states = []
+        for run, seed in enumerate(self.seeds):
+            step = self.build(**{name: values[run] for name, values in self.hyperparameters.items()})
+            own = params(random.fold_in(random.key(seed), "params")) if callable(params) else params
+            states.append(step.init(own, seed, buffers=buffers))
+        stacked: TrainState = tree.stack(states)
+        return stacked
+
+    def __call__(
+        self, states: TrainState, batch: Tree, *, batched: bool = False, due: Collection[str] | None = None
+    ) -> tuple[TrainState, Metrics]:
+        """One step of every run, on the same batch; with `batched`, the batch's first axis gives each run its own."""
+
+        def one(hyperparameters: dict[str, Tensor], state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
+            return self.build(**hyperparameters)(state, batch, due=due)
+
+        values = {name: column.to(states.step.device) for name, column in self.hyperparameters.items()}
+        result: tuple[TrainState, Metrics] = torch.vmap(one, (0, 0, 0 if batched else None))(values, states, batch)
+        return result
+
+
+def sweep(
+    build: Callable[..., Step], *, seeds: Sequence[int] | None = None, **hyperparameters: Sequence[float] | Tensor
+) -> Sweep:
+    """Run i uses the step `build(name=values[i], ...)` and `seeds[i]`; without `seeds`, all runs have seed 0.
+
+    >>> import functrain as ft
+    >>> square = lambda x, batch, key: (x.square().sum(), 1)
+    >>> runs = sweep(lambda lr: ft.make_step(square, ft.optim.sgdm(lr, beta=0.0)), lr=[0.25, 0.5])
+    >>> runs(runs.init(torch.ones(1)), {})[0].params
+    tensor([[0.5000],
+            [0.0000]])
+    """
+    columns = {name: torch.as_tensor(values, dtype=torch.float64) for name, values in hyperparameters.items()}
+    lengths = {name: column.numel() for name, column in columns.items()} | (
+        {} if seeds is None else {"seeds": len(seeds)}
+    )
+    if len(set(lengths.values())) != 1 or 0 in lengths.values() or any(c.ndim != 1 for c in columns.values()):
+        raise InputError(f"A sweep needs lists of one length, with an entry for each run, and was given {lengths}.")
+    runs = max(lengths.values())
+    return Sweep(build, (0,) * runs if seeds is None else tuple(int(seed) for seed in seeds), columns)

@@ -1,0 +1,155 @@
+"""Maths on pytrees of tensors.
+
+>>> x = {"a": torch.tensor([3.0]), "b": torch.tensor([4.0])}
+>>> norm(x).item(), inner(x, scale(2.0, x)).item()
+(5.0, 50.0)
+
+Dicts flatten in sorted order, so never zip `leaves(tree)` with `tree.values()`.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import optree
+import torch
+from torch import Tensor
+
+__all__ = [
+    "add", "axpy", "cosine", "cosine_by_leaf", "find", "inner", "inner_by_leaf", "leaves", "map", "map_named", "mul",
+    "named", "norm", "norm_by_leaf", "scale", "size", "stack", "sub", "where", "zeros_like",
+]  # fmt: skip
+
+Tree: TypeAlias = Any
+Scalar: TypeAlias = float | Tensor
+Params: TypeAlias = dict[str, Tensor]
+
+# BLAS adds up an fp32 dot product in fp32: over 38M entries it was off by 6e-4, and `Tensor.norm` by 3e-3.
+_DOT_CHUNK = 1 << 20
+
+
+def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """`fn` of the matching leaves of the trees."""
+    return optree.tree_map(fn, tree, *rest)
+
+
+def leaves(tree: Tree) -> list[Tensor]:
+    return optree.tree_leaves(tree)
+
+
+def map_named(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """Like `map`, with each leaf's name as the first argument."""
+    return optree.tree_map_with_accessor(lambda path, *found: fn(_name(path), *found), tree, *rest)
+
+
+def named(tree: Tree) -> dict[str, Tensor]:
+    """Leaves by name: the keys, fields and indices that lead to each, joined by `/`."""
+    paths, found, _ = optree.tree_flatten_with_accessor(tree)
+    return {_name(path): leaf for path, leaf in zip(paths, found, strict=True)}
+
+
+def _name(path: optree.PyTreeAccessor) -> str:
+    return "/".join(str(entry.field if isinstance(entry, optree.NamedTupleEntry) else entry.entry) for entry in path)
+
+
+_REQUIRED = object()
+
+
+def find(tree: Tree, field: str, default: Any = _REQUIRED) -> Any:
+    """The field of that name in the first NamedTuple that has one, at any depth."""
+
+    def holds(node: Any) -> bool:
+        return field in getattr(node, "_fields", ())
+
+    for node in optree.tree_leaves(tree, is_leaf=holds):
+        if holds(node):
+            return getattr(node, field)
+    if default is _REQUIRED:
+        raise KeyError(f"no NamedTuple in this tree has a field {field!r}")
+    return default
+
+
+def size(tree: Tree) -> int:
+    """The number of entries in all leaves."""
+    return sum(leaf.numel() for leaf in leaves(tree))
+
+
+def zeros_like(tree: Tree) -> Tree:
+    return map(torch.zeros_like, tree)
+
+
+def stack(trees: list[Tree]) -> Tree:
+    """One tree whose leaves have a new first axis, ready for `vmap`."""
+    return map(lambda *found: torch.stack(found), *trees)
+
+
+def add(x: Tree, y: Tree) -> Tree:
+    return map(torch.add, x, y)
+
+
+def sub(x: Tree, y: Tree) -> Tree:
+    return map(torch.sub, x, y)
+
+
+def mul(x: Tree, y: Tree) -> Tree:
+    return map(torch.mul, x, y)
+
+
+def like(scalar: Scalar, leaf: Tensor) -> Scalar:
+    """`scalar` in a form that cannot change the type of `leaf`, as an fp64 rate would for a leaf with no axes."""
+    return scalar.to(leaf.dtype) if isinstance(scalar, Tensor) else scalar
+
+
+def scale(a: Scalar, x: Tree) -> Tree:
+    """a x"""
+    return map(lambda leaf: like(a, leaf) * leaf, x)
+
+
+def axpy(a: Scalar, x: Tree, y: Tree) -> Tree:
+    """a x + y"""
+    return map(lambda u, v: like(a, u) * u + v, x, y)
+
+
+def where(condition: Tensor, x: Tree, y: Tree) -> Tree:
+    return map(lambda u, v: torch.where(condition, u, v), x, y)
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """A square root whose derivative at zero is zero, not infinite."""
+    zero = x == 0
+    return torch.where(zero, 0.0, torch.where(zero, 1.0, x).sqrt())
+
+
+def _dot(x: Tensor, y: Tensor) -> Tensor:
+    dtype = torch.promote_types(torch.result_type(x, y), torch.float32)
+    x, y = x.reshape(-1).to(dtype), y.reshape(-1).to(dtype)
+    if len(x) <= _DOT_CHUNK:
+        return torch.dot(x, y)
+    return torch.stack([torch.dot(u, v) for u, v in zip(x.split(_DOT_CHUNK), y.split(_DOT_CHUNK), strict=True)]).sum()
+
+
+def inner_by_leaf(x: Tree, y: Tree) -> Tree:
+    return map(_dot, x, y)
+
+
+def inner(x: Tree, y: Tree) -> Tensor:
+    """The inner product over all leaves, in at least fp32."""
+    return torch.stack(leaves(inner_by_leaf(x, y))).sum()
+
+
+def norm_by_leaf(x: Tree) -> Tree:
+    return map(safe_sqrt, inner_by_leaf(x, x))
+
+
+def norm(x: Tree) -> Tensor:
+    """The L2 norm over all leaves."""
+    return safe_sqrt(inner(x, x))
+
+
+def cosine(x: Tree, y: Tree) -> Tensor:
+    """The cosine of the angle between two trees; 0 if either is zero."""
+    lengths = norm(x) * norm(y)
+    return inner(x, y) / torch.where(lengths == 0, 1.0, lengths)
+
+
+def cosine_by_leaf(x: Tree, y: Tree) -> Tree:
+    return map(cosine, x, y)
