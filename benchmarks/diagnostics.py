@@ -21,7 +21,9 @@ def our_step() -> Callable[[], float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=10)
-    found = race({"transformers": partial(transformers_step, MODEL), "14 metrics": our_step}, parser.parse_args().rounds)
+    found = race(
+        {"transformers": partial(transformers_step, MODEL), "14 metrics": our_step}, parser.parse_args().rounds
+    )
     stock, ours = found["transformers"], found["14 metrics"]
     met = [
         verdict("Time", stock.times_as_fast_as(ours), at_most=1.25),

@@ -22,7 +22,9 @@ def problem() -> tuple[list[nn.Module], Tensor, Tensor]:
 
 def loops(fused: bool | None = None) -> Callable[[], float]:
     nets, x, y = problem()
-    optimizers = [torch.optim.AdamW(n.parameters(), lr, weight_decay=0, fused=fused) for n, lr in zip(nets, RATES, strict=True)]
+    optimizers = [
+        torch.optim.AdamW(n.parameters(), lr, weight_decay=0, fused=fused) for n, lr in zip(nets, RATES, strict=True)
+    ]
 
     def round_of_steps() -> float:
         losses = []
@@ -38,7 +40,7 @@ def loops(fused: bool | None = None) -> Callable[[], float]:
     return round_of_steps
 
 
-def one_vmap() -> Callable[[], float]:
+def one_vmap(jit: bool = True, compile: bool = False) -> Callable[[], float]:
     nets, x, y = problem()
     model, weights = ft.from_module(nets[0]).model, (ft.from_module(net).params for net in nets)
 
@@ -46,6 +48,7 @@ def one_vmap() -> Callable[[], float]:
         return (model.apply(params, batch[0]) - batch[1]).square().sum(), len(batch[0])
 
     runs = ft.sweep(lambda lr: ft.make_step(squared_error, ft.optim.adamw(lr)), lr=RATES, seeds=range(len(RATES)))
+    runs = runs.jit(compile=compile) if jit else runs
     states = runs.init(lambda key: next(weights))
 
     def round_of_steps() -> float:
@@ -60,10 +63,15 @@ def one_vmap() -> Callable[[], float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=10)
-    sides = {"32 loops": loops, "32 loops, fused AdamW": partial(loops, True), "one vmap": one_vmap}
-    found = race(sides, parser.parse_args().rounds)
-    print(f"Speed beside the fused loops: {found['one vmap'].times_as_fast_as(found['32 loops, fused AdamW']):.2f}")
-    raise SystemExit(not verdict("Speed", found["one vmap"].times_as_fast_as(found["32 loops"]), at_least=3))
+    parser.add_argument("--compile", action="store_true", help="also time the compiled sweep")
+    options = parser.parse_args()
+    sweeps = {"vmap": partial(one_vmap, jit=False), "vmap, jit": one_vmap}
+    sweeps |= {"vmap, jit, compiled": partial(one_vmap, compile=True)} if options.compile else {}
+    found = race({"32 loops": loops, "32 loops, fused AdamW": partial(loops, True), **sweeps}, options.rounds)
+    for name in sweeps:
+        plain, fused = (found[name].times_as_fast_as(found[other]) for other in ("32 loops", "32 loops, fused AdamW"))
+        print(f"{name}: {plain:.2f} times as fast as the loops, {fused:.2f} as the fused loops")
+    raise SystemExit(not verdict("Speed with jit", found["vmap, jit"].times_as_fast_as(found["32 loops"]), at_least=3))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """All differentiation: gradients, Hessian-vector products and rematerialization."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, TypeVar
 
 import optree
@@ -15,6 +16,8 @@ from functrain.tree import Tree
 __all__ = ["hvp", "remat", "transforms_active", "value_and_grad"]
 
 Result = TypeVar("Result")
+
+_WORTH_RECOMPUTING = 1 << 19  # entries
 
 
 def transforms_active() -> bool:
@@ -69,6 +72,33 @@ def remat(fn: Callable[..., Result]) -> Callable[..., Result]:
         return result
 
     return rematerialized
+
+
+def recompute(formula: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`formula(*inputs)`, storing only its inputs: `remat` for a few cheap operations, without its overhead.
+
+    `formula` must close over no tensor, whose gradient would be lost.
+    """
+    plain = transforms_active() or torch.compiler.is_compiling() or not torch.is_grad_enabled()
+    return formula(*inputs) if plain or inputs[0].numel() < _WORTH_RECOMPUTING else _Recompute.apply(formula, *inputs)
+
+
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, formula: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        ctx.formula = formula
+        ctx.save_for_backward(*inputs)
+        return formula(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        higher_order, needed = torch.is_grad_enabled(), ctx.needs_input_grad[1:]
+        with torch.enable_grad():
+            # Views, so that the gradient for one input never flows on to another that it was computed from.
+            inputs = [x.view_as(x) for x in ctx.saved_tensors]
+            output = ctx.formula(*inputs)
+        found = iter(torch.autograd.grad(output, list(compress(inputs, needed)), grad, create_graph=higher_order))
+        return None, *(next(found) if wanted else None for wanted in needed)
 
 
 def _refuse_inference_mode() -> None:

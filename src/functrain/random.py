@@ -52,7 +52,8 @@ def key(seed: int | Key, device: torch.device | str | None = None) -> Key:
 def fold_in(key: Key, data: int | str | Tensor) -> Key:
     """A key that is independent of `key`, and of the keys for other `data`."""
     number = zlib.crc32(data.encode()) + 2**40 if isinstance(data, str) else data
-    return torch.stack([_mix(_mix(key[0] + _GOLDEN) ^ number), key[1]])
+    offset = (number.long() + 1) * _GOLDEN if isinstance(number, Tensor) else _signed((int(number) + 1) * _GOLDEN)
+    return torch.stack([_mix(key[0] + offset), key[1]])
 
 
 def split(key: Key, count: int) -> Key:

@@ -8,6 +8,7 @@ Dicts flatten in sorted order, so never zip `leaves(tree)` with `tree.values()`.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeAlias
 
 import optree
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 __all__ = [
-    "add", "axpy", "cosine", "cosine_by_leaf", "find", "inner", "inner_by_leaf", "leaves", "map", "map_named", "mul",
+    "add", "axpy", "cosine", "cosine_by_leaf", "find", "inner", "inner_by_leaf", "leaves", "lerp", "map", "map_named", "mul",
     "named", "norm", "norm_by_leaf", "scale", "size", "stack", "sub", "where", "zeros_like",
 ]  # fmt: skip
 
@@ -25,6 +26,7 @@ Params: TypeAlias = dict[str, Tensor]
 
 # BLAS adds up an fp32 dot product in fp32: over 38M entries it was off by 6e-4, and `Tensor.norm` by 3e-3.
 _DOT_CHUNK = 1 << 20
+_SMALL_LEAF = 1 << 16  # up to here a temporary product costs less than a call to BLAS, above all under `vmap`
 
 
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
@@ -94,37 +96,49 @@ def mul(x: Tree, y: Tree) -> Tree:
     return map(torch.mul, x, y)
 
 
-def like(scalar: Scalar, leaf: Tensor) -> Scalar:
-    """`scalar` in a form that cannot change the type of `leaf`, as an fp64 rate would for a leaf with no axes."""
-    return scalar.to(leaf.dtype) if isinstance(scalar, Tensor) else scalar
+def in_type_of(scalar: Scalar) -> Callable[[Tensor], Scalar]:
+    """Gives `scalar` in a leaf's type, cast once. An fp64 rate would otherwise promote a leaf that has no axes."""
+    cast = cache(scalar.to) if isinstance(scalar, Tensor) else lambda dtype: scalar
+    return lambda leaf: cast(leaf.dtype)
 
 
 def scale(a: Scalar, x: Tree) -> Tree:
     """a x"""
-    return map(lambda leaf: like(a, leaf) * leaf, x)
+    factor = in_type_of(a)
+    return map(lambda leaf: leaf * factor(leaf), x)
 
 
 def axpy(a: Scalar, x: Tree, y: Tree) -> Tree:
     """a x + y"""
-    return map(lambda u, v: like(a, u) * u + v, x, y)
+    factor = in_type_of(a)
+    return map(lambda u, v: u * factor(u) + v, x, y)
+
+
+def lerp(x: Tree, y: Tree, share: Scalar) -> Tree:
+    """x + share (y - x)"""
+    weight = in_type_of(share)
+    return map(lambda u, v: torch.lerp(u, v, weight(u)), x, y)
 
 
 def where(condition: Tensor, x: Tree, y: Tree) -> Tree:
     return map(lambda u, v: torch.where(condition, u, v), x, y)
 
 
-def safe_sqrt(x: Tensor) -> Tensor:
+def _safe_sqrt(x: Tensor) -> Tensor:
     """A square root whose derivative at zero is zero, not infinite."""
     zero = x == 0
     return torch.where(zero, 0.0, torch.where(zero, 1.0, x).sqrt())
 
 
 def _dot(x: Tensor, y: Tensor) -> Tensor:
-    dtype = torch.promote_types(torch.result_type(x, y), torch.float32)
-    x, y = x.reshape(-1).to(dtype), y.reshape(-1).to(dtype)
-    if len(x) <= _DOT_CHUNK:
-        return torch.dot(x, y)
-    return torch.stack([torch.dot(u, v) for u, v in zip(x.split(_DOT_CHUNK), y.split(_DOT_CHUNK), strict=True)]).sum()
+    dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
+    if x.shape != y.shape:
+        raise ValueError(f"an inner product needs leaves of one shape, not {tuple(x.shape)} and {tuple(y.shape)}")
+    x, y = (v if v.dtype == dtype else v.to(dtype) for v in (x, y))
+    if x.numel() <= _SMALL_LEAF:
+        return (x * y).sum()
+    chunks = zip(x.flatten().split(_DOT_CHUNK), y.flatten().split(_DOT_CHUNK), strict=True)
+    return torch.stack([torch.dot(u, v) for u, v in chunks]).sum()
 
 
 def inner_by_leaf(x: Tree, y: Tree) -> Tree:
@@ -137,12 +151,12 @@ def inner(x: Tree, y: Tree) -> Tensor:
 
 
 def norm_by_leaf(x: Tree) -> Tree:
-    return map(safe_sqrt, inner_by_leaf(x, x))
+    return map(_safe_sqrt, inner_by_leaf(x, x))
 
 
 def norm(x: Tree) -> Tensor:
     """The L2 norm over all leaves."""
-    return safe_sqrt(inner(x, x))
+    return _safe_sqrt(inner(x, x))
 
 
 def cosine(x: Tree, y: Tree) -> Tensor:

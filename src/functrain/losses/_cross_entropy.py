@@ -41,27 +41,38 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, wanted: bool) -> Tensor:
         to_features = torch.zeros_like(_at_least_fp32(features)) if wanted and ctx.needs_input_grad[0] else None
-        to_head = torch.zeros_like(head) if wanted and ctx.needs_input_grad[1] else None
+        to_head = torch.empty_like(head) if wanted and ctx.needs_input_grad[1] else None
         rows, cast_head, losses = max(1, _LOGITS_AT_ONCE // len(head)), head.to(features.dtype), []
         for start in range(0, len(features), rows):
             part = slice(start, start + rows)
             into = None if to_features is None else to_features[part]
-            losses.append(_chunk(features[part], cast_head, targets[part], weights[part], into, to_head))
-        ctx.save_for_backward(features, head, targets, weights, to_features, to_head)
+            losses.append(
+                _chunk(features[part], cast_head, targets[part], weights[part], into, to_head, first=not start)
+            )
+        ctx.save_for_backward(features, head, targets, weights)
+        ctx.grads = to_features, to_head
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, to_features, to_head = ctx.saved_tensors
-        if torch.is_grad_enabled():  # `create_graph`: the stored gradients would give second derivatives of zero
-            to_features, to_head = torch.func.grad(_formula, argnums=(0, 1))(*inputs)
-        return *(None if grad is None else grad * scale for grad in (to_features, to_head)), None, None, None
+        grads, ctx.grads = ctx.grads, None
+        # The stored gradients serve once. Under `create_graph` they would give second derivatives of zero.
+        if grads is None or torch.is_grad_enabled():
+            grads = torch.func.grad(_formula, argnums=(0, 1))(*ctx.saved_tensors)
+            return *(grad * scale for grad in grads), None, None, None
+        return *(None if grad is None else grad.mul_(scale) for grad in grads), None, None, None
 
 
 def _chunk(
-    features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, to_features: Tensor | None, to_head: Tensor | None
+    features: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    to_features: Tensor | None,
+    to_head: Tensor | None,
+    first: bool,
 ) -> Tensor:
-    """The loss of some rows, a tile of the vocabulary at a time. Adds their gradients to the last two arguments."""
+    """The loss of some rows, a tile of the vocabulary at a time. Adds their gradients to `to_features` and `to_head`."""
     width = max(256, _CPU_TILE // len(features)) if features.is_cpu else len(head)
     differentiate = to_features is not None or to_head is not None
     tiles, log_sums, target_logits = [], [], []
@@ -86,5 +97,5 @@ def _chunk(
         if to_features is not None:
             to_features += matmul(slope, head[span])
         if to_head is not None:
-            to_head[span] += matmul(slope.T, features)
+            (to_head[span].copy_ if first else to_head[span].add_)(matmul(slope.T, features))
     return (weights * (log_total - torch.stack(target_logits).sum(0))).sum()

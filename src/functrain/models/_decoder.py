@@ -194,8 +194,10 @@ class Decoder:
     def _mlp(self, params: Params, prefix: str, x: Tensor) -> Tensor:
         x, activation = self._normed(params, prefix + "mlp_norm", x), layers.ACTIVATIONS[self.config.activation]
         up = self.linear(params, prefix + "up", x)
-        neurons = activation(self.linear(params, prefix + "gate", x)) * up if self.config.gated else activation(up)
-        return self.linear(params, prefix + "down", neurons)
+        if not self.config.gated:
+            return self.linear(params, prefix + "down", activation(up))
+        gate = self.linear(params, prefix + "gate", x)
+        return self.linear(params, prefix + "down", layers.gated(activation, gate, up))
 
     def _normed(self, params: Params, name: str, x: Tensor) -> Tensor:
         return layers.norm(self.config, params, name, x).to(self.dtype or x.dtype)

@@ -6,7 +6,6 @@ on a timing, and a resumed run makes the same one.
 """
 
 import os
-from functools import cache
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from functrain.errors import InputError
 _WORTHWHILE = 1 << 23
 
 
-@cache
 def matmul_kernel() -> str:
     """`"onednn"` or `"default"`. The environment variable `FUNCTRAIN_MATMUL` overrides the choice."""
     processor = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
@@ -30,14 +28,12 @@ def matmul_kernel() -> str:
     return choice
 
 
-@torch.compiler.assume_constant_result
-def _onednn_chosen() -> bool:
-    return matmul_kernel() == "onednn"
+_ONEDNN_CHOSEN = matmul_kernel() == "onednn"
 
 
 def _suits_onednn(x: Tensor, outputs: int) -> bool:
     large_fp32 = x.is_cpu and x.dtype == torch.float32 and x.numel() * outputs >= _WORTHWHILE
-    return large_fp32 and _onednn_chosen() and not transforms_active()
+    return large_fp32 and _ONEDNN_CHOSEN and not transforms_active()
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:

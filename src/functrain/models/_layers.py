@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from functrain.autodiff import recompute
 from functrain.models._config import Config, Rotary
 from functrain.models._kernels import affine
 from functrain.tree import Params
@@ -32,8 +33,16 @@ def norm(config: Config, params: Params, name: str, x: Tensor) -> Tensor:
     gain = params[f"{name}.weight"]
     if config.norm == "layer":
         return functional.layer_norm(x, gain.shape, gain, params[f"{name}.bias"], config.eps)
+    return recompute(partial(_rms_norm, config), x, gain)
+
+
+def _rms_norm(config: Config, x: Tensor, gain: Tensor) -> Tensor:
     # Dividing by the config's width, not by x's, makes a sliced dimension the same as a zero one.
-    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) / config.width + config.eps) * gain
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) / config.width + config.eps) * gain
+
+
+def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    return recompute(lambda gate, up: activation(gate) * up, gate, up)
 
 
 def rotation(rotary: Rotary, head_dim: int, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -22,15 +22,11 @@ class AdamState(NamedTuple):
     nu: Tree
 
 
-def _average(decay: Scalar, old: Tree, new: Tree) -> Tree:
-    return tree.axpy(1 - decay, tree.sub(new, old), old)
-
-
 def momentum(beta: Scalar = 0.9) -> Transform:
     """m <- beta m + (1 - beta) g, from zero and with no bias correction; the output is m."""
 
     def update(grads: Tree, state: MomentumState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        mu = _average(beta, state.mu, grads)
+        mu = tree.lerp(state.mu, grads, 1 - beta)
         return mu, MomentumState(mu)
 
     return Transform(lambda params: MomentumState(tree.zeros_like(params)), update, "momentum", leafwise=True)
@@ -38,8 +34,13 @@ def momentum(beta: Scalar = 0.9) -> Transform:
 
 def adam_denominator(nu: Tree, updates: Tensor, b2: Scalar, eps: Scalar) -> Tree:
     """sqrt(v_hat) + eps"""
-    corrected = tree.scale(1 / (1 - b2 ** updates.double()), nu)
-    return tree.map(lambda v: tree.safe_sqrt(v) + tree.like(eps, v), corrected)
+    return _root_plus(tree.scale(1 / (1 - b2 ** updates.double()), nu), eps)
+
+
+def _root_plus(nu: Tree, eps: Scalar) -> Tree:
+    floor = tree.in_type_of(eps)
+    # The clamp keeps the root's derivative finite where a gradient has always been zero.
+    return tree.map(lambda v: v.clamp(min=torch.finfo(v.dtype).tiny).sqrt() + floor(v), nu)
 
 
 def scale_by_adam(b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8) -> Transform:
@@ -51,8 +52,10 @@ def scale_by_adam(b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8) -> T
 
     def update(grads: Tree, state: AdamState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
         count = state.updates + 1
-        mu, nu = _average(b1, state.mu, grads), _average(b2, state.nu, tree.mul(grads, grads))
-        mu_hat = tree.scale(1 / (1 - b1 ** count.double()), mu)
-        return tree.map(torch.div, mu_hat, adam_denominator(nu, count, b2, eps)), AdamState(count, mu, nu)
+        mu, nu = tree.lerp(state.mu, grads, 1 - b1), tree.lerp(state.nu, tree.mul(grads, grads), 1 - b2)
+        first, second = 1 - b1 ** count.double(), (1 - b2 ** count.double()).sqrt()
+        # The same as correcting m and v themselves, with one pass over the leaves less.
+        ratio = tree.map(torch.div, mu, _root_plus(nu, eps * second))
+        return tree.scale(second / first, ratio), AdamState(count, mu, nu)
 
     return Transform(init, update, "adam", leafwise=True)

@@ -26,6 +26,7 @@ class Transform:
     """`init(params) -> state` and `update(grads, state, params, *, step, key) -> (updates, state)`.
 
     Steps count from 1, and updates are added to the parameters. Hyperparameters may be tensors: never branch on them.
+    The links of a chain share the step's key, so fold a name of your own into it before drawing.
     """
 
     init: Callable[[Tree], Tree]
@@ -61,7 +62,7 @@ def chain(*transforms: Transform, name: str = "chain") -> Transform:
     def update(grads: Tree, state: Tree, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
         states = {}
         for label, link in links.items():
-            own_key = key if key is None else random.fold_in(key, label)
+            own_key = key if label == link.name or key is None else random.fold_in(key, label)
             grads, states[label] = link.update(grads, state[label], params, step=step, key=own_key)
         return grads, states
 

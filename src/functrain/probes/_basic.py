@@ -22,6 +22,6 @@ def grad_ema(decay: Scalar = 0.99) -> Probe:
     """E <- decay E + (1 - decay) g of the clipped gradient, from zero, at every step. The state is E itself."""
 
     def update(average: Tree, view: View) -> tuple[Tree, Metrics]:
-        return tree.axpy((1 - decay) * view.clip_factor, view.grads, tree.scale(decay, average)), {}
+        return tree.lerp(average, tree.scale(view.clip_factor, view.grads), 1 - decay), {}
 
     return Probe(tree.zeros_like, update, leafwise=True)

@@ -17,7 +17,7 @@ from functrain.run._figures import file_bytes, size_and_speed
 from functrain.run._folder import RunConfig
 from functrain.run._loggers import Logger
 from functrain.run._metrics import METRICS, append_row, drop_rows_after
-from functrain.run._report import report
+from functrain.run._report import report as write_report
 from functrain.run._terminal import deferred_signals, progress_bar
 from functrain.train import Cursor, Edit, Progress, Source, Step, TrainState, loop
 
@@ -55,6 +55,7 @@ def fit(
     export_dtype: str | None = None,
     loggers: Sequence[Logger] = (),
     progress: bool = True,
+    report: bool = True,
     donate: bool = False,
 ) -> Result:
     """Train to step `steps` in the run folder `out`, from its newest whole checkpoint if it has one.
@@ -88,6 +89,8 @@ def fit(
             folder.release(template if donate else ())
             donate, saved = True, None
             log.info(f"Resuming {out} from step {int(state.step)}.")
+        elif (out / "summary.json").exists():
+            raise InputError(f"{out} holds this run's results, but no whole checkpoint to resume. Name another --out.")
         else:
             totals = {"tokens": 0, "seconds": 0.0, "before": evaluated(state) | figures(state)}
         start = int(state.step)
@@ -126,7 +129,8 @@ def fit(
             io.save(out / "model", bundle.at(state), dtype=export_dtype, overwrite=True)
             summary["bytes"] = file_bytes(out / "model")
         write_json(out / "summary.json", summary)
-        report([out])
+        if report:
+            write_report(out)
     return Result(state, cursor, read_json(out / "summary.json"), summary["finished"])
 
 

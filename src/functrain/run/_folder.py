@@ -5,7 +5,7 @@ import logging
 import platform
 import shutil
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -93,7 +93,7 @@ def fingerprint(tensors: Tree) -> str:
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
     """Hold the folder against a second process, and leave nothing behind if nothing was written."""
-    created, lock = not out.exists(), FileLock(out / ".lock", timeout=0)
+    created, lock = [path for path in (out, *out.parents) if not path.exists()], FileLock(out / ".lock", timeout=0)
     try:
         out.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -107,6 +107,9 @@ def locked(out: Path) -> Iterator[None]:
         lock.release()
         if created and not (out / CONFIG).exists():
             shutil.rmtree(out, ignore_errors=True)
+            with suppress(OSError):
+                for parent in created[1:]:
+                    parent.rmdir()
 
 
 def restored(saved: Checkpoint, template: TrainState) -> TrainState:

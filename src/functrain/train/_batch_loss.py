@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -33,6 +33,7 @@ class BatchLoss:
     key: Key
     micro_batch_size: int | None
     mask: Callable[[Tree], Tree]
+    scale: Callable[[Tensor, Tree], Tree]
     first_order: bool
 
     def call(self, params: Tree, batch: Tree, key: Key, buffers: Params | None = None) -> tuple[Tensor, Tensor, Aux]:
@@ -71,7 +72,7 @@ class BatchLoss:
 
     def value(self, params: Tree) -> Tensor:
         sums = [self.call(params, batch, key)[:2] for batch, key in self.pieces(self.micro_batch_size)]
-        loss, weight = (torch.stack(column).sum() for column in zip(*sums, strict=True))
+        loss, weight = reduce(tree.add, sums)
         return loss / _safe(weight)
 
     def gradient(self, params: Tree) -> Gradient:
@@ -83,12 +84,9 @@ class BatchLoss:
             )
             buffers = {**buffers, **aux.buffers}
             sums.append((loss, weight, aux.metrics))
-        loss, weight, metrics = tree.map(lambda *found: torch.stack(found).sum(0), *sums)
+        loss, weight, metrics = reduce(tree.add, sums)
         share = 1 / _safe(weight)
-        if self.first_order:
-            torch._foreach_mul_(tree.leaves(grads), share)
-        else:
-            grads = tree.scale(share, grads)
+        grads = self.scale(share, grads)
         return Gradient(loss * share, weight, self.mask(grads), {k: v * share for k, v in metrics.items()}, buffers)
 
     def hvp(self, params: Tree, vector: Tree, weight: Tensor) -> Tree:

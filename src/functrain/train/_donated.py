@@ -86,13 +86,19 @@ def observe(probe: Probe, state: Tree, view: View, ok: Tensor) -> tuple[Tree, Me
     return _by_leaf(one_leaf, state, view.params) if ok else state, {}
 
 
-def descend(optimizer: Transform, view: View, key: Key, mask: Callable[[Tree], Tree], ok: Tensor) -> tuple[Tree, Tree]:
+def scale(factor: Tensor, grads: Tree) -> Tree:
+    if factor != 1:
+        torch._foreach_mul_(tree.leaves(grads), factor)
+    return grads
+
+
+def descend(
+    optimizer: Transform, grads: Tree, view: View, key: Key, mask: Callable[[Tree], Tree], ok: Tensor
+) -> tuple[Tree, Tree]:
     """The new parameters and optimizer state."""
-    params, grads, opt = view.params, view.grads, view.opt
+    params, opt = view.params, view.opt
     if not ok:
         return params, opt
-    if view.clip_factor != 1:
-        torch._foreach_mul_(tree.leaves(grads), view.clip_factor)
 
     def one_leaf(name: str, part: Tree) -> Tree:
         updates, part = optimizer.update({name: grads[name]}, part, {name: params[name]}, step=view.step, key=key)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from functrain import masks, tree
@@ -13,7 +12,7 @@ from functrain.train._probe import Probe, View
 from functrain.train._state import Metrics
 from functrain.tree import Tree
 
-mask = masks.apply
+mask, scale = masks.apply, tree.scale
 
 
 def commit(ok: Tensor, new: Tree, old: Tree) -> Tree:
@@ -39,9 +38,10 @@ def observe(probe: Probe, state: Tree, view: View, ok: Tensor) -> tuple[Tree, Me
     return commit(ok, new, state), metrics
 
 
-def descend(optimizer: Transform, view: View, key: Key, mask: Callable[[Tree], Tree], ok: Tensor) -> tuple[Tree, Tree]:
+def descend(
+    optimizer: Transform, grads: Tree, view: View, key: Key, mask: Callable[[Tree], Tree], ok: Tensor
+) -> tuple[Tree, Tree]:
     """The new parameters and optimizer state."""
-    clipped = tree.scale(view.clip_factor, view.grads)
-    updates, opt = optimizer.update(clipped, view.opt, view.params, step=view.step, key=key)
-    moved = tree.map(lambda x, u: torch.add(x, u).to(x.dtype), view.params, mask(updates))
+    updates, opt = optimizer.update(grads, view.opt, view.params, step=view.step, key=key)
+    moved = tree.map(lambda x, u: x + (u if u.dtype == x.dtype else u.to(x.dtype)), view.params, mask(updates))
     return commit(ok, moved, view.params), commit(ok, opt, view.opt)

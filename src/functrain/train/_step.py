@@ -88,9 +88,10 @@ class Step:
                 frozen,
                 state.buffers,
                 batch,
-                random.fold_in(key, 0),
+                key,
                 self.micro_batch_size,
                 mask,
+                way.scale,
                 donate,
             )
 
@@ -112,10 +113,11 @@ class Step:
             probes[name], measured = way.observe(probe, state.probes[name], replace(view, due=name in due), ok)
             _add_metrics(metrics, measured, f"The probe {name!r}", norm)
 
-        moved, opt = way.descend(self.optimizer, view, random.fold_in(key, 1), loss.mask, ok)
+        clipped = found.grads if self.clip is None else way.scale(factor, found.grads)
+        moved, opt = way.descend(self.optimizer, clipped, view, random.fold_in(key, "optimizer"), loss.mask, ok)
         own = {
             "loss": found.loss,
-            "lr": tree.find(opt, "lr", norm * torch.nan),
+            "lr": tree.find(opt, "lr", torch.nan),
             "grad_norm": norm,
             "clip_factor": factor,
         }

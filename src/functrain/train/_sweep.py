@@ -1,8 +1,9 @@
 """Many runs at once: one `vmap` over the pure step."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import optree
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from functrain.errors import InputError
 from functrain.random import Key
 from functrain.train._state import Metrics, TrainState
 from functrain.train._step import Step
+from functrain.train._trace import traced
 from functrain.tree import Params, Tree
 
 
@@ -21,6 +23,7 @@ class Sweep:
     build: Callable[..., Step]
     seeds: tuple[int, ...]
     hyperparameters: dict[str, Tensor]
+    tracer: Callable[..., Tree] | None = None
 
     def init(self, params: Tree | Callable[[Key], Tree], *, buffers: Params | None = None) -> TrainState:
         """The stacked first states: from one set of parameters, or from a function of each run's key."""
@@ -37,12 +40,37 @@ class Sweep:
     ) -> tuple[TrainState, Metrics]:
         """One step of every run, on the same batch; with `batched`, the batch's first axis gives each run its own."""
 
-        def one(hyperparameters: dict[str, Tensor], state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
-            return self.build(**hyperparameters)(state, batch, due=due)
-
         values = {name: column.to(states.step.device) for name, column in self.hyperparameters.items()}
-        result: tuple[TrainState, Metrics] = torch.vmap(one, (0, 0, 0 if batched else None))(values, states, batch)
+        advance = self._advance if self.tracer is None else self.tracer
+        result: tuple[TrainState, Metrics] = advance(
+            values, states, batch, batched, None if due is None else tuple(due)
+        )
         return result
+
+    def jit(self, *, compile: bool = False) -> "Sweep":
+        """The same sweep, which records its tensor operations at the first call and replays them from then on.
+
+        As under `jax.jit`, Python code in the objective, optimizer and probes runs only while recording, once for each
+        set of shapes. `compile` also fuses the operations, which takes some seconds and on a CPU a C++ compiler.
+        """
+        return replace(self, tracer=traced(self._advance, compile))
+
+    def _advance(
+        self, values: dict[str, Tensor], states: TrainState, batch: Tree, batched: bool, due: Collection[str] | None
+    ) -> Tree:
+        # `vmap` gets bare leaves: its own walk over a tree is slow, and does not know every type of node.
+        leaves, structure = optree.tree_flatten((values, states, batch if batched else None))
+        layouts = []
+
+        def one(*own: Tensor) -> tuple[Tensor, ...]:
+            hyperparameters, state, own_batch = structure.unflatten(own)
+            step = self.build(**hyperparameters)
+            results, layout = optree.tree_flatten(step(state, own_batch if batched else batch, due=due))
+            layouts.append(layout)
+            return tuple(results)
+
+        stacked = torch.vmap(one)(*leaves)
+        return layouts[0].unflatten(stacked)
 
 
 def sweep(

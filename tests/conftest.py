@@ -1,0 +1,51 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from functrain_recipes.cli import main
+
+# The workers share the cores, and a resumed process must use as many threads as the one that it continues.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and requires its exit status."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            code = 0
+        except SystemExit as stop:
+            code = stop.code or 0
+        out, err = capsys.readouterr()
+        assert code == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a command that must end in one plain message and status 2, and returns the message."""
+
+    def run(*arguments):
+        err = cli(*arguments, status=2).err
+        messages = [line for line in err.splitlines() if line.startswith("functrain")]
+        assert len(messages) == 1 and err.endswith(messages[0] + "\n") and "Traceback" not in err, err
+        return messages[0]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    file = tmp_path_factory.mktemp("corpus") / "sums.txt"
+    file.write_text(
+        "".join(f"def f{a}_{b}():\n    return {a} + {b} == {a + b}\n" for a in range(15) for b in range(10))
+    )
+    return file

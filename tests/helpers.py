@@ -1,0 +1,87 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import functrain as ft
+
+REFERENCE = Path(__file__).parent / "reference"
+
+_LLAMA = ft.models.SIZES["tiny-llama"]
+_LLAMA3_ROPE = {
+    "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}  # fmt: skip
+CONFIGS = {
+    "llama": _LLAMA,
+    "llama3-untied": _LLAMA | {"tie_word_embeddings": False, "rope_theta": 50.0, "rope_scaling": _LLAMA3_ROPE},
+    "llama-biased": _LLAMA
+    | {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 5},
+    "gpt2": ft.models.SIZES["tiny-gpt2"],
+    "gpt2-untied": ft.models.SIZES["tiny-gpt2"] | {"tie_word_embeddings": False, "activation_function": "relu"},
+}
+
+
+def bundle_of(config, dtype=torch.float32, **settings):
+    """Weights far from their start, so that gains, biases and attention all matter."""
+    bundle = ft.load(CONFIGS[config] if isinstance(config, str) else config)
+    generator = torch.Generator().manual_seed(1)
+    params = {k: (v + 0.15 * torch.randn(v.shape, generator=generator)).to(dtype) for k, v in bundle.params.items()}
+    return replace(bundle, params=params, model=replace(bundle.model, **settings))
+
+
+def tokens(rows=4, length=13, seed=0, vocab=256):
+    return torch.randint(vocab, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def batch(seed=0, rows=4, length=12):
+    return ft.losses.token_batch(tokens(rows, length + 1, seed))
+
+
+def reference_batches():
+    return [ft.losses.token_batch(rows) for rows in load_file(REFERENCE / "batches.safetensors")["batches"]]
+
+
+def stock(folder, **settings):
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **settings)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model
+
+
+def copy(tree):
+    return ft.tree.map(torch.clone, tree)
+
+
+def assert_close(found, expected, tolerance=1e-9):
+    found, expected = ft.tree.named(found), ft.tree.named(expected)
+    torch.testing.assert_close(
+        found, expected, rtol=tolerance, atol=tolerance, equal_nan=True, check_dtype=not tolerance
+    )
+
+
+def assert_same_bits(found, expected):
+    assert_close(found, expected, 0)
+
+
+def rows_of(run):
+    def not_strict(word):
+        raise AssertionError(f"{word} is not strict JSON")
+
+    return [json.loads(line, parse_constant=not_strict) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def untimed(rows):
+    return [{name: value for name, value in row.items() if name != "step_seconds"} for row in rows]
+
+
+def snapshot(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def quadratic(hessian):
+    return lambda x, batch, key: (x @ hessian @ x / 2, 1)

@@ -1,0 +1,206 @@
+"""The decoder against transformers, and its fast paths against its formulas."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import CONFIGS, assert_close, batch, bundle_of, stock, tokens
+
+import functrain as ft
+from functrain.losses._cross_entropy import cross_entropy, head_cross_entropy
+from functrain.models import _kernels
+
+
+def gradient(model, params, data, first_order, key=None):
+    return ft.autodiff.value_and_grad(
+        lambda p: ft.losses.next_token(model)(p, data, key), params, first_order=first_order
+    )
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_logits_and_gradients_match_transformers(family, tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIGS[family])).eval()
+    for parameter in theirs.parameters():
+        parameter.data += 0.15 * torch.randn_like(parameter)
+    theirs.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    ours, ids = ft.load(tmp_path), tokens(length=40)
+    assert ours.model.config == ft.models.decoder(CONFIGS[family]).config
+
+    output = theirs(ids, labels=ids)
+    output.loss.backward()
+    assert_close(ours.model.apply(ours.params, ids), output.logits, 2e-5)
+    for first_order in (False, True):
+        loss, weight, grads = gradient(ours.model, ours.params, ft.losses.token_batch(ids), first_order)
+        assert_close(loss / weight, output.loss, 1e-5)
+        found = ft.models.to_stock_weights(ours.model, ft.tree.scale(1 / weight, grads))
+        assert_close(found, {name: parameter.grad for name, parameter in theirs.named_parameters()}, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+def test_missing_config_values_default_as_in_transformers(family):
+    from transformers import AutoConfig
+
+    assert ft.models.decoder({"model_type": family}) == ft.models.decoder(AutoConfig.for_model(family).to_dict())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_fresh_weights_are_distributed_as_in_transformers(family):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    ours = ft.load(f"mini-{family}")
+    theirs = dict(AutoModelForCausalLM.from_config(AutoConfig.for_model(**ours.config)).named_parameters())
+    moments = lambda weights: {k: torch.stack([v.mean(), v.std()]) for k, v in weights.items()}  # noqa: E731
+    assert_close(moments(ft.models.to_stock_weights(ours.model, ours.params)), moments(theirs), 1e-3)
+
+
+def test_the_published_gpt2_size_has_its_parameter_count():
+    with torch.device("meta"):
+        assert ft.tree.size(ft.models.decoder("base-gpt2").init(0)) == 124_439_808
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "named"),
+    [
+        ("llama", {"hidden_act": "mish"}, "hidden_act = 'mish'"),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "rope_type = 'yarn'"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "original_max_position_embeddings"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
+        ("llama", {"hidden_size": "32"}, "hidden_size"),
+        ("llama", {"model_type": "mamba"}, "mamba"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
+    ],
+)
+def test_an_unimplemented_config_value_is_refused_by_name(family, change, named):
+    with pytest.raises(ft.InputError, match=named):
+        ft.models.decoder(CONFIGS[family] | change)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_cached_generation_matches_transformers_without_a_cache(family, tmp_path):
+    base = bundle_of(family)
+    ft.save(tmp_path, base)
+    prompt = tokens(1, 7)
+    theirs = stock(tmp_path).generate(prompt, max_new_tokens=12, do_sample=False, use_cache=False, eos_token_id=None)
+    assert ft.evaluate.generate(base.model, base.params, prompt[0].tolist(), 12) == theirs[0, 7:].tolist()
+    _, cache = base.model.extend(base.params, prompt[:, :3])
+    assert_close(
+        base.model.extend(base.params, prompt[:, 3:], cache)[0], base.model.apply(base.params, prompt)[:, -1], 1e-5
+    )
+
+
+def test_sampling_follows_the_truncated_distribution():
+    base = bundle_of("llama")
+    shares, likeliest = (base.model.apply(base.params, torch.tensor([[5]]))[0, 0] / 0.5).softmax(0).topk(3)
+
+    def draws(count, **settings):
+        return [
+            ft.evaluate.generate(base.model, base.params, [5], 1, temperature=0.5, key=key, **settings)[0]
+            for key in range(count)
+        ]
+
+    found = draws(500, top_k=3)
+    assert [found.count(token) / 500 for token in likeliest] == pytest.approx(shares / shares.sum(), abs=0.07)
+    assert set(draws(40, top_p=float(shares[0] + shares[1] / 2))) == set(likeliest[:2].tolist())
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+def test_records_that_share_a_row_do_not_see_each_other(family):
+    base, ids = bundle_of(family, torch.float64), tokens(1, 12)
+    layout = {"segments": torch.tensor([[0] * 5 + [1] * 7]), "positions": torch.tensor([[*range(5), *range(7)]])}
+    apart = [base.model.apply(base.params, part) for part in ids.split([5, 7], 1)]
+    assert_close(base.model.apply(base.params, ids, **layout), torch.cat(apart, 1))
+
+
+@pytest.mark.parametrize("kernel", ["default", "onednn"])
+@pytest.mark.parametrize("family", ["llama-biased", "mistral", "gpt2"])
+def test_every_fast_path_at_once_matches_the_formulas(family, kernel, monkeypatch):
+    """Long and wide enough for blocked attention, the chunked head and the oneDNN kernel."""
+    if kernel == "onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(_kernels, "_ONEDNN_CHOSEN", kernel == "onednn")
+    monkeypatch.setattr(_kernels, "_WORTHWHILE", 1)
+    monkeypatch.setattr(ft.autodiff, "_WORTH_RECOMPUTING", 1)
+    base = bundle_of(CONFIGS[family] | {"vocab_size": 9000, "n_positions": 200})
+    data = ft.losses.token_batch(tokens(2, 151, vocab=9000))
+    data["weights"] = torch.rand(2, 150).round(decimals=1)
+    assert_close(*(gradient(base.model, base.params, data, first_order) for first_order in (True, False)), 2e-4)
+
+
+def test_the_chunked_head_has_the_formulas_first_and_second_derivatives(monkeypatch):
+    monkeypatch.setattr("functrain.losses._cross_entropy._LOGITS_AT_ONCE", 5000)
+    monkeypatch.setattr("functrain.losses._cross_entropy._CPU_TILE", 1)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((20, 6), (700, 6))]
+    targets, weights = torch.tensor([0, 255, 256, 699] * 5), torch.rand(20, dtype=torch.float64)
+
+    def derivatives(loss):
+        first, again = (torch.autograd.grad(3 * loss, inputs, retain_graph=True) for _ in range(2))
+        slopes = torch.autograd.grad(loss, inputs, create_graph=True)
+        return loss, first, again, torch.autograd.grad(ft.tree.inner(slopes, slopes), inputs)
+
+    chunked = head_cross_entropy(*inputs, targets, weights)
+    assert "ChunkedHead" in chunked.grad_fn.name()
+    assert_close(derivatives(chunked), derivatives(cross_entropy(inputs[0] @ inputs[1].T, targets, weights)))
+    with pytest.raises(ft.InputError, match="vocabulary of 700"):
+        head_cross_entropy(*inputs, targets + 1, weights)
+
+
+def test_recompute_and_the_onednn_product_have_true_second_derivatives(monkeypatch):
+    monkeypatch.setattr(ft.autodiff, "_WORTH_RECOMPUTING", 1)
+    x = torch.randn(3, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: ft.autodiff.recompute(lambda a, b: a.sin() * b, x, x.exp()), x)
+
+    def second(product):
+        y = x.detach().float().requires_grad_()
+        return torch.autograd.grad(torch.autograd.grad(product(y, y).sin().sum(), y, create_graph=True)[0].norm(), y)
+
+    assert_close(second(_kernels._OneDnnMatmul.apply), second(torch.mm), 1e-4)
+
+
+def test_every_block_matmul_goes_through_linear():
+    base, seen = bundle_of("llama", dtype=torch.float32), {}
+
+    def recording(params, name, x):
+        seen[name] = x.dtype
+        return ft.models.linear(params, name, x)
+
+    logits = replace(base.model, linear=recording, dtype=torch.bfloat16).apply(base.params, tokens())
+    assert {f"{name}.weight" for name in seen} == {k for k, v in base.params.items() if "blocks" in k and v.ndim == 2}
+    assert set(seen.values()) == {torch.bfloat16} and logits.dtype == torch.float32
+    assert 0 < (logits - base.model.apply(base.params, tokens())).abs().max() < 0.2
+
+
+def test_dropout_needs_a_key_and_keeps_the_mean():
+    base, ids = bundle_of("gpt2", dropout=0.3), tokens()
+    assert torch.equal(base.model.apply(base.params, ids), replace(base.model, dropout=0.0).apply(base.params, ids))
+    one, same, other = (base.model.apply(base.params, ids[[0, 0]], key=ft.random.key(seed)) for seed in (0, 0, 1))
+    assert torch.equal(one, same) and not torch.equal(one, other) and not torch.equal(one[0], one[1])
+    dropped = ft.random.dropout(ft.random.key(0), torch.ones(300, 300), 0.3)
+    assert [(dropped == 0).float().mean(), dropped.mean()] == pytest.approx([0.3, 1], abs=0.01)
+
+
+def test_compiled_blocks_match_with_dropout_remat_and_uneven_widths(monkeypatch):
+    monkeypatch.setattr(_kernels, "_ONEDNN_CHOSEN", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(_kernels, "_WORTHWHILE", 1)
+    base, key = bundle_of("llama", dropout=0.1), ft.random.key(0)
+    params = ft.axes.take(base.axes, base.params, {"mlp.1": torch.arange(21)})
+    found = gradient(replace(base.model, compile=True, remat=True), params, batch(), True, key)
+    assert_close(found, gradient(base.model, params, batch(), False, key), 2e-4)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_pretrained_logits_match_transformers(name):
+    from transformers import AutoModelForCausalLM
+
+    base = ft.load(name)
+    ids = torch.tensor([base.tokenizer.encode("def add(a, b):\n    return a + b  # and 12345 héllo")])
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits
+    assert_close(base.model.apply(base.params, ids), expected, 2e-4)

@@ -1,0 +1,135 @@
+"""Law 2, checkpoints and the run folder."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections import OrderedDict, deque
+
+import pytest
+import torch
+from filelock import FileLock
+from helpers import REFERENCE, assert_same_bits, batch, bundle_of, rows_of, snapshot, untimed
+
+import functrain as ft
+
+RUNS = {
+    "pruning a Llama": "prune-train --model tiny-llama --weight-decay 0.1 --random-scaling --probes cosines "
+    "--neuron-prune-steps 2 --neuron-prune-number 9 --residual-prune-steps 3 --residual-prune-number 2",
+    "GPT-2 with dropout, on a stream": "diagnose --model tiny-gpt2 --dropout 0.1 --random-scaling --streaming "
+    "--eval-windows 4 --max-token-share 0.28 --probes smoothness@2 gradient_noise@5 --micro-batch-size 10",
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_2_resuming_in_a_new_process_gives_the_same_bits(name, cli, corpus, tmp_path):
+    """4 + 4 + 4 steps, which stop between two cuts and cross an epoch's end."""
+    command = [*RUNS[name].split(), "--data", corpus, "--steps", 12, "--batch-size", 20, "--length", 32]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    cli(*command, "--out", whole)
+    assert "Stopped and saved at step 4" in cli(*command, "--out", broken, "--stop-at", 4).out
+    assert not (broken / "model").exists()
+    subprocess.run(
+        [sys.executable, "-m", "functrain_recipes", *map(str, command), "--out", broken, "--stop-at=8"], check=True
+    )
+    assert "from step 8" in cli(*command, "--out", broken).err
+
+    assert_same_bits(ft.load_checkpoint(broken).state, ft.load_checkpoint(whole).state)
+    assert untimed(rows_of(broken)) == untimed(rows_of(whole))
+    assert (broken / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
+
+
+def fit(out, steps=12, edit=None, lr=0.01, **settings):
+    base = bundle_of("llama")
+    step = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(lr), axes=base.axes)
+    source = ft.data.from_batches([batch(seed) for seed in range(5)])
+    settings = {"save_every": 4, "config": {"lr": lr}, "report": False} | settings
+    return ft.fit(step, step.init(base.params), source, steps=steps, out=out, bundle=base, edit=edit, **settings)
+
+
+@pytest.mark.parametrize("file", ["state.safetensors", "manifest.json", "files/tokenizer.json"])
+def test_a_damaged_checkpoint_is_passed_over(file, tmp_path, caplog):
+    expected = fit(tmp_path / "whole")
+    fit(tmp_path / "run", stop_at=8)
+    os.truncate(tmp_path / "run/checkpoints/step-000008" / file, 100)
+    with (tmp_path / "run/metrics.jsonl").open("a") as log:
+        log.write('{"step": 9, "lo')
+    with pytest.raises(ft.InputError, match="damaged"):
+        ft.load_checkpoint(tmp_path / "run/checkpoints/step-000008")
+    assert_same_bits(fit(tmp_path / "run").state, expected.state)
+    assert "step-000008 is damaged" in caplog.text
+    assert untimed(rows_of(tmp_path / "run")) == untimed(rows_of(tmp_path / "whole"))
+
+
+def test_a_run_whose_checkpoints_are_gone_is_not_overwritten(tmp_path):
+    fit(tmp_path, steps=2)
+    shutil.rmtree(tmp_path / "checkpoints")
+    before = snapshot(tmp_path)
+    with pytest.raises(ft.InputError, match="no whole checkpoint"):
+        fit(tmp_path, steps=2)
+    assert snapshot(tmp_path) == before
+
+
+def test_ctrl_c_saves_the_step_and_then_interrupts(tmp_path):
+    def interrupt(state):
+        if state.step == 3:
+            signal.raise_signal(signal.SIGINT)
+        return state
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path / "run", edit=interrupt)
+    assert ft.load_checkpoint(tmp_path / "run").state.step == 3
+    assert_same_bits(fit(tmp_path / "run").state, fit(tmp_path / "whole").state)
+
+
+def test_keep_and_a_finished_run(tmp_path):
+    first = fit(tmp_path, save_every=2, keep=3, log_every=5)
+    assert sorted(folder.name[-2:] for folder in (tmp_path / "checkpoints").iterdir()) == ["08", "10", "12"]
+    assert [(row["step"], row["tokens"]) for row in rows_of(tmp_path)] == [(5, 240), (10, 480), (12, 576)]
+    again = fit(tmp_path)
+    assert again.finished and len(rows_of(tmp_path)) == 3
+    assert_same_bits(again.state, first.state)
+
+
+def test_a_folder_in_use_or_of_another_run_is_refused(tmp_path):
+    fit(tmp_path, stop_at=1)
+    with pytest.raises(ft.InputError, match=r"lr is 0\.01 there and 0\.02 here"):
+        fit(tmp_path, lr=0.02)
+    with FileLock(tmp_path / ".lock"), pytest.raises(ft.InputError, match="Another process"):
+        fit(tmp_path)
+
+
+def test_a_checkpoint_loads_with_no_template_and_goes_on(tmp_path):
+    base = bundle_of("llama")
+    optimizer, probes = ft.optim.random_scale(ft.optim.adamw(0.01)), {"all": ft.probes.diagnostics()}
+    step = ft.make_step(ft.losses.next_token(base.model), optimizer, axes=base.axes, probes=probes)
+    state = ft.prune.cut(base.axes, step(step.init(base.params), batch())[0], [("residual", 2)])
+    state = ft.prune.shrink(base.axes, state)
+    ft.io.save_checkpoint(tmp_path / "saved", state, {"at": 3}, bundle=base)
+    saved = ft.load_checkpoint(tmp_path / "saved")
+    assert saved.model == base.model and saved.cursor == {"at": 3}
+    assert_same_bits(step(saved.state, batch()), step(state, batch()))
+
+
+def test_any_pytree_resumes(tmp_path):
+    params = OrderedDict(b=deque([torch.ones(2)]), a={3: (torch.ones(1), None), 1: [torch.ones(())]})
+    step = ft.make_step(lambda p, batch, key: (ft.tree.inner(p, p), 1), ft.optim.adamw(0.1))
+    source = ft.data.from_batches([{}])
+    for stop_at in (1, None):
+        found = ft.fit(step, step.init(params), source, steps=3, out=tmp_path, stop_at=stop_at, report=False).state
+    assert type(found.params["b"]) is deque
+    assert_same_bits(found, list(ft.loop(step, step.init(params), source, 3))[-1].state)
+
+
+def test_a_stored_run_of_format_1_opens_exports_and_resumes(cli, tmp_path, monkeypatch):
+    """Never regenerate tests/reference/format-1: it stands for what users have on disk."""
+    monkeypatch.chdir(shutil.copytree(REFERENCE / "format-1", tmp_path / "copy"))
+    expected = json.loads((REFERENCE / "format-1/expected.json").read_text())
+    cli("export", "run", "--out", "exported")
+    for model in ("exported", "model"):
+        found = json.loads(cli("eval", "--model", model, "--data", "text.txt").out)
+        assert found["loss"] == pytest.approx(expected["loss_at_step_2"], abs=1e-5)
+    assert "from step 2" in cli("prune-train", "--config", "run/config.json").err
+    assert ft.load_metrics("run")["loss"].tolist() == pytest.approx(expected["losses"], abs=1e-5)
