@@ -24,7 +24,7 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
     if options.keep == 0:
         raise InputError("--keep is 0, and a run needs a checkpoint to resume from. Keep at least 1, or -1 for all.")
     steps = options.steps
-    usual = {
+    usual: dict[str, Any] = {
         "dtype": choose_device(options)[1],
         "export_dtype": bundle.stored_dtype,
         "warmup": min(10_000, steps // 10),

@@ -80,7 +80,10 @@ def recompute(formula: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     `formula` must close over no tensor, whose gradient would be lost.
     """
     plain = transforms_active() or torch.compiler.is_compiling() or not torch.is_grad_enabled()
-    return formula(*inputs) if plain or inputs[0].numel() < _WORTH_RECOMPUTING else _Recompute.apply(formula, *inputs)
+    if plain or inputs[0].numel() < _WORTH_RECOMPUTING:
+        return formula(*inputs)
+    output: Tensor = _Recompute.apply(formula, *inputs)  # type: ignore[no-untyped-call]
+    return output
 
 
 class _Recompute(torch.autograd.Function):

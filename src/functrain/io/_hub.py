@@ -21,7 +21,7 @@ _LAYOUTS = (("model.safetensors", "model*.safetensors*"), ("pytorch_model.bin", 
 @contextmanager
 def quiet_downloads() -> Iterator[None]:
     """No bar for the small files, most of which are in the cache already."""
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     was_quiet = are_progress_bars_disabled()
     disable_progress_bars()

@@ -39,7 +39,9 @@ def describe(tree: Tree, tensors: Params, path: str = "") -> Any:
 def rebuild(structure: Any, tensors: Params) -> Tree:
     if structure is None or isinstance(structure, str):
         return structure and tensors[structure]
-    items = {tuple(key) if isinstance(key, list) else key: rebuild(child, tensors) for key, child in structure["items"]}
+    items: dict[Any, Tree] = {
+        tuple(key) if isinstance(key, list) else key: rebuild(child, tensors) for key, child in structure["items"]
+    }
     match structure["type"]:
         case "dict":
             return items

@@ -34,13 +34,14 @@ def load(folder: Path, config: Mapping[str, Any]) -> Bundle:
         raise InputError("The model's config has a quantization_config, which functrain does not implement.")
     try:
         with _quietly():
-            module, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
     except Exception as error:
         raise InputError(
             f"transformers cannot load {folder} as a causal language model: {first_line(error)}."
         ) from error
+    module, report = loaded
     if report["missing_keys"]:
         raise InputError(f"The weights in {folder} lack {min(report['missing_keys'])}.")
     stored = config.get("dtype") or config.get("torch_dtype")

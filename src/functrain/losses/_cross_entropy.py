@@ -31,7 +31,8 @@ def head_cross_entropy(features: Tensor, head: Tensor, targets: Tensor, weights:
         return _formula(features, head, targets, weights)
     if ((targets < 0) | (targets >= len(head))).any():
         raise InputError(f"A target with a weight lies outside the vocabulary of {len(head)}.")
-    loss: Tensor = _ChunkedHead.apply(features, head, targets, weights, torch.is_grad_enabled())
+    wanted = torch.is_grad_enabled()
+    loss: Tensor = _ChunkedHead.apply(features, head, targets, weights, wanted)  # type: ignore[no-untyped-call]
     return loss
 
 

@@ -131,7 +131,7 @@ class Decoder:
                 raise InputError(f"This model has {config.positions} positions, and was given {past + time} tokens.")
             positions = torch.arange(past, past + time, device=tokens.device)
         dtype = self.dtype or params["embed.weight"].dtype
-        rotation = config.rotary and layers.rotation(config.rotary, config.head_dim, positions, dtype)
+        rotation = layers.rotation(config.rotary, config.head_dim, positions, dtype) if config.rotary else None
         causal = not past and segments is None and time <= (config.window or time)
         visible = None if causal else visibility(time, past + time, config.window, segments, tokens.device)
         return Context(positions, rotation, visible, key if self.dropout else None)

@@ -20,7 +20,7 @@ _WORTHWHILE = 1 << 23
 
 def matmul_kernel() -> str:
     """`"onednn"` or `"default"`. The environment variable `FUNCTRAIN_MATMUL` overrides the choice."""
-    processor = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    processor = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     both_built_in = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     choice = os.environ.get("FUNCTRAIN_MATMUL") or ("onednn" if both_built_in and "AMD" in processor else "default")
     if choice not in ("onednn", "default"):
@@ -71,12 +71,15 @@ class _OneDnnMatmul(torch.autograd.Function):
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for two matrices, on the faster kernel."""
-    return _OneDnnMatmul.apply(a, b) if _suits_onednn(a, b.shape[1]) else a @ b
+    if not _suits_onednn(a, b.shape[1]):
+        return a @ b
+    product: Tensor = _OneDnnMatmul.apply(a, b)  # type: ignore[no-untyped-call]
+    return product
 
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear`, on the faster kernel."""
     if not _suits_onednn(x, weight.shape[0]):
         return torch.nn.functional.linear(x, weight, bias)
-    y = matmul(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
+    y: Tensor = matmul(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
     return y if bias is None else y + bias

@@ -82,7 +82,7 @@ def _counts(axes: Axes, state: TrainState, kind: str) -> tuple[int, int, int]:
 
 def progress(axes: Axes, state: TrainState, **kinds: str) -> dict[str, float]:
     """`LABEL_sparsity` for each `LABEL=kind`, and the live `width/AXIS` of each axis of those kinds."""
-    sparsities, widths = {}, {}
+    sparsities, widths = dict[str, float](), dict[str, float]()
     for label, kind in kinds.items():
         total, _, alive = _counts(axes, state, kind)
         sparsities[f"{label}_sparsity"] = (total - alive) / total

@@ -70,7 +70,7 @@ def _rewrite(state: TrainState, change: Callable[[str, Tensor], Tensor], donate:
             retire(leaf)
         return new
 
-    result: TrainState = structure.unflatten(map(rewritten, owners, leaves))  # type: ignore[assignment]
+    result: TrainState = structure.unflatten(map(rewritten, owners, leaves))
     return result
 
 

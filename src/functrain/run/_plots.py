@@ -46,16 +46,16 @@ def plots(runs: Runs) -> Iterator[Plot]:
 
     families: dict[str, list[str]] = {}
     for name in left:
-        family = re.match(r"width/[^.]+(?=\.\d+$)|by_layer/[^/]+(?=/)", name)
-        families.setdefault(family[0] if family else name, []).append(name)
-    for family, names in sorted(families.items(), key=lambda item: not item[0].startswith("width/")):
-        if names == [family]:
-            yield _drawn(family, partial(_lines, runs, names))
+        match = re.match(r"width/[^.]+(?=\.\d+$)|by_layer/[^/]+(?=/)", name)
+        families.setdefault(match[0] if match else name, []).append(name)
+    for family, members in sorted(families.items(), key=lambda item: not item[0].startswith("width/")):
+        if members == [family]:
+            yield _drawn(family, partial(_lines, runs, members))
             continue
         if family.startswith("width/"):
-            yield _drawn(f"Final {family[6:]} width of each layer", partial(_final_widths, runs, names))
+            yield _drawn(f"Final {family[6:]} width of each layer", partial(_final_widths, runs, members))
         for label, run in runs.items():
-            if own := [name for name in names if name in run]:
+            if own := [name for name in members if name in run]:
                 title = family if len(runs) == 1 else f"{family}: {label}"
                 yield _drawn(title, partial(_heat_map, run, own, len(family) + 1))
 

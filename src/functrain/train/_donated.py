@@ -29,7 +29,7 @@ class Donated(Tensor):
             "returned, or donate a copy: functrain.tree.map(torch.clone, state)."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "<donated tensor>"
 
 

@@ -55,7 +55,7 @@ def loop(
         state, measured = step(state, batch, donate=True, due=due)
         if edit:
             state = edit(state)
-        metrics = {name: value.tolist() for name, value in measured.items()}
+        metrics: dict[str, Any] = {name: value.tolist() for name, value in measured.items()}
         metrics["step_seconds"] = time.perf_counter() - start
 
         streak, skipped = streak + 1 if metrics["skipped"] > skipped else 0, metrics["skipped"]

@@ -18,7 +18,7 @@ def traced(fn: Callable[..., Tree], compile: bool) -> Callable[..., Tree]:
     def replay(*args: Tree) -> Tree:
         if transforms_active():
             return fn(*args)
-        leaves, structure = optree.tree_flatten(args)  # type: ignore[arg-type, var-annotated]
+        leaves, structure = optree.tree_flatten(args)
         form = (structure, *((x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         if form not in recordings:
