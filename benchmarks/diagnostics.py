@@ -4,10 +4,9 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 
+import functrain as ft
 from language_steps import CLIP, adamw, through_the_loop, transformers_step
 from side_by_side import race, verdict
-
-import functrain as ft
 
 MODEL = "distilbert/distilgpt2"
 

@@ -29,7 +29,7 @@ def main() -> None:
             panel.plot(columns["step"], columns[f"{name}_sum"], style, label=label)
         panel.set(title=run.name, xlabel="step", ylabel="running sum")
         panel.grid(alpha=0.25)
-        # If the identity holds, the gaps have mean zero given the past, so their sum's variance is their sum of squares.
+        # If the identity holds, the gaps have mean zero given the past, so their squares add up to the variance.
         gaps = columns[CORRELATION] - columns[LOSS_CHANGE]
         sums = "  ".join(f"{np.nansum(columns[name]):8.2f}" for name in LABELS)
         print(f"{run.name:<16}{sums}   gap {np.nansum(gaps):+.2f} ± {np.sqrt(np.nansum(gaps**2)):.2f}")

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import functrain as ft
 from language_steps import CLIP, adamw, through_the_loop, transformers_step
 from side_by_side import race, verdict
-
-import functrain as ft
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

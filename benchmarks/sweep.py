@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from side_by_side import race, verdict
 from torch import Tensor, nn
 
 import functrain as ft
+from side_by_side import race, verdict
 
 RATES, STEPS_A_ROUND = torch.logspace(-4, -2, 32).tolist(), 50
 

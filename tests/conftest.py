@@ -1,4 +1,5 @@
 import os
+import shlex
 from types import SimpleNamespace
 
 import pytest
@@ -13,12 +14,12 @@ torch.set_num_threads(1)
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command in this process, and requires its exit status."""
+    """Runs a command in this process, and requires its exit status. Strings are split as a shell would."""
 
     def run(*arguments, status=0):
         capsys.readouterr()
         try:
-            main([str(argument) for argument in arguments])
+            main([word for a in arguments for word in (shlex.split(a) if isinstance(a, str) else [str(a)])])
             code = 0
         except SystemExit as stop:
             code = stop.code or 0

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_same_bits, bundle_of
 
 import functrain as ft
+from helpers import assert_same_bits, bundle_of
 
 
 def test_tree_maths_match_flat_vectors():
@@ -91,7 +91,7 @@ def test_reduce_expand_and_take_agree_on_a_compound_axis():
     p, axes = base.params, base.axes
     second = p["blocks.1.q.weight"][16:].sum() + p["blocks.1.o.weight"][:, 16:].sum()
     second += p["blocks.1.k.weight"][8:].sum() + p["blocks.1.v.weight"][8:].sum()
-    assert ft.axes.reduce(axes, p, "kv_heads")["kv_heads.1"][1].item() == pytest.approx(second, abs=1e-4)
+    assert ft.axes.reduce(axes, p, "kv_heads")["kv_heads.1"][1].item() == pytest.approx(second.item(), abs=1e-4)
     flags = ft.axes.expand(axes, {"group.0": torch.tensor([False, True])}, p)
     assert flags["blocks.0.q.weight"].flatten().tolist() == ([False] * 8 + [True] * 8) * 2
     taken = ft.axes.take(axes, p, {"group.0": torch.tensor([1]), "kv_heads.0": torch.tensor([1])})

@@ -11,11 +11,11 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import CONFIGS, REFERENCE, assert_close, bundle_of, rows_of, snapshot, stock, tokens
 
 import functrain as ft
 from functrain_recipes import diagnose, prune_train
 from functrain_recipes.cli import COMMANDS, main
+from helpers import CONFIGS, REFERENCE, assert_close, bundle_of, rows_of, snapshot, stock, tokens
 
 
 def read(file):
@@ -87,21 +87,8 @@ def test_export_eval_and_generate_chain_through_model(pruned, cli, corpus, tmp_p
         )
 
     expected = bytes(theirs.generate(ids[None, :6], max_new_tokens=9, do_sample=False)[0].tolist()).decode()
-    assert cli("generate", "--model", pruned, "--prompt", "def f0", "--max-new-tokens", 9).out == expected + "\n"
-    cli(
-        "prune-train",
-        "--model",
-        pruned,
-        "--data",
-        corpus,
-        "--steps",
-        1,
-        "--dtype",
-        "bfloat16",
-        "--remat",
-        "--out",
-        tmp_path / "again",
-    )
+    assert cli("generate", "--model", pruned, "--prompt 'def f0'", "--max-new-tokens", 9).out == expected + "\n"
+    cli("prune-train --model", pruned, "--data", corpus, "--steps 1 --dtype bfloat16 --remat --out", tmp_path / "again")
     assert read(tmp_path / "again/summary.json")["width/residual"] == 18
 
 
@@ -152,8 +139,9 @@ def test_help(command, cli):
         ("--dtype float16", "bfloat16"),
         ("--device cuda:99", "--device cuda:99"),
         ("--steps 0", "--steps is 0"),
-        ("--steps many", "--steps"),
-        ("--stepz 3", "--stepz"),
+        ("--steps many", "--steps: invalid"),
+        ("--stepz 3", "--stepz, 3. Perhaps you meant --steps."),
+        ("--score best", "attribution"),
         ("--lr nan", "--lr"),
         ("--batch_size 4 --accumulations 8", "--batch-size 32 --micro-batch-size 4"),
         ("--probes sharpnes", "The known ones are: diagnostics, convexity"),
@@ -194,25 +182,12 @@ def test_an_out_that_holds_a_different_run_is_left_alone(cli, refused, corpus, t
 
 def test_diagnose_with_every_probe_and_a_users_own(cli, corpus, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "import functrain as ft\n\n@ft.probes.probe\ndef size(view):\n    return {'<b>$x$': ft.tree.norm(view.params)}\n"
+        "import functrain as ft\n@ft.probes.probe\ndef size(view):\n    return {'<b>$x$': ft.tree.norm(view.params)}"
     )
     probes = (
         f"convexity,smoothness sharpness@4 adam-sharpness@4 gradient_noise cosines by_layer {tmp_path}/mine.py:size@3"
     )
-    flags = (
-        "--model",
-        "tiny-gpt2",
-        "--data",
-        corpus,
-        "--steps",
-        4,
-        "--length",
-        8,
-        "--no-shuffle",
-        "--no-pack",
-        "--batch-size",
-        2,
-    )
+    flags = ("--model tiny-gpt2 --data", corpus, "--steps 4 --length 8 --no-shuffle --no-pack --batch-size 2")
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in tokens(20).tolist()))
     first, second = tmp_path / "_$a$ <i>", tmp_path / "b"
     cli(
@@ -226,18 +201,7 @@ def test_diagnose_with_every_probe_and_a_users_own(cli, corpus, tmp_path):
         "--probes",
         *probes.split(),
     )
-    cli(
-        "diagnose",
-        *flags,
-        "--data",
-        tmp_path / "rows.jsonl",
-        "--out",
-        second,
-        "--optimizer",
-        "sgdm",
-        "--probe-every",
-        2,
-    )
+    cli("diagnose", *flags, "--data", tmp_path / "rows.jsonl", "--out", second, "--optimizer sgdm --probe-every 2")
 
     scaled, plain = ft.load_metrics(first), ft.load_metrics(second)
     assert scaled.keys() >= read(REFERENCE / "random-scaling.json")["adamw"]["steps"][0].keys() | {

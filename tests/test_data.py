@@ -8,10 +8,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from helpers import assert_same_bits
 
 import functrain as ft
 from functrain.data import Text
+from helpers import assert_same_bits
 
 BYTES = ft.io.load_tokenizer("bytes")
 TEXTS = ["007", "NA", 'Hello, "world"; a\tb', "two\nlines é", "null", " 1.50 "]
@@ -126,7 +126,7 @@ def test_a_large_file_goes_in_pieces_and_stays_one_document(tmp_path, monkeypatc
         ("a.jsonl", '{"text": "a"}', {"where": {"text": "b"}}, "holds no text with text=b"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', {}, "labels must be a list of 2"),
         ("a.csv", "text\nHello, world\n", {}, "Hello, world.*double quotes"),
-        ("a.csv", 'text\n"never closed\nb\nc\n', {}, "quote"),
+        ("a.csv", 'text\n"never closed\nb\nc\n', {}, "line 2 opens with a double quote"),
         ("a.csv", "id;body\n1;a\n", {"column": "story"}, "no column 'story'. It has 'id', 'body'"),
         ("a.csv", "text,text\na,b\n", {}, "two columns"),
         ("a.parquet", "not parquet", {}, "Cannot read .*a.parquet"),

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import CONFIGS, REFERENCE, assert_close, assert_same_bits, bundle_of, snapshot, stock, tokens
 from safetensors.torch import load_file, save_file
 
 import functrain as ft
+from helpers import CONFIGS, REFERENCE, assert_close, assert_same_bits, bundle_of, snapshot, stock, tokens
 
 UNEVEN = [("mlp.0", place) for place in range(0, 48, 2)] + [("mlp.1", place) for place in range(8)]
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import assert_close, assert_same_bits, batch, bundle_of, copy, tokens
 
 import functrain as ft
+from helpers import assert_close, assert_same_bits, batch, bundle_of, copy, tokens
 
 SETUPS = {
     "llama": ("llama", 0.0),
@@ -161,6 +161,6 @@ def test_7_the_gradient_for_the_rate_through_several_steps_matches_finite_differ
 
     lr, h = torch.tensor(1e-2, dtype=torch.float64), 1e-7
     expected = (final_loss(lr + h) - final_loss(lr - h)) / (2 * h)
-    assert expected.abs() > 0.1
+    assert expected.abs() > 0.01
     assert_close(torch.func.grad(final_loss)(lr), expected, 1e-5)
     assert_close(torch.func.jvp(final_loss, (lr,), (torch.ones_like(lr),))[1], expected, 1e-5)

@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from helpers import assert_close, assert_same_bits, batch, rows_of, stock, tokens
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import functrain as ft
+from helpers import assert_close, assert_same_bits, batch, rows_of, stock, tokens
 
 
 def convnet():
@@ -132,21 +132,7 @@ def test_commands_fall_back_to_the_module_or_refuse_it(cli, refused, corpus, tmp
     neox().save_pretrained(tmp_path / "neox")
     model, run = ("--model", tmp_path / "neox", "--tokenizer", "bytes"), tmp_path / "run"
     for stop in (("--stop-at", 2), ()):
-        cli(
-            "diagnose",
-            *model,
-            "--data",
-            corpus,
-            "--steps",
-            4,
-            "--length",
-            16,
-            "--probes",
-            "sharpness@4",
-            "--out",
-            run,
-            *stop,
-        )
+        cli("diagnose", *model, "--data", corpus, "--steps 4 --length 16 --probes sharpness@4 --out", run, *stop)
     assert rows_of(run)[-1]["sharpness"] > 0
     cli("export", run, "--out", tmp_path / "exported")
     saved = ft.load_checkpoint(run)

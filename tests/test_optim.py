@@ -3,10 +3,10 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import assert_close, copy
 
 import functrain as ft
 from functrain import optim
+from helpers import assert_close, copy
 
 
 def start():
@@ -82,7 +82,7 @@ def test_adamw_with_clipping_matches_torch(donate):
         norm = torch.nn.utils.clip_grad_norm_(theirs.values(), 0.5)
         reference.step()
         state, metrics = step(state, x, donate=donate)
-        assert metrics["grad_norm"].item() == pytest.approx(norm, rel=1e-5)
+        assert metrics["grad_norm"].item() == pytest.approx(norm.item(), rel=1e-5)
     assert_close(state.params, theirs, 1e-6)  # torch adds 1e-6 to the norm before it clips
 
 

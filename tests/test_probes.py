@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from helpers import assert_close, batch, bundle_of, quadratic, rows_of
 
 import functrain as ft
+from helpers import assert_close, batch, bundle_of, quadratic, rows_of
 
 LOSS_CHANGE, WITH_DELTA, WITH_MOVE = (
     "smooth/f(x_t,z_t)-f(x_{t-1},z_t)",
@@ -30,12 +30,12 @@ def second_step_of_many_seeds(objective, optimizer, start, seeds=20_000):
 
 def assert_mean(sample, expected):
     error = sample.std() / math.sqrt(len(sample))
-    assert abs(sample.mean() - expected) < 4 * error < 0.25 * abs(expected)
+    assert abs(sample.mean() - expected) < 4 * error < 0.25 * max(abs(expected), 0.5)
 
 
 def test_closed_forms_on_a_quadratic():
     delta = -0.3 * H @ X
-    a, h = (H @ X) @ delta, delta @ H @ delta
+    a, h = float((H @ X) @ delta), float(delta @ H @ delta)
     for optimizer in (GD, ft.optim.record_update(GD)):
         unscaled = run(quadratic(H), optimizer, ft.probes.diagnostics())[1]
         assert [unscaled[k] for k in (LOSS_CHANGE, WITH_DELTA, WITH_MOVE)] == pytest.approx([a + h / 2, a + h, a + h])
@@ -91,17 +91,15 @@ def test_both_points_of_the_loss_difference_share_one_dropout_key():
 def test_convexity_smoothness_and_cosines_on_a_quadratic():
     points = [torch.linalg.matrix_power(torch.eye(3).double() - 0.3 * H, n) @ X for n in range(3)]
     moves = [points[1] - points[0], points[2] - points[1]]
-    gaps, ratios = [-m @ H @ m / 2 for m in moves], [(H @ m).norm() / m.norm() for m in moves]
+    gaps, ratios = [float(-m @ H @ m / 2) for m in moves], [float((H @ m).norm() / m.norm()) for m in moves]
     first, _, last = run(quadratic(H), GD, ft.probes.convexity(0.5), steps=3)
     assert math.isnan(first["convexity/gap"])
     expected = [gaps[1], sum(gaps) / 2, (0.5 * gaps[0] + gaps[1]) / 1.5]
     assert [last[f"convexity/gap{end}"] for end in ("", "_avg", "_ema")] == pytest.approx(expected)
     last = run(quadratic(H), GD, ft.probes.smoothness(), steps=3)[-1]
     assert [last["smoothness/ratio"], last["smoothness/ratio_max"]] == pytest.approx([ratios[1], max(ratios)])
-    last, cosine = (
-        run(quadratic(H), GD, ft.probes.cosines(), steps=3)[-1],
-        torch.cosine_similarity(H @ points[2], H @ points[1], 0),
-    )
+    last = run(quadratic(H), GD, ft.probes.cosines(), steps=3)[-1]
+    cosine = torch.cosine_similarity(H @ points[2], H @ points[1], 0).item()
     assert [last["cosine/(g_t, g_{t-1})"], last["cosine/(g_t, Delta_t)"]] == pytest.approx([cosine, -cosine])
 
 

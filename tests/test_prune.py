@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import assert_close, assert_same_bits, batch, bundle_of, copy, tokens
 
 import functrain as ft
+from helpers import assert_close, assert_same_bits, batch, bundle_of, copy, tokens
 
 
 def step_for(base, **probes):

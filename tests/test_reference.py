@@ -4,9 +4,9 @@ import json
 
 import pytest
 import torch
-from helpers import REFERENCE, reference_batches
 
 import functrain as ft
+from helpers import REFERENCE, reference_batches
 
 
 @pytest.mark.parametrize("slice_at", [None, 0.01, 0.1], ids=["masked", "sliced at once", "sliced by tenths"])

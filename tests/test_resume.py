@@ -11,9 +11,9 @@ from collections import OrderedDict, deque
 import pytest
 import torch
 from filelock import FileLock
-from helpers import REFERENCE, assert_same_bits, batch, bundle_of, rows_of, snapshot, untimed
 
 import functrain as ft
+from helpers import REFERENCE, assert_same_bits, batch, bundle_of, rows_of, snapshot, untimed
 
 RUNS = {
     "pruning a Llama": "prune-train --model tiny-llama --weight-decay 0.1 --random-scaling --probes cosines "

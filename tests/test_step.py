@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import assert_close, assert_same_bits, batch, bundle_of, copy
 
 import functrain as ft
+from helpers import assert_close, assert_same_bits, batch, bundle_of, copy
 
 both_ways = pytest.mark.parametrize("donate", [False, True])
 
@@ -24,6 +24,7 @@ def plain_step(base, **settings):
 @both_ways
 def test_micro_batches_of_1_and_31_targets_give_the_joined_gradient(base, donate):
     data = batch(rows=2, length=31)
+    data["targets"] = data["targets"].clone()
     data["weights"][0, 1:], data["targets"][0, 1:] = 0, -100
 
     def mean_loss(params):
@@ -67,7 +68,7 @@ def test_a_donated_state_fails_clearly_and_its_memory_is_reused(base):
             use()
     assert step(first, batch())[0].step == 1
     with pytest.raises(ft.InputError, match="donated step cannot run under"):
-        torch.vmap(lambda _: step(new, batch(), donate=True))(torch.zeros(2))
+        torch.vmap(lambda _: step(new, {}, donate=True))(torch.zeros(2))
 
 
 def test_donation_copies_leaves_that_share_memory():

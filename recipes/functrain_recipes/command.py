@@ -1,10 +1,13 @@
 """From a command line to a recipe's options, and from a user's mistake to one message and exit status 2."""
 
+import io
 import json
 import logging
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Generic, TypeVar, get_args, get_type_hints
@@ -67,13 +70,14 @@ class Command(Generic[Options]):
             start |= self._saved_options(Path(file))
         start |= self.presets.get(value_of(words, "--preset") or "", {})
         also = "".join(f"\n{alias} is {flag}." for alias, flag in self.aliases.items())
-        options: Options = tyro.cli(
-            self.options,
-            args=words,
-            prog=f"functrain {self.name}",
-            description=(self.options.__doc__ or "") + (also and f"\n\nOther spellings:{also}"),
-            default=self.options(**start) if start else tyro.MISSING_NONPROP,
-        )
+        with _in_one_line(self.name):
+            options: Options = tyro.cli(
+                self.options,
+                args=words,
+                prog=f"functrain {self.name}",
+                description=(self.options.__doc__ or "") + (also and f"\n\nOther spellings:{also}"),
+                default=self.options(**start) if start else tyro.MISSING_NONPROP,
+            )
         for name, hint in self._hints.items():
             for limit in _ranges(hint):
                 if getattr(options, name) is not None:
@@ -120,6 +124,23 @@ class Command(Generic[Options]):
         # What was derived is derived again, so that it follows a new --steps.
         dropped = {*saved.get("derived", ()), "config", "preset", "stop_at", "dry_run"}
         return {k: tuple(v) if isinstance(v, list) else v for k, v in options.items() if k not in dropped}
+
+
+@contextmanager
+def _in_one_line(command: str) -> Iterator[None]:
+    """tyro's complaint, which it draws as a box of several sections, as one of our messages."""
+    try:
+        with redirect_stderr(io.StringIO()) as box:
+            yield
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        text = re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]|-{3,}", " ", box.getvalue()).strip().partition("\n")[2]
+        text = re.split(r"Argument helptext|For full helptext", text)[0]
+        cause, _, similar = " ".join(text.split()).partition(" Perhaps you meant:")
+        guess = re.search(r"--[\w-]+", similar)
+        mend = f"Perhaps you meant {guess[0]}." if guess else f"See functrain {command} --help."
+        raise InputError(f"{cause.rstrip('. ')}. {mend}") from None
 
 
 def value_of(words: Sequence[str], flag: str) -> str | None:

@@ -1,8 +1,8 @@
-"""Optimizer diagnostics, after Zhang and Cutkosky, "Random Scaling and Momentum for Non-smooth Non-convex Optimization"."""
+"""Diagnostics after Zhang and Cutkosky, "Random Scaling and Momentum for Non-smooth Non-convex Optimization"."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import functrain as ft
@@ -39,10 +39,10 @@ USUAL_LR = {"adamw": 1e-3, "sgdm": 0.3}
 def main(given: Options) -> ft.run.Result | None:
     probes = {"diagnostics": ft.probes.diagnostics().every(given.probe_every), **loading.load_probes(given)}
     base = loading.load_model(given, wrap=True, init_from=given.init_from)
-    rate = (PUBLISHED_LR if given.preset else USUAL_LR)[given.optimizer]
-    options = training.resolve(
-        given, base, length=128, lr=rate, weight_decay=WEIGHT_DECAY[given.optimizer], log_every=1
-    )
+    if given.preset and given.lr is None:
+        given = replace(given, lr=PUBLISHED_LR[given.optimizer])
+    rate, decay = USUAL_LR[given.optimizer], WEIGHT_DECAY[given.optimizer]
+    options = training.resolve(given, base, length=128, lr=rate, weight_decay=decay, log_every=1)
     config = training.identify("diagnose", given, options)
 
     optimizer = training.make_optimizer(options, record_update=True)

@@ -12,7 +12,7 @@ from functrain_recipes.options import Count, ModelOptions, TextOptions
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TextOptions, ModelOptions):
-    """Cut the text into windows of --length tokens (by default 512), and print one JSON object with their perplexity."""
+    """Cut the text into windows of --length tokens (by default 512), and print their perplexity as JSON."""
 
     windows: Count | None = None
     """Read only this many leading windows."""

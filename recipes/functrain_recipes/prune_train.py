@@ -59,7 +59,7 @@ def main(given: Options) -> ft.run.Result | None:
     probes = loading.load_probes(given)
     base = loading.load_model(given)
     axes = base.decoder.axes
-    rate = {"adamw": 5e-4, "sgdm": 0.1}[given.optimizer]
+    rate = {"adamw": 2e-4, "sgdm": 0.1}[given.optimizer]
     options = training.resolve(given, base, length=256, lr=rate, pruning_warmup_steps=min(100, given.steps // 10))
     neurons, residual = plan(options, base, "neuron", "mlp"), plan(options, base, "residual", "residual")
     options = replace(

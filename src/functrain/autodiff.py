@@ -21,7 +21,7 @@ _WORTH_RECOMPUTING = 1 << 19  # entries
 
 
 def transforms_active() -> bool:
-    """Whether this call runs under `torch.func.grad`, `vmap` or `jvp`, where fast kernels give way to plain formulas."""
+    """Whether this call runs under `torch.func.grad`, `vmap` or `jvp`, where kernels give way to formulas."""
     return torch._C._are_functorch_transforms_active()
 
 
@@ -54,7 +54,7 @@ def value_and_grad(
 
 
 def hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
-    """The Hessian of `fn` at `params`, times `vector`. Reverse over reverse, which more operations support than `jvp`."""
+    """The Hessian of `fn` at `params`, times `vector`. Reverse over reverse, since some operations lack `jvp`."""
 
     def slope(x: Tree) -> tuple[Tensor, tuple[()]]:
         return tree.inner(value_and_grad(lambda y: (fn(y), ()), x)[2], vector), ()

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 __all__ = [
-    "add", "axpy", "cosine", "cosine_by_leaf", "find", "inner", "inner_by_leaf", "leaves", "lerp", "map", "map_named", "mul",
-    "named", "norm", "norm_by_leaf", "scale", "size", "stack", "sub", "where", "zeros_like",
+    "add", "axpy", "cosine", "cosine_by_leaf", "find", "inner", "inner_by_leaf", "leaves", "lerp", "map",
+    "map_named", "mul", "named", "norm", "norm_by_leaf", "scale", "size", "stack", "sub", "where", "zeros_like",
 ]  # fmt: skip
 
 Tree: TypeAlias = Any
@@ -35,7 +35,7 @@ def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 
 def leaves(tree: Tree) -> list[Tensor]:
-    return optree.tree_leaves(tree)
+    return list(optree.tree_leaves(tree))
 
 
 def map_named(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:

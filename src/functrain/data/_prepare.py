@@ -49,7 +49,7 @@ def prepare(
     eval_windows: int = 32,
     eval_batch_size: int | None = None,
 ) -> Data:
-    """Batches of `batch_size` rows, each of `length` inputs and as many targets, and up to `eval_windows` held-out rows.
+    """Batches of `batch_size` rows, each of `length` inputs and targets, and up to `eval_windows` held-out rows.
 
     Documents are packed into full windows with EOS between them; without `pack`, each is cut to one row. Unless
     `eval_text` is given, whole documents are held out, or the tail of a single one, whatever the seed.

@@ -68,8 +68,13 @@ def _load(builder: str, files: Sequence[Path | str], **settings: Any) -> Any:
     import datasets
 
     patterns = [glob.escape(str(file.absolute())) if isinstance(file, Path) else file for file in files]
-    # Streaming leaves no copy in the cache, and unlike a download it tells the Hub nothing about a local file.
-    return datasets.load_dataset(builder, data_files=patterns, split="train", streaming=True, **settings)
+    # Even for a local file, datasets would send a request that counts a download.
+    counting, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
+    try:
+        # Streaming leaves no copy in the cache.
+        return datasets.load_dataset(builder, data_files=patterns, split="train", streaming=True, **settings)
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counting
 
 
 def plain_text(files: list[Path], encoding: str) -> Iterator[Document]:
@@ -125,6 +130,8 @@ def _csv(file: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Row]:
 
     with io.TextIOWrapper(pyarrow.input_stream(file), encoding) as lines:
         skip, separator, header = _header(file, list(islice(lines, _HEADER_WITHIN)), wanted)
+    with io.TextIOWrapper(pyarrow.input_stream(file), encoding) as lines:
+        _require_paired_quotes(file, lines, skip, separator)
     try:
         for batch in pyarrow.csv.open_csv(
             file,
@@ -137,6 +144,20 @@ def _csv(file: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Row]:
     except pyarrow.ArrowInvalid as error:
         mend = f"Each row needs {len(header)} cells, and a cell that holds {separator!r} needs double quotes around it"
         raise InputError(f"Cannot read {file}: {first_line(error)}. {mend}.") from error
+
+
+def _require_paired_quotes(file: Path, lines: Iterator[str], skip: int, separator: str) -> None:
+    """pyarrow lets a quote that is never closed swallow the rows after it."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CSV_ROW))
+    rows, start = csv.reader(islice(lines, skip, None), delimiter=separator, strict=True), 0
+    try:
+        for _ in rows:
+            start = rows.line_num
+    except csv.Error:
+        raise InputError(
+            f"Cannot read {file}: a cell on line {skip + start + 1} opens with a double quote and does not end with "
+            "one. Put quotes around the whole cell, and double those inside it."
+        ) from None
 
 
 def _header(file: Path, lines: list[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:

@@ -1,13 +1,12 @@
 """Sources: `cursor -> (batch, cursor)`, over rows that are stored or streamed."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from itertools import count, islice
 from typing import TypeAlias
 
 import numpy as np
 
-from functrain import random
 from functrain.data._tokens import Tokens, collate
 from functrain.errors import InputError
 from functrain.losses import Batch
@@ -34,13 +33,21 @@ def from_batches(batches: Sequence[Tree]) -> Source:
 
 def stored_rows(row: RowAt, rows: int, seed: int | None) -> RowAt:
     """Each epoch in its own order, which the seed fixes; with no seed, in the order of the data."""
+    if seed is None:
+        return lambda position: row(position % rows)
+    return lambda position: row(_permuted(position % rows, rows, f"{seed} {position // rows}"))
 
-    @lru_cache(maxsize=2)
-    def order(epoch: int) -> list[int]:
-        key = random.fold_in(random.fold_in(random.key(seed or 0), "order"), epoch)
-        return random.uniform(key, (rows,)).argsort(stable=True).tolist()
 
-    return lambda position: row(position % rows if seed is None else order(position // rows)[position % rows])
+def _permuted(index: int, size: int, salt: str) -> int:
+    """One entry of a random permutation, with no table: a Feistel cipher, repeated until it lands below `size`."""
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    while True:
+        left, right = divmod(index, 1 << half)
+        for turn in range(6):
+            noise = hashlib.blake2b(f"{salt} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, (left ^ int.from_bytes(noise)) % (1 << half)
+        if (index := left << half | right) < size:
+            return index
 
 
 class StreamedRows:

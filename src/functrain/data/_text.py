@@ -46,7 +46,7 @@ class Text:
             raise InputError(f"{self.path} holds no text{matching}.")
 
     def beside(self, path: str | Path, split: str | None = None) -> "Text":
-        """Other data, read with those of these settings that apply to it: plain text has no columns to choose or filter."""
+        """Other data, read with those of these settings that apply to it: plain text has no columns."""
         other = Text(path, split=split, streaming=self.streaming, encoding=self.encoding)
         name, local = str(path), Path(path).expanduser()
         remote = name.startswith("hf://") or other._is_dataset(name, local)

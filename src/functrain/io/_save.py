@@ -9,6 +9,7 @@ from functrain.errors import InputError
 from functrain.io import _wrapped
 from functrain.io._bundle import STORED_TYPES, Bundle
 from functrain.io._files import replacing, write_files, write_json
+from functrain.io._tokenizer import StockTokenizer
 from functrain.models import Decoder
 from functrain.models._export import to_stock
 from functrain.models._families import stock_config
@@ -39,11 +40,11 @@ def save(
         if not leaf.abs().max().to(STORED_TYPES[dtype]).isfinite():
             raise InputError(f"{name} is not finite in {dtype}. If the run has not diverged, export it as float32.")
     with replacing(folder) as scratch:
+        write_files(scratch, {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
         if isinstance(bundle.model, Decoder):
             _save_decoder(scratch, bundle.model, bundle, dtype, shard_bytes)
         else:
             _wrapped.save(scratch, bundle, STORED_TYPES[dtype])
-        write_files(scratch, {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
 
 
 def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
@@ -55,6 +56,9 @@ def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shar
     save_torch_state_dict(weights, folder, max_shard_size=shard_bytes, metadata={"format": "pt"})
     config = stock_config(stock.model, bundle.config)
     write_json(folder / "config.json", config | dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype))
+    if config["model_type"] != bundle.config["model_type"] and isinstance(bundle.tokenizer, StockTokenizer):
+        # AutoTokenizer picks its class by the model's type, and another class may split text another way.
+        write_files(folder, bundle.tokenizer.as_loaded)
     side = {"format": FORMAT, "widths": stock.widths, "masks": bool(stock.masks), "frozen": bundle.frozen}
     write_json(folder / SIDE_FILE, side)
     if stock.masks:

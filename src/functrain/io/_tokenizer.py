@@ -67,6 +67,12 @@ class StockTokenizer:
             raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from error
         self.eos: int | None = self.stock.eos_token_id
 
+    @property
+    def as_loaded(self) -> dict[str, bytes]:
+        """`tokenizer.json` as this tokenizer really works: its class may have put rules of its own in place."""
+        backend = getattr(self.stock, "backend_tokenizer", None)
+        return {"tokenizer.json": backend.to_str().encode()} if backend else {}
+
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         return list(self.stock(text, add_special_tokens=special, verbose=False)["input_ids"])
 

@@ -73,7 +73,7 @@ def _chunk(
     to_head: Tensor | None,
     first: bool,
 ) -> Tensor:
-    """The loss of some rows, a tile of the vocabulary at a time. Adds their gradients to `to_features` and `to_head`."""
+    """The loss of some rows, a tile of the vocabulary at a time. Adds gradients to `to_features` and `to_head`."""
     width = max(256, _CPU_TILE // len(features)) if features.is_cpu else len(head)
     differentiate = to_features is not None or to_head is not None
     tiles, log_sums, target_logits = [], [], []

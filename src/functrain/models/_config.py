@@ -12,7 +12,7 @@ class Rotary:
     factor: float = 1.0
     """How much the slow frequencies are slowed down; all of them, unless `band` is set."""
     band: tuple[float, float] | None = None
-    """Llama 3's two wavelengths: shorter ones than the first are left alone, longer ones than the second get `factor`."""
+    """Llama 3's two wavelengths: those below the first are left alone, and those above the second get `factor`."""
 
 
 @dataclass(frozen=True, kw_only=True)

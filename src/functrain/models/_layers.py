@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from functrain.autodiff import recompute
+from functrain.autodiff import recompute, transforms_active
 from functrain.models._config import Config, Rotary
 from functrain.models._kernels import affine
 from functrain.tree import Params
@@ -32,7 +32,10 @@ def linear(params: Params, name: str, x: Tensor) -> Tensor:
 def norm(config: Config, params: Params, name: str, x: Tensor) -> Tensor:
     gain = params[f"{name}.weight"]
     if config.norm == "layer":
-        return functional.layer_norm(x, gain.shape, gain, params[f"{name}.bias"], config.eps)
+        bias = params[f"{name}.bias"]
+        if transforms_active():  # the kernel's second derivative is wrong under `torch.func.hessian`
+            return _rms_norm(config, x - x.mean(-1, keepdim=True), gain) + bias
+        return functional.layer_norm(x, gain.shape, gain, bias, config.eps)
     return recompute(partial(_rms_norm, config), x, gain)
 
 

@@ -28,9 +28,8 @@ class ModuleModel:
         self.skeleton = copy.deepcopy(module, hollow)
         self.buffer_names = [name for name, _ in module.named_buffers()]
         self._training = [(part, part.training) for part in self.skeleton.modules()]
-        if getattr(self.skeleton, "is_gradient_checkpointing", False):
-            self.skeleton.gradient_checkpointing_disable()  # type: ignore[operator]
         for part in self.skeleton.modules():
+            _turn_off_transformers_checkpointing(part)
             if next(part.parameters(recurse=False), None) is not None:
                 part.register_forward_pre_hook(_refuse_hollow_call)
 
@@ -59,6 +58,15 @@ class ModuleModel:
             if key is not None:
                 stack.enter_context(keyed_randomness(key))
             yield
+
+
+def _turn_off_transformers_checkpointing(part: Any) -> None:
+    """It would recompute without the weights, and comes with a hook that `torch.func` refuses."""
+    for flag in ("gradient_checkpointing", "activation_checkpointing"):
+        if vars(part).get(flag):
+            setattr(part, flag, False)
+    if hasattr(part, "disable_input_require_grads"):
+        part.disable_input_require_grads()
 
 
 def _refuse_hollow_call(module: nn.Module, args: Any) -> None:

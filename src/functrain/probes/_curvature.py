@@ -20,7 +20,7 @@ def sharpness(iterations: int = 20) -> Probe:
 
 
 def adam_sharpness(iterations: int = 20, *, b2: Scalar = 0.999, eps: Scalar = 1e-8) -> Probe:
-    """The largest eigenvalue of H / (sqrt(v_hat) + eps), with v as step t - 1 left it. Give Adam's own `b2` and `eps`."""
+    """The largest eigenvalue of H / (sqrt(v_hat) + eps), with v as step t - 1 left it. Give Adam's `b2` and `eps`."""
 
     def measure(view: View) -> Metrics:
         nu = tree.find(view.opt, "nu", None)

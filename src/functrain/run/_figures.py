@@ -1,4 +1,4 @@
-"""The figures of `summary.json`. Parameters, non-zeros, bytes and latency are separate: pruning need not move all four."""
+"""The figures of `summary.json`. Parameters, non-zeros, bytes and latency are apart, since each can move alone."""
 
 from dataclasses import replace
 from pathlib import Path

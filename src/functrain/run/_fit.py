@@ -61,7 +61,7 @@ def fit(
     """Train to step `steps` in the run folder `out`, from its newest whole checkpoint if it has one.
 
     `config` holds the options that tell this run from another. With a `bundle`, the result is exported to `model/`.
-    `columns(state)` adds to every logged row. `evaluate(state)` runs before, after and every `eval_every` steps, and its
+    `columns(state)` adds to each row. `evaluate(state)` runs before, after and every `eval_every` steps, and its
     keys get the prefix `eval/`. `keep=None` keeps all checkpoints. `state` is copied unless `donate` gives it away.
     """
     out, end = Path(out), min(steps, stop_at or steps)
@@ -137,7 +137,7 @@ def fit(
 def _identified(config: RunConfig | Mapping[str, Any] | None, steps: int, state: TrainState, batch: Any) -> RunConfig:
     config = config if isinstance(config, RunConfig) else RunConfig(config or {})
     own = {
-        "seed": state.key,
+        "seed": state.key.tolist(),
         "starting model": folder.fingerprint(state.params),
         "first batch": folder.fingerprint(batch),
     }

@@ -7,5 +7,6 @@ from functrain.train._step import Step, make_step
 from functrain.train._sweep import Sweep, sweep
 
 __all__ = [
-    "Cursor", "Edit", "Probe", "Progress", "Source", "Step", "Sweep", "TrainState", "View", "loop", "make_step", "sweep",
+    "Cursor", "Edit", "Probe", "Progress", "Source", "Step", "Sweep", "TrainState", "View", "loop", "make_step",
+    "sweep",
 ]  # fmt: skip

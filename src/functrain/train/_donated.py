@@ -107,14 +107,14 @@ def descend(
         return part
 
     if optimizer.fused and len({leaf.dtype for leaf in tree.leaves(params)}) == 1:
-        optimizer.fused(grads, opt, params, params, step=view.step, key=key)
+        # A fused kernel walks memory, so it needs the gradient laid out like the state.
+        optimizer.fused(tree.map(Tensor.contiguous, grads), opt, params, params, step=view.step, key=key)
     elif optimizer.leafwise and _is_flat(params):
         opt = _by_leaf(one_leaf, opt, params)
     else:
         updates, new = optimizer.update(grads, opt, params, step=view.step, key=key)
-        moved = tree.add(
-            params, updates
-        )  # first: `updates` may be an old leaf of the state, and `new` may hold `params`
+        # In this order, since `updates` may be an old leaf of the state, and `new` may hold `params`.
+        moved = tree.add(params, updates)
         opt = commit(ok, new, opt)
         tree.map(Tensor.copy_, params, moved)
     # Dead weights were zero, so zeroing them again is the same as masking the update.

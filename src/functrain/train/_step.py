@@ -190,7 +190,7 @@ def _require_trainable(params: Tree, frozen: frozenset[str]) -> None:
         if not isinstance(leaf, Tensor) or leaf.dtype not in (torch.float32, torch.float64):
             raise InputError(
                 f"The parameter {name!r} is {getattr(leaf, 'dtype', type(leaf).__name__)}. Trainable leaves must be "
-                "fp32 or fp64 tensors, since narrower types swallow small updates; set the model's compute type instead."
+                "fp32 or fp64 tensors, since narrower types swallow small updates. Set the model's compute type."
             )
 
 

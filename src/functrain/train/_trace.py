@@ -37,7 +37,7 @@ def traced(fn: Callable[..., Tree], compile: bool) -> Callable[..., Tree]:
             args = structure.unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves])
             results, layout = optree.tree_flatten(fn(*args))
             layouts.append(layout)
-            return results
+            return list(results)
 
         graph = make_fx(flat)(*tensors)
         return torch.compile(graph) if compile else graph, layouts[0]
