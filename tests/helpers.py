@@ -1,4 +1,6 @@
+import base64
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,12 +24,20 @@ CONFIGS = {
     "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 5},
     "gpt2": ft.models.SIZES["tiny-gpt2"],
     "gpt2-untied": ft.models.SIZES["tiny-gpt2"] | {"tie_word_embeddings": False, "activation_function": "relu"},
+    "qwen2": ft.models.SIZES["tiny-qwen2"],
+    "qwen3": ft.models.SIZES["tiny-qwen3"],
+    "opt": ft.models.SIZES["tiny-opt"],
+    "gpt_neox": ft.models.SIZES["tiny-neox"],
+    "neox-in-sequence": ft.models.SIZES["tiny-neox"] | {"use_parallel_residual": False, "attention_bias": False},
 }
+"""The configs that transformers has a class for."""
+OWN_CONFIGS = {"connectome_gpt": ft.models.SIZES["tiny-connectome"]}
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "gpt_neox", "connectome_gpt"]
 
 
 def bundle_of(config, dtype=torch.float32, **settings):
     """Weights far from their start, so that gains, biases and attention all matter."""
-    bundle = ft.load(CONFIGS[config] if isinstance(config, str) else config)
+    bundle = ft.load((CONFIGS | OWN_CONFIGS)[config] if isinstance(config, str) else config)
     generator = torch.Generator().manual_seed(1)
     params = {k: (v + 0.15 * torch.randn(v.shape, generator=generator)).to(dtype) for k, v in bundle.params.items()}
     return replace(bundle, params=params, model=replace(bundle.model, **settings))
@@ -76,7 +86,7 @@ def rows_of(run):
 
 
 def untimed(rows):
-    return [{name: value for name, value in row.items() if name != "step_seconds"} for row in rows]
+    return [{name: value for name, value in row.items() if not re.search("second|mfu|joules", name)} for row in rows]
 
 
 def snapshot(folder):
@@ -85,3 +95,19 @@ def snapshot(folder):
 
 def quadratic(hessian):
     return lambda x, batch, key: (x @ hessian @ x / 2, 1)
+
+
+def read_json(file):
+    return json.loads(Path(file).read_text())
+
+
+def plots_of(page):
+    found = re.findall(r'<figcaption>(.*?)</figcaption><img [^>]*base64,([^"]*)"', page.read_text())
+    return {title: base64.b64decode(svg).decode() for title, svg in found}
+
+
+def plan_of(out):
+    """A dry run's table as rows, and its options."""
+    table, options = out.split("\n\n")
+    head, *rows = (re.split(r"\s{2,}", line.replace(",", "")) for line in table.splitlines())
+    return [dict(zip(head, row, strict=True)) for row in rows], json.loads(options)

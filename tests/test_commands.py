@@ -1,9 +1,7 @@
 """The command line, as a user types it."""
 
-import base64
 import json
 import math
-import re
 import runpy
 import shutil
 import sys
@@ -15,16 +13,19 @@ import torch
 import functrain as ft
 from functrain_recipes import diagnose, prune_train
 from functrain_recipes.cli import COMMANDS, main
-from helpers import CONFIGS, REFERENCE, assert_close, bundle_of, rows_of, snapshot, stock, tokens
-
-
-def read(file):
-    return json.loads(file.read_text())
-
-
-def plots(page):
-    found = re.findall(r'<figcaption>(.*?)</figcaption><img [^>]*base64,([^"]*)"', page.read_text())
-    return {title: base64.b64decode(svg).decode() for title, svg in found}
+from helpers import (
+    CONFIGS,
+    REFERENCE,
+    assert_close,
+    bundle_of,
+    plan_of,
+    plots_of,
+    read_json,
+    rows_of,
+    snapshot,
+    stock,
+    tokens,
+)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,11 @@ def pruned(tmp_path_factory, corpus):
 
 
 def test_the_run_folder(pruned):
-    options, rows, summary = read(pruned / "config.json")["options"], rows_of(pruned), read(pruned / "summary.json")
+    options, rows, summary = (
+        read_json(pruned / "config.json")["options"],
+        rows_of(pruned),
+        read_json(pruned / "summary.json"),
+    )
     assert (options["batch_size"], options["warmup"], options["pruning_warmup_steps"]) == (6, 2, 2)
     assert [row["step"] for row in rows] == list(range(2, 21, 2)) and len(list((pruned / "checkpoints").iterdir())) == 4
     wanted = {"loss", "lr", "step_seconds", "neuron_sparsity", "residual_sparsity", "cosine/(g_t, Delta_t)"}
@@ -52,21 +57,24 @@ def test_the_run_folder(pruned):
     assert summary["nonzeros"] == sum(int(p.count_nonzero()) for p in theirs.parameters())
     assert summary["bytes"] == (pruned / "model/model.safetensors").stat().st_size < summary["before"]["bytes"]
     assert summary["eval/loss"] < summary["before"]["eval/loss"] and summary["latency_seconds"] > 0
-    assert plots(pruned / "report.html").keys() >= {"Loss", "Sparsity", "Step time (seconds)", "width/mlp"}
+    assert plots_of(pruned / "report.html").keys() >= {"Loss", "Sparsity", "Step time (seconds)", "width/mlp"}
     assert "://" not in (pruned / "report.html").read_text()
 
 
 def test_the_files_that_the_originals_scripts_read(pruned):
-    neurons, residual = read(pruned / "pruned_neurons_order.json"), read(pruned / "pruned_residuals_order.json")
-    assert read(pruned / "final_metrics.json") == {
+    neurons, residual = (
+        read_json(pruned / "pruned_neurons_order.json"),
+        read_json(pruned / "pruned_residuals_order.json"),
+    )
+    assert read_json(pruned / "final_metrics.json") == {
         "final_neuron_sparsity": 0.5,
         "final_residual_sparsity": 7 / 32,
         "total_steps": 20,
     }
-    assert read(pruned / "training_args.json")["steps"] == 20
+    assert read_json(pruned / "training_args.json")["steps"] == 20
     masks, original = torch.load(pruned / "mask.pt"), dict(stock(REFERENCE / "tiny-llama").named_parameters())
     assert {name: mask.shape for name, mask in masks.items()} == {name: leaf.shape for name, leaf in original.items()}
-    assert sum(int(mask.sum()) for mask in masks.values()) == read(pruned / "model_stats.json")["n_params"]
+    assert sum(int(mask.sum()) for mask in masks.values()) == read_json(pruned / "model_stats.json")["n_params"]
     assert (~masks["model.norm.weight"]).nonzero().flatten().tolist() == sorted(residual)
     dead = (~masks["model.layers.1.mlp.down_proj.weight"].any(0)).nonzero().flatten().tolist()
     assert dead == sorted(neuron for layer, neuron in neurons if layer == 1)
@@ -89,12 +97,15 @@ def test_export_eval_and_generate_chain_through_model(pruned, cli, corpus, tmp_p
     expected = bytes(theirs.generate(ids[None, :6], max_new_tokens=9, do_sample=False)[0].tolist()).decode()
     assert cli("generate", "--model", pruned, "--prompt 'def f0'", "--max-new-tokens", 9).out == expected + "\n"
     cli("prune-train --model", pruned, "--data", corpus, "--steps 1 --dtype bfloat16 --remat --out", tmp_path / "again")
-    assert read(tmp_path / "again/summary.json")["width/residual"] == 18
+    assert read_json(tmp_path / "again/summary.json")["width/residual"] == 18
 
 
 def test_config_starts_from_a_runs_options_and_derives_again(pruned, cli, tmp_path):
     flags = ("--config", pruned / "config.json", "--steps", 100, "--out", tmp_path / "new", "--dry-run")
-    options = json.loads(cli("prune-train", *flags).out)
+    plan, options = plan_of(cli("prune-train", *flags).out)
+    assert (
+        plan[1]["parameters"] == str(read_json(pruned / "summary.json")["parameters"]) and plan[1]["tokens"] == "9600"
+    )
     assert (options["lr"], options["probes"], options["warmup"], options["save_every"]) == (0.01, ["cosines"], 10, 5)
     assert not (tmp_path / "new").exists()
 
@@ -204,7 +215,7 @@ def test_diagnose_with_every_probe_and_a_users_own(cli, corpus, tmp_path):
     cli("diagnose", *flags, "--data", tmp_path / "rows.jsonl", "--out", second, "--optimizer sgdm --probe-every 2")
 
     scaled, plain = ft.load_metrics(first), ft.load_metrics(second)
-    assert scaled.keys() >= read(REFERENCE / "random-scaling.json")["adamw"]["steps"][0].keys() | {
+    assert scaled.keys() >= read_json(REFERENCE / "random-scaling.json")["adamw"]["steps"][0].keys() | {
         "clip_factor",
         "batches",
     }
@@ -213,7 +224,7 @@ def test_diagnose_with_every_probe_and_a_users_own(cli, corpus, tmp_path):
     np.testing.assert_equal(plain["norm/s_t"], [np.nan, 1, np.nan, 1])
 
     cli("report", first, second, "--out", tmp_path / "both.html")
-    page, drawn = (tmp_path / "both.html").read_text(), plots(tmp_path / "both.html")
+    page, drawn = (tmp_path / "both.html").read_text(), plots_of(tmp_path / "both.html")
     assert "<i>" not in page and "<b>" not in page and "&lt;b&gt;$x$" in drawn and "sgdm" in page
     assert all(label in drawn["norm/s_t"] for label in (">_$a$ &lt;i&gt;<", ">b<"))
 
@@ -275,4 +286,4 @@ def test_a_recipe_runs_when_copied_out(corpus, tmp_path, monkeypatch):
 def test_the_demo_prunes_and_names_its_report(cli, tmp_path):
     out = cli("demo", "--steps", 4, "--out", tmp_path).out
     assert "held-out loss" in out and str(tmp_path / "pruned/report.html") in out
-    assert read(tmp_path / "pruned/summary.json")["neuron_sparsity"] == 0.75
+    assert read_json(tmp_path / "pruned/summary.json")["neuron_sparsity"] == 0.75

@@ -6,15 +6,9 @@ import pytest
 import torch
 
 import functrain as ft
-from helpers import assert_close, assert_same_bits, batch, bundle_of, copy, tokens
+from helpers import FAMILIES, assert_close, assert_same_bits, batch, bundle_of, copy, tokens
 
-SETUPS = {
-    "llama": ("llama", 0.0),
-    "llama3-untied": ("llama3-untied", 0.0),
-    "mistral": ("mistral", 0.0),
-    "gpt2": ("gpt2", 0.0),
-    "gpt2 with dropout": ("gpt2", 0.2),
-}
+SETUPS = {family: (family, 0.0) for family in FAMILIES} | {"gpt2 with dropout": ("gpt2", 0.2)}
 
 
 @pytest.fixture(params=SETUPS)

@@ -8,7 +8,7 @@ import torch
 import functrain as ft
 from functrain.losses._cross_entropy import cross_entropy, head_cross_entropy
 from functrain.models import _kernels
-from helpers import CONFIGS, assert_close, batch, bundle_of, stock, tokens
+from helpers import CONFIGS, FAMILIES, assert_close, batch, bundle_of, stock, tokens
 
 
 def gradient(model, params, data, first_order, key=None):
@@ -37,10 +37,11 @@ def test_logits_and_gradients_match_transformers(family, tmp_path):
         loss, weight, grads = gradient(ours.model, ours.params, ft.losses.token_batch(ids), first_order)
         assert_close(loss / weight, output.loss, 1e-5)
         found = ft.models.to_stock_weights(ours.model, ft.tree.scale(1 / weight, grads))
-        assert_close(found, {name: parameter.grad for name, parameter in theirs.named_parameters()}, 1e-5)
+        found = {name.replace("embed_out", "lm_head"): leaf for name, leaf in found.items()}
+        assert_close(found, {k.replace("embed_out", "lm_head"): p.grad for k, p in theirs.named_parameters()}, 1e-5)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family in CONFIGS])
 def test_missing_config_values_default_as_in_transformers(family):
     from transformers import AutoConfig
 
@@ -74,6 +75,11 @@ def test_the_published_gpt2_size_has_its_parameter_count():
         ("llama", {"hidden_size": "32"}, "hidden_size"),
         ("llama", {"model_type": "mamba"}, "mamba"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
+        ("opt", {"word_embed_proj_dim": 16}, "word_embed_proj_dim"),
+        ("gpt_neox", {"rotary_pct": 0.125}, "rotary_pct"),
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
     ],
 )
@@ -195,7 +201,7 @@ def test_compiled_blocks_match_with_remat_and_uneven_widths(monkeypatch):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
 def test_pretrained_logits_match_transformers(name):
     from transformers import AutoModelForCausalLM
 
@@ -203,4 +209,4 @@ def test_pretrained_logits_match_transformers(name):
     ids = torch.tensor([base.tokenizer.encode("def add(a, b):\n    return a + b  # and 12345 héllo")])
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits
-    assert_close(base.model.apply(base.params, ids), expected, 1e-3)  # logits reach 100
+    assert (base.model.apply(base.params, ids) - expected).abs().max() < 2e-5 * expected.abs().max()

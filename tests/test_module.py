@@ -30,12 +30,12 @@ def classification(model):
     return objective
 
 
-def neox():
-    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+def phi():
+    from transformers import PhiConfig, PhiForCausalLM
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=256, max_position_embeddings=64, initializer_range=0.2, **sizes))
+    return PhiForCausalLM(PhiConfig(vocab_size=256, max_position_embeddings=64, initializer_range=0.2, **sizes))
 
 
 PROBES = {name: ft.probes.by_name(name) for name in ("diagnostics", "smoothness")} | {"top": ft.probes.sharpness(3)}
@@ -110,7 +110,7 @@ def test_a_modules_own_checkpointing_is_refused_not_run_on_stale_weights():
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("donate", [False, True])
 def test_an_architecture_that_the_decoder_lacks_trains_as_under_torch_optim(donate, tied):
-    module = neox()
+    module = phi()
     if tied:
         module.get_output_embeddings().weight = module.get_input_embeddings().weight
     module.gradient_checkpointing_enable()
@@ -129,8 +129,8 @@ def test_an_architecture_that_the_decoder_lacks_trains_as_under_torch_optim(dona
 
 
 def test_commands_fall_back_to_the_module_or_refuse_it(cli, refused, corpus, tmp_path):
-    neox().save_pretrained(tmp_path / "neox")
-    model, run = ("--model", tmp_path / "neox", "--tokenizer", "bytes"), tmp_path / "run"
+    phi().save_pretrained(tmp_path / "phi")
+    model, run = ("--model", tmp_path / "phi", "--tokenizer", "bytes"), tmp_path / "run"
     for stop in (("--stop-at", 2), ()):
         cli("diagnose", *model, "--data", corpus, "--steps 4 --length 16 --probes sharpness@4 --out", run, *stop)
     assert rows_of(run)[-1]["sharpness"] > 0
@@ -140,5 +140,5 @@ def test_commands_fall_back_to_the_module_or_refuse_it(cli, refused, corpus, tmp
     for folder in (run / "model", tmp_path / "exported"):
         assert_close(stock(folder)(tokens()).logits, expected, 1e-5)
     assert "perplexity" in cli("eval", "--model", run, "--data", corpus, "--dtype", "bfloat16").out
-    assert "model_type = 'gpt_neox'" in refused("prune-train", *model, "--out", tmp_path / "pruned")
+    assert "model_type = 'phi'" in refused("prune-train", *model, "--out", tmp_path / "pruned")
     assert "--remat needs" in refused("diagnose", *model, "--remat", "--out", tmp_path / "other")

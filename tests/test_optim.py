@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -49,6 +50,9 @@ OPTIMIZERS = {
     "scaled sgdm": optim.random_scale(optim.sgdm(0.1, weight_decay=0.3)),
     "leafwise chain": optim.random_scale(optim.chain(optim.momentum(), optim.scale_by_adam(), optim.scale_by_lr(0.1))),
     "clipped chain": optim.chain(optim.clip_by_norm(0.1), optim.momentum(), optim.momentum(), optim.scale_by_lr(0.1)),
+    "adam": optim.adam(0.1, weight_decay=0.3),
+    "sgd": optim.sgd(0.1, weight_decay=0.3),
+    "muon and adamw": optim.random_scale(optim.partition(optim.matrices, optim.muon(0.1), optim.adamw(0.1))),
     "whole tree": optim.Transform(lambda params: {}, normalized),
     "aliasing": optim.chain(delayed(False), optim.scale_by_lr(0.1)),
     "aliasing, leafwise": optim.chain(delayed(True), optim.scale_by_lr(0.1)),
@@ -105,3 +109,50 @@ def test_only_the_matrix_decays(donate):
     state = step(step.init(copy(params)), {}, donate=donate)[0]
     assert_close(state.params, params | {"matrix": 0.9 * params["matrix"]})
     assert "frozen" not in ft.tree.find(state.opt, "mu")
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "tolerance"),
+    [
+        (optim.adam(0.05, weight_decay=0.2), partial(torch.optim.Adam, lr=0.05, weight_decay=0.2), 1e-6),
+        (optim.sgd(0.05, weight_decay=0.2), partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.2), 1e-6),
+        (optim.muon(0.05, weight_decay=0.1, dtype=torch.bfloat16), partial(torch.optim.Muon, lr=0.05), 1e-6),
+        (optim.muon(0.05, weight_decay=0.1), partial(torch.optim.Muon, lr=0.05), 5e-3),  # theirs rounds to bfloat16
+    ],
+    ids=["adam", "sgd", "muon in bfloat16", "muon"],
+)
+def test_the_other_optimizers_match_torch(ours, theirs, tolerance):
+    generator = torch.Generator().manual_seed(0)
+
+    def draw():
+        return {
+            name: torch.randn(shape, generator=generator) for name, shape in (("tall", (48, 16)), ("wide", (8, 24)))
+        }
+
+    params = draw()
+    expected = copy(params)
+    reference, state = theirs(list(expected.values())), ours.init(params)
+    for step in range(1, 6):
+        grads = draw()
+        for name, leaf in expected.items():
+            leaf.grad = grads[name].clone()
+        reference.step()
+        updates, state = ours.update(grads, state, params, step=torch.tensor(step), key=ft.random.key(0))
+        params = ft.tree.add(params, updates)
+    assert_close(params, expected, tolerance)
+
+
+def test_muon_refuses_a_vector_and_is_differentiable():
+    with pytest.raises(ft.InputError, match=r"bias has shape \(3,\)"):
+        step = ft.make_step(objective, optim.muon(0.1))
+        step(step.init(start()), inputs()[0])
+
+    def final_loss(lr):
+        step = ft.make_step(objective, optim.partition(optim.matrices, optim.muon(lr), optim.adamw(0.1)))
+        state = step.init(start())
+        for x in inputs(3):
+            state, metrics = step(state, x)
+        return metrics["loss"]
+
+    lr = torch.tensor(0.1, dtype=torch.float64)
+    assert_close(torch.func.grad(final_loss)(lr), (final_loss(lr + 1e-6) - final_loss(lr - 1e-6)) / 2e-6, 1e-6)

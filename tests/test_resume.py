@@ -13,7 +13,7 @@ import torch
 from filelock import FileLock
 
 import functrain as ft
-from helpers import REFERENCE, assert_same_bits, batch, bundle_of, rows_of, snapshot, untimed
+from helpers import FAMILIES, REFERENCE, assert_same_bits, batch, bundle_of, rows_of, snapshot, untimed
 
 RUNS = {
     "pruning a Llama": "prune-train --model tiny-llama --weight-decay 0.1 --random-scaling --probes cosines "
@@ -39,6 +39,19 @@ def test_2_resuming_in_a_new_process_gives_the_same_bits(name, cli, corpus, tmp_
     assert_same_bits(ft.load_checkpoint(broken).state, ft.load_checkpoint(whole).state)
     assert untimed(rows_of(broken)) == untimed(rows_of(whole))
     assert (broken / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_2_every_family_resumes_to_the_same_bits(family, tmp_path):
+    base, source = bundle_of(family, dropout=0.1), ft.data.from_batches([batch(seed) for seed in range(3)])
+    optimizer = ft.optim.partition(ft.optim.block_matrices, ft.optim.muon(0.02), ft.optim.adamw(0.01))
+    step = ft.make_step(ft.losses.next_token(base.model), optimizer, axes=base.axes)
+    edit = ft.prune.gradual(base.axes, [ft.prune.plan(base.axes, base.params, "mlp", 0.5, steps=8)], score="magnitude")
+    for stop_at in (2, None):
+        settings = {"steps": 5, "out": tmp_path, "bundle": base, "edit": edit, "stop_at": stop_at, "report": False}
+        found = ft.fit(step, step.init(base.params), source, **settings).state
+    assert_same_bits(found, list(ft.loop(step, step.init(base.params), source, 5, edit=edit))[-1].state)
+    assert ft.load_checkpoint(tmp_path).model.config == base.model.config
 
 
 def fit(out, steps=12, edit=None, lr=0.01, **settings):

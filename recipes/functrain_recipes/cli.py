@@ -10,8 +10,12 @@ COMMANDS = {
     "demo": "An offline tour: train a small model, prune it, and compare",
     "prune-train": "Prune neurons and residual dimensions while training",
     "diagnose": "Train with optimizer diagnostics",
+    "pretrain": "Train from fresh weights, a pretrained model or a connectome",
+    "connectome": "Find a sparse wiring of signs, generation by generation",
+    "shrink": "Remove heads and MLP width in several shots, then fine-tune",
     "eval": "Measure a model's perplexity",
     "generate": "Sample text from a model",
+    "tokenize": "Turn text into token shards",
     "report": "Plot one run, or several on the same axes",
     "export": "Turn a checkpoint into a model folder",
 }
@@ -26,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     elif name == "--version":
         print(ft.__version__)
     elif command in COMMANDS:
-        import_module(f"functrain_recipes.{command.replace('-', '_')}").COMMAND.run(rest)
+        script = "tokenize_text" if command == "tokenize" else command.replace("-", "_")
+        import_module(f"functrain_recipes.{script}").COMMAND.run(rest)
     else:
         print(f"functrain: There is no command {name!r}. There are: {', '.join(COMMANDS)}.", file=sys.stderr)
         raise SystemExit(2)

@@ -148,5 +148,11 @@ def value_of(words: Sequence[str], flag: str) -> str | None:
     return next((words[place + 1] for place in reversed(range(len(words) - 1)) if words[place] == flag), None)
 
 
+def without(words: Sequence[str], flag: str) -> list[str]:
+    """The words without `flag`, and without its value if it has one."""
+    before = ["", *words]
+    return [w for w, last in zip(words, before, strict=False) if w != flag and (last != flag or w.startswith("-"))]
+
+
 def _ranges(hint: Any) -> list[Range]:
     return [hint] if isinstance(hint, Range) else [limit for inner in get_args(hint) for limit in _ranges(inner)]

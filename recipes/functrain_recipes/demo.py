@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import functrain as ft
-from functrain_recipes import prune_train, training
+from functrain_recipes import prune_train, results
 from functrain_recipes.command import Command
 from functrain_recipes.options import Count
 
@@ -37,7 +37,7 @@ def main(options: Options) -> None:
 
     before, after = (statistics.median(ft.load_metrics(run)["step_seconds"][-50:]) for run in (dense, pruned))
     print(f"\nA training step took {before * 1e3:.0f} ms before pruning, and {after * 1e3:.0f} ms after.")
-    training.print_result(pruned, result)
+    results.print_result(pruned, result)
     print(f'Try:    functrain generate --model {pruned} --prompt "def " --temperature 0.7')
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import functrain as ft
-from functrain_recipes import loading, training
+from functrain_recipes import loading, results, training
 from functrain_recipes.command import Command
-from functrain_recipes.options import Amount, Count, TrainOptions
+from functrain_recipes.options import Amount, Count, ScheduleName, TrainOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,32 +24,28 @@ class Options(TrainOptions):
     """Optimizer steps in all."""
     batch_size: Count = 8
     """Rows in one optimizer step."""
-    schedule: Literal["cosine", "linear", "constant"] = "linear"
+    schedule: ScheduleName = "linear"
     """How the rate decays after the warm-up."""
     clip: Amount = 10.0
     """The limit on the gradient's norm; 0 is none. The diagnostics always see the unclipped gradient."""
 
 
-# For each optimizer: the published rate and decay, and the rate that suits the small default model.
-PUBLISHED_LR, WEIGHT_DECAY = {"adamw": 3e-4, "sgdm": 1.0}, {"adamw": 0.1, "sgdm": 1e-6}
-USUAL_LR = {"adamw": 1e-3, "sgdm": 0.3}
-
-
 def main(given: Options) -> ft.run.Result | None:
-    probes = {"diagnostics": ft.probes.diagnostics().every(given.probe_every), **loading.load_probes(given)}
     base = loading.load_model(given, wrap=True, init_from=given.init_from)
-    if given.preset and given.lr is None:
-        given = replace(given, lr=PUBLISHED_LR[given.optimizer])
-    rate, decay = USUAL_LR[given.optimizer], WEIGHT_DECAY[given.optimizer]
+    if given.preset and given.lr is None:  # as if typed, so that --config repeats it
+        given = replace(given, lr=training.usual_lr(given, adam=3e-4, sgdm=1.0))
+    rate, decay = training.usual_lr(given, adam=1e-3, sgdm=0.3), 0.1 if given.optimizer in ("adamw", "muon") else 1e-6
     options = training.resolve(given, base, length=128, lr=rate, weight_decay=decay, log_every=1)
     config = training.identify("diagnose", given, options)
+    if options.dry_run:
+        results.print_plan(options, config, [{"": "run", **results.sizes(base), **results.work(options)}])
+        return None
 
-    optimizer = training.make_optimizer(options, record_update=True)
-    result = training.train(options, config, base, training.make_step(options, base, optimizer, probes))
-    if result:
-        print_sums(options.out)
-        training.print_result(options.out, result)
-    return result
+    run, optimizer = training.prepare(options, config, base), training.make_optimizer(options, record_update=True)
+    step = run.step(options, base, optimizer, diagnostics=ft.probes.diagnostics().every(options.probe_every))
+    result = run.fit(options, base, step)
+    print_sums(options.out)
+    return results.finish(options, result)
 
 
 def print_sums(out: str) -> None:

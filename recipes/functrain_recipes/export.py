@@ -19,14 +19,20 @@ class Options:
     """A new or empty folder."""
     export_dtype: StoredType | None = None
     """By default the type of the weights that the run started from."""
+    push_to_hub: str | None = None
+    """Upload the folder to this Hub repository. A new one is private."""
 
 
 def main(options: Options) -> None:
+    if options.push_to_hub:
+        ft.io.check_push(options.push_to_hub)
     saved = ft.load_checkpoint(options.checkpoint)
     if saved.bundle is None:
         raise ft.InputError(f"{saved.folder} was saved without a model. Pass bundle= to fit to make exports possible.")
     ft.save(options.out, saved.bundle, dtype=options.export_dtype)
     print(f"Exported step {int(saved.state.step)} to {options.out}")
+    if options.push_to_hub:
+        print(f"Pushed: {ft.io.push(options.out, options.push_to_hub)}")
 
 
 COMMAND = Command("export", Options, main)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import runpy
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import functrain as ft
 from functrain import InputError
-from functrain_recipes.options import ModelOptions, TextOptions, TrainOptions
+from functrain_recipes.options import ModelOptions, SourceOptions, TextOptions, TrainOptions
 
 if TYPE_CHECKING:
     import torch
@@ -30,18 +31,42 @@ def choose_device(options: ModelOptions) -> tuple[torch.device, str]:
     return torch.device(name), options.dtype or ("bfloat16" if has_bfloat16 else "float32")
 
 
-def load_model(options: ModelOptions, *, wrap: bool = False, init_from: str | None = None) -> ft.Bundle:
-    """The model on its device, set to run as the options say."""
+def load_model(options: ModelOptions, **how: Any) -> ft.Bundle:
+    """The model on its device, set to run as the options say; in a dry run, its shapes. `how` goes to `ft.load`."""
     import torch
 
     device, dtype = choose_device(options)
-    bundle = ft.load(options.model, tokenizer=options.tokenizer, key=options.seed, init_from=init_from, wrap=wrap)
+    if getattr(options, "dry_run", False):
+        device, how = torch.device("meta"), how | {"weights": "meta"}
+    bundle = ft.load(options.model, tokenizer=options.tokenizer, key=options.seed, **how)
     settings: dict[str, Any] = {name: getattr(options, name, None) for name in ("dropout", "remat", "compile")}
     settings = {name: value for name, value in settings.items() if value}
     if settings and not isinstance(bundle.model, ft.models.Decoder):
         raise InputError(f"--{min(settings)} needs functrain's decoder, which lacks {bundle.config['model_type']}.")
     model = replace(bundle.model, dtype=torch.bfloat16 if dtype == "bfloat16" else None, **settings)
     return replace(bundle, model=model).to(device)
+
+
+def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
+    """Call it before training starts, since training overwrites the student's weights."""
+    import torch
+
+    if options.teacher is None:
+        return None
+    if options.teacher == "self":
+        return replace(student, params=ft.tree.map(torch.clone, student.params))
+    if options.teacher in ft.models.SIZES and not Path(options.teacher).is_dir():
+        raise InputError(f"--teacher {options.teacher} would have fresh weights. Name a trained model, or self.")
+    teacher = ft.load(options.teacher, wrap=True)
+    if teacher.tokenizer and student.tokenizer and not ft.io.same_tokens(teacher.tokenizer, student.tokenizer):
+        raise InputError(
+            f"The teacher {options.teacher} has another tokenizer than the model, so their ids mean different "
+            "things. Name a teacher with the same tokenizer, or self."
+        )
+    if (teacher.model.positions or math.inf) < (options.length or 0):
+        raise InputError(f"--length is {options.length}, and the teacher has {teacher.model.positions} positions.")
+    teacher = replace(teacher, model=replace(teacher.model, dtype=student.model.dtype))
+    return teacher.to(choose_device(options)[0])
 
 
 def choose_length(options: TextOptions, bundle: ft.Bundle, usual: int) -> int:
@@ -51,7 +76,7 @@ def choose_length(options: TextOptions, bundle: ft.Bundle, usual: int) -> int:
     return options.length or min(usual, positions or usual)
 
 
-def text_of(options: TextOptions) -> ft.data.Text:
+def text_of(options: SourceOptions) -> ft.data.Text:
     if malformed := [condition for condition in options.where if "=" not in condition]:
         raise InputError(f"--where takes COLUMN=VALUE, and was given {malformed[0]!r}.")
     where = dict(condition.split("=", 1) for condition in options.where)
@@ -89,8 +114,8 @@ def load_probes(options: TrainOptions) -> dict[str, ft.Probe]:
 
 def _settings(name: str, options: TrainOptions) -> dict[str, Any]:
     if name == "adam_sharpness":
-        if options.optimizer != "adamw":
-            raise InputError("The adam_sharpness probe needs --optimizer adamw. Use sharpness instead.")
+        if options.optimizer not in ("adamw", "adam"):
+            raise InputError("The adam_sharpness probe needs --optimizer adamw or adam. Use sharpness instead.")
         return {"b2": options.beta2}
     if name == "gradient_noise":
         if options.batch_size < 2:

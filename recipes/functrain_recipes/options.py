@@ -10,10 +10,13 @@ Whole: TypeAlias = Annotated[int, Range(0)]
 Amount: TypeAlias = Annotated[float, Range(0)]
 Share: TypeAlias = Annotated[float, Range(0, 1)]
 StoredType: TypeAlias = Literal["float32", "bfloat16", "float16"]
+OptimizerName: TypeAlias = Literal["adamw", "adam", "sgd", "sgdm", "muon"]
+ScheduleName: TypeAlias = Literal["cosine", "linear", "constant", "hold"]
 
 ADJUSTABLE = (
     "out", "stop_at", "dry_run", "config", "preset", "log_every", "eval_every", "save_every", "keep", "wandb",
     "wandb_project", "wandb_entity", "tensorboard", "device", "micro_batch_size", "remat", "compile", "export_dtype",
+    "push_to_hub",
 )  # fmt: skip
 """What may change when a run resumes: none of it changes more than rounding."""
 
@@ -21,7 +24,7 @@ ADJUSTABLE = (
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     model: str
-    """A Hub id, a model or run folder, or a built-in size such as tiny-llama for fresh weights."""
+    """A Hub id, a model or run folder, or for fresh weights a config's JSON file or a size such as tiny-llama."""
     tokenizer: str | None = None
     """A Hub id, a folder, or bytes. By default the model's own."""
     device: str = "auto"
@@ -33,9 +36,9 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextOptions:
+class SourceOptions:
     data: str = "builtin:python"
-    """A file (text, JSON, JSONL, CSV, parquet), folder, glob or Hub id. builtin:python is the standard library."""
+    """A file (text, JSON, CSV, parquet, token shard), folder, glob or Hub id. builtin:python is Python's library."""
     text_column: str | None = None
     """By default input_ids, text, code or content."""
     data_config: str | None = None
@@ -48,6 +51,10 @@ class TextOptions:
     """Read the data as it is needed, instead of all at first."""
     encoding: str = "utf-8"
     """The encoding of local files."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions(SourceOptions):
     length: Annotated[int, Range(2)] | None = None
     """Tokens in a row. The default is never above the model's positions."""
 
@@ -77,28 +84,38 @@ class TrainOptions(TextOptions, ModelOptions):
     """Rows in one optimizer step."""
     micro_batch_size: Count | None = None
     """Rows in one forward pass. It saves memory, and changes only rounding."""
-    optimizer: Literal["adamw", "sgdm"] = "adamw"
-    """sgdm keeps an average of the gradient, not torch.optim.SGD's sum."""
+    optimizer: OptimizerName = "adamw"
+    """adam and sgd are torch.optim's; sgdm averages the gradient; muon takes block matrices, and AdamW the rest."""
     lr: Amount | None = None
     """The peak learning rate. The default depends on the command and the optimizer."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate decays after the warm-up."""
+    muon_lr: Amount | None = None
+    """Muon's own peak rate. By default ten times --lr."""
+    schedule: ScheduleName = "cosine"
+    """How the rate decays after the warm-up. hold keeps the peak until the warm-down, which is linear."""
+    warmdown: Whole | None = None
+    """The last steps of --schedule hold, in which the rate falls. By default a quarter of the steps."""
+    min_lr: Amount = 0.0
+    """The rate that the decay heads for."""
     warmup: Whole | None = None
     """Steps of rising rate. By default a tenth of the steps, and at most 10,000."""
     weight_decay: Amount | None = None
-    """Decoupled decay, of matrices only."""
+    """Of matrices only. adam and sgd add it to the gradient; the others decouple it."""
     clip: Amount = 1.0
     """The limit on the gradient's norm; 0 is none."""
     beta: Share = 0.9
-    """SGDM's momentum."""
+    """The momentum of sgd and sgdm."""
     beta1: Share = 0.9
-    """AdamW's first decay."""
+    """Adam's first decay."""
     beta2: Share = 0.999
-    """AdamW's second decay."""
+    """Adam's second decay."""
     random_scaling: bool = False
     """Scale each update by one Exponential(1) draw."""
     dropout: Share = 0.0
     """The dropout rate. The rates in the model's config are not used."""
+    teacher: str | None = None
+    """Distil from this model, which must share the tokenizer. self is --model as loaded."""
+    teacher_weight: Annotated[float, Range(0, 1, closed=True)] = 0.5
+    """a in the loss a x KL(teacher || student) + (1 - a) x the next-token loss."""
     probes: tuple[str, ...] = ()
     """Any of diagnostics, convexity, smoothness, sharpness, adam_sharpness, gradient_noise, cosines, by_layer, or your
     own as FILE.py:NAME. Add @N for an interval, as in sharpness@50."""
@@ -121,6 +138,8 @@ class TrainOptions(TextOptions, ModelOptions):
     """Save and stop after this step, with the schedules unchanged."""
     export_dtype: StoredType | None = None
     """The type of the weights in model/. By default the source's."""
+    push_to_hub: str | None = None
+    """Upload model/ to this Hub repository at the end. A new one is private."""
     wandb: bool = False
     """Log to Weights & Biases too."""
     wandb_project: str = "functrain"
@@ -132,4 +151,4 @@ class TrainOptions(TextOptions, ModelOptions):
     preset: Literal["published"] | None = None
     """Start from the paper's settings, which need a large GPU."""
     dry_run: bool = False
-    """Check everything, print the resolved options, and write nothing."""
+    """Print the plan and the resolved options, from the model's config alone. It reads no weights and no data."""

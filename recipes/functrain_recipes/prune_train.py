@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import functrain as ft
-from functrain_recipes import loading, training
+from functrain_recipes import loading, results, training
 from functrain_recipes.command import Command, Range, value_of
 from functrain_recipes.options import Count, Share, TrainOptions, Whole
 
@@ -56,10 +56,9 @@ class Options(TrainOptions):
 
 
 def main(given: Options) -> ft.run.Result | None:
-    probes = loading.load_probes(given)
     base = loading.load_model(given)
     axes = base.decoder.axes
-    rate = {"adamw": 2e-4, "sgdm": 0.1}[given.optimizer]
+    rate = training.usual_lr(given, adam=2e-4, sgdm=0.1)
     options = training.resolve(given, base, length=256, lr=rate, pruning_warmup_steps=min(100, given.steps // 10))
     neurons, residual = plan(options, base, "neuron", "mlp"), plan(options, base, "residual", "residual")
     options = replace(
@@ -73,20 +72,35 @@ def main(given: Options) -> ft.run.Result | None:
     for found in (found for found in (neurons, residual) if found.goal):
         log.info(f"{found.kind}: {found.goal:,} of {found.total:,} units go; the last cut is at step {found.last_cut}.")
 
-    if options.score == "attribution" and (neurons.goal or residual.goal):
-        probes["ema"] = ft.probes.grad_ema(options.ema_alpha)
-    result = training.train(
+    if options.dry_run:
+        after = {"": "pruned", **planned_sizes(base, [neurons, residual]), **results.work(options)}
+        results.print_plan(options, config, [{"": "start", **results.sizes(base)}, after])
+        return None
+
+    averaging = options.score == "attribution" and (neurons.goal or residual.goal)
+    probes = {"ema": ft.probes.grad_ema(options.ema_alpha)} if averaging else {}
+    run = training.prepare(options, config, base)
+    result = run.fit(
         options,
-        config,
         base,
-        training.make_step(options, base, training.make_optimizer(options), probes),
+        run.step(options, base, training.make_optimizer(options), **probes),
         edit=ft.prune.gradual(axes, [neurons, residual], score=options.score, donate=True),
         columns=lambda state: ft.prune.progress(axes, state, neuron="mlp", residual="residual"),
     )
-    if result:
-        write_narrow_files(options, config, base, result)
-        training.print_result(options.out, result)
-    return result
+    write_narrow_files(options, config, base, result)
+    return results.finish(options, result)
+
+
+def planned_sizes(base: ft.Bundle, plans: list[ft.prune.Plan]) -> dict[str, Any]:
+    """With the survivors spread evenly over the layers, which gives the right number of parameters."""
+    import torch
+
+    kept: dict[str, torch.Tensor] = {}
+    for found in plans:
+        names = base.decoder.axes.of_kind(found.kind)
+        parts = torch.arange(found.total - found.goal, device="meta").tensor_split(len(names))
+        kept |= dict(zip(names, parts, strict=True))
+    return results.sizes(base, ft.axes.take(base.decoder.axes, base.params, kept))
 
 
 def plan(options: Options, base: ft.Bundle, label: str, kind: str) -> ft.prune.Plan:

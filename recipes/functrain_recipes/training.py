@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import logging
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, replace
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
 import functrain as ft
 from functrain import InputError
-from functrain_recipes.loading import choose_device, choose_length, text_of
+from functrain_recipes import loading
 from functrain_recipes.options import ADJUSTABLE, TrainOptions
 
 log = logging.getLogger("functrain")
@@ -19,22 +17,34 @@ log = logging.getLogger("functrain")
 Options = TypeVar("Options", bound=TrainOptions)
 
 
+def usual_lr(options: TrainOptions, *, adam: float, sgdm: float) -> float:
+    """A command's default rate. sgd's sum of gradients is 1 / (1 - beta) times sgdm's average."""
+    return {"sgdm": sgdm, "sgd": round(sgdm * (1 - options.beta), 12)}.get(options.optimizer, adam)
+
+
 def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any) -> Options:
     """The options with each one that was not given worked out. `length` and `defaults` are the command's own."""
     if options.keep == 0:
         raise InputError("--keep is 0, and a run needs a checkpoint to resume from. Keep at least 1, or -1 for all.")
-    steps = options.steps
+    if options.warmdown is not None and options.schedule != "hold" and not options.preset:
+        log.warning(f"--warmdown has no effect under --schedule {options.schedule}.")
+    steps, lr = options.steps, defaults.get("lr") if options.lr is None else options.lr
+    if lr is not None and options.min_lr > lr:
+        raise InputError(f"--min-lr is {options.min_lr}, above the peak rate of {lr}. Lower it.")
     usual: dict[str, Any] = {
-        "dtype": choose_device(options)[1],
+        "dtype": loading.choose_device(options)[1],
         "export_dtype": bundle.stored_dtype,
+        "muon_lr": round(10 * lr, 12) if options.optimizer == "muon" and lr is not None else None,
         "warmup": min(10_000, steps // 10),
+        "warmdown": steps // 4,
         "weight_decay": 0.0,
         "log_every": max(1, steps // 1000),
         "eval_every": max(1, steps // 5),
         "save_every": min(1000, max(1, steps // 4)),
     }
-    derived = {name: value for name, value in (usual | defaults).items() if getattr(options, name) is None}
-    return replace(options, length=choose_length(options, bundle, length), **derived)
+    usual |= defaults | ({} if options.schedule == "hold" else {"warmdown": None})
+    derived = {name: value for name, value in usual.items() if getattr(options, name) is None}
+    return replace(options, length=loading.choose_length(options, bundle, length), **derived)
 
 
 def identify(command: str, given: Options, resolved: Options, adjustable: Collection[str] = ()) -> ft.run.RunConfig:
@@ -46,129 +56,140 @@ def identify(command: str, given: Options, resolved: Options, adjustable: Collec
     return config
 
 
-def make_optimizer(options: TrainOptions, *, record_update: bool = False) -> ft.Transform:
-    assert options.lr is not None and options.warmup is not None and options.weight_decay is not None, "resolve first"
+def make_schedule(options: TrainOptions, peak: float) -> ft.schedules.Schedule:
+    """The options' schedule, scaled to another `peak` than --lr if need be."""
+    assert options.warmup is not None, "resolve first"
     if options.schedule == "constant":
-        rate = ft.schedules.constant(options.lr, warmup=options.warmup)
+        return ft.schedules.constant(peak, warmup=options.warmup)
+    end = options.min_lr * peak / options.lr if options.lr else 0.0
+    if options.schedule == "hold":
+        return ft.schedules.hold(peak, options.steps, warmup=options.warmup, warmdown=options.warmdown or 0, end=end)
+    decay = ft.schedules.cosine if options.schedule == "cosine" else ft.schedules.linear
+    return decay(peak, options.steps, warmup=options.warmup, end=end)
+
+
+def make_optimizer(options: TrainOptions, *, record_update: bool = False) -> ft.Transform:
+    assert options.lr is not None and options.weight_decay is not None, "resolve first"
+    rate, decay = make_schedule(options, options.lr), options.weight_decay
+    if options.optimizer in ("sgd", "sgdm"):
+        make_sgd = ft.optim.sgd if options.optimizer == "sgd" else ft.optim.sgdm
+        optimizer = make_sgd(rate, beta=options.beta, weight_decay=decay)
     else:
-        rate = getattr(ft.schedules, options.schedule)(options.lr, options.steps, warmup=options.warmup)
-    if options.optimizer == "sgdm":
-        optimizer = ft.optim.sgdm(rate, beta=options.beta, weight_decay=options.weight_decay)
-    else:
-        optimizer = ft.optim.adamw(rate, b1=options.beta1, b2=options.beta2, weight_decay=options.weight_decay)
+        make_adam = ft.optim.adam if options.optimizer == "adam" else ft.optim.adamw
+        optimizer = make_adam(rate, b1=options.beta1, b2=options.beta2, weight_decay=decay)
+    if options.optimizer == "muon":
+        muon = ft.optim.muon(make_schedule(options, options.muon_lr or 0.0), weight_decay=decay)
+        optimizer = ft.optim.partition(ft.optim.block_matrices, muon, optimizer)
     if options.random_scaling:
         return ft.optim.random_scale(optimizer)
     return ft.optim.record_update(optimizer) if record_update else optimizer
 
 
-def make_step(
-    options: TrainOptions, bundle: ft.Bundle, optimizer: ft.Transform, probes: Mapping[str, ft.Probe]
-) -> ft.train.Step:
-    return ft.make_step(
-        ft.losses.next_token(bundle.model),
-        optimizer,
-        clip=options.clip or None,
-        axes=bundle.axes,
-        probes=probes,
-        frozen=bundle.frozen,
-        micro_batch_size=options.micro_batch_size,
-    )
-
-
-def load_data(options: TrainOptions, bundle: ft.Bundle) -> ft.data.Data:
+def load_data(options: TrainOptions, bundle: ft.Bundle, **settings: Any) -> ft.data.Data:
     assert options.length, "resolve first"
-    text, eval_text = text_of(options), None
+    text, eval_text = loading.text_of(options), None
     if options.eval_data and options.eval_data != options.data:
         eval_text = text.beside(options.eval_data, options.eval_split)
     elif options.eval_data or options.eval_split:
         eval_text = replace(text, split=options.eval_split)
+    shared = ("batch_size", "seed", "pack", "shuffle", "shuffle_buffer", "max_token_share", "eval_windows")
     return ft.data.prepare(
         text,
         bundle.tokenizer,
         length=options.length,
-        batch_size=options.batch_size,
-        seed=options.seed,
         vocab=bundle.model.vocab,
-        pack=options.pack,
-        shuffle=options.shuffle,
-        shuffle_buffer=options.shuffle_buffer,
-        max_token_share=options.max_token_share,
         eval_text=eval_text,
-        eval_windows=options.eval_windows,
-        eval_batch_size=min(options.micro_batch_size or options.batch_size, options.batch_size),
+        eval_batch_size=rows_at_once(options),
+        **{name: getattr(options, name) for name in shared} | settings,
     )
 
 
-def train(
+def rows_at_once(options: TrainOptions) -> int:
+    return min(options.micro_batch_size or options.batch_size, options.batch_size)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What stays the same through all the stages of a run."""
+
+    config: ft.run.RunConfig
+    data: ft.data.Data
+    objective: ft.losses.Objective
+    probes: Mapping[str, ft.Probe]
+    loggers: list[ft.run.Logger]
+
+    def step(
+        self, options: TrainOptions, bundle: ft.Bundle, optimizer: ft.Transform, **probes: ft.Probe
+    ) -> ft.train.Step:
+        """The step, with these probes beside those of --probes."""
+        return ft.make_step(
+            self.objective,
+            optimizer,
+            clip=options.clip or None,
+            axes=bundle.axes,
+            probes={**probes, **self.probes},
+            frozen=bundle.frozen,
+            micro_batch_size=options.micro_batch_size,
+        )
+
+    def evaluate(self, bundle: ft.Bundle, state: ft.TrainState) -> dict[str, float]:
+        return ft.evaluate.perplexity(bundle.model, state.params | state.buffers, self.data.held_out)
+
+    def fit(
+        self,
+        options: TrainOptions,
+        bundle: ft.Bundle,
+        step: ft.train.Step,
+        stage: ft.run.Stage | None = None,
+        **more: Any,
+    ) -> ft.run.Result:
+        """`ft.fit` as the options say, with `more` of its arguments. It takes over the bundle's tensors."""
+        key = ft.random.key(options.seed)
+        key = ft.random.fold_in(key, f"stage {stage.number}") if stage and stage.number > 1 else key
+        more.setdefault("evaluate", lambda state: self.evaluate(bundle, state))
+        return ft.fit(
+            step,
+            step.init(bundle.params, key, masks=bundle.masks, buffers=bundle.buffers),
+            self.data.source,
+            steps=options.steps,
+            out=options.out,
+            bundle=bundle,
+            config=self.config,
+            stage=stage,
+            log_every=options.log_every or 1,
+            eval_every=options.eval_every,
+            save_every=options.save_every,
+            keep=None if options.keep < 0 else options.keep,
+            stop_at=options.stop_at,
+            export_dtype=options.export_dtype,
+            loggers=self.loggers,
+            donate=True,
+            **more,
+        )
+
+
+def prepare(
     options: TrainOptions,
     config: ft.run.RunConfig,
     bundle: ft.Bundle,
-    step: ft.train.Step,
     *,
-    edit: ft.train.Edit | None = None,
-    columns: Callable[[ft.TrainState], Mapping[str, Any]] | None = None,
-) -> ft.run.Result | None:
-    """Read the data and run `fit`, which takes over the bundle's tensors. None after `--dry-run`."""
+    steps: int | None = None,
+    **data_settings: Any,
+) -> Run:
+    """Load the probes, the teacher and the data, the quickest first. `steps` are those of all stages."""
+    probes = loading.load_probes(options)
     loggers: list[ft.run.Logger] = [ft.run.Wandb(options.wandb_project, options.wandb_entity)] if options.wandb else []
     loggers += [ft.run.TensorBoard()] if options.tensorboard else []
-    data = load_data(options, bundle)
-    config = replace(config, fingerprints={"data": data.fingerprint})
-    if data.rows:
-        passes = options.steps * options.batch_size / data.rows
+    if options.push_to_hub:
+        ft.io.check_push(options.push_to_hub)
+    objective: ft.losses.Objective = ft.losses.next_token(bundle.model)
+    fingerprints = {"starting model": ft.run.fingerprint(bundle.params)}
+    if teacher := loading.load_teacher(options, bundle):
+        weights = teacher.params | teacher.buffers
+        objective = ft.losses.distillation(bundle.model, teacher.model, weights, options.teacher_weight)
+        fingerprints["teacher"] = ft.run.fingerprint(teacher.params)
+    data = load_data(options, bundle, **data_settings)
+    if data.rows and (passes := (options.steps if steps is None else steps) * options.batch_size / data.rows):
         log.info(f"{options.data}: {data.rows:,} rows of {options.length} tokens; the run makes {passes:.2g} passes.")
-    if options.dry_run:
-        ft.run.check_folder(options.out, config)
-        data.source(None)
-        print(json.dumps(config.options, indent=2))
-        return None
-
-    def evaluate(state: ft.TrainState) -> dict[str, float]:
-        return ft.evaluate.perplexity(bundle.model, state.params | state.buffers, data.held_out)
-
-    return ft.fit(
-        step,
-        step.init(bundle.params, options.seed, masks=bundle.masks, buffers=bundle.buffers),
-        data.source,
-        steps=options.steps,
-        out=options.out,
-        bundle=bundle,
-        config=config,
-        edit=edit,
-        columns=columns,
-        evaluate=evaluate,
-        log_every=options.log_every or 1,
-        eval_every=options.eval_every,
-        save_every=options.save_every,
-        keep=None if options.keep < 0 else options.keep,
-        stop_at=options.stop_at,
-        export_dtype=options.export_dtype,
-        loggers=loggers,
-        donate=True,
-    )
-
-
-_SHOWN: dict[str, tuple[str, Callable[[float], str]]] = {
-    "eval/loss": ("held-out loss", "{:.4f}".format),
-    "parameters": ("parameters", "{:,}".format),
-    "nonzeros": ("non-zeros", "{:,}".format),
-    "stored_parameters": ("stored, with padding", "{:,}".format),
-    "bytes": ("size of the weights", lambda value: f"{value / 1e6:,.2f} MB"),
-    "latency_seconds": ("time to score a row", lambda value: f"{value * 1e3:,.1f} ms"),
-}
-
-
-def print_result(out: str, result: ft.run.Result) -> None:
-    """Size, speed and loss before and after, and where the results are."""
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    if result.finished:
-        table = Table("", Column("before", justify="right"), Column("after", justify="right"), box=None)
-        for key, (label, shown) in _SHOWN.items():
-            values = (result.summary["before"].get(key), result.summary.get(key))
-            table.add_row(label, *("-" if value is None else shown(value) for value in values))
-        Console().print(table)
-        print(f"Model:  {Path(out, 'model')}")
-    else:
-        print(f"Stopped and saved at step {int(result.state.step)}. Run the command without --stop-at to go on.")
-    print(f"Report: {Path(out, 'report.html')}")
+    config = replace(config, fingerprints={"data": data.fingerprint, **fingerprints})
+    return Run(config, data, objective, probes, loggers)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from functrain import (
         autodiff,
         axes,
+        calibrate,
         data,
         evaluate,
         io,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
         random,
         run,
         schedules,
+        sparse,
         train,
         tree,
     )  # fmt: skip
@@ -34,9 +36,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "Aux", "Bundle", "InputError", "Probe", "TrainState", "Transform", "View", "autodiff", "axes", "data", "evaluate",
-    "fit", "from_module", "io", "load", "load_checkpoint", "load_metrics", "loop", "losses", "make_step", "masks",
-    "models", "optim", "probes", "prune", "random", "run", "save", "schedules", "sweep", "train", "tree",
+    "Aux", "Bundle", "InputError", "Probe", "TrainState", "Transform", "View", "autodiff", "axes", "calibrate", "data",
+    "evaluate", "fit", "from_module", "io", "load", "load_checkpoint", "load_metrics", "loop", "losses", "make_step",
+    "masks", "models", "optim", "probes", "prune", "random", "run", "save", "schedules", "sparse", "sweep", "train",
+    "tree",
 ]  # fmt: skip
 
 _HOMES = {

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from functrain.tree import Scalar
 
-__all__ = ["constant", "cosine", "linear"]
+__all__ = ["constant", "cosine", "hold", "linear"]
 
 Schedule: TypeAlias = Callable[[Tensor], Scalar]
 
@@ -33,10 +33,19 @@ def cosine(peak: Scalar, steps: int, *, warmup: int = 0, end: Scalar = 0.0) -> S
     return _warm_then(lambda done: (1 + torch.cos(math.pi * done)) / 2, peak, steps, warmup, end)
 
 
-def _warm_then(decay: Callable[[Tensor], Tensor], peak: Scalar, steps: int, warmup: int, end: Scalar) -> Schedule:
+def hold(peak: Scalar, steps: int, *, warmup: int = 0, warmdown: int, end: Scalar = 0.0) -> Schedule:
+    """The peak until the last `warmdown` steps, and then a line to `end`. Where the two overlap, the warm-up wins."""
+    return _warm_then(lambda done: 1 - done, peak, steps, warmup, end, steps - warmdown)
+
+
+def _warm_then(
+    decay: Callable[[Tensor], Tensor], peak: Scalar, steps: int, warmup: int, end: Scalar, held: int = 0
+) -> Schedule:
+    start = max(warmup, held)
+
     def schedule(step: Tensor) -> Tensor:
         t = torch.as_tensor(step).double()
-        done = ((t - 1 - warmup) / max(steps - warmup, 1)).clamp(0, 1)
+        done = ((t - 1 - start) / max(steps - start, 1)).clamp(0, 1)
         return (t / max(warmup, 1)).clamp(max=1) * (end + (peak - end) * decay(done))
 
     return schedule

@@ -6,6 +6,8 @@ from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from functrain.errors import InputError
 
 log = logging.getLogger("functrain")
@@ -14,7 +16,7 @@ IGNORED = -100
 
 
 class Document(NamedTuple):
-    content: str | list[int]
+    content: str | list[int] | NDArray[Any]
     labels: list[int] | None = None
     """Unshifted, with -100 where there is no target."""
     continues: bool = False

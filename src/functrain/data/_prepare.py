@@ -3,13 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
-from typing import NamedTuple, TypeAlias
+from itertools import islice
+from typing import NamedTuple
 
-import numpy as np
-
-from functrain import random
-from functrain.data._sources import RowAt, StreamedRows, batched, stored_rows
+from functrain.data import _rows
+from functrain.data._sources import batched, stored_rows
 from functrain.data._text import Text
 from functrain.data._tokens import Corpus, Encoder, Piece, Tokens, collate, cut_windows, separated, tokenized, truncated
 from functrain.errors import InputError
@@ -18,9 +16,6 @@ from functrain.train import Source
 
 log = logging.getLogger("functrain")
 
-Pieces: TypeAlias = Callable[[], Iterator[Piece]]
-
-_HELD_OUT_SHARE, _HELD_OUT_MOST = 0.05, 2_000_000
 _EVAL_SPLITS = ("test", "validation", "train")
 
 
@@ -28,9 +23,13 @@ class Data(NamedTuple):
     source: Source
     held_out: list[Batch]
     fingerprint: str
-    """A hash of the tokens; for a stream, of its first and held-out ones."""
+    """A hash of the tokens; for a stream or shards, of a sample of them."""
     rows: int | None
     """Training rows in one epoch; None for a stream."""
+    leading: Callable[[int], list[Batch]]
+    """The first n rows that training sees, in batches like the held-out ones."""
+    calibration: Callable[[int], list[Batch]]
+    """n evenly spaced windows of the training part, as `windows` would cut it; from a stream, its seeded first n."""
 
 
 def prepare(
@@ -48,50 +47,66 @@ def prepare(
     eval_text: Text | str | None = None,
     eval_windows: int = 32,
     eval_batch_size: int | None = None,
+    hold_out_all: bool = False,
 ) -> Data:
     """Batches of `batch_size` rows, each of `length` inputs and targets, and up to `eval_windows` held-out rows.
 
     Documents are packed into full windows with EOS between them; without `pack`, each is cut to one row. Unless
-    `eval_text` is given, whole documents are held out, or the tail of a single one, whatever the seed.
+    `eval_text` is given, whole documents are held out, or the tail of a single one, whatever the seed: a twentieth of
+    the text, or with `hold_out_all` as much more as `eval_windows` needs.
     """
     text, size, order_seed = _as_text(text), length + 1, seed if shuffle else None
+    wanted, at_once = 0 if eval_text else eval_windows, eval_batch_size or batch_size
+    least = wanted if hold_out_all else min(wanted, 1)
 
-    def pieces_of(text: Text, splits: tuple[str, ...]) -> Iterator[Piece]:
+    def pieces_of(text: Text, splits: tuple[str, ...] = ("train",)) -> Iterator[Piece]:
         pieces = tokenized(str(text.path), text.documents(splits), tokenizer, vocab)
         return separated(pieces, tokenizer.eos if tokenizer else None)
 
-    def rows_of(pieces: Iterator[Piece]) -> Iterator[Tokens]:
-        return cut_windows(pieces, size, length) if pack else truncated(pieces, size)
+    def rows_of(pieces: Iterator[Piece], size: int = size) -> Iterator[Tokens]:
+        return cut_windows(pieces, size, length) if pack else truncated(pieces, length + 1)
 
-    training: Pieces = partial(pieces_of, text, ("train",))
     # The evaluation data is read first: it is the smaller, so a mistake in it shows before the long work.
-    held = list(islice(rows_of(pieces_of(_as_text(eval_text), _EVAL_SPLITS)), eval_windows)) if eval_text else []
-    if text.streaming:
-        if not eval_text:
-            front, training = _split_stream(training, rows_of, eval_windows)
-            held = list(islice(rows_of(iter(front)), eval_windows))
-        first = list(islice(rows_of(training()), batch_size))
-        row_at: RowAt = StreamedRows(lambda: rows_of(training()), order_seed, shuffle_buffer)
-        rows, fingerprint = len(first), Corpus(Piece(row, False) for row in first).fingerprint
-    else:
-        corpus = Corpus(training())
-        if not eval_text:
-            corpus, aside = _split_corpus(corpus, size if pack else 2, keep_whole=not pack)
-            held = _evenly_spaced(list(rows_of(Piece(tokens, False) for tokens in aside.documents())), eval_windows)
-        row, rows = _packed(corpus, length) if pack else _unpacked(corpus, size)
-        row_at, fingerprint = stored_rows(row, rows, order_seed), corpus.fingerprint
-
+    eval_pieces = pieces_of(_as_text(eval_text), _EVAL_SPLITS) if eval_text else iter(())
+    held = list(islice(rows_of(eval_pieces, length), eval_windows))
     if eval_text and not held:
         raise InputError(f"{_as_text(eval_text).path} has too little text for one window of {length} tokens.")
-    if rows < batch_size or not held:
+    shards = text.shards()
+    streaming = text.streaming and not shards
+    if shards and not pack:
+        raise InputError(f"{text.path} holds token shards, which are packed already. Leave out --no-pack.")
+    if shards:
+        rows = _rows.from_shards(shards, length, vocab, least, wanted)
+    elif streaming:
+        rows = _rows.from_stream(partial(pieces_of, text), rows_of, wanted, batch_size, order_seed, shuffle_buffer)
+    else:
+        rows = _rows.from_corpus(Corpus(pieces_of(text)), rows_of, length, pack, least, wanted)
+    held = held or rows.held
+    if rows.size < batch_size or len(held) < max(1, least):
         raise InputError(
-            f"{text.path} has too little text: it gives {rows} training rows of {length} tokens and {len(held)} "
-            f"held-out ones, and a run needs {batch_size} and 1. Give more text, or lower --length or --batch-size"
-            f"{' or --eval-windows' if text.streaming else ''}."
+            f"{text.path} has too little text: it gives {rows.size} training rows of {length} tokens and {len(held)} "
+            f"held-out ones, and the run needs {batch_size} and {max(1, least)}. Give more text, or lower --length "
+            f"or --batch-size{' or --eval-windows' * (streaming or hold_out_all)}."
         )
-    fingerprint += Corpus(Piece(row, False) for row in held).fingerprint
-    held_out = _in_batches(held, eval_batch_size or batch_size)
-    return Data(batched(row_at, batch_size, max_token_share), held_out, fingerprint, None if text.streaming else rows)
+    row_at = rows.at if streaming else stored_rows(rows.at, rows.size, order_seed)
+
+    def calibration(count: int) -> list[Batch]:
+        if not streaming and count > rows.size:
+            raise InputError(
+                f"{text.path} has too little text for {count} calibration windows of {length} tokens apart from the "
+                f"held-out ones: it gives {rows.size}. Give more text, or lower --calib-size or --length."
+            )
+        places = range(count) if streaming else (i * rows.size // count for i in range(count))
+        return _in_batches([rows.at(place)[:length] for place in places], at_once)
+
+    return Data(
+        batched(row_at, batch_size, max_token_share),
+        _in_batches(held, at_once),
+        rows.fingerprint + _rows.fingerprint(held),
+        None if streaming else rows.size,
+        lambda count: _in_batches([row_at(place) for place in range(count)], at_once),
+        calibration,
+    )
 
 
 def windows(
@@ -126,60 +141,3 @@ def _as_text(text: Text | str) -> Text:
 
 def _in_batches(rows: Sequence[Tokens], size: int) -> list[Batch]:
     return [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
-
-
-def _evenly_spaced(rows: list[Tokens], count: int) -> list[Tokens]:
-    count = min(count, len(rows))
-    return [rows[i * len(rows) // count] for i in range(count)]
-
-
-def _packed(corpus: Corpus, length: int) -> tuple[RowAt, int]:
-    return lambda row: corpus.tokens[row * length : (row + 1) * length + 1], max(0, len(corpus.tokens) - 1) // length
-
-
-def _unpacked(corpus: Corpus, size: int) -> tuple[RowAt, int]:
-    lengths = np.diff(corpus.bounds)
-    starts, lengths = corpus.bounds[:-1][lengths > 1], lengths[lengths > 1]
-    if cut_short := int((lengths > size).sum()):
-        log.info(f"{cut_short:,} of {len(lengths):,} documents are longer than a row, and lose their ends.")
-    return lambda row: corpus.tokens[starts[row] : starts[row] + min(size, lengths[row])], len(starts)
-
-
-def _split_corpus(corpus: Corpus, least: int, keep_whole: bool) -> tuple[Corpus, Corpus]:
-    """The training part and the held-out part."""
-    lengths, total = np.diff(corpus.bounds), len(corpus.tokens)
-    wanted = max(least, min(int(_HELD_OUT_SHARE * total), _HELD_OUT_MOST))
-    aside, taken = set(), 0
-    for document in random.uniform(random.key(0), (len(lengths),)).argsort(stable=True).tolist():
-        if taken >= wanted:
-            break
-        if taken + lengths[document] <= total / 2:
-            aside.add(document)
-            taken += lengths[document]
-    if taken < least and not keep_whole:
-        parts = np.split(corpus.tokens, [max(0, total - wanted)])
-        return Corpus([Piece(parts[0], False)] if len(parts[0]) else []), Corpus([Piece(parts[1], False)])
-    training, held = (
-        Corpus(Piece(tokens, False) for place, tokens in enumerate(corpus.documents()) if (place in aside) == held)
-        for held in (False, True)
-    )
-    return training, held
-
-
-def _split_stream(
-    pieces: Pieces, rows_of: Callable[[Iterator[Piece]], Iterator[Tokens]], wanted: int
-) -> tuple[list[Piece], Pieces]:
-    """The leading documents that give `wanted` rows, and the stream without them. A single document is split."""
-    front: list[Piece] = []
-    stream = pieces()
-
-    def recorded() -> Iterator[Piece]:
-        for piece in stream:
-            front.append(piece)
-            yield piece
-
-    used = sum(len(row) for row in islice(rows_of(recorded()), wanted))
-    following = next(stream, None)
-    single = len(front) == 1 and (following is None or following.continues) and used < len(front[0].tokens)
-    rest = [Piece(front[0].tokens[used:], False)] if single else []
-    return front, lambda: chain(rest, islice(pieces(), len(front), None))

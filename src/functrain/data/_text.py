@@ -12,6 +12,7 @@ from pathlib import Path
 
 from functrain.data import _readers as readers
 from functrain.data._documents import Document, from_rows, wanted_columns
+from functrain.data._shards import Shard, open_shards, validation_apart
 from functrain.errors import InputError
 
 log = logging.getLogger("functrain")
@@ -22,7 +23,7 @@ _NOT_STANDARD_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idl
 
 @dataclass(frozen=True)
 class Text:
-    """`builtin:python`, a file, a folder, a glob, a Hub id or an `hf://` glob. A path that exists is literal."""
+    """`builtin:python`, text files or token shards, a folder, a glob or a Hub id. A path that exists is literal."""
 
     path: str | Path
     column: str | None = None
@@ -53,6 +54,19 @@ class Text:
         has_columns = remote or (not name.startswith("builtin:") and any(map(_is_table, _files(name, local))))
         return replace(other, column=self.column, where=self.where) if has_columns else other
 
+    def shards(self) -> list[Shard]:
+        """The token shards that this names, in sorted order; none if it is text. Files beside them are left out."""
+        name, path = str(self.path), Path(self.path).expanduser()
+        if name.startswith(("builtin:", "hf://")) or self._is_dataset(name, path):
+            return []
+        files = _files(name, path)
+        shards = [file for file in files if file.suffix.lower() == ".bin"]
+        if shards:
+            self._refuse("column", "where", "config", "split")
+        if shards and len(shards) < len(files):
+            log.info(f"{name}: reading its {len(shards)} shards, not its {len(files) - len(shards)} other files.")
+        return open_shards(shards)
+
     def _read(self, splits: tuple[str, ...]) -> Iterator[Document]:
         name, path = str(self.path), Path(self.path).expanduser()
         if name.startswith("builtin:"):
@@ -64,6 +78,11 @@ class Text:
         elif self._is_dataset(name, path):
             source = str(path) if path.exists() else name
             yield from self._rows(name, readers.dataset(source, self.config, self.split, splits, self.streaming))
+        elif shards := self.shards():
+            training, held = validation_apart(shards)
+            chosen = training if splits[0] == "train" else held or training
+            pieces = (piece for shard in chosen for piece in shard.pieces())
+            yield from (Document(piece, continues=number > 0) for number, piece in enumerate(pieces))
         else:
             self._refuse("config", "split")
             yield from self._files(_files(name, path))

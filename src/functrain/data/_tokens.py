@@ -2,8 +2,11 @@
 
 import hashlib
 import tempfile
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import chain, pairwise
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -23,6 +26,8 @@ _TOKENIZE_AT_ONCE = 1 << 19  # characters
 class Encoder(Protocol):
     @property
     def eos(self) -> int | None: ...
+    @property
+    def size(self) -> int: ...
     def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]: ...
 
 
@@ -32,25 +37,43 @@ class Piece(NamedTuple):
 
 
 def tokenized(
-    name: str, documents: Iterable[Document], tokenizer: Encoder | None, vocab: int | None
+    name: str, documents: Iterable[Document], tokenizer: Encoder | None, vocab: int | None, workers: int = 1
 ) -> Iterator[Piece]:
-    """Each document's tokens, with no special ones added."""
-    for group in _groups(documents):
-        texts = [document.content for document in group if isinstance(document.content, str)]
-        if texts and tokenizer is None:
-            raise InputError("The model comes with no tokenizer. Name one with --tokenizer, or give tokenized data.")
-        encoded = iter(tokenizer.encode_each(texts) if tokenizer and texts else ())
-        for document in group:
-            ids = np.asarray(next(encoded) if isinstance(document.content, str) else document.content, np.int64)
-            labels = ids if document.labels is None else np.asarray(document.labels, np.int64)
-            used = np.concatenate([ids, labels[labels != IGNORED]])
-            if len(bad := used[(used < 0) | (used >= (vocab or 2**31))]):
-                raise InputError(
-                    f"{name} has the token id {bad[0]}, outside the model's vocabulary of {vocab}. "
-                    "Use the tokenizer that the model was made for."
-                )
-            if len(ids):
-                yield Piece(np.stack([ids, labels], 1).astype(np.int32), document.continues)
+    """Each document's tokens, with no special ones added. Several `workers` read a little ahead, and keep the order."""
+    encode = partial(_encoded, name, tokenizer=tokenizer, vocab=vocab)
+    if workers == 1:
+        yield from chain.from_iterable(map(encode, _groups(documents)))
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        running = deque[Future[list[Piece]]]()
+        for group in _groups(documents):
+            running.append(pool.submit(encode, group))
+            if len(running) > workers:
+                yield from running.popleft().result()
+        for future in running:
+            yield from future.result()
+
+
+def _encoded(name: str, group: list[Document], tokenizer: Encoder | None, vocab: int | None) -> list[Piece]:
+    texts = [document.content for document in group if isinstance(document.content, str)]
+    if texts and tokenizer is None:
+        raise InputError("The model comes with no tokenizer. Name one with --tokenizer, or give tokenized data.")
+    encoded, pieces = iter(tokenizer.encode_each(texts) if tokenizer and texts else ()), []
+    for document in group:
+        ids = np.asarray(next(encoded) if isinstance(document.content, str) else document.content, np.int64)
+        if not len(ids):
+            continue
+        labels = ids if document.labels is None else np.asarray(document.labels, np.int64)
+        used = ids if labels is ids else np.concatenate([ids, labels[labels != IGNORED]])
+        if (bad := used.min()) < 0 or (bad := used.max()) >= (vocab or 2**31):
+            raise InputError(
+                f"{name} has the token id {bad}, outside the model's vocabulary of {vocab}. "
+                "Use the tokenizer that the model was made for."
+            )
+        tokens = np.empty((len(ids), 2), np.int32)
+        tokens[:, 0], tokens[:, 1] = ids, labels
+        pieces.append(Piece(tokens, document.continues))
+    return pieces
 
 
 def _groups(documents: Iterable[Document]) -> Iterator[list[Document]]:

@@ -27,7 +27,7 @@ def perplexity(model: LanguageModel, params: Params, batches: Iterable[Batch]) -
     return {"perplexity": float(mean.exp()), "loss": float(mean), "tokens": round(tokens), "windows": windows}
 
 
-def latency(model: LanguageModel, params: Params, batch: Batch, repeats: int = 5) -> float:
+def latency(model: LanguageModel, params: Params, batch: Batch, repeats: int = 3) -> float:
     """The median seconds that scoring one batch takes, after a first pass to warm up."""
     seconds = []
     for _ in range(repeats + 1):

@@ -2,8 +2,13 @@
 
 from functrain.io._bundle import Bundle
 from functrain.io._checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from functrain.io._connectome import save_connectome
+from functrain.io._hub import check_push, push
 from functrain.io._load import load
 from functrain.io._save import save
-from functrain.io._tokenizer import Tokenizer, load_tokenizer
+from functrain.io._tokenizer import Tokenizer, load_tokenizer, same_tokens
 
-__all__ = ["Bundle", "Checkpoint", "Tokenizer", "load", "load_checkpoint", "load_tokenizer", "save", "save_checkpoint"]
+__all__ = [
+    "Bundle", "Checkpoint", "Tokenizer", "check_push", "load", "load_checkpoint", "load_tokenizer", "push",
+    "same_tokens", "save", "save_checkpoint", "save_connectome",
+]  # fmt: skip

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -78,24 +79,43 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     """A checkpoint folder, or the newest whole checkpoint of a run folder, on the CPU."""
     path = Path(path)
     if (path / MANIFEST).exists() or (path / "state.safetensors").exists():
-        return _read(path)
+        return read(path, _checked_manifest(path))
     if not path.is_dir():
         raise InputError(f"There is no folder {path}.")
     if found := newest_whole(path if path.name == "checkpoints" else path / "checkpoints"):
-        return found
+        return read(found.folder, found.manifest)
     raise InputError(f"{path} is not a checkpoint, and holds no whole one.")
 
 
-def saved_steps(checkpoints: Path) -> dict[int, Path]:
-    """The checkpoints of a run by their steps, the oldest first."""
-    folders = (folder for folder in checkpoints.glob("step-*") if folder.name[5:].isdigit())
-    return dict(sorted((int(folder.name[5:]), folder) for folder in folders))
+class Place(NamedTuple):
+    """Where a checkpoint stands in its run. Stage 0 is a run without stages."""
+
+    stage: int
+    step: int
+
+    @property
+    def name(self) -> str:
+        return f"stage-{self.stage}-" * (self.stage > 0) + f"step-{self.step:06d}"
 
 
-def newest_whole(checkpoints: Path, *, with_model: bool = True) -> Checkpoint | None:
-    for folder in reversed(saved_steps(checkpoints).values()):
+class Whole(NamedTuple):
+    """A checkpoint that has passed its hashes."""
+
+    place: Place
+    folder: Path
+    manifest: dict[str, Any]
+
+
+def saved_places(checkpoints: Path) -> dict[Place, Path]:
+    """The checkpoints of a run, the oldest first."""
+    names = (re.fullmatch(r"(?:stage-(\d+)-)?step-(\d+)", folder.name) for folder in checkpoints.glob("*step-*"))
+    return dict(sorted((Place(int(name[1] or 0), int(name[2])), checkpoints / name[0]) for name in names if name))
+
+
+def newest_whole(checkpoints: Path) -> Whole | None:
+    for place, folder in reversed(saved_places(checkpoints).items()):
         try:
-            return _read(folder, with_model)
+            return Whole(place, folder, _checked_manifest(folder))
         except DamagedError as error:
             log.warning(f"{error} Passing over it.")
     return None
@@ -106,7 +126,7 @@ def _digest(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _read(folder: Path, with_model: bool = True) -> Checkpoint:
+def _checked_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = read_json(folder / MANIFEST)
     except InputError:
@@ -115,6 +135,10 @@ def _read(folder: Path, with_model: bool = True) -> Checkpoint:
     for name, digest in manifest["files"].items():
         if not (folder / name).is_file() or _digest(folder / name) != digest:
             raise DamagedError(f"The checkpoint {folder} is damaged: {name} is missing, cut short or changed.")
+    return manifest
+
+
+def read(folder: Path, manifest: Mapping[str, Any], *, with_model: bool = True) -> Checkpoint:
     # Copies, since a tensor mapped from the file may be aligned another way, and that changes a matmul's last bits.
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "state.safetensors").items()}
     state = rebuild(manifest["state"], tensors)
@@ -124,6 +148,6 @@ def _read(folder: Path, with_model: bool = True) -> Checkpoint:
 
 def _bundle(saved: Mapping[str, Any], files: Path) -> Bundle:
     config = saved["config"]
-    model = models.decoder(config) if config["model_type"] in FAMILIES else _wrapped.skeleton(config)
+    model = models.decoder(config) if config["model_type"] in FAMILIES else _wrapped.shapes(config).model
     bundle = Bundle(model, {}, config, frozen=tuple(saved["frozen"]), stored_dtype=saved["stored_dtype"])
     return replace(bundle, tokenizer=tokenizer_in(files), files=companions(files)) if files.is_dir() else bundle

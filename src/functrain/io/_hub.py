@@ -1,14 +1,9 @@
-"""Finding a model's files, on disk or on the Hub, and reading its weights."""
+"""Finding a model's files, on disk or on the Hub, and putting them there."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
-
-import torch
-from safetensors.torch import load_file
-from torch import Tensor
 
 from functrain.errors import InputError, first_line
 from functrain.io._files import read_json
@@ -85,18 +80,37 @@ def _fetch(repository: str, patterns: list[str]) -> None:
         raise InputError(f"Cannot download the weights of {repository}: {first_line(error)}.") from error
 
 
-def read_tensors(file: Path) -> dict[str, Tensor]:
-    """A safetensors file, or a state dict from `torch.save`, perhaps wrapped in a training checkpoint."""
-    if not file.is_file():
-        raise InputError(f"There is no file {file}.")
+def check_push(repository: str) -> None:
+    """Raise if `push` is bound to fail, so that a run finds out before it trains. It changes nothing on the Hub."""
+    from huggingface_hub import HfApi, get_token
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
     try:
-        found: Any = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+        validate_repo_id(repository)
+    except ValueError:
+        raise InputError(f"{repository!r} is not a Hub repository's name, which has the form owner/name.") from None
+    if not get_token():
+        raise InputError("Pushing to the Hub needs a token. Run `hf auth login`, or set HF_TOKEN.")
+    try:
+        HfApi().whoami()
     except Exception as error:
-        reason = first_line(error) if file.suffix == ".safetensors" else "it is damaged, or holds more than tensors"
-        raise InputError(f"Cannot read {file} as a state dict: {reason}.") from error
-    for wrapper in ("model_state_dict", "state_dict", "model", "weights"):
-        if isinstance(found, Mapping) and isinstance(found.get(wrapper), Mapping):
-            found = found[wrapper]
-    if not isinstance(found, Mapping) or not all(isinstance(value, Tensor) for value in found.values()):
-        raise InputError(f"{file} does not hold a state dict, which maps names to tensors.")
-    return dict(found)
+        raise InputError(f"The Hub does not accept the token: {first_line(error)}.") from error
+
+
+def push(folder: str | Path, repository: str) -> str:
+    """Upload a model folder, and return the repository's address. A new repository is private."""
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    try:
+        url = api.create_repo(repository, private=True, exist_ok=True)
+        # Weights left from an earlier push in another layout would be loaded in place of these.
+        api.upload_folder(
+            repo_id=url.repo_id, folder_path=folder, delete_patterns=["model*.safetensors*", "functrain.*"]
+        )
+    except Exception as error:
+        raise InputError(
+            f"Cannot push to {repository}: {first_line(error)}. The model is safe in {folder}; "
+            "the same command tries again."
+        ) from error
+    return str(url)

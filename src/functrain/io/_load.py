@@ -1,25 +1,29 @@
-"""Loading a model: a built-in size, a folder or a Hub id."""
+"""Loading a model: a built-in size, a folder, a Hub id or a single file."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from safetensors.torch import load_file
 
 from functrain import axes, models, random
 from functrain.errors import InputError
+from functrain.io import _state_dict as state_dict
 from functrain.io import _wrapped
+from functrain.io._bits import unpack
 from functrain.io._bundle import STORED_TYPES, Bundle
+from functrain.io._connectome import read_connectome
 from functrain.io._files import read_json, require_format
-from functrain.io._hub import find_folder, read_tensors, small_files, weight_files
+from functrain.io._hub import find_folder, small_files, weight_files
 from functrain.io._save import FORMAT, MASKS_FILE, SIDE_FILE
 from functrain.io._tokenizer import ByteTokenizer, Tokenizer, is_tokenizer_file, load_tokenizer, tokenizer_in
 from functrain.models import Decoder
 from functrain.models._families import FAMILIES
 from functrain.random import Key
-from functrain.tree import Params
+
+_SINGLE_FILES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
 def load(
@@ -29,31 +33,46 @@ def load(
     key: Key | int = 0,
     init_from: str | Path | None = None,
     wrap: bool = False,
+    weights: Literal["stored", "fresh", "meta"] = "stored",
+    vocab: int | None = None,
 ) -> Bundle:
-    """A model with fp32 parameters on the CPU, from a Hub id, a model folder or a run folder.
+    """A model with fp32 parameters on the CPU, from a Hub id, a model or run folder, or a connectome's file.
 
-    A built-in size, or a stock config as a dict, gives fresh weights drawn from `key`. `init_from` takes the weights
-    from a state dict's file instead. With `wrap`, an architecture that the decoder lacks comes through `from_module`.
+    A built-in size, or a stock config as a dict or a JSON file, gives fresh weights drawn from `key`; so does any model
+    with `weights="fresh"`. Their vocabulary is `vocab`, or else grows to fit `tokenizer`. `weights="meta"` gives shapes
+    alone, with no tokenizer. `init_from` takes the weights from a state dict's file, and the sizes too if it has them.
+    With `wrap`, an architecture that the decoder lacks comes through `from_module`.
     """
-    if isinstance(model, Mapping) or (model in models.SIZES and not Path(model, "config.json").exists()):
-        config, folder = dict(model if isinstance(model, Mapping) else models.SIZES[str(model)]), None
-    else:
-        folder = _model_folder(model)
-        config = read_json(folder / "config.json")
+    if init_from is not None and Path(init_from).is_dir():
+        return load(init_from, tokenizer=tokenizer, key=key, weights=weights, vocab=vocab)
+    if init_from is None and not isinstance(model, Mapping) and Path(model).suffix in _SINGLE_FILES:
+        init_from = model
+        model = {}
+    whole, found = _read_file(Path(init_from)) if init_from is not None else (None, None)
+    config, folder = (dict(whole.config), None) if whole else _config(model, init_from)
+    if weights == "stored" and folder is None and init_from is None:
+        weights = "fresh"
+    if vocab and weights == "stored":
+        raise InputError("Only fresh weights can be given another vocabulary size.")
+
     # The config and the tokenizer go first, so that a mistake in them shows before a long download.
     wrapped = wrap and folder is not None and init_from is None and config.get("model_type") not in FAMILIES
-    decoder = None if wrapped else models.decoder(config)
-    found = _tokenizer(tokenizer, model, folder, decoder)
+    decoder = None if wrapped else models.decoder(config | ({"vocab_size": vocab} if vocab else {}))
+    reader = None if weights == "meta" else _tokenizer(tokenizer, model, folder, decoder)
 
-    if init_from is not None and decoder:
-        bundle = _from_state_dict(decoder, config, Path(init_from))
-    elif folder is None:
-        assert decoder
-        bundle = Bundle(decoder, decoder.init(random.fold_in(random.key(key), "params")), config)
+    if weights == "meta":
+        bundle = _shapes(decoder, config, folder) if decoder else _wrapped.shapes(config)
+    elif weights == "fresh":
+        size = vocab or max(models.decoder(config).vocab, reader.size if reader else 0)
+        fresh = models.decoder(config := config | {"vocab_size": size})
+        bundle = Bundle(fresh, fresh.init(random.fold_in(random.key(key), "params")), config)
+    elif whole or found:
+        bundle = whole or state_dict.to_bundle(found, config)  # type: ignore[arg-type]
     else:
+        assert folder
         files = weight_files(folder if Path(str(model)).expanduser().is_dir() else str(model), folder)
         bundle = _from_folder(decoder, config, folder, files) if decoder else _wrapped.load(folder, config)
-    return replace(bundle, tokenizer=found, files=companions(folder) if folder else {})
+    return replace(bundle, tokenizer=reader, files=companions(folder) if folder and weights == "stored" else {})
 
 
 def companions(folder: Path) -> dict[str, bytes]:
@@ -61,6 +80,31 @@ def companions(folder: Path) -> dict[str, bytes]:
     return {
         name: data for name, data in small_files(folder).items() if name not in ours and not is_tokenizer_file(name)
     }
+
+
+def _read_file(file: Path) -> tuple[Bundle | None, state_dict.StateDict | None]:
+    """The model if the file tells its sizes, and otherwise the bare weights."""
+    if file.suffix == ".safetensors" and file.is_file() and (packed := read_connectome(file)):
+        return packed, None
+    found = state_dict.read_state_dict(file)
+    config = state_dict.connectome_config(found)
+    return (state_dict.to_bundle(found, config), None) if config else (None, found)
+
+
+def _config(model: str | Path | Mapping[str, Any], file: str | Path | None) -> tuple[dict[str, Any], Path | None]:
+    """The stock config, and the folder if the model has one."""
+    if not model and file:
+        raise InputError(f"{file} does not tell the model's sizes. Name its folder, or a --model and --init-from it.")
+    if isinstance(model, Mapping):
+        return dict(model), None
+    if model in models.SIZES and not Path(model, "config.json").exists():
+        return dict(models.SIZES[str(model)]), None
+    if Path(model).suffix == ".json" and not Path(model).is_dir():
+        if any(Path(model).parent.glob("*.safetensors")) and Path(model).name == "config.json":
+            raise InputError(f"{model} has weights beside it. Name their folder, or for fresh ones a copy of the file.")
+        return read_json(Path(model)), None
+    folder = _model_folder(model)
+    return read_json(folder / "config.json"), folder
 
 
 def _model_folder(model: str | Path) -> Path:
@@ -85,55 +129,40 @@ def _tokenizer(
     return ByteTokenizer() if own is None and decoder and decoder.vocab == 256 else own
 
 
-def _from_folder(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[Path]) -> Bundle:
-    weights = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
-    bundle = Bundle(decoder, _fitted(folder, decoder, weights), config, stored_dtype=_stored_dtype(weights))
-    if not (folder / SIDE_FILE).exists():
-        return bundle
+def _side_file(folder: Path | None) -> dict[str, Any]:
+    if folder is None or not (folder / SIDE_FILE).exists():
+        return {"widths": {}, "masks": False, "frozen": ()}
     side = read_json(folder / SIDE_FILE)
     require_format(folder / SIDE_FILE, side, FORMAT)
+    return side
+
+
+def _shapes(decoder: Decoder, config: Mapping[str, Any], folder: Path | None) -> Bundle:
+    with torch.device("meta"):
+        kept = {axis: torch.arange(width) for axis, width in _side_file(folder)["widths"].items()}
+        params = axes.take(decoder.axes, decoder.init(0), kept)
+    stored = config.get("dtype") or config.get("torch_dtype")
+    return Bundle(decoder, params, config, stored_dtype=stored if stored in STORED_TYPES else "float32")
+
+
+def _from_folder(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[Path]) -> Bundle:
+    weights = {name: tensor for file in files for name, tensor in state_dict.read_state_dict(file).weights.items()}
+    padded, side = state_dict.fitted(folder, decoder, weights), _side_file(folder)
     kept = {axis: torch.arange(width) for axis, width in side["widths"].items()}
-    size_of = axes.sizes(decoder.axes, bundle.params)
+    size_of = axes.sizes(decoder.axes, padded)
     fits = all(len(indices) <= size_of.get(axis, 0) for axis, indices in kept.items())
-    params = axes.take(decoder.axes, bundle.params, kept) if fits else {}
-    if not fits or any(leaf.count_nonzero() != params[name].count_nonzero() for name, leaf in bundle.params.items()):
-        raise InputError(
-            f"{folder / SIDE_FILE} no longer describes the weights beside it. Delete it to load them whole."
-        )
-    masks = {}
-    if side["masks"]:
-        from safetensors.torch import load as parse
-
-        masks = parse((folder / MASKS_FILE).read_bytes())
-    return replace(bundle, params=params, masks=masks, frozen=tuple(side["frozen"]))
-
-
-def _from_state_dict(decoder: Decoder, config: Mapping[str, Any], file: Path) -> Bundle:
-    weights = {re.sub(r"^((module|_orig_mod)\.)+", "", name): tensor for name, tensor in read_tensors(file).items()}
-
-    def ending(*suffixes: str) -> torch.Tensor | None:
-        return next((tensor for name, tensor in weights.items() if name.endswith(suffixes)), None)
-
-    embedding, head, fused = (
-        ending("wte.weight", "embed_tokens.weight"),
-        ending("lm_head.weight"),
-        ending("c_attn.weight"),
-    )
-    # The fused q, k and v matrix is (3d, d) in minGPT's files and (d, 3d) in transformers'.
-    all_out_in = fused is not None and fused.shape[0] > fused.shape[-1]
-    if embedding is not None:
-        tied = head is None or (not all_out_in and decoder.config.tied and torch.equal(head, embedding))
-        decoder = Decoder(replace(decoder.config, vocab=len(embedding), tied=tied))
-    return Bundle(decoder, _fitted(file, decoder, weights, all_out_in), config, stored_dtype=_stored_dtype(weights))
-
-
-def _fitted(source: Path, decoder: Decoder, weights: Params, all_out_in: bool = False) -> Params:
+    params = axes.take(decoder.axes, padded, kept) if fits else {}
+    stale = InputError(f"{folder / SIDE_FILE} no longer describes the weights beside it. Delete it to load them whole.")
+    if not fits or any(
+        x is not params[k] and x.count_nonzero() != params[k].count_nonzero() for k, x in padded.items()
+    ):
+        raise stale
     try:
-        return models.from_stock_weights(decoder, weights, all_out_in=all_out_in)
-    except InputError as error:
-        raise InputError(f"{source} does not fit the model. {error}") from None
-
-
-def _stored_dtype(weights: Params) -> str:
-    dtype = max((tensor for tensor in weights.values() if tensor.ndim == 2), key=torch.numel).dtype
-    return next((name for name, known in STORED_TYPES.items() if known == dtype), "float32")
+        packed = load_file(folder / MASKS_FILE) if side["masks"] else {}
+        masks = {name: unpack(bits, params[name].shape) for name, bits in packed.items()}
+    except Exception as error:
+        raise InputError(f"{folder / MASKS_FILE} is missing or damaged. To do without, delete {SIDE_FILE}.") from error
+    if any(params[name][~live].any() for name, live in masks.items()):
+        raise stale
+    dtype = state_dict.stored_dtype(weights)
+    return Bundle(decoder, params, config, masks=masks, frozen=tuple(side["frozen"]), stored_dtype=dtype)

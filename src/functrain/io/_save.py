@@ -7,16 +7,23 @@ from safetensors.torch import save_file
 from functrain import models
 from functrain.errors import InputError
 from functrain.io import _wrapped
+from functrain.io._bits import pack
 from functrain.io._bundle import STORED_TYPES, Bundle
 from functrain.io._files import replacing, write_files, write_json
 from functrain.io._tokenizer import StockTokenizer
 from functrain.models import Decoder
+from functrain.models._connectome import MODEL_TYPE
 from functrain.models._export import to_stock
 from functrain.models._families import stock_config
 
 FORMAT = 1
 SIDE_FILE = "functrain.json"
 MASKS_FILE = "functrain.masks"  # in safetensors format, under a name that no other tool takes for weights
+_NO_STOCK_CLASS = """# A connectome GPT
+
+transformers has no class for this architecture, so `from_pretrained` cannot load it. Use functrain: `functrain.load`,
+or `--model` with any command.
+"""
 
 
 def save(
@@ -59,7 +66,9 @@ def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shar
     if config["model_type"] != bundle.config["model_type"] and isinstance(bundle.tokenizer, StockTokenizer):
         # AutoTokenizer picks its class by the model's type, and another class may split text another way.
         write_files(folder, bundle.tokenizer.as_loaded)
+    if config["model_type"] == MODEL_TYPE and not (folder / "README.md").exists():
+        (folder / "README.md").write_text(_NO_STOCK_CLASS, encoding="utf-8")
     side = {"format": FORMAT, "widths": stock.widths, "masks": bool(stock.masks), "frozen": bundle.frozen}
     write_json(folder / SIDE_FILE, side)
     if stock.masks:
-        save_file({name: mask.cpu().contiguous() for name, mask in stock.masks.items()}, folder / MASKS_FILE)
+        save_file({name: pack(mask) for name, mask in stock.masks.items()}, folder / MASKS_FILE)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from functrain.errors import InputError, first_line
 from functrain.io._hub import find_folder, small_files
+from functrain.models import SIZES
 
 _FILES = (
     "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*",
@@ -19,6 +20,10 @@ _FILES = (
 class Tokenizer(Protocol):
     @property
     def eos(self) -> int | None: ...
+    @property
+    def size(self) -> int:
+        """One more than the largest id."""
+
     @property
     def files(self) -> Mapping[str, bytes]:
         """What a model folder needs so that `AutoTokenizer` loads this tokenizer."""
@@ -33,7 +38,7 @@ class Tokenizer(Protocol):
 class ByteTokenizer:
     """Ids 0 to 255 are UTF-8 bytes, and 0 is also EOS."""
 
-    eos = 0
+    eos, size = 0, 256
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         return list(text.encode())
@@ -66,6 +71,8 @@ class StockTokenizer:
         except Exception as error:
             raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from error
         self.eos: int | None = self.stock.eos_token_id
+        self.size: int = max(self.stock.get_vocab().values()) + 1
+        self.encode("")  # this sets the backend's padding and truncation, which `encode_each` relies on
 
     @property
     def as_loaded(self) -> dict[str, bytes]:
@@ -77,10 +84,21 @@ class StockTokenizer:
         return list(self.stock(text, add_special_tokens=special, verbose=False)["input_ids"])
 
     def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
+        # The backend skips the offsets and masks, and unlike its wrapper takes calls from several threads.
+        if backend := getattr(self.stock, "backend_tokenizer", None):
+            return [found.ids for found in backend.encode_batch_fast(list(texts), add_special_tokens=False)]
         return list(self.stock(list(texts), add_special_tokens=False, verbose=False)["input_ids"])
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.stock.decode(list(ids), skip_special_tokens=True))
+
+
+def same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
+    """Whether each id that both have stands for the same token. One of them may have added tokens of its own."""
+    if not (isinstance(one, StockTokenizer) and isinstance(other, StockTokenizer)):
+        return type(one) is type(other)
+    shared = list(range(min(one.size, other.size)))
+    return bool(one.stock.convert_ids_to_tokens(shared) == other.stock.convert_ids_to_tokens(shared))
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -96,8 +114,12 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """`bytes`, or the tokenizer of a Hub model or a folder."""
-    found = ByteTokenizer() if name == "bytes" else tokenizer_in(find_folder(name, "tokenizer", ["bytes"]))
+    """`bytes`, or the tokenizer of a Hub model, a model or run folder, or a built-in size."""
+    if name == "bytes" or (name in SIZES and not Path(name).is_dir()):
+        reads_bytes = name == "bytes" or SIZES[str(name)].get("vocab_size") == ByteTokenizer.size
+        return ByteTokenizer() if reads_bytes else load_tokenizer("openai-community/gpt2")
+    folder = find_folder(name, "tokenizer", ["bytes"])
+    found = tokenizer_in(folder) or ((folder / "model").is_dir() and tokenizer_in(folder / "model")) or None
     if found is None:
         raise InputError(f"{name} holds no tokenizer files.")
     return found

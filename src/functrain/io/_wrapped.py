@@ -44,6 +44,10 @@ def load(folder: Path, config: Mapping[str, Any]) -> Bundle:
     module, report = loaded
     if report["missing_keys"]:
         raise InputError(f"The weights in {folder} lack {min(report['missing_keys'])}.")
+    return _bundle(module, config)
+
+
+def _bundle(module: Any, config: Mapping[str, Any]) -> Bundle:
     stored = config.get("dtype") or config.get("torch_dtype")
     model, params, buffers, frozen = from_module(module)
     dtype = stored if stored in STORED_TYPES else "float32"
@@ -56,9 +60,13 @@ def _build(config: Mapping[str, Any]) -> Any:
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32).eval()
 
 
-def skeleton(config: Mapping[str, Any]) -> ModuleLM:
-    with _quietly(), torch.device("meta"):
-        return ModuleLM(from_module(_build(config)).model)
+def shapes(config: Mapping[str, Any]) -> Bundle:
+    """The model with its tensors on the meta device."""
+    try:
+        with _quietly(), torch.device("meta"):
+            return _bundle(_build(config), config)
+    except ValueError as error:
+        raise InputError(f"transformers has no such causal language model: {first_line(error)[:120]}.") from error
 
 
 def save(folder: Path, bundle: Bundle, dtype: torch.dtype) -> None:

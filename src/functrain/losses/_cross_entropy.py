@@ -13,12 +13,12 @@ _LOGITS_AT_ONCE = 1 << 26
 _CPU_TILE = 1 << 21  # entries: small enough to stay in cache, and for the allocator to reuse without page faults
 
 
-def _at_least_fp32(x: Tensor) -> Tensor:
+def at_least_fp32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    return -(_at_least_fp32(logits).log_softmax(-1).gather(-1, targets[:, None])[:, 0] * weights).sum()
+    return -(at_least_fp32(logits).log_softmax(-1).gather(-1, targets[:, None])[:, 0] * weights).sum()
 
 
 def _formula(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, wanted: bool) -> Tensor:
-        to_features = torch.zeros_like(_at_least_fp32(features)) if wanted and ctx.needs_input_grad[0] else None
+        to_features = torch.zeros_like(at_least_fp32(features)) if wanted and ctx.needs_input_grad[0] else None
         to_head = torch.empty_like(head) if wanted and ctx.needs_input_grad[1] else None
         rows, cast_head, losses = max(1, _LOGITS_AT_ONCE // len(head)), head.to(features.dtype), []
         for start in range(0, len(features), rows):
@@ -78,7 +78,7 @@ def _chunk(
     differentiate = to_features is not None or to_head is not None
     tiles, log_sums, target_logits = [], [], []
     for start in range(0, len(head), width):
-        logits = _at_least_fp32(matmul(features, head[start : start + width].T))
+        logits = at_least_fp32(matmul(features, head[start : start + width].T))
         column = (targets - start).clamp(0, logits.shape[1] - 1)[:, None]
         here = column + start == targets[:, None]
         target_logits.append(torch.where(here, logits.gather(1, column), 0))

@@ -38,15 +38,31 @@ def next_token(model: LanguageModel) -> Callable[[Params, Batch, Key | None], tu
     """Weighted cross-entropy of the targets. The key drives dropout; None turns it off."""
 
     def objective(params: Params, batch: Batch, key: Key | None = None) -> tuple[Tensor, Tensor]:
-        weights = batch["weights"].flatten()
-        targets = torch.where(weights != 0, batch["targets"].flatten(), 0)  # an unweighted target may be -100
-        layout = {name: batch[name] for name in ("positions", "segments") if name in batch}
-        if isinstance(model, Decoder):
-            features, head = model.head_inputs(params, model.hidden(params, batch["inputs"], key=key, **layout))
-            return head_cross_entropy(features.flatten(0, 1), head, targets, weights), weights.sum()
-        if layout:
-            raise InputError("A wrapped module cannot keep records in one row apart. Give it one record a row.")
-        logits = model.apply(params, batch["inputs"], key=key)
-        return cross_entropy(logits.flatten(0, 1), targets, weights), weights.sum()
+        targets, weights = weighted_targets(batch)
+        features, head = head_factors(model, params, batch, key)
+        if head is None:
+            return cross_entropy(features, targets, weights), weights.sum()
+        return head_cross_entropy(features, head, targets, weights), weights.sum()
 
     return objective
+
+
+def weighted_targets(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Both flat. An unweighted target, which may be -100, becomes 0."""
+    weights = batch["weights"].flatten()
+    return torch.where(weights != 0, batch["targets"].flatten(), 0), weights
+
+
+def layout(batch: Batch) -> Batch:
+    """The arguments of the decoder that keep records in one row apart."""
+    return {name: batch[name] for name in ("positions", "segments") if name in batch}
+
+
+def head_factors(model: LanguageModel, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor | None]:
+    """Features, a row for each token, and the head that makes logits of them; or a wrapped model's logits, and None."""
+    if isinstance(model, Decoder):
+        features, head = model.head_inputs(params, model.hidden(params, batch["inputs"], key=key, **layout(batch)))
+        return features.flatten(0, 1), head
+    if layout(batch):
+        raise InputError("A wrapped module cannot keep records in one row apart. Give it one record a row.")
+    return model.apply(params, batch["inputs"], key=key).flatten(0, 1), None

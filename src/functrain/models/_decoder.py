@@ -139,7 +139,9 @@ class Decoder:
     def embed(self, params: Params, tokens: Tensor, context: Context) -> Tensor:
         x = torch.nn.functional.embedding(tokens, params["embed.weight"])
         if self.config.rotary is None:
-            x = x + torch.nn.functional.embedding(context.positions, params["positions.weight"])
+            x = x + torch.nn.functional.embedding(
+                context.positions + self.config.position_offset, params["positions.weight"]
+            )
         return self._drop(context, -1, x)
 
     def block(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
@@ -150,6 +152,14 @@ class Decoder:
             params = {name.removeprefix(prefix): leaf for name, leaf in params.items() if name.startswith(prefix)}
             prefix, run = "", _compiled_block()
         return (autodiff.remat(run) if self.remat else run)(self, params, prefix, x, context)
+
+    def attention(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
+        """What a block's attention adds to the residual stream."""
+        return self._attention(params, f"blocks.{index}.", x, context)[0]
+
+    def mlp(self, params: Params, index: int, x: Tensor) -> Tensor:
+        """What a block's MLP adds to the residual stream."""
+        return self._mlp(params, f"blocks.{index}.", x)
 
     def head(self, params: Params, x: Tensor) -> Tensor:
         """Logits from the residual stream, in its type."""
@@ -169,27 +179,33 @@ class Decoder:
         for index in range(self.config.layers):
             prefix = f"blocks.{index}."
             attended, seen = self._attention(params, prefix, x, context, cache[index] if cache else None)
-            x = x + attended
-            x = x + self._mlp(params, prefix, x)
+            x = self._after_attention(params, prefix, x, attended, context)
             grown.append(seen)
         return self.head(params, x[:, -1]), tuple(grown)
 
     def _block(self, params: Params, prefix: str, x: Tensor, context: Context) -> Tensor:
-        x = x + self._drop(context, 0, self._attention(params, prefix, x, context)[0])
-        return x + self._drop(context, 1, self._mlp(params, prefix, x))
+        return self._after_attention(params, prefix, x, self._attention(params, prefix, x, context)[0], context)
+
+    def _after_attention(self, params: Params, prefix: str, x: Tensor, attended: Tensor, context: Context) -> Tensor:
+        middle = x + self._drop(context, 0, attended)
+        return middle + self._drop(context, 1, self._mlp(params, prefix, x if self.config.parallel else middle))
 
     def _attention(
         self, params: Params, prefix: str, x: Tensor, context: Context, past: KeysAndValues | None = None
     ) -> tuple[Tensor, KeysAndValues]:
         x = self._normed(params, prefix + "attention_norm", x)
         q, k, v = (self.linear(params, prefix + name, x).unflatten(-1, (-1, self.config.head_dim)) for name in "qkv")
+        if self.config.qk_norm:
+            q = layers.head_norm(self.config, q, params[prefix + "q_norm.weight"])
+            k = layers.head_norm(self.config, k, params[prefix + "k_norm.weight"])
         if context.rotation is not None:
             q, k = layers.rotate(q, *context.rotation), layers.rotate(k, *context.rotation)
         if past is not None:
             k, v = torch.cat([past[0], k], 1), torch.cat([past[1], v], 1)
         drop = None if context.key is None else partial(self._drop, context, 2)
         mixed = rearrange(attend(q, k, v, context.visible, drop), "b t heads d -> b t (heads d)")
-        return self.linear(params, prefix + "o", mixed), (k, v)
+        output, scale = self.linear(params, prefix + "o", mixed), self.config.attention_scale
+        return output if scale == 1 else output * scale, (k, v)
 
     def _mlp(self, params: Params, prefix: str, x: Tensor) -> Tensor:
         x, activation = self._normed(params, prefix + "mlp_norm", x), layers.ACTIVATIONS[self.config.activation]

@@ -8,7 +8,7 @@ from functrain import axes, masks
 from functrain.axes import kind_of
 from functrain.errors import InputError
 from functrain.masks import Masks
-from functrain.models._config import RESIDUAL_WRITERS, Config, fresh_sizes, role
+from functrain.models._config import RESIDUAL_READERS, RESIDUAL_WRITERS, Config, fresh_sizes, role
 from functrain.models._decoder import Decoder
 from functrain.tree import Params
 
@@ -30,7 +30,7 @@ def to_stock(model: Decoder, params: Params, alive: Masks) -> StockModel:
     size_of = axes.sizes(model.axes, params)
     config = _stock_config(model.config, size_of)
     if config.width != model.config.width:
-        params = _rescaled(params, math.sqrt(model.config.width / config.width), config.tied)
+        params = _rescaled(params, math.sqrt(model.config.width / config.width), config)
     stock_sizes = fresh_sizes(config)
     return StockModel(
         Decoder(config),
@@ -45,7 +45,7 @@ def _stock_config(config: Config, size_of: dict[str, int]) -> Config:
         return max(size for axis, size in size_of.items() if kind_of(axis) == kind)
 
     config = replace(config, vocab=size_of["vocab"], mlp=widest("mlp"))
-    if config.family == "gpt2":  # its config cannot say that there are fewer heads, so they are padded back
+    if config.norm == "layer":  # these configs cannot say that there are fewer heads, so they are padded back
         if size_of["residual"] != config.width:
             raise InputError("A LayerNorm model whose residual width was cut has no stock equivalent.")
         return config
@@ -53,19 +53,21 @@ def _stock_config(config: Config, size_of: dict[str, int]) -> Config:
     config = replace(config, kv_heads=widest("kv_heads"), heads=heads, width=width)
     if config.family == "llama" and width % heads:
         # Llama's config insists that the heads divide the width. Mistral's does not, but Mistral has no biases.
-        biased = config.attention_bias or config.mlp_bias
+        biased = config.qkv_bias or config.mlp_bias
         return replace(config, width=width + -width % heads) if biased else replace(config, family="mistral")
     return config
 
 
-def _rescaled(params: Params, ratio: float, tied: bool) -> Params:
+def _rescaled(params: Params, ratio: float, config: Config) -> Params:
     """Shrink the residual stream by `ratio` = sqrt(old divisor / new), so that RMSNorm sees the same mean square."""
 
     def factor(name: str) -> float:
         if role(name) in RESIDUAL_WRITERS:
             return 1 / ratio
-        if role(name) == "final_norm" and tied:  # it also makes up for the smaller embedding, which is the head
+        if role(name) == "final_norm" and config.tied:  # it also makes up for the smaller embedding, which is the head
             return ratio**2
-        return ratio if role(name).endswith("norm") else 1.0
+        if not config.gains:
+            return ratio if role(name) in RESIDUAL_READERS else 1.0
+        return ratio if role(name) in ("attention_norm", "mlp_norm", "final_norm") else 1.0
 
     return {name: leaf if factor(name) == 1 else leaf * factor(name) for name, leaf in params.items()}

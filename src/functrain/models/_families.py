@@ -5,19 +5,27 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from functrain import axes
 from functrain.errors import InputError
 from functrain.models._config import fresh_sizes
+from functrain.models._connectome import CONNECTOME, MODEL_TYPE
 from functrain.models._decoder import Decoder
 from functrain.models._gpt2 import GPT2
 from functrain.models._llama import LLAMA
+from functrain.models._neox import NEOX
+from functrain.models._opt import OPT
 from functrain.models._stock import Family, StockConfig, Stored, setting
 from functrain.tree import Params
 
-FAMILIES: dict[str, Family] = {"llama": LLAMA, "mistral": LLAMA, "gpt2": GPT2}
+FAMILIES: dict[str, Family] = {
+    "llama": LLAMA, "mistral": LLAMA, "qwen2": LLAMA, "qwen3": LLAMA, "gpt2": GPT2, "opt": OPT, "gpt_neox": NEOX,
+    MODEL_TYPE: CONNECTOME,
+}  # fmt: skip
 
+_HEADS = ("lm_head.weight", "embed_out.weight")  # GPT-NeoX's has one name on disk and the other in memory
 _BYTES = {"vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0}
 
 
@@ -35,6 +43,12 @@ def _gpt2(layers: int, width: int, heads: int, positions: int) -> dict[str, Any]
     return {"model_type": "gpt2", **sizes, **no_dropout}
 
 
+def _connectome(layers: int, width: int, heads: int, positions: int) -> dict[str, Any]:
+    return {"model_type": MODEL_TYPE, "n_layer": layers, "n_embd": width, "n_head": heads, "block_size": positions}
+
+
+_TINY = _BYTES | {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 64}
+
 SIZES: dict[str, dict[str, Any]] = {
     "tiny-llama": _llama(2, 32, 4, 48, 64),
     "mini-llama": _llama(4, 128, 4, 384, 256),
@@ -43,8 +57,17 @@ SIZES: dict[str, dict[str, Any]] = {
     "mini-gpt2": _gpt2(4, 128, 4, 256) | _BYTES,
     "small-gpt2": _gpt2(6, 384, 6, 1024) | _BYTES,
     "base-gpt2": _gpt2(12, 768, 12, 1024),
+    "tiny-mistral": _llama(2, 32, 4, 48, 64) | {"model_type": "mistral", "sliding_window": 16},
+    "tiny-qwen2": _llama(2, 32, 4, 48, 64) | {"model_type": "qwen2"},
+    "tiny-qwen3": _llama(2, 32, 4, 48, 64) | {"model_type": "qwen3", "head_dim": 16},
+    "tiny-opt": _TINY | {"model_type": "opt", "ffn_dim": 128, "pad_token_id": None},
+    "tiny-neox": _TINY | {"model_type": "gpt_neox", "intermediate_size": 128, "rotary_pct": 0.5},
+    "tiny-connectome": _connectome(2, 32, 4, 64) | _BYTES,
+    "mini-connectome": _connectome(4, 128, 4, 256) | _BYTES,
+    "small-connectome": _connectome(6, 384, 6, 1024) | _BYTES,
+    "base-connectome": _connectome(12, 768, 12, 1024),
 }
-"""Stock configs for fresh weights. `base-gpt2` is the published 124M model; the others read bytes."""
+"""Stock configs for fresh weights. The `base` sizes are the published models; the others read bytes."""
 
 
 def decoder(config: str | StockConfig) -> Decoder:
@@ -75,14 +98,17 @@ def _table(model: Decoder) -> Iterator[Stored]:
             for suffix in (".weight", ".bias"):
                 parts = tuple(part.format(i=i) + suffix for part in module.parts)
                 if parts[0] in model.axes.patterns:
-                    yield Stored(module.name.format(i=i) + suffix, parts, module.transposed and suffix == ".weight")
+                    transposed = module.transposed and suffix == ".weight"
+                    yield Stored(module.name.format(i=i) + suffix, parts, transposed, module.by_head)
 
 
 def to_stock_weights(model: Decoder, params: Params) -> Params:
     """Any tree shaped like the parameters, under transformers' names and layout. A tied head is left out."""
     weights = {}
-    for name, parts, transposed in _table(model):
+    for name, parts, transposed, by_head in _table(model):
         stacked = torch.cat([params[part] for part in parts]) if len(parts) > 1 else params[parts[0]]
+        if by_head:
+            stacked = rearrange(stacked, "(part h d) ... -> (h part d) ...", part=len(parts), d=model.config.head_dim)
         weights[name] = stacked.T.contiguous() if transposed else stacked
     return weights
 
@@ -95,9 +121,9 @@ def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out
     family, size_of = FAMILIES[model.config.family], fresh_sizes(model.config)
     unread = {name for name in weights if not re.search(family.ignored, name)}
     params = {}
-    for full_name, parts, transposed in _table(model):
-        name = full_name if full_name in weights else full_name.removeprefix(family.trunk)
-        if name not in weights:
+    for full_name, parts, transposed, by_head in _table(model):
+        spellings = _HEADS if parts == ("head.weight",) else (full_name, full_name.removeprefix(family.trunk))
+        if (name := next((spelling for spelling in spellings if spelling in weights), None)) is None:
             raise InputError(f"The weights lack {full_name}, which the model's config calls for.")
         shapes = [axes.shape(model.axes, part, size_of) for part in parts]
         flip = transposed and not all_out_in
@@ -105,13 +131,15 @@ def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out
         stored = weights[name]
         if stored.shape != expected:
             raise InputError(f"{name} has shape {tuple(stored.shape)} in the file, and {expected} in the model.")
+        if by_head:
+            stored = rearrange(stored, "(h part d) ... -> (part h d) ...", part=len(parts), d=model.config.head_dim)
         for part, leaf in zip(parts, (stored.T if flip else stored).split([s[0] for s in shapes]), strict=True):
-            params[part] = torch.empty(leaf.shape, dtype=torch.float32).copy_(leaf)
+            params[part] = torch.empty(leaf.shape, dtype=torch.float32, device=leaf.device).copy_(leaf)
         unread.discard(name)
-    if model.config.tied and "lm_head.weight" in unread:
-        if not torch.equal(weights["lm_head.weight"].float(), params["embed.weight"]):
-            raise InputError("lm_head.weight differs from the embedding, though the config has tie_word_embeddings.")
-        unread.discard("lm_head.weight")
+    for head in unread.intersection(_HEADS) if model.config.tied else ():
+        if not torch.equal(weights[head].float(), params["embed.weight"]):
+            raise InputError(f"{head} differs from the embedding, though the config has tie_word_embeddings.")
+        unread.discard(head)
     if unread:
         raise InputError(f"The weights hold {min(unread)}, for which the model's config has no place.")
     return {name: params[name] for name in model.axes.patterns}

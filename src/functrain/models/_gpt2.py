@@ -2,19 +2,16 @@
 
 from typing import Any
 
-from functrain.errors import InputError
 from functrain.models._config import Config
 from functrain.models._layers import ACTIVATIONS
-from functrain.models._stock import Family, StockConfig, Stored, count, setting
+from functrain.models._stock import Family, StockConfig, Stored, count, setting, width_and_heads
 
 
 def _read_config(stock: StockConfig) -> Config:
     setting(stock, "scale_attn_weights", [True])
     for name in ("scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn", "add_cross_attention"):
         setting(stock, name, [False])
-    width, heads = count(stock, "n_embd", 768), count(stock, "n_head", 12)
-    if width % heads:
-        raise InputError(f"The model's config has n_head = {heads}, which does not divide n_embd = {width}.")
+    width, heads = width_and_heads(stock, "n_embd", 768, "n_head", 12)
     return Config(
         family="gpt2",
         vocab=count(stock, "vocab_size", 50257),
@@ -30,7 +27,8 @@ def _read_config(stock: StockConfig) -> Config:
         norm="layer",
         eps=stock.get("layer_norm_epsilon", 1e-5),
         rotary=None,
-        attention_bias=True,
+        qkv_bias=True,
+        o_bias=True,
         mlp_bias=True,
         tied=bool(stock.get("tie_word_embeddings", True)),
         init_std=stock.get("initializer_range", 0.02),

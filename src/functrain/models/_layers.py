@@ -19,6 +19,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_new": partial(functional.gelu, approximate="tanh"),
+    "gelu_fast": partial(functional.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
 }
 
@@ -30,6 +31,8 @@ def linear(params: Params, name: str, x: Tensor) -> Tensor:
 
 
 def norm(config: Config, params: Params, name: str, x: Tensor) -> Tensor:
+    if not config.gains:
+        return recompute(partial(_rms_norm, config), x)
     gain = params[f"{name}.weight"]
     if config.norm == "layer":
         bias = params[f"{name}.bias"]
@@ -39,9 +42,16 @@ def norm(config: Config, params: Params, name: str, x: Tensor) -> Tensor:
     return recompute(partial(_rms_norm, config), x, gain)
 
 
-def _rms_norm(config: Config, x: Tensor, gain: Tensor) -> Tensor:
+def _rms_norm(config: Config, x: Tensor, gain: Tensor | None = None) -> Tensor:
     # Dividing by the config's width, not by x's, makes a sliced dimension the same as a zero one.
-    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) / config.width + config.eps) * gain
+    x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) / config.width + config.eps)
+    return x if gain is None else x * gain
+
+
+def head_norm(config: Config, x: Tensor, gain: Tensor) -> Tensor:
+    """RMSNorm over each head's channels, never below the gain's type."""
+    exact = x.to(gain.dtype)
+    return (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + config.eps) * gain).to(x.dtype)
 
 
 def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
@@ -49,7 +59,8 @@ def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> T
 
 
 def rotation(rotary: Rotary, head_dim: int, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The cosines and signed sines that `rotate` needs, as (..., time, 1, head_dim). Angles are never below fp32."""
+    """The cosines and signed sines that `rotate` needs, as (..., time, 1, turning channels), from fp32 angles."""
+    head_dim = int(head_dim * rotary.share)
     exact = torch.promote_types(dtype, torch.float32)
     frequencies = 1 / rotary.base ** (torch.arange(0, head_dim, 2, dtype=exact, device=positions.device) / head_dim)
     unscaled_share: Tensor | float = 0.0
@@ -58,10 +69,12 @@ def rotation(rotary: Rotary, head_dim: int, positions: Tensor, dtype: torch.dtyp
         unscaled_share = ((frequencies / (2 * math.pi) - 1 / long) / (1 / short - 1 / long)).clamp(0, 1)
     frequencies = frequencies * (unscaled_share + (1 - unscaled_share) / rotary.factor)
     angles = positions[..., None, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
+    cos, sin = angles.cos(), -angles.sin() if rotary.backwards else angles.sin()
     return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair of channels (i, i + head_dim / 2) by its angle."""
+    """Of the n leading channels that have angles, turn each pair (i, i + n / 2)."""
+    if cos.shape[-1] < x.shape[-1]:
+        return torch.cat([rotate(x[..., : cos.shape[-1]], cos, sin), x[..., cos.shape[-1] :]], -1)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)

@@ -1,61 +1,60 @@
-"""The Llama and Mistral families. Defaults are those of transformers' config classes."""
+"""Llama, and the families that differ from it in a few settings. Defaults are those of transformers' config classes."""
 
 from typing import Any
 
 from functrain.errors import InputError
-from functrain.models._config import Config, Rotary
+from functrain.models._config import Config
 from functrain.models._layers import ACTIVATIONS
-from functrain.models._stock import Family, StockConfig, Stored, count, setting
+from functrain.models._stock import Family, StockConfig, Stored, count, read_rotary, setting
+
+_QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768, "intermediate_size": 22016, "num_key_value_heads": 32}
+_DEFAULTS: dict[str, dict[str, int]] = {
+    "llama": {},
+    "mistral": {
+        "max_position_embeddings": 131072, "intermediate_size": 14336, "num_key_value_heads": 8, "sliding_window": 4096,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}  # fmt: skip
 
 
-def _read_config(stock: StockConfig) -> Config:
-    mistral = stock["model_type"] == "mistral"
-    setting(stock, "rope_interleaved", [False])
-    setting(stock, "layer_types", [None])
+def _read_config(given: StockConfig) -> Config:
+    family = given["model_type"]
+    stock = {**_DEFAULTS[family], **given}
+    for name in ("rope_interleaved", "use_sliding_window", "use_mrope"):
+        setting(stock, name, [False])
+    for kind in stock.get("layer_types") or ():
+        setting({"layer_types": kind}, "layer_types", [None] if family == "mistral" else ["full_attention"])
     width, heads = count(stock, "hidden_size", 4096), count(stock, "num_attention_heads", 32)
-    kv_heads = count(stock, "num_key_value_heads", 8 if mistral and "num_key_value_heads" not in stock else heads)
+    kv_heads = count(stock, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise InputError(
             f"The model's config has num_key_value_heads = {kv_heads}, which does not divide {heads} heads."
         )
+    biased = family in ("llama", "qwen3") and bool(stock.get("attention_bias"))
     return Config(
-        family=stock["model_type"],
+        family=family,
         vocab=count(stock, "vocab_size", 32000),
-        positions=count(stock, "max_position_embeddings", 131072 if mistral else 2048),
+        positions=count(stock, "max_position_embeddings", 2048),
         layers=count(stock, "num_hidden_layers", 32),
         width=width,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=count(stock, "head_dim", width // heads),
-        mlp=count(stock, "intermediate_size", 14336 if mistral else 11008),
+        mlp=count(stock, "intermediate_size", 11008),
         gated=True,
         activation=setting(stock, "hidden_act", list(ACTIVATIONS)),
         norm="rms",
         eps=stock.get("rms_norm_eps", 1e-6),
-        rotary=_read_rotary(stock),
-        window=stock.get("sliding_window", 4096) if mistral else None,
-        attention_bias=not mistral and bool(stock.get("attention_bias")),
-        mlp_bias=not mistral and bool(stock.get("mlp_bias")),
+        rotary=read_rotary(stock),
+        qk_norm=family == "qwen3",
+        window=stock["sliding_window"] if family == "mistral" else None,
+        qkv_bias=biased or family == "qwen2",
+        o_bias=biased,
+        mlp_bias=family == "llama" and bool(stock.get("mlp_bias")),
         tied=bool(stock.get("tie_word_embeddings")),
         init_std=stock.get("initializer_range", 0.02),
     )
-
-
-def _read_rotary(stock: StockConfig) -> Rotary:
-    # transformers 5 writes `rope_parameters`; version 4 wrote `rope_theta` and `rope_scaling`, and once `type`.
-    given = stock.get("rope_scaling") or stock.get("rope_parameters") or {}
-    rope = {**stock, "rope_type": given.get("type"), **given}
-    setting(rope, "partial_rotary_factor", [1.0])
-    kind, base = setting(rope, "rope_type", ["default", "linear", "llama3"]), float(rope.get("rope_theta", 10_000))
-    if kind == "default":
-        return Rotary(base)
-    try:
-        if kind == "linear":
-            return Rotary(base, rope["factor"])
-        context = rope["original_max_position_embeddings"]
-        return Rotary(base, rope["factor"], (context / rope["high_freq_factor"], context / rope["low_freq_factor"]))
-    except KeyError as missing:
-        raise InputError(f"The model's config has rope_type = {kind!r}, but not its {missing}.") from None
 
 
 def _write_config(stock: StockConfig, config: Config) -> dict[str, Any]:
@@ -84,6 +83,7 @@ LLAMA = Family(
         Stored("model.layers.{i}.input_layernorm", ("blocks.{i}.attention_norm",)),
         Stored("model.layers.{i}.post_attention_layernorm", ("blocks.{i}.mlp_norm",)),
         *(Stored(f"model.layers.{{i}}.self_attn.{name}_proj", (f"blocks.{{i}}.{name}",)) for name in "qkvo"),
+        *(Stored(f"model.layers.{{i}}.self_attn.{name}_norm", (f"blocks.{{i}}.{name}_norm",)) for name in "qk"),
         *(Stored(f"model.layers.{{i}}.mlp.{name}_proj", (f"blocks.{{i}}.{name}",)) for name in ("gate", "up", "down")),
         Stored("model.norm", ("final_norm",)),
         Stored("lm_head", ("head",)),

@@ -32,6 +32,26 @@ def momentum(beta: Scalar = 0.9) -> Transform:
     return Transform(lambda params: MomentumState(tree.zeros_like(params)), update, "momentum", leafwise=True)
 
 
+def nesterov(beta: Scalar = 0.95) -> Transform:
+    """m <- beta m + (1 - beta) g as in `momentum`; the output looks ahead, to beta m + (1 - beta) g."""
+
+    def update(grads: Tree, state: MomentumState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
+        mu = tree.lerp(state.mu, grads, 1 - beta)
+        return tree.lerp(grads, mu, beta), MomentumState(mu)
+
+    return Transform(lambda params: MomentumState(tree.zeros_like(params)), update, "momentum", leafwise=True)
+
+
+def heavy_ball(beta: Scalar = 0.9) -> Transform:
+    """m <- beta m + g, the sum that `torch.optim.SGD` keeps; the output is m."""
+
+    def update(grads: Tree, state: MomentumState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
+        mu = tree.axpy(beta, state.mu, grads)
+        return mu, MomentumState(mu)
+
+    return Transform(lambda params: MomentumState(tree.zeros_like(params)), update, "momentum", leafwise=True)
+
+
 def adam_denominator(nu: Tree, updates: Tensor, b2: Scalar, eps: Scalar) -> Tree:
     """sqrt(v_hat) + eps"""
     return _root_plus(tree.scale(1 / (1 - b2 ** updates.double()), nu), eps)

@@ -1,10 +1,10 @@
-"""AdamW and SGDM: each a chain of three links, and a kernel that the donated step runs in the chain's place."""
+"""The usual optimizers, each a chain of three links. AdamW and SGDM also have a kernel for the donated step."""
 
 import torch
 from torch import Tensor
 
 from functrain import schedules, tree
-from functrain.optim._moments import momentum, scale_by_adam
+from functrain.optim._moments import heavy_ball, momentum, scale_by_adam
 from functrain.optim._scaling import LeafChoice, add_decay, matrices, scale_by_lr
 from functrain.optim._transform import Transform, chain, with_kernel
 from functrain.random import Key
@@ -46,6 +46,26 @@ def sgdm(
         torch._foreach_add_(tree.leaves(onto), mu, alpha=-rate)
 
     return with_kernel(chain(momentum(beta), add_decay(weight_decay, decay), scale_by_lr(lr), name="sgdm"), fused)
+
+
+def adam(
+    lr: Scalar | Schedule,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
+    decay: LeafChoice = matrices,
+) -> Transform:
+    """`torch.optim.Adam`: weight_decay x joins the gradient, and so enters the moments."""
+    return chain(add_decay(weight_decay, decay), scale_by_adam(b1, b2, eps), scale_by_lr(lr), name="adam")
+
+
+def sgd(
+    lr: Scalar | Schedule, *, beta: Scalar = 0.9, weight_decay: Scalar = 0.0, decay: LeafChoice = matrices
+) -> Transform:
+    """`torch.optim.SGD`: m <- beta m + g + weight_decay x, and Delta = -lr m."""
+    return chain(add_decay(weight_decay, decay), heavy_ball(beta), scale_by_lr(lr), name="sgd")
 
 
 def _start_update(

@@ -1,4 +1,4 @@
-"""A probe from a plain function, and the gradient average that pruning reads."""
+"""A probe from a plain function, and the two probes whose states pruning reads."""
 
 from collections.abc import Callable
 
@@ -25,3 +25,12 @@ def grad_ema(decay: Scalar = 0.99) -> Probe:
         return tree.lerp(average, tree.scale(view.clip_factor, view.grads), 1 - decay), {}
 
     return Probe(tree.zeros_like, update, leafwise=True)
+
+
+def snapshot(step: int) -> Probe:
+    """Keeps the parameters as they were after `step` steps, as a lottery ticket needs. The state is that copy."""
+
+    def update(kept: Tree, view: View) -> tuple[Tree, Metrics]:
+        return tree.where(view.step <= step + 1, view.params, kept) if step else kept, {}
+
+    return Probe(lambda params: params, update, leafwise=True)

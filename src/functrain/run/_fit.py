@@ -1,29 +1,31 @@
 """`fit`: the one loop, with a run folder around it."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from functrain import io
+import torch
+
+from functrain import tree
 from functrain.errors import InputError
-from functrain.io import Bundle
-from functrain.io._checkpoint import newest_whole
-from functrain.io._files import read_json, strict, write_json
+from functrain.io import Bundle, _checkpoint
+from functrain.io._checkpoint import Place, Whole
+from functrain.io._files import read_json, strict
 from functrain.run import _folder as folder
-from functrain.run._figures import file_bytes, size_and_speed
 from functrain.run._folder import RunConfig
 from functrain.run._loggers import Logger
-from functrain.run._metrics import METRICS, append_row, drop_rows_after
+from functrain.run._meter import Meter
+from functrain.run._metrics import METRICS, drop_rows_after
+from functrain.run._record import SUMMARY, Columns, Record
 from functrain.run._report import report as write_report
+from functrain.run._stages import Stage, finished_stages
 from functrain.run._terminal import deferred_signals, progress_bar
-from functrain.train import Cursor, Edit, Progress, Source, Step, TrainState, loop
+from functrain.train import Cursor, Edit, Source, Step, TrainState, loop
 
 log = logging.getLogger("functrain")
-
-Columns: TypeAlias = Callable[[TrainState], Mapping[str, Any]]
 
 
 class Result(NamedTuple):
@@ -45,8 +47,11 @@ def fit(
     config: RunConfig | Mapping[str, Any] | None = None,
     cursor: Cursor = None,
     edit: Edit | None = None,
+    stage: Stage | None = None,
     columns: Columns | None = None,
     evaluate: Columns | None = None,
+    best: str | None = None,
+    meter: Meter | None = None,
     log_every: int = 1,
     eval_every: int | None = None,
     save_every: int | None = None,
@@ -61,110 +66,139 @@ def fit(
     """Train to step `steps` in the run folder `out`, from its newest whole checkpoint if it has one.
 
     `config` holds the options that tell this run from another. With a `bundle`, the result is exported to `model/`.
-    `columns(state)` adds to each row. `evaluate(state)` runs before, after and every `eval_every` steps, and its
-    keys get the prefix `eval/`. `keep=None` keeps all checkpoints. `state` is copied unless `donate` gives it away.
+    `columns(state)` adds to each row. `evaluate(state)` runs before, after and every `eval_every` steps; its keys with
+    no slash get the prefix `eval/`, and the model with the lowest value of the key `best` is kept in `best/`.
+    `keep=None` keeps all checkpoints. `state` is copied unless `donate` gives it away.
+
+    A `stage` may have no steps. `stop_at` counts the steps of all stages, and everything else this stage's own.
     """
-    out, end = Path(out), min(steps, stop_at or steps)
-    if any(value is not None and value < 1 for value in (steps, log_every, eval_every, save_every, keep, stop_at)):
+    out, whole_run = Path(out), stage is None
+    stage = stage or Stage(0, last=True, own_folder=False)
+    counts = (steps if whole_run else steps + 1, log_every, eval_every, save_every, keep, stop_at)
+    if any(value is not None and value < 1 for value in counts):
         raise InputError("steps, log_every, eval_every, save_every, keep and stop_at must each be at least 1.")
-    first_batch = source(cursor)[0]
-    config = _identified(config, steps, state, first_batch)
+    saved = _checkpoint.newest_whole(out / "checkpoints")
+    # A stream can only go back by replaying, so a later stage takes its sample from where the data stands.
+    sample = source(saved.manifest["cursor"] if saved and stage.number > 1 else cursor)[0]
+    config = _identified(config, stage, steps, state, sample)
     folder.check_folder(out, config)
 
-    def evaluated(state: TrainState) -> dict[str, Any]:
-        return {f"eval/{name}": value for name, value in evaluate(state).items()} if evaluate else {}
-
-    def described(state: TrainState) -> Mapping[str, Any]:
-        return columns(state) if columns else {}
-
-    def figures(state: TrainState) -> dict[str, Any]:
-        return {**size_and_speed(state, bundle, first_batch, export_dtype), **described(state)}
-
     with ExitStack() as stack:
-        interrupts = stack.enter_context(deferred_signals())
         stack.enter_context(folder.locked(out))
-        if saved := newest_whole(out / "checkpoints", with_model=False):
-            template, cursor, totals = state, saved.cursor, saved.totals
-            state = folder.restored(saved, template)
-            folder.release(template if donate else ())
-            donate, saved = True, None
-            log.info(f"Resuming {out} from step {int(state.step)}.")
-        elif (out / "summary.json").exists():
-            raise InputError(f"{out} holds this run's results, but no whole checkpoint to resume. Name another --out.")
+        record = Record(
+            out=out, stage=stage, bundle=bundle, sample=sample, columns=columns, evaluate=evaluate, meter=meter,
+            best=best, export_dtype=export_dtype, keep=keep, loggers=loggers, totals=_totals(out, saved, stage),
+        )  # fmt: skip
+        cursor = saved.manifest["cursor"] if saved else cursor
+        end = steps if stop_at is None else min(steps, stop_at - record.offset)
+        resuming = saved is not None and saved.place.stage == stage.number
+        if saved and resuming:
+            state = _resumed(saved, state, donate)
+            log.info(f"Resuming {out} from step {record.offset + saved.place.step}.")
+        elif end < 1 <= steps:
+            return Result(state, cursor, read_json(out / SUMMARY), False)
         else:
-            totals = {"tokens": 0, "seconds": 0.0, "before": evaluated(state) | figures(state)}
+            state = _begun(record, state if donate else tree.map(torch.clone, state))
         start = int(state.step)
-        show = stack.enter_context(progress_bar(start, end, progress and start < end))
+        if not resuming and start >= max(1, end):
+            raise InputError(f"The state has taken {start} steps already, so there is none to take before step {end}.")
 
-        for now in loop(step, state, source, end, cursor=cursor, edit=edit, donate=donate):
+        interrupts = stack.enter_context(deferred_signals())
+        show = stack.enter_context(progress_bar(start, end, progress and start < end))
+        if meter:
+            meter.start()
+        if not steps and not resuming:
+            _open(record, config, start, stack)
+            record.save(state, cursor)
+        for now in loop(step, state, source, end, cursor=cursor, edit=edit, donate=True):
             if now.step == start + 1:  # not before, so that a mistake that the first step shows leaves no trace
-                _begin(out, config, start, loggers, stack)
+                _open(record, config, start, stack)
             state, cursor = now.state, now.cursor
-            totals["tokens"] += round(now.metrics["weight"])
-            totals["seconds"] += now.metrics["step_seconds"]
-            evaluating = _falls_on(now.step, eval_every) or now.step == steps
-            if evaluating:
-                totals["latest"] = evaluated(state)
+            record.count(now)
+            if evaluating := _falls_on(now.step, eval_every) or now.step == steps:
+                record.evaluate_and_keep_best(now)
             probing = any(probe.interval > 1 and _falls_on(now.step, probe.interval) for probe in step.probes.values())
             if evaluating or probing or _falls_on(now.step, log_every):
-                row = strict({**_row(now, totals), **described(state), **(totals["latest"] if evaluating else {})})
-                append_row(out / METRICS, row)
-                for logger in loggers:
-                    logger.write(row)
+                record.log(now, evaluating)
             stopping = bool(interrupts)
             if stopping or now.step == end or _falls_on(now.step, save_every):
-                io.save_checkpoint(
-                    out / "checkpoints" / f"step-{now.step:06d}", state, cursor, bundle=bundle, totals=totals
-                )
-                folder.discard_checkpoints(out, after=now.step, keep=keep)
+                record.save(state, cursor)
             show(now.step, now.metrics["loss"])
             if stopping:
-                log.warning(f"Interrupted, and saved at step {now.step}. Run the same command to resume.")
+                log.warning(f"Interrupted, and saved at step {record.offset + now.step}. The same command resumes.")
                 return Result(state, cursor, {}, False)
 
-        if start >= end and not (out / folder.CONFIG).exists():
-            raise InputError(f"The state has taken {start} steps already, so there is none to take before step {end}.")
-        summary = _summary(state, steps, totals, figures(state))
-        if summary["finished"] and bundle:
-            io.save(out / "model", bundle.at(state), dtype=export_dtype, overwrite=True)
-            summary["bytes"] = file_bytes(out / "model")
-        write_json(out / "summary.json", summary)
+        if (finished := int(state.step) >= steps) and stage.end:
+            state = stage.end(state)
+        summary = record.conclude(state, finished)
         if report:
             write_report(out)
-    return Result(state, cursor, read_json(out / "summary.json"), summary["finished"])
+    return Result(state, cursor, summary, finished)
 
 
-def _identified(config: RunConfig | Mapping[str, Any] | None, steps: int, state: TrainState, batch: Any) -> RunConfig:
+def _identified(
+    config: RunConfig | Mapping[str, Any] | None, stage: Stage, steps: int, state: TrainState, batch: Any
+) -> RunConfig:
     config = config if isinstance(config, RunConfig) else RunConfig(config or {})
+    if stage.number > 1:
+        return config
     own = {
         "seed": state.key.tolist(),
         "starting model": folder.fingerprint(state.params),
         "first batch": folder.fingerprint(batch),
     }
-    return replace(config, options={"steps": steps, **config.options}, fingerprints={**config.fingerprints, **own})
+    options = config.options if stage.number else {"steps": steps, **config.options}
+    return replace(config, options=options, fingerprints={**config.fingerprints, **own})
 
 
-def _begin(out: Path, config: RunConfig, start: int, loggers: Sequence[Logger], stack: ExitStack) -> None:
+def _totals(out: Path, saved: Whole | None, stage: Stage) -> dict[str, Any]:
+    """Those of this stage's checkpoint, or what carries over from the stage before."""
+    reached = saved.place.stage if saved else 0
+    if saved and reached == stage.number:
+        return dict(saved.manifest["totals"])
+    if not saved and (out / SUMMARY).exists():
+        raise InputError(f"{out} holds this run's results, but no whole checkpoint to resume. Name another --out.")
+    if reached != max(0, stage.number - 1) or (saved and not reached):
+        raise InputError(f"{out} is at stage {reached}, so stage {stage.number} cannot run. Start at current_stage.")
+    if not saved:
+        return {"tokens": 0, "seconds": 0.0}
+    if finished_stages(out) < reached:
+        raise InputError(f"Stage {reached} of {out} has not finished, so stage {stage.number} cannot begin.")
+    summary = read_json(out / SUMMARY)
+    return {**saved.manifest["totals"], "offset": summary["steps"], "skipped": summary["skipped"]}
+
+
+def _resumed(saved: Whole, template: TrainState, donate: bool) -> TrainState:
+    state = folder.restored(_checkpoint.read(saved.folder, saved.manifest, with_model=False), template)
+    folder.release(template if donate else ())
+    return state
+
+
+def _begun(record: Record, state: TrainState) -> TrainState:
+    """The state after the stage's first edit, with the figures before and after it noted."""
+    totals, stage = record.totals, record.stage
+    if stage.number <= 1:
+        totals["latest"] = record.evaluated(state)
+        totals["before"] = totals["latest"] | record.figures(state)
+    if stage.begin:
+        state = stage.begin(state)
+    if stage.begin or stage.number > 1:
+        totals["latest"] = record.evaluated(state)
+        totals["start"] = totals["latest"] | record.figures(state)
+    elif stage.number:
+        totals["start"] = totals["before"]
+    return state
+
+
+def _open(record: Record, config: RunConfig, start: int, stack: ExitStack) -> None:
     """Bring the folder back to step `start`, so that no step is logged twice."""
-    for logger in loggers:
-        logger.open(out, strict(config.options), start)
+    for logger in record.loggers:
+        logger.open(record.out, strict(config.options), record.offset + start)
         stack.callback(logger.close)
-    folder.write_config(out, config)
-    folder.discard_checkpoints(out, after=start)
-    drop_rows_after(out / METRICS, start)
+    folder.write_config(record.out, config)
+    folder.discard_checkpoints(record.out, after=Place(record.stage.number, start))
+    drop_rows_after(record.out / METRICS, record.offset + start)
 
 
 def _falls_on(step: int, interval: int | None) -> bool:
     return interval is not None and step % interval == 0
-
-
-def _row(now: Progress, totals: Mapping[str, Any]) -> dict[str, Any]:
-    drawn = {"batches": now.cursor["batches"]} if isinstance(now.cursor, dict) and "batches" in now.cursor else {}
-    return {"step": now.step, **now.metrics, "tokens": totals["tokens"], **drawn}
-
-
-def _summary(state: TrainState, steps: int, totals: Mapping[str, Any], figures: Mapping[str, Any]) -> dict[str, Any]:
-    finished = int(state.step) >= steps
-    counts = {"finished": finished, "steps": int(state.step), "skipped": int(state.skipped), "tokens": totals["tokens"]}
-    final = totals["latest"] if finished else {}
-    return {**counts, "train_seconds": totals["seconds"], **final, **figures, "before": totals["before"]}

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from functrain import __version__, tree
 from functrain.errors import InputError
 from functrain.io import Checkpoint
-from functrain.io._checkpoint import saved_steps
+from functrain.io._checkpoint import Place, saved_places
 from functrain.io._files import read_json, require_format, strict, write_json
 from functrain.models import matmul_kernel
 from functrain.train import TrainState
@@ -37,7 +37,7 @@ class RunConfig:
     options: Mapping[str, Any] = field(default_factory=dict)
     command: str | None = None
     adjustable: Collection[str] = ()
-    """The options that may change on resuming, such as how often to log."""
+    """The options and fingerprints that may change on resuming, such as how often to log."""
     derived: Collection[str] = ()
     """The options that were worked out from the others, not given."""
     fingerprints: Mapping[str, Any] = field(default_factory=dict)
@@ -64,17 +64,19 @@ def check_folder(out: str | Path, config: RunConfig) -> None:
         differences = "; ".join(f"{name} is {then[name]} there and {now[name]} here" for name in changed[:3])
         raise InputError(f"{out} holds a different run: {differences}. {mend}, or repeat its options to resume it.")
     for name, value in strict(config.fingerprints).items():
-        if saved["fingerprints"].get(name, value) != value:
+        if name not in config.adjustable and saved["fingerprints"].get(name, value) != value:
             raise InputError(f"{out} holds a different run: the {name} changed since it began. {mend}.")
 
 
 def write_config(out: Path, config: RunConfig) -> None:
     machine = {"threads": torch.get_num_threads(), "matmul": matmul_kernel(), "torch": str(torch.__version__)}
-    if (out / CONFIG).exists() and (before := read_json(out / CONFIG)["machine"]) != machine:
-        log.warning(f"This run began with {before} and goes on with {machine}, so its last bits will differ.")
+    before = read_json(out / CONFIG) if (out / CONFIG).exists() else {"machine": machine, "fingerprints": {}}
+    if before["machine"] != machine:
+        log.warning(f"This run began with {before['machine']} and goes on with {machine}, so its last bits differ.")
     versions = {"functrain": __version__, "python": platform.python_version()}
     versions |= {package: version(package) for package in ("torch", "transformers")}
-    recorded = {"options": config.options, "derived": sorted(config.derived), "fingerprints": config.fingerprints}
+    fingerprints = {**before["fingerprints"], **config.fingerprints}
+    recorded = {"options": config.options, "derived": sorted(config.derived), "fingerprints": fingerprints}
     write_json(
         out / CONFIG,
         {"format": FORMAT, "command": config.command, **recorded, "versions": versions, "machine": machine},
@@ -128,9 +130,9 @@ def release(state: Tree) -> None:
         retire(leaf)
 
 
-def discard_checkpoints(out: Path, *, after: int, keep: int | None = None) -> None:
-    """Remove those beyond step `after`, which are damaged, and all but the newest `keep` of the rest."""
-    saved = saved_steps(out / "checkpoints")
-    whole = [step for step in saved if step <= after]
-    for step in saved.keys() - set(whole[-keep:] if keep else whole):
-        shutil.rmtree(saved[step])
+def discard_checkpoints(out: Path, *, after: Place, keep: int | None = None) -> None:
+    """Remove those beyond `after`, which are damaged, and all but the newest `keep` of the rest."""
+    saved = saved_places(out / "checkpoints")
+    whole = [place for place in saved if place <= after]
+    for place in saved.keys() - set(whole[-keep:] if keep else whole):
+        shutil.rmtree(saved[place])

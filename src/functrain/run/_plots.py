@@ -17,7 +17,7 @@ Runs: TypeAlias = Mapping[str, Mapping[str, NDArray[Any]]]
 """Each run's columns, by the run's label."""
 
 _TOGETHER = {
-    "Loss": ("loss", "eval/loss"),
+    "Loss": ("loss", "eval/loss", "train/loss"),
     "Sparsity": ("neuron_sparsity", "residual_sparsity"),
     "Step time (seconds)": ("step_seconds",),
     "Summed loss difference and correlations": (
@@ -26,7 +26,10 @@ _TOGETHER = {
         "smooth/<g_t, x_t-x_{t-1}>_sum",
     ),
 }
-_UNPLOTTED = {"step", "tokens", "weight", "batches", "f(x_t,z_t)", "eval/tokens", "eval/windows", "eval/perplexity"}
+_UNPLOTTED = {
+    "step", "stage", "tokens", "weight", "batches", "f(x_t,z_t)", "eval/tokens", "eval/windows", "eval/perplexity",
+    "validation/loss",
+}  # fmt: skip
 _STYLES = ("-", "--", ":")
 _MARKERS_UP_TO, _MAP_COLUMNS = 30, 300
 
@@ -41,7 +44,7 @@ def plots(runs: Runs) -> Iterator[Plot]:
     left = [name for name in dict.fromkeys(numeric) if name not in _UNPLOTTED]
     for title, names in _TOGETHER.items():
         if present := [name for name in names if name in left]:
-            yield _drawn(title, partial(_lines, runs, present))
+            yield drawn(title, partial(_lines, runs, present))
             left = [name for name in left if name not in present]
 
     families: dict[str, list[str]] = {}
@@ -50,17 +53,17 @@ def plots(runs: Runs) -> Iterator[Plot]:
         families.setdefault(match[0] if match else name, []).append(name)
     for family, members in sorted(families.items(), key=lambda item: not item[0].startswith("width/")):
         if members == [family]:
-            yield _drawn(family, partial(_lines, runs, members))
+            yield drawn(family, partial(_lines, runs, members))
             continue
         if family.startswith("width/"):
-            yield _drawn(f"Final {family[6:]} width of each layer", partial(_final_widths, runs, members))
+            yield drawn(f"Final {family[6:]} width of each layer", partial(_final_widths, runs, members))
         for label, run in runs.items():
             if own := [name for name in members if name in run]:
                 title = family if len(runs) == 1 else f"{family}: {label}"
-                yield _drawn(title, partial(_heat_map, run, own, len(family) + 1))
+                yield drawn(title, partial(_heat_map, run, own, len(family) + 1))
 
 
-def _drawn(title: str, draw: Callable[["Axes"], None]) -> Plot:
+def drawn(title: str, draw: Callable[["Axes"], None]) -> Plot:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -87,7 +90,7 @@ def _lines(runs: Runs, names: Sequence[str], axes: "Axes") -> None:
             marker = "." if known.sum() <= _MARKERS_UP_TO else None
             lines += axes.plot(run["step"][known], run[name][known], color=style[0], ls=style[1], marker=marker, lw=1)
             labels.append(": ".join([label] * (len(runs) > 1) + [name] * (len(names) > 1)))
-    _finish(axes, "step", lines, labels)
+    finish(axes, "step", lines, labels)
 
 
 def _final_widths(runs: Runs, names: Sequence[str], axes: "Axes") -> None:
@@ -95,11 +98,11 @@ def _final_widths(runs: Runs, names: Sequence[str], axes: "Axes") -> None:
     for number, run in enumerate(runs.values()):
         widths = [run[name][-1] if name in run else np.nan for name in names]
         bars.append(axes.bar(np.arange(len(names)) + (number + 0.5) * share - 0.4, widths, share))
-    _finish(axes, "layer", bars, list(runs))
+    finish(axes, "layer", bars, list(runs))
 
 
 def _heat_map(run: Mapping[str, NDArray[Any]], names: Sequence[str], prefix: int, axes: "Axes") -> None:
-    names = sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(6), name))
+    names = sorted(names, key=by_number)
     values = np.stack([run[name] for name in names])
     known = np.flatnonzero(~np.isnan(values).all(0))
     if len(known):
@@ -111,9 +114,14 @@ def _heat_map(run: Mapping[str, NDArray[Any]], names: Sequence[str], prefix: int
     axes.set_xlabel("step")
 
 
-def _finish(axes: "Axes", x_label: str, handles: Sequence[Any], labels: Sequence[str]) -> None:
+def finish(axes: "Axes", x_label: str, handles: Sequence[Any], labels: Sequence[str]) -> None:
     axes.set_xlabel(x_label)
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.25)
     if len(handles) > 1:
         axes.legend(handles, labels, fontsize=7)
+
+
+def by_number(name: str) -> str:
+    """A sorting key that puts layer 2 before layer 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(6), name)

@@ -10,13 +10,15 @@ from functrain.errors import InputError
 from functrain.io._files import read_json, write_text
 from functrain.run._metrics import load_metrics
 from functrain.run._plots import plots
+from functrain.run._stage_plots import stage_plots
 
 _HEAD = """<!doctype html>
 <meta charset="utf-8"><meta name="generator" content="functrain">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
 body { font: 14px/1.4 system-ui, sans-serif; margin: 2em auto; max-width: 1500px; padding: 0 1em; color: #222 }
-table { border-collapse: collapse; margin-bottom: 1em } th, td { padding: .15em 1.5em .15em 0; text-align: left }
+table { border-collapse: collapse; margin-bottom: 1em; display: block; overflow-x: auto }
+ th, td { padding: .15em 1.5em .15em 0; text-align: left }
 tr { border-bottom: 1px solid #e4e4e4 } figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% }
 .plots { display: grid; gap: 1.5em; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)) }
 </style>
@@ -37,12 +39,16 @@ def report(runs: Sequence[str | Path] | str | Path, out: str | Path | None = Non
         raise InputError(f"{page} exists and is not a functrain report. Name another --out.")
 
     title = escape(", ".join(by_label))
+    summaries = {label: _saved(folder, "summary.json") for label, folder in by_label.items()}
+    drawn = list(plots(columns))
+    for label, summary in summaries.items():
+        drawn[1:1] = stage_plots(f": {label}" * (len(folders) > 1), columns[label], summary)
     figures = (
         f'<figure><figcaption>{escape(plot.title)}</figcaption><img alt="{escape(plot.title)}" '
         f'src="data:image/svg+xml;base64,{base64.b64encode(plot.svg).decode()}"></figure>'
-        for plot in plots(columns)
+        for plot in drawn
     )
-    parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>", _summaries(by_label), '<div class="plots">', *figures]
+    parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>", _summaries(summaries), '<div class="plots">', *figures]
     page.parent.mkdir(parents=True, exist_ok=True)
     write_text(page, "\n".join([*parts, "</div>", _options(by_label)]))
     return page
@@ -52,13 +58,21 @@ def _saved(folder: Path, name: str) -> dict[str, Any]:
     return read_json(folder / name) if (folder / name).exists() else {}
 
 
-def _summaries(runs: Mapping[str, Path]) -> str:
-    summaries = {label: _saved(folder, "summary.json") for label, folder in runs.items()}
-    if len(summaries) == 1:
-        (only,) = summaries.values()
-        summaries = {"before": only.get("before", {}), "after": only}
-    names = dict.fromkeys(name for summary in reversed(summaries.values()) for name in summary)
-    return _table(summaries, [name for name in names if name != "before" and not name.startswith("width/")])
+def _summaries(summaries: Mapping[str, Mapping[str, Any]]) -> str:
+    if len(summaries) > 1:
+        return _figures(summaries)
+    (only,) = summaries.values()
+    stages: dict[str, Any] = {}
+    for stage in only.get("stages", ()):
+        stages |= {f"{stage['stage']}: start": stage["start"], f"{stage['stage']}: end": stage}
+    overall = _figures({"before": only.get("before", {}), "after": only})
+    return overall + (f"<h2>Stages</h2>{_figures({'before': only['before'], **stages})}" if stages else "")
+
+
+def _figures(summaries: Mapping[str, Mapping[str, Any]]) -> str:
+    names = dict.fromkeys(name for summary in reversed([*summaries.values()]) for name in summary)
+    hidden = ("before", "start", "stage", "width/", "density/")
+    return _table(summaries, [name for name in names if not name.startswith(hidden)])
 
 
 def _options(runs: Mapping[str, Path]) -> str:

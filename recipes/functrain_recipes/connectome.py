@@ -1,0 +1,90 @@
+"""The generational loop that finds a connectome: the outer loop of Kotar and Tuckute, "Model Connectomes" (2025)."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import functrain as ft
+from functrain_recipes import pretraining, results, training
+from functrain_recipes.command import Command
+from functrain_recipes.options import Count, OptimizerName, Share, Whole
+from functrain_recipes.pretraining import PretrainOptions
+
+log = logging.getLogger("functrain")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(PretrainOptions):
+    """Train, remove the smallest weights, set the survivors to 0.02 x their signs, and do that again."""
+
+    out: str = "runs/connectome"
+    """The run folder. The same command again resumes it, also in mid-generation."""
+    optimizer: OptimizerName = "muon"
+    """muon takes block matrices, and AdamW the rest. Each generation starts a fresh optimizer and schedule."""
+    num_generations: Count = 6
+    """Rounds of training and pruning."""
+    prune_pct: Share = 0.2
+    """The share of the live weights that each generation removes."""
+    pruning_strategy: Literal["per-layer", "global"] = "per-layer"
+    """Rank the weights within each matrix, or across all."""
+    rewind_point: Whole | None = None
+    """Set survivors to their values after this many steps of the first generation, not to signs: a lottery ticket."""
+
+
+def main(given: Options) -> ft.run.Result | None:
+    if (given.rewind_point or 0) >= given.steps:
+        raise ft.InputError(f"--rewind-point is {given.rewind_point}. It must be below --steps, {given.steps}.")
+    base = pretraining.load_model(given)
+    options, last = pretraining.resolve(given, base, from_scratch=True), given.num_generations
+    config = training.identify("connectome", given, options, pretraining.ADJUSTABLE)
+    if options.dry_run:
+        live = [f"{(1 - options.prune_pct) ** generation:.1%}" for generation in range(1, last + 1)]
+        work = results.sizes(base) | results.work(options)
+        results.print_plan(options, config, [{"generation": n, **work, "left": x} for n, x in enumerate(live, 1)])
+        return None
+
+    run = training.prepare(options, config, base, steps=last * options.steps)
+    measures = pretraining.measures(options, base, run)
+    for generation in range(ft.run.current_stage(options.out), last + 1):
+        log.info(f"Generation {generation} of {last}.")
+        # A later generation starts at the rewind point, so its own start is the place to go back to.
+        point = options.rewind_point
+        probes = {} if point is None else {"rewind": ft.probes.snapshot(point if generation == 1 else 0)}
+        step = run.step(options, base, training.make_optimizer(options), **probes)
+        stage = ft.run.Stage(generation, last=generation == last, end=partial(select, options))
+        result = run.fit(options, base, step, stage, **measures)
+        if not result.finished:
+            break
+        base = base.at(result.state)
+        ft.io.save_connectome(Path(options.out, "connectome.safetensors"), base)
+    else:
+        shown = {"eval/loss": "held-out loss, as trained", "nonzeros": "non-zeros, once pruned"}
+        stages = result.summary["stages"]
+        results.print_table([{"generation": s["stage"]} | {shown[key]: s[key] for key in shown} for s in stages])
+        print(f"Next:   functrain pretrain --init-from {options.out}\n")
+    return results.finish(options, result)
+
+
+def select(options: Options, state: ft.TrainState) -> ft.TrainState:
+    """What a trained generation hands on to the next."""
+    scope: Literal["global", "matrix"] = "global" if options.pruning_strategy == "global" else "matrix"
+    masks = ft.sparse.prune_smallest(state.params, state.masks, options.prune_pct, scope=scope)
+    if options.rewind_point is None:
+        params = ft.sparse.to_signs(state.params, masks).params
+    else:
+        params = ft.masks.apply(None, masks, state.params | state.probes["rewind"])
+    return state._replace(params=params, masks=masks, opt={}, probes={})
+
+
+PUBLISHED = pretraining.PUBLISHED | {"steps": 7001, "warmdown": 1800}
+
+COMMAND = Command(
+    "connectome", Options, main, pretraining.ALIASES, {"published": PUBLISHED}, pretraining.original_spellings
+)
+
+if __name__ == "__main__":
+    COMMAND.run()

@@ -1,0 +1,87 @@
+"""Dense or fixed-mask pretraining: the inner loop of Kotar and Tuckute, "Model Connectomes" (2025)."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+import functrain as ft
+from functrain_recipes import pretraining, results, training
+from functrain_recipes.command import Command, Range
+from functrain_recipes.pretraining import PretrainOptions
+
+log = logging.getLogger("functrain")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(PretrainOptions):
+    """Train a model from fresh weights, from pretrained ones, or from a connectome with its mask held."""
+
+    out: str = "runs/pretrain"
+    """The run folder. The same command again resumes it."""
+    init_from: str | None = None
+    """A connectome's run folder or file, a model folder, or the original's .pt checkpoint. It gives the sizes."""
+    init_method: Literal["init_pruned", "largest", "random", "shuffled_signs", "dense"] | None = None
+    """The connectome itself, which is the default with --init-from; the largest weights of a trained model; or a
+    control: random wiring as dense as the connectome, its mask with shuffled signs, or fresh weights and no mask."""
+    init_alpha: Annotated[float, Range(1e-6, 1, closed=True)] = 0.2
+    """The share of each matrix that largest keeps."""
+    fully_train_embs: bool = False
+    """Make the embeddings and the head dense, and draw them afresh."""
+
+
+def main(given: Options) -> ft.run.Result | None:
+    if not given.init_from and given.init_method not in (None, "dense"):
+        raise ft.InputError(f"--init-method {given.init_method} needs a model to start from. Name it with --init-from.")
+    fresh = given.init_method == "dense"
+    base = pretraining.load_model(given, init_from=given.init_from, weights="fresh" if fresh else "stored")
+    method, from_scratch = "init_pruned" if given.init_from else None, fresh or bool(given.init_from)
+    options = pretraining.resolve(given, base, from_scratch, init_method=method, warmdown=given.steps * 7 // 8)
+    config = training.identify("pretrain", given, options, pretraining.ADJUSTABLE)
+    if options.dry_run:
+        results.print_plan(options, config, [{"": "run", **results.sizes(base), **results.work(options)}])
+        return None
+
+    params, masks = start(options, base)
+    base = replace(base, params=params, masks=masks)
+    run = training.prepare(options, config, base)
+    step = run.step(options, base, training.make_optimizer(options))
+    result = run.fit(options, base, step, best="validation/loss", **pretraining.measures(options, base, run))
+    return results.finish(options, result)
+
+
+def start(options: Options, base: ft.Bundle) -> ft.sparse.Wiring:
+    """The first weights, and the masks to hold."""
+    key, method = ft.random.fold_in(ft.random.key(options.seed), "wiring"), options.init_method
+    wiring = ft.sparse.Wiring(base.params, ft.masks.weights(base.masks))
+    if method == "largest":
+        wiring = ft.sparse.keep_largest(base.params, options.init_alpha)
+    elif method not in (None, "dense") and not wiring.masks:
+        try:
+            wiring = ft.sparse.from_values(base.params)
+        except ft.InputError as error:
+            raise ft.InputError(
+                f"{options.init_from} is not a connectome. {error} To make one of a trained model's weights, use "
+                "--init-method largest; to train them on as they are, use --model."
+            ) from None
+    if method == "init_pruned" and any(
+        ((wiring.params[name][live].abs() - ft.sparse.MAGNITUDE).abs() > 1e-4).any()
+        for name, live in wiring.masks.items()
+    ):
+        log.warning(f"The live weights of {options.init_from} are not all +-0.02. They start as stored.")
+    if method == "random":
+        wiring = ft.sparse.random_wiring(wiring, key)
+    if method == "shuffled_signs":
+        wiring = ft.sparse.shuffled_signs(wiring, key)
+    return ft.sparse.dense_embeddings(wiring, ft.random.fold_in(key, "dense")) if options.fully_train_embs else wiring
+
+
+PUBLISHED = pretraining.PUBLISHED | {"steps": 2001, "warmdown": 1750}
+
+COMMAND = Command(
+    "pretrain", Options, main, pretraining.ALIASES, {"published": PUBLISHED}, pretraining.original_spellings
+)
+
+if __name__ == "__main__":
+    COMMAND.run()

@@ -1,0 +1,115 @@
+"""What `pretrain` and `connectome` share: their options, the original's spellings, evaluation and throughput."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+import functrain as ft
+from functrain_recipes import loading, training
+from functrain_recipes.command import value_of, without
+from functrain_recipes.options import Amount, Count, ScheduleName, Share, TrainOptions
+
+log = logging.getLogger("functrain")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainOptions(TrainOptions):
+    model: str = "mini-connectome"
+    """A built-in size or a config's JSON file for fresh weights, or the Hub id or folder of a trained model."""
+    vocab_size: Count | None = None
+    """The vocabulary of fresh weights, to fit token shards. By default the model's, or a larger --tokenizer's."""
+    steps: Count = 1000
+    """Optimizer steps; in connectome, those of each generation."""
+    batch_size: Count = 16
+    """Rows in one optimizer step."""
+    schedule: ScheduleName = "hold"
+    """How the rate decays after the warm-up. hold keeps the peak until the warm-down, which is linear."""
+    beta2: Share = 0.95
+    """Adam's second decay."""
+    eval_batches: Count | None = None
+    """How many leading micro-batches of training and of validation data to evaluate; it overrides --eval-windows."""
+    accelerator_type: str | None = None
+    """A40, A100, H100-PCIe or H100-SXM, for MFU. By default the device's name tells, or else a matmul is timed."""
+    watts: Amount | None = None
+    """The machine's power, for an estimate of energy where no counter is readable."""
+
+
+Options = TypeVar("Options", bound=PretrainOptions)
+
+ADJUSTABLE = ("accelerator_type", "watts")
+_GPT2_VOCABULARIES = (50257, 50304)
+
+
+def load_model(options: PretrainOptions, **how: Any) -> ft.Bundle:
+    base = loading.load_model(options, vocab=options.vocab_size, **how)
+    if base.tokenizer is None and base.model.vocab in _GPT2_VOCABULARIES and not options.dry_run:
+        text = loading.text_of(options)
+        if not text.shards() and isinstance(next(text.documents()).content, str):
+            log.info("The model has no tokenizer and GPT-2's vocabulary size, so it gets GPT-2's tokenizer.")
+            return replace(base, tokenizer=ft.io.load_tokenizer("openai-community/gpt2"))
+    return base
+
+
+def resolve(given: Options, base: ft.Bundle, from_scratch: bool = False, **defaults: Any) -> Options:
+    """Trained weights get a lower default rate than fresh ones, unless they are made over `from_scratch`."""
+    if given.accelerator_type and not ft.run.known_peak(given.accelerator_type):
+        log.warning(f"The peak of a {given.accelerator_type} is not known, so MFU goes by the device at hand.")
+    fresh = from_scratch or given.model in ft.models.SIZES or given.model.endswith(".json")
+    rate = training.usual_lr(given, adam=1.8e-3 if fresh else 1e-4, sgdm=0.3 if fresh else 0.03)
+    options = training.resolve(given, base, length=128, lr=rate, **defaults)
+    if options.eval_batches:
+        return replace(options, eval_windows=options.eval_batches * training.rows_at_once(options))
+    return options
+
+
+def measures(options: PretrainOptions, base: ft.Bundle, run: training.Run) -> dict[str, Any]:
+    """The arguments of `fit` that evaluate on both kinds of data, and that measure throughput."""
+    assert options.length, "resolve first"
+    leading = run.data.leading(options.eval_windows)
+
+    def evaluate(state: ft.TrainState) -> dict[str, float]:
+        held_out, trained_on = run.evaluate(base, state), ft.evaluate.perplexity(base.model, state.params, leading)
+        return held_out | {"validation/loss": held_out["loss"], "train/loss": trained_on["loss"]}
+
+    peak = ft.run.known_peak(options.accelerator_type or "")
+    meter = ft.run.Meter(base.decoder, base.params, options.length, peak_flops=peak, watts=options.watts)
+    return {"evaluate": evaluate, "meter": meter}
+
+
+def original_spellings(words: list[str]) -> list[str]:
+    """The original's options that are more than another name for ours."""
+    for flag, instead in _WITHOUT_EFFECT.items():
+        if flag in words:
+            log.info(f"{flag} has no effect: {instead}.")
+            words = without(words, flag)
+    if name := value_of(words, "--run-name"):
+        words = ["--out", f"out/{name}", *without(words, "--run-name")]
+    if "--push-to-hf" in words:
+        wanted, words = (value_of(words, "--push-to-hf") or "").lower() != "false", without(words, "--push-to-hf")
+        if wanted and not value_of(words, "--out"):
+            raise ft.InputError("--push_to_hf names the repository after the run. Give --run_name, or --push-to-hub.")
+        words = ["--push-to-hub", PurePath(value_of(words, "--out") or "").name] * wanted + words
+    return words
+
+
+_WITHOUT_EFFECT = {
+    "--num-workers": "shards are memory-mapped",
+    "--debug": "it had none in the original",
+    "--backend": "the run uses one process",
+}
+
+ALIASES = {
+    "--train-data-dir": "--data", "--val-data-dir": "--eval-data", "--num-iters": "--steps",
+    "--warmup-iters": "--warmup", "--warmdown-iters": "--warmdown", "--decay-type": "--schedule",
+    "--max-seq-length": "--length", "--per-device-batch-size": "--micro-batch-size", "--grad-clip": "--clip",
+    "--random-seed": "--seed", "--save-frequency": "--save-every", "--eval-frequency": "--eval-every",
+    "--log-frequency": "--log-every",
+}  # fmt: skip
+
+PUBLISHED = {
+    "model": "base-connectome", "batch_size": 512, "micro_batch_size": 16, "length": 1024, "lr": 0.0018,
+    "muon_lr": 0.0018, "warmup": 250, "schedule": "hold", "eval_batches": 100,
+}  # fmt: skip

@@ -1,0 +1,98 @@
+"""What a training command prints: its plan in a dry run, and its result."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import functrain as ft
+from functrain_recipes import loading
+from functrain_recipes.options import TrainOptions
+
+_SHOWN: dict[str, tuple[str, Callable[[float], str]]] = {
+    "eval/loss": ("held-out loss", "{:.4f}".format),
+    "eval/perplexity": ("perplexity", "{:,.2f}".format),
+    "parameters": ("parameters", "{:,}".format),
+    "nonzeros": ("non-zeros", "{:,}".format),
+    "stored_parameters": ("stored, with padding", "{:,}".format),
+    "bytes": ("size of the weights", lambda value: f"{value / 1e6:,.2f} MB"),
+    "kv_cache_bytes_per_token": ("KV cache, a token", "{:,} B".format),
+    "latency_seconds": ("time to score a row", lambda value: f"{value * 1e3:,.1f} ms"),
+}
+
+
+def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
+    """Never wrapped or cut, whatever the terminal's width, so that scripts can read it too."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    values = [names, *([row.get(name, "-") for name in names] for row in rows)]
+    cells = [
+        [f"{x:,}" if type(x) is int else f"{x:.4g}" if type(x) is float else str(x) for x in row] for row in values
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for label, *rest in cells:
+        print(
+            label.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)), sep="  "
+        )
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+    """Gives a function that moves a bar on by one. It shows on a terminal only."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        yield partial(bar.advance, bar.add_task(label, total=total))
+
+
+def sizes(bundle: ft.Bundle, params: ft.tree.Params | None = None) -> dict[str, Any]:
+    """The columns of a plan that tell a model's size. Where layers differ, a width is the widest."""
+    params = bundle.params if params is None else params
+    if bundle.axes is None:
+        return {"parameters": ft.tree.size(params)}
+    widths = ft.prune.Widths.of(bundle.axes, params)
+    found = {"residual": params["embed.weight"].shape[1], "heads": widths.heads, "KV heads": widths.kv_heads}
+    return found | {"MLP": widths.mlp, "parameters": ft.tree.size(params)}
+
+
+def work(options: TrainOptions) -> dict[str, Any]:
+    """The columns of a plan that tell how much is trained."""
+    tokens = options.steps * options.batch_size * (options.length or 0)
+    return {"tokens": tokens, "steps": options.steps, "peak lr": options.lr if options.steps else "-"}
+
+
+def print_plan(options: TrainOptions, config: ft.run.RunConfig, rows: Sequence[Mapping[str, Any]]) -> None:
+    """The table, an empty line, and the resolved options as JSON."""
+    loading.load_probes(options)
+    print_table(rows)
+    print("\n" + json.dumps(config.options, indent=2))
+
+
+def print_result(out: str, result: ft.run.Result) -> None:
+    """Size, speed and loss before and after, and where the results are."""
+    if result.finished:
+        figures = {"before": result.summary["before"], "after": result.summary}
+        print_table(
+            [
+                {"": label} | {when: shown(found[key]) for when, found in figures.items() if found.get(key) is not None}
+                for key, (label, shown) in _SHOWN.items()
+                if key in result.summary
+            ]
+        )
+        stock = json.loads(Path(out, "model/config.json").read_bytes())["model_type"] != "connectome_gpt"
+        print(f"Model:  {Path(out, 'model')}" + ("" if stock else " (for --model: transformers has no such class)"))
+    else:
+        print(f"Stopped and saved at step {result.summary['steps']}. Run the command without --stop-at to go on.")
+    print(f"Report: {Path(out, 'report.html')}")
+
+
+def finish(options: TrainOptions, result: ft.run.Result) -> ft.run.Result:
+    print_result(options.out, result)
+    if result.finished and options.push_to_hub:
+        print(f"Pushed: {ft.io.push(Path(options.out, 'model'), options.push_to_hub)}")
+    return result

@@ -1,0 +1,49 @@
+"""Any text to token shards. Named `tokenize.py`, a copy of this script would hide Python's own module of that name."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import functrain as ft
+from functrain_recipes import loading
+from functrain_recipes.command import Command, Range
+from functrain_recipes.options import Count, SourceOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(SourceOptions):
+    """Write the text's tokens, with EOS after each document, as shards that any command's --data reads."""
+
+    out: str
+    """A new or empty folder."""
+    tokenizer: str = "bytes"
+    """A Hub id, a model folder, or bytes, which the small built-in sizes read. --model is another name for it."""
+    shard_tokens: Annotated[int, Range(1, 2**30, closed=True)] = 100_000_000
+    """Tokens in each shard."""
+    workers: Count | None = None
+    """Threads that tokenize. By default one a core, and at most 8."""
+
+
+def main(options: Options) -> None:
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    tokenizer, console = ft.io.load_tokenizer(options.tokenizer), Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.completed:,.0f} tokens"), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=None)
+        files = ft.data.write_shards(
+            loading.text_of(options),
+            tokenizer,
+            options.out,
+            shard_tokens=options.shard_tokens,
+            workers=options.workers,
+            on_tokens=lambda count: bar.advance(task, count),
+        )
+    shards = f"{len(files)} shard{'s' * (len(files) > 1)}"
+    print(f"Wrote {bar.tasks[0].completed:,.0f} tokens (vocabulary {tokenizer.size:,}) to {shards} in {options.out}")
+
+
+COMMAND = Command("tokenize", Options, main, {"--model": "--tokenizer"})
+
+if __name__ == "__main__":
+    COMMAND.run()

@@ -1,0 +1,116 @@
+"""The training rows and the held-out ones of a corpus, of a stream and of shards."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from functrain import random
+from functrain.data._shards import Shard, Windows, validation_apart
+from functrain.data._sources import RowAt, StreamedRows
+from functrain.data._tokens import Corpus, Piece, Tokens
+
+log = logging.getLogger("functrain")
+
+Pieces: TypeAlias = Callable[[], Iterator[Piece]]
+Cutter: TypeAlias = Callable[[Iterator[Piece]], Iterator[Tokens]]
+
+_HELD_OUT_SHARE, _HELD_OUT_MOST = 0.05, 2_000_000
+
+
+class Rows(NamedTuple):
+    at: RowAt
+    """In the order of the data; a stream's, in the order of training."""
+    size: int
+    """For a stream, only as many as make one batch."""
+    held: list[Tokens]
+    fingerprint: str
+
+
+def fingerprint(rows: Sequence[Tokens]) -> str:
+    return hashlib.sha256(b"".join(row.tobytes() for row in rows)).hexdigest()[:16]
+
+
+def from_corpus(corpus: Corpus, rows_of: Cutter, length: int, pack: bool, least: int, wanted: int) -> Rows:
+    """Holds out `least` rows if it can, and returns up to `wanted` of those that it holds out."""
+    held = []
+    if wanted:
+        corpus, aside = _split_corpus(corpus, least * length + 1 if pack else 2, keep_whole=not pack)
+        held = list(rows_of(Piece(tokens, False) for tokens in aside.documents()))
+        held = [held[i * len(held) // min(wanted, len(held))] for i in range(min(wanted, len(held)))]
+    return Rows(*(_packed(corpus, length) if pack else _unpacked(corpus, length + 1)), held, corpus.fingerprint)
+
+
+def from_stream(pieces: Pieces, rows_of: Cutter, wanted: int, batch_size: int, seed: int | None, buffer: int) -> Rows:
+    front, training = _split_stream(pieces, rows_of, wanted) if wanted else ([], pieces)
+    held, first = list(islice(rows_of(iter(front)), wanted)), list(islice(rows_of(training()), batch_size))
+    return Rows(StreamedRows(lambda: rows_of(training()), seed, buffer), len(first), held, fingerprint(first))
+
+
+def from_shards(shards: list[Shard], length: int, vocab: int | None, least: int, wanted: int) -> Rows:
+    """Holds out the shards that are named for validation, or else the tail."""
+    training, validation = validation_apart(shards)
+    row = Windows(training, length, vocab)
+    if validation:
+        log.info(f"Not training on {validation[0].file.name}, nor on any other shard that is named for validation.")
+        held_row = Windows(validation, length, vocab)
+        rows, held = len(row), [held_row(place) for place in range(min(wanted, len(held_row)))]
+    else:
+        aside = max(least, min(int(_HELD_OUT_SHARE * len(row)), _HELD_OUT_MOST // length)) if wanted else 0
+        rows = max(0, len(row) - aside)
+        held = [row(place) for place in range(rows, min(rows + wanted, len(row)))]
+    ends = [part for s in training for part in (s.tokens(0, 256, None), s.tokens(-256, s.count, None), [s.count])]
+    return Rows(row, rows, held, fingerprint([np.asarray(part).astype(np.int32) for part in ends]))
+
+
+def _packed(corpus: Corpus, length: int) -> tuple[RowAt, int]:
+    return lambda row: corpus.tokens[row * length : (row + 1) * length + 1], max(0, len(corpus.tokens) - 1) // length
+
+
+def _unpacked(corpus: Corpus, size: int) -> tuple[RowAt, int]:
+    lengths = np.diff(corpus.bounds)
+    starts, lengths = corpus.bounds[:-1][lengths > 1], lengths[lengths > 1]
+    if cut_short := int((lengths > size).sum()):
+        log.info(f"{cut_short:,} of {len(lengths):,} documents are longer than a row, and lose their ends.")
+    return lambda row: corpus.tokens[starts[row] : starts[row] + min(size, lengths[row])], len(starts)
+
+
+def _split_corpus(corpus: Corpus, least: int, keep_whole: bool) -> tuple[Corpus, Corpus]:
+    """The training part and the held-out part."""
+    lengths, total = np.diff(corpus.bounds), len(corpus.tokens)
+    wanted = max(least, min(int(_HELD_OUT_SHARE * total), _HELD_OUT_MOST))
+    aside, taken = set(), 0
+    for document in random.uniform(random.key(0), (len(lengths),)).argsort(stable=True).tolist():
+        if taken >= wanted:
+            break
+        if taken + lengths[document] <= total / 2:
+            aside.add(document)
+            taken += lengths[document]
+    if taken < least and not keep_whole:
+        parts = np.split(corpus.tokens, [max(0, total - wanted)])
+        return Corpus([Piece(parts[0], False)] if len(parts[0]) else []), Corpus([Piece(parts[1], False)])
+    training, held = (
+        Corpus(Piece(tokens, False) for place, tokens in enumerate(corpus.documents()) if (place in aside) == held)
+        for held in (False, True)
+    )
+    return training, held
+
+
+def _split_stream(pieces: Pieces, rows_of: Cutter, wanted: int) -> tuple[list[Piece], Pieces]:
+    """The leading documents that give `wanted` rows, and the stream without them. A single document is split."""
+    front: list[Piece] = []
+    stream = pieces()
+
+    def recorded() -> Iterator[Piece]:
+        for piece in stream:
+            front.append(piece)
+            yield piece
+
+    used = sum(len(row) for row in islice(rows_of(recorded()), wanted))
+    following = next(stream, None)
+    single = len(front) == 1 and (following is None or following.continues) and used < len(front[0].tokens)
+    rest = [Piece(front[0].tokens[used:], False)] if single else []
+    return front, lambda: chain(rest, islice(pieces(), len(front), None))

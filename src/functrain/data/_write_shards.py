@@ -1,0 +1,91 @@
+"""Any text to token shards."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from functrain.data._documents import IGNORED
+from functrain.data._shards import FORMATS, HEADER_WORDS
+from functrain.data._text import Text
+from functrain.data._tokens import Encoder, Piece, separated, tokenized
+from functrain.errors import InputError
+
+_SHORTEST_TAIL = 1 << 16
+
+
+def write_shards(
+    text: Text | str,
+    tokenizer: Encoder,
+    out: str | Path,
+    *,
+    shard_tokens: int = 100_000_000,
+    workers: int | None = None,
+    on_tokens: Callable[[int], object] = lambda count: None,
+) -> list[Path]:
+    """Tokenize into a new folder of shards, whole or not at all, with EOS after each document.
+
+    Each has `shard_tokens` tokens but the last, which takes in a short tail so as to hold a window. `workers` threads
+    tokenize, by default one a core and at most 8; the files are the same for any number.
+    """
+    text, out = text if isinstance(text, Text) else Text(text), Path(out)
+    if out.is_file() or (out.exists() and any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
+    (magic, version), dtype = next(item for item in FORMATS.items() if tokenizer.size <= np.iinfo(item[1]).max + 1)
+    pieces = tokenized(
+        str(text.path), text.documents(), tokenizer, tokenizer.size, workers or min(8, os.cpu_count() or 1)
+    )
+    ids = (_ids(piece, text, dtype) for piece in separated(pieces, tokenizer.eos))
+
+    scratch = out.resolve().with_name(f".{out.resolve().name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        for number, parts in groupby(_by_shard(ids, shard_tokens), lambda part: part[0]):
+            with (scratch / f"shard_{number:06d}.bin").open("wb") as stream:
+                header = np.zeros(HEADER_WORDS, "<i4")
+                stream.seek(header.nbytes)
+                for _, tokens in parts:
+                    stream.write(tokens.data)
+                    header[2] += len(tokens)
+                    on_tokens(len(tokens))
+                header[:2] = magic, version
+                stream.seek(0)
+                stream.write(header.data)
+        scratch.replace(out)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return sorted(out.iterdir())
+
+
+def _ids(piece: Piece, text: Text, dtype: np.dtype[Any]) -> NDArray[Any]:
+    if (piece.tokens[:, 1] == IGNORED).any():
+        raise InputError(f"{text.path} has labels that ignore tokens, which shards cannot hold. Train on it as it is.")
+    return piece.tokens[:, 0].astype(dtype)
+
+
+def _by_shard(arrays: Iterable[NDArray[Any]], size: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    """The same tokens, each part with its shard's number. A shard starts only once there is enough to be worth it."""
+    least, written = min(size, _SHORTEST_TAIL), 0
+    waiting, count = list[NDArray[Any]](), 0
+    for array in arrays:
+        waiting.append(array)
+        count += len(array)
+        if count >= 2 * least:
+            tokens = np.concatenate(waiting)
+            while len(tokens) >= 2 * least:
+                part, tokens = np.split(tokens, [min(size - written % size, len(tokens) - least)])
+                yield written // size, part
+                written += len(part)
+            waiting, count = [tokens], len(tokens)
+    tokens = np.concatenate(waiting)
+    room = size - written % size
+    if len(tokens) - room >= least:
+        yield written // size, tokens[:room]
+        tokens, written = tokens[room:], written + room
+    yield written // size, tokens

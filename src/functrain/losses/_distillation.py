@@ -1,0 +1,58 @@
+"""Learning from a teacher's predictions."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from functrain import autodiff, models
+from functrain.errors import InputError
+from functrain.losses._cross_entropy import at_least_fp32
+from functrain.losses._objectives import Aux, Batch, head_factors, weighted_targets
+from functrain.models import LanguageModel
+from functrain.random import Key
+from functrain.tree import Params, Scalar
+
+_LOGITS_AT_ONCE = 1 << 25
+
+
+def distillation(
+    model: LanguageModel, teacher: LanguageModel, teacher_params: Params, weight: Scalar = 0.5
+) -> Callable[[Params, Batch, Key | None], tuple[Tensor, Tensor, Aux]]:
+    """weight x KL(teacher || student) + (1 - weight) x the next-token loss, on the same targets.
+
+    If the vocabularies differ in size, both distributions of the KL are over the ids that they share. The teacher runs
+    without dropout, and is never part of a state. The two terms are reported as `kl` and `next_token_loss`.
+    """
+
+    def objective(params: Params, batch: Batch, key: Key | None = None) -> tuple[Tensor, Tensor, Aux]:
+        targets, weights = weighted_targets(batch)
+        if teacher.vocab < model.vocab and not autodiff.transforms_active() and batch["inputs"].max() >= teacher.vocab:
+            raise InputError(f"The data has token id {batch['inputs'].max()}, which the teacher's vocabulary lacks.")
+        with torch.no_grad():
+            taught, teacher_head = head_factors(teacher, teacher_params, batch, None)
+        features, head = head_factors(model, params, batch, key)
+        rows = max(1, _LOGITS_AT_ONCE // model.vocab)
+        # With several chunks, each one's logits are made again for the backward pass, so that only one's are held.
+        terms: Callable[..., Tensor] = autodiff.remat(_terms) if len(features) > rows else _terms
+        chunks = zip(*(x.split(rows) for x in (features, taught, targets, weights)), strict=True)
+        kl, next_token = torch.stack([terms(*chunk, head, teacher_head) for chunk in chunks]).sum(0)
+        return weight * kl + (1 - weight) * next_token, weights.sum(), Aux({"kl": kl, "next_token_loss": next_token})
+
+    return objective
+
+
+def _terms(
+    features: Tensor, taught: Tensor, targets: Tensor, weights: Tensor, head: Tensor | None, teacher_head: Tensor | None
+) -> Tensor:
+    student, teacher = _logits(features, head).log_softmax(-1), _logits(taught, teacher_head)
+    next_token = -student.gather(-1, targets[:, None])[:, 0]
+    shared = min(student.shape[1], teacher.shape[1])
+    student = student if shared == student.shape[1] else student[:, :shared].log_softmax(-1)
+    teacher = teacher[:, :shared].log_softmax(-1)
+    kl = (teacher.exp() * (teacher - student)).sum(-1)
+    return torch.stack([(kl * weights).sum(), (next_token * weights).sum()])
+
+
+def _logits(features: Tensor, head: Tensor | None) -> Tensor:
+    return at_least_fp32(features if head is None else models.linear({"head.weight": head}, "head", features))

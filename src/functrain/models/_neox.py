@@ -1,0 +1,64 @@
+"""The GPT-NeoX family, which includes Pythia. Defaults are those of transformers' config class."""
+
+from typing import Any
+
+from functrain.errors import InputError
+from functrain.models._config import Config
+from functrain.models._layers import ACTIVATIONS
+from functrain.models._stock import Family, StockConfig, Stored, count, read_rotary, setting, width_and_heads
+
+
+def _read_config(stock: StockConfig) -> Config:
+    width, heads = width_and_heads(stock, "hidden_size", 6144, "num_attention_heads", 64)
+    older = {"rope_theta": stock.get("rotary_emb_base", 10_000), "partial_rotary_factor": stock.get("rotary_pct", 0.25)}
+    rotary, biased = read_rotary({**stock, **older}, partial=True), bool(stock.get("attention_bias", True))
+    if not (turning := int(width // heads * rotary.share)) or turning % 2:
+        raise InputError(f"The model's config has rotary_pct = {rotary.share}, which turns no whole pairs of channels.")
+    return Config(
+        family="gpt_neox",
+        vocab=count(stock, "vocab_size", 50432),
+        positions=count(stock, "max_position_embeddings", 2048),
+        layers=count(stock, "num_hidden_layers", 44),
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=width // heads,
+        mlp=count(stock, "intermediate_size", 24576),
+        gated=False,
+        activation=setting(stock, "hidden_act", list(dict.fromkeys(["gelu", *ACTIVATIONS]))),
+        norm="layer",
+        eps=stock.get("layer_norm_eps", 1e-5),
+        rotary=rotary,
+        parallel=bool(stock.get("use_parallel_residual", True)),
+        qkv_bias=biased,
+        o_bias=biased,
+        mlp_bias=True,
+        tied=bool(stock.get("tie_word_embeddings")),
+        init_std=stock.get("initializer_range", 0.02),
+    )
+
+
+def _write_config(stock: StockConfig, config: Config) -> dict[str, Any]:
+    changed = {"vocab_size": config.vocab, "intermediate_size": config.mlp, "tie_word_embeddings": config.tied}
+    return {**stock, "architectures": ["GPTNeoXForCausalLM"], **changed}
+
+
+_LAYER = "gpt_neox.layers.{i}."
+
+NEOX = Family(
+    _read_config,
+    _write_config,
+    modules=(
+        Stored("gpt_neox.embed_in", ("embed",)),
+        Stored(_LAYER + "input_layernorm", ("blocks.{i}.attention_norm",)),
+        Stored(_LAYER + "attention.query_key_value", ("blocks.{i}.q", "blocks.{i}.k", "blocks.{i}.v"), by_head=True),
+        Stored(_LAYER + "attention.dense", ("blocks.{i}.o",)),
+        Stored(_LAYER + "post_attention_layernorm", ("blocks.{i}.mlp_norm",)),
+        Stored(_LAYER + "mlp.dense_h_to_4h", ("blocks.{i}.up",)),
+        Stored(_LAYER + "mlp.dense_4h_to_h", ("blocks.{i}.down",)),
+        Stored("gpt_neox.final_layer_norm", ("final_norm",)),
+        Stored("embed_out", ("head",)),
+    ),
+    trunk="gpt_neox.",
+    ignored=r"\.attention\.(masked_)?bias$|rotary_emb\.inv_freq$",
+)

@@ -1,0 +1,65 @@
+"""The OPT family. Defaults are those of transformers' config class."""
+
+from typing import Any
+
+from functrain.models._config import Config
+from functrain.models._layers import ACTIVATIONS
+from functrain.models._stock import Family, StockConfig, Stored, count, setting, width_and_heads
+
+
+def _read_config(stock: StockConfig) -> Config:
+    width, heads = width_and_heads(stock, "hidden_size", 768, "num_attention_heads", 12)
+    for name in ("do_layer_norm_before", "layer_norm_elementwise_affine"):
+        setting(stock, name, [True])
+    setting(stock, "_remove_final_layer_norm", [False])
+    setting(stock, "word_embed_proj_dim", [width])
+    biased = bool(stock.get("enable_bias", True))
+    return Config(
+        family="opt",
+        vocab=count(stock, "vocab_size", 50272),
+        positions=count(stock, "max_position_embeddings", 2048),
+        position_offset=2,
+        layers=count(stock, "num_hidden_layers", 12),
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=width // heads,
+        mlp=count(stock, "ffn_dim", 3072),
+        gated=False,
+        activation=setting(stock, "activation_function", list(dict.fromkeys(["relu", *ACTIVATIONS]))),
+        norm="layer",
+        eps=1e-5,
+        rotary=None,
+        qkv_bias=biased,
+        o_bias=biased,
+        mlp_bias=biased,
+        tied=bool(stock.get("tie_word_embeddings", True)),
+        init_std=stock.get("init_std", 0.02),
+    )
+
+
+def _write_config(stock: StockConfig, config: Config) -> dict[str, Any]:
+    changed = {"vocab_size": config.vocab, "ffn_dim": config.mlp, "tie_word_embeddings": config.tied}
+    return {**stock, "architectures": ["OPTForCausalLM"], **changed}
+
+
+_LAYER = "model.decoder.layers.{i}."
+
+OPT = Family(
+    _read_config,
+    _write_config,
+    modules=(
+        Stored("model.decoder.embed_tokens", ("embed",)),
+        Stored("model.decoder.embed_positions", ("positions",)),
+        Stored(_LAYER + "self_attn_layer_norm", ("blocks.{i}.attention_norm",)),
+        *(Stored(f"{_LAYER}self_attn.{name}_proj", ("blocks.{i}." + name,)) for name in "qkv"),
+        Stored(_LAYER + "self_attn.out_proj", ("blocks.{i}.o",)),
+        Stored(_LAYER + "final_layer_norm", ("blocks.{i}.mlp_norm",)),
+        Stored(_LAYER + "fc1", ("blocks.{i}.up",)),
+        Stored(_LAYER + "fc2", ("blocks.{i}.down",)),
+        Stored("model.decoder.final_layer_norm", ("final_norm",)),
+        Stored("lm_head", ("head",)),
+    ),
+    trunk="model.",
+    ignored=r"decoder\.version$",
+)

@@ -1,0 +1,111 @@
+"""Tokens a second, model FLOPs utilization and energy."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from functrain import models
+from functrain.models import Decoder
+from functrain.optim import block_matrices
+from functrain.tree import Params
+
+PEAK_BFLOAT16 = {"A40": 149.7e12, "A100": 312e12, "H100 PCIe": 756e12, "H100": 989e12}
+"""Dense FLOP/s by a word of the device's name. Any H100 but the PCIe one is taken for the SXM."""
+
+_RAPL = Path("/sys/class/powercap")
+
+
+class Meter:
+    """Gives `fit` the columns `tokens_per_second`, `mfu` and, where it can be known, the energy so far.
+
+    MFU = (6 P + 12 L d T) x tokens a second / peak, for P weights in matmuls, L layers, width d and length T. The peak
+    is `peak_flops`, a known GPU's, or that of a matmul timed now. Energy comes from NVML or RAPL as `energy_joules`, or
+    else from `watts` as `estimated_energy_joules`.
+    """
+
+    def __init__(
+        self,
+        model: Decoder,
+        params: Params,
+        length: int,
+        *,
+        peak_flops: float | None = None,
+        watts: float | None = None,
+    ) -> None:
+        config, embedding = model.config, params["embed.weight"]
+        in_matmuls = embedding.numel() + sum(x.numel() for name, x in params.items() if block_matrices(name, x))
+        self.flops_per_token = 6 * in_matmuls + 12 * config.layers * embedding.shape[1] * length
+        self._device, self._dtype, self._peak_flops = embedding.device, model.dtype or embedding.dtype, peak_flops
+        counter = _nvml(self._device) if self._device.type == "cuda" else _rapl()
+        self.energy_name = "energy_joules" if counter else "estimated_energy_joules" if watts else None
+        self._joules = counter or (lambda: (watts or 0) * time.monotonic())
+        self._last = 0.0
+
+    @cached_property
+    def peak_flops(self) -> float:
+        on_tensor_cores = self._device.type == "cuda" and self._dtype == torch.bfloat16
+        known = known_peak(torch.cuda.get_device_name(self._device)) if on_tensor_cores else None
+        return self._peak_flops or known or _timed_peak(self._device, self._dtype)
+
+    def start(self) -> None:
+        assert self.peak_flops  # timed now, and not in the middle of the first reading
+        self._last = self._joules()
+
+    def rates(self, tokens: float, seconds: float) -> dict[str, float]:
+        return {"tokens_per_second": tokens / seconds, "mfu": self.flops_per_token * tokens / seconds / self.peak_flops}
+
+    def energy(self) -> float:
+        """Joules since the last call, or since `start`."""
+        before, self._last = self._last, self._joules()
+        return self._last - before
+
+
+def known_peak(device_name: str) -> float | None:
+    """The bfloat16 FLOP/s of an A40, A100 or H100."""
+    words = set(device_name.upper().replace("-", " ").replace("_", " ").split())
+    return next((peak for name, peak in PEAK_BFLOAT16.items() if words >= set(name.upper().split())), None)
+
+
+def _timed_peak(device: torch.device, dtype: torch.dtype) -> float:
+    size = 8192 if device.type == "cuda" else 768
+    x, seconds = torch.ones(size, size, device=device, dtype=dtype), []
+    for _ in range(6):
+        start = time.perf_counter()
+        models.linear({"x.weight": x}, "x", x)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def _nvml(device: torch.device) -> Callable[[], float] | None:
+    with suppress(Exception):  # no package, no driver, or a GPU with no counter
+        import pynvml
+
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
+        return lambda: float(pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)) / 1e3
+    return None
+
+
+def _rapl() -> Callable[[], float] | None:
+    """The processor packages' counters, which wrap around. Other zones are parts of these, or the whole machine."""
+    try:
+        zones = [z for z in _RAPL.glob("intel-rapl:*") if (z / "name").read_text().startswith("package")]
+        ranges = {zone: int((zone / "max_energy_range_uj").read_text()) for zone in zones}
+        last = {zone: int((zone / "energy_uj").read_text()) for zone in zones}
+    except OSError:
+        return None
+    total = 0
+
+    def joules() -> float:
+        nonlocal total
+        for zone in zones:
+            now = int((zone / "energy_uj").read_text())
+            total, last[zone] = total + (now - last[zone]) % ranges[zone], now
+        return total / 1e6
+
+    return joules if zones else None

@@ -1,0 +1,118 @@
+"""What one call of `fit` writes as it goes: metrics, checkpoints, models and the summary."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from functrain import io
+from functrain.io import Bundle
+from functrain.io._checkpoint import Place
+from functrain.io._files import read_json, strict, write_json
+from functrain.run import _folder as folder
+from functrain.run._figures import file_bytes, size_and_speed
+from functrain.run._loggers import Logger
+from functrain.run._meter import Meter
+from functrain.run._metrics import METRICS, append_row
+from functrain.run._stages import Stage
+from functrain.train import Cursor, Progress, TrainState
+from functrain.tree import Tree
+
+Columns: TypeAlias = Callable[[TrainState], Mapping[str, Any]]
+
+SUMMARY = "summary.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    out: Path
+    stage: Stage
+    """Number 0 for a run without stages."""
+    bundle: Bundle | None
+    sample: Tree
+    """A batch to time the model on."""
+    columns: Columns | None
+    evaluate: Columns | None
+    meter: Meter | None
+    best: str | None
+    export_dtype: str | None
+    keep: int | None
+    loggers: Sequence[Logger]
+    totals: dict[str, Any]
+    """All that must outlive a stop, and so goes into each checkpoint."""
+
+    @property
+    def offset(self) -> int:
+        """The steps of the earlier stages."""
+        return int(self.totals.get("offset", 0))
+
+    def evaluated(self, state: TrainState) -> dict[str, Any]:
+        found = self.evaluate(state) if self.evaluate else {}
+        return {name if "/" in name else f"eval/{name}": value for name, value in found.items()}
+
+    def figures(self, state: TrainState) -> dict[str, Any]:
+        return {**size_and_speed(state, self.bundle, self.sample, self.export_dtype), **self._described(state)}
+
+    def count(self, now: Progress) -> None:
+        self.totals["tokens"] += round(now.metrics["weight"])
+        self.totals["seconds"] += now.metrics["step_seconds"]
+        if self.meter and (name := self.meter.energy_name):
+            self.totals["energy"] = {name: self.totals.get("energy", {}).get(name, 0.0) + self.meter.energy()}
+
+    def evaluate_and_keep_best(self, now: Progress) -> None:
+        latest = self.totals["latest"] = self.evaluated(now.state)
+        if self.best and self.bundle and latest[self.best] < self.totals.get("best", {}).get(self.best, float("inf")):
+            self._export("best", now.state)
+            self.totals["best"] = {"step": self.offset + now.step, self.best: latest[self.best]}
+
+    def log(self, now: Progress, evaluating: bool) -> None:
+        row = {"step": self.offset + now.step, **self._staged, **now.metrics, "tokens": self.totals["tokens"]}
+        if isinstance(now.cursor, dict) and "batches" in now.cursor:
+            row["batches"] = now.cursor["batches"]
+        if self.meter:
+            row |= self.meter.rates(now.metrics["weight"], now.metrics["step_seconds"]) | self.totals.get("energy", {})
+        row = strict({**row, **self._described(now.state), **(self.totals["latest"] if evaluating else {})})
+        append_row(self.out / METRICS, row)
+        for logger in self.loggers:
+            logger.write(row)
+
+    def save(self, state: TrainState, cursor: Cursor) -> None:
+        place = Place(self.stage.number, int(state.step))
+        io.save_checkpoint(self.out / "checkpoints" / place.name, state, cursor, bundle=self.bundle, totals=self.totals)
+        folder.discard_checkpoints(self.out, after=place, keep=self.keep)
+
+    def conclude(self, state: TrainState, finished: bool) -> dict[str, Any]:
+        """Export a finished stage's result, and write the summary."""
+        totals, stage = self.totals, self.stage
+        figures = (totals["latest"] if finished else {}) | self.figures(state)
+        for name, wanted in ((f"stages/{stage.number}", stage.own_folder), ("model", stage.last)):
+            if finished and wanted and self.bundle:
+                figures["bytes"] = file_bytes(self._export(name, state))
+        summary = {
+            "finished": finished and stage.last,
+            "steps": self.offset + int(state.step),
+            "skipped": totals.get("skipped", 0) + int(state.skipped),
+            "tokens": totals["tokens"],
+            "train_seconds": totals["seconds"],
+        }
+        if self.meter and totals["seconds"]:
+            summary |= self.meter.rates(totals["tokens"], totals["seconds"]) | totals.get("energy", {})
+        summary |= figures | {name: totals[name] for name in ("best", "before") if name in totals}
+        if stage.number:
+            earlier = read_json(self.out / SUMMARY).get("stages", []) if (self.out / SUMMARY).exists() else []
+            own = {**self._staged, "steps": int(state.step), **figures, "start": totals["start"]}
+            summary["stages"] = [found for found in earlier if found["stage"] < stage.number] + [own] * finished
+        write_json(self.out / SUMMARY, summary)
+        return read_json(self.out / SUMMARY)
+
+    @property
+    def _staged(self) -> dict[str, int]:
+        return {"stage": self.stage.number} if self.stage.number else {}
+
+    def _described(self, state: TrainState) -> Mapping[str, Any]:
+        return self.columns(state) if self.columns else {}
+
+    def _export(self, name: str, state: TrainState) -> Path:
+        assert self.bundle
+        io.save(self.out / name, self.bundle.at(state), dtype=self.export_dtype, overwrite=True)
+        return self.out / name

@@ -1,0 +1,63 @@
+"""The plots that come from a run's stages and its summary."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from functrain.run._plots import Plot, by_number, drawn, finish
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_BY_STAGE = {
+    "eval/perplexity": "Perplexity",
+    "stored_parameters": "Stored parameters",
+    "bytes": "Bytes of weights",
+    "kv_cache_bytes_per_token": "KV-cache bytes a token",
+    "latency_seconds": "Seconds to score a row",
+}
+_NAMED_ROWS = 26
+
+
+def stage_plots(label: str, columns: Mapping[str, NDArray[Any]], summary: Mapping[str, Any]) -> Iterator[Plot]:
+    """`label` goes after each title."""
+    stages = summary.get("stages", [])
+    if "stage" in columns:
+        yield drawn(f"Loss in each stage{label}", partial(_losses, columns))
+    if any(name.startswith("density/") for name in summary):
+        yield drawn(f"Density of each matrix{label}", partial(_densities, stages or [summary]))
+    for name, title in _BY_STAGE.items():
+        points = [(stage["start"].get(name), stage.get(name)) for stage in stages]
+        if points and len({summary["before"].get(name), *(value for pair in points for value in pair)}) > 1:
+            yield drawn(f"{title} by stage{label}", partial(_by_stage, summary["before"].get(name), points))
+
+
+def _losses(columns: Mapping[str, NDArray[Any]], axes: "Axes") -> None:
+    from matplotlib import colormaps
+
+    numbers, lines, offset = np.unique(columns["stage"]), [], 0
+    for number, shade in zip(numbers, np.linspace(0, 0.9, len(numbers)), strict=True):
+        steps, losses = (columns[name][columns["stage"] == number] for name in ("step", "loss"))
+        lines += axes.plot(steps - offset, losses, color=colormaps["viridis"](shade), lw=0.8)
+        offset = steps[-1]
+    finish(axes, "step of the stage", lines, [f"stage {number:.0f}" for number in numbers])
+
+
+def _densities(stages: Sequence[Mapping[str, Any]], axes: "Axes") -> None:
+    names = sorted((name for name in stages[-1] if name.startswith("density/")), key=by_number)
+    values = [[stage.get(name, 1.0) for stage in stages] for name in names]
+    image = axes.imshow(values, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+    axes.figure.colorbar(image)
+    ticks = range(0, len(names), -(-len(names) // _NAMED_ROWS))
+    axes.set_yticks(ticks, [names[tick].removeprefix("density/").removesuffix(".weight") for tick in ticks], fontsize=6)
+    axes.set_xticks(range(len(stages)), [f"stage {s['stage']}" if "stage" in s else "" for s in stages], fontsize=7)
+
+
+def _by_stage(before: float | None, points: Sequence[tuple[Any, Any]], axes: "Axes") -> None:
+    starts, ends = np.array(points, dtype=np.float64).T
+    lines = axes.plot(range(1, len(points) + 1), starts, "x")
+    lines += axes.plot(np.array([before, *ends], dtype=np.float64), ".-")
+    finish(axes, "stage", lines, ["before its first step", "at its end"])

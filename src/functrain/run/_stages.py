@@ -1,0 +1,38 @@
+"""Runs in stages: a plain `for` around `fit`, in one run folder."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from functrain.io._checkpoint import newest_whole
+from functrain.io._files import read_json
+from functrain.train import Edit
+
+
+class Stage(NamedTuple):
+    """One call of `fit` among several. Its state starts at step 0, while the data and the logged steps carry on."""
+
+    number: int
+    """From 1."""
+    last: bool = False
+    """Whether its result is also the run's `model/`."""
+    begin: Edit | None = None
+    """Applied before the first step, and so not when the stage resumes."""
+    end: Edit | None = None
+    """Applied after the last step and its checkpoint, to give the stage's result."""
+    own_folder: bool = True
+    """Whether its result goes to `stages/N/`."""
+
+
+def current_stage(out: str | Path) -> int:
+    """The stage to start the loop at: that of the newest whole checkpoint, or 1.
+
+    `fit` takes that stage's state from the checkpoint, so any state of the same structure will do for it.
+    """
+    found = newest_whole(Path(out) / "checkpoints")
+    return max(1, found.place.stage) if found else 1
+
+
+def finished_stages(out: str | Path) -> int:
+    """How many stages the run's summary records as complete."""
+    summary = Path(out) / "summary.json"
+    return len(read_json(summary).get("stages", ())) if summary.exists() else 0

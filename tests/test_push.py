@@ -1,0 +1,74 @@
+"""`--push-to-hub`, through the real client, against a local stand-in for the Hub."""
+
+import base64
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+
+class Hub(BaseHTTPRequestHandler):
+    def answer(self):
+        server, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, reply = 200, {}
+        if self.headers.get("Authorization") != "Bearer good":
+            status = 401
+        elif self.path == "/api/repos/create":
+            server.created.append(json.loads(body))
+            reply = {"url": f"{server.url}/me/{server.created[-1]['name']}"}
+        elif "/tree/" in self.path:
+            reply = []
+        elif "/preupload/" in self.path:
+            reply = {"files": [f | {"uploadMode": "regular", "shouldIgnore": False} for f in json.loads(body)["files"]]}
+        elif "/commit/" in self.path:
+            status = 403 if server.refusing else 200
+            files = (item["value"] for item in map(json.loads, body.splitlines()) if item["key"] == "file")
+            server.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
+            reply = {"commitUrl": f"{server.url}/me/a/commit/{'0' * 40}", "commitOid": "0" * 40}
+        data = json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_GET = do_POST = answer
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.url, server.created, server.files, server.refusing = f"http://127.0.0.1:{server.server_port}", [], {}, False
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.setenv("HF_TOKEN", "good")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    yield server
+    server.shutdown()
+
+
+def test_a_run_pushes_its_model_and_a_failed_push_loses_nothing(hub, cli, refused, corpus, tmp_path):
+    command = ("pretrain --model tiny-connectome --steps 1 --batch-size 2 --run_name a --push_to_hf --data", corpus)
+    hub.refusing = True
+    assert "The model is safe in out/a/model" in refused(*command)
+    hub.refusing, hub.files = False, {}
+    assert f"Pushed: {hub.url}/me/a" in cli(*command).out
+    assert hub.files == {file.name: file.read_bytes() for file in (tmp_path / "out/a/model").iterdir()}
+    assert hub.created[-1]["name"] == "a" and "private" in json.dumps(hub.created[-1])
+    cli("export out/a --out again --push-to-hub me/b")
+    assert hub.created[-1]["name"] == "b"
+
+
+@pytest.mark.parametrize("command", ["prune-train", "diagnose", "pretrain", "connectome", "shrink -s 50"])
+def test_a_push_that_cannot_work_is_refused_before_training(command, hub, refused, monkeypatch, tmp_path):
+    assert "owner/name" in refused(command, "--model tiny-llama --push-to-hub a/b/c")
+    monkeypatch.setenv("HF_TOKEN", "bad")
+    assert "does not accept the token" in refused(command, "--model tiny-llama --push-to-hub me/a")
+    monkeypatch.delenv("HF_TOKEN")
+    assert "HF_TOKEN" in refused(command, "--model tiny-llama --push-to-hub me/a")
+    assert not hub.created and not (tmp_path / "runs").exists()
