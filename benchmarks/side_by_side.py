@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 Setup = Callable[[], Callable[[], float]]
-"""Builds one side, and returns its step, which returns the loss."""
+"""Builds one side, and returns its step. That returns the loss, or another figure to show that the work was done."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,16 @@ class Measured:
         return statistics.median(theirs / ours for ours, theirs in zip(self.seconds, other.seconds, strict=True))
 
 
+def peak_bytes() -> int:
+    """This process's peak resident size so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def in_new_process(measure: Callable[..., float], *arguments: object) -> float:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(measure, arguments)
+
+
 def _serve(setup: Setup, pipe: Connection) -> None:
     step = setup()
     pipe.send("ready")
@@ -30,8 +40,7 @@ def _serve(setup: Setup, pipe: Connection) -> None:
         start = time.perf_counter()
         loss = step()
         seconds = time.perf_counter() - start
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        pipe.send((seconds, peak, loss))
+        pipe.send((seconds, peak_bytes(), loss))
 
 
 def race(sides: Mapping[str, Setup], rounds: int, warmup: int = 2) -> dict[str, Measured]:
@@ -54,7 +63,7 @@ def race(sides: Mapping[str, Setup], rounds: int, warmup: int = 2) -> dict[str, 
     measured = {name: Measured([row[0] for row in rows[warmup:]], *rows[-1][1:]) for name, rows in results.items()}
     for name, side in measured.items():
         seconds, gigabytes = statistics.median(side.seconds), side.peak_bytes / 1e9
-        print(f"{name:<28}{seconds:8.3f} s {gigabytes:6.2f} GB   last loss {side.loss:.4f}")
+        print(f"{name:<28}{seconds:8.3f} s {gigabytes:6.2f} GB   last result {side.loss:.6g}")
     return measured
 
 

@@ -176,7 +176,7 @@ def test_zeros_stay_exact_under_each_optimizer(optimizer, cli, corpus, tmp_path)
 def test_pretrain_under_the_originals_spellings(cli, corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cli("tokenize --out shards --shard-tokens 2000 --data", corpus)
-    (tmp_path / "other.txt").write_text("".join(chr(200 + i % 50) for i in range(200)), encoding="utf-8")
+    (tmp_path / "other.txt").write_text("THE QUICK BROWN FOX JUMPS OVER THE LAZY DOG".replace(" ", "") * 9)
     cli("tokenize --out val --data other.txt")
     found = cli(
         "pretrain --model tiny-connectome --run_name a --train_data_dir 'shards/*.bin' --val_data_dir val --lr 0.01",
