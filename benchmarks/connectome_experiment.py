@@ -55,8 +55,8 @@ def inner_loop(out: Path, steps: int, start: str, seed: int) -> dict[str, np.nda
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/connectome-experiment"))
-    parser.add_argument("--outer-steps", type=int, default=1000, help="of each of the six generations")
-    parser.add_argument("--inner-steps", type=int, default=600)
+    parser.add_argument("--outer-steps", type=int, default=800, help="of each of the six generations")
+    parser.add_argument("--inner-steps", type=int, default=480)
     parser.add_argument("--at-once", type=int, default=2, help="inner runs side by side, on one thread each")
     options = parser.parse_args()
     out = options.out

@@ -124,10 +124,12 @@ def test_a_foreign_files_mask_wins_and_its_last_cut_is_zeroed(tmp_path):
     live, head[:9] = head != 0, torch.where(head[:9] == 0, 0.003, head[:9])
     torch.save(saved, tmp_path / "leftovers.pt")
     assert_same_bits(started(tmp_path / "leftovers.pt", "init_pruned"), started(ORIGINAL, "init_pruned"))
-    live[20:] = False
+    live[20:], live[0] = False, True
     torch.save(saved | {"mask": {"lm_head.weight": live.float()}}, tmp_path / "masked.pt")
     found = started(tmp_path / "masked.pt", "init_pruned")
-    assert torch.equal(found.masks["head.weight"], live) and torch.equal(found.params["head.weight"], head * live)
+    assert torch.equal(found.masks["head.weight"], live) and torch.equal(
+        found.params["head.weight"], 0.02 * head.sign() * live
+    )
 
 
 class RunsCode:
@@ -182,7 +184,7 @@ def test_pretrain_under_the_originals_spellings(cli, corpus, tmp_path, monkeypat
         "pretrain --model tiny-connectome --run_name a --train_data_dir 'shards/*.bin' --val_data_dir val --lr 0.01",
         "--num_iters 10 --warmup_iters 2 --warmdown_iters 4 --min-lr 0.002 --decay-type hold --max_seq_length 16",
         "--batch_size 4 --per_device_batch_size 2 --grad_clip 0 --random_seed 3 --save_frequency 5 --eval_frequency 2",
-        "--log_frequency 1 --eval-batches 3 --accelerator_type A100 --backend nccl --num_workers 4 --debug --watts 50",
+        "--log_frequency 1 --eval-batches 2 --accelerator_type A100 --backend nccl --num_workers 4 --debug --watts 50",
     )
     assert "transformers has no such class" in found.out and "--num-workers has no effect" in found.err
     rows, summary = rows_of("out/a"), read_json("out/a/summary.json")
@@ -195,7 +197,7 @@ def test_pretrain_under_the_originals_spellings(cli, corpus, tmp_path, monkeypat
     evaluated = [row for row in rows if "validation/loss" in row]
     best = min(evaluated, key=lambda row: row["validation/loss"])
     assert summary["best"]["step"] == best["step"] < 10 and evaluated[-1]["train/loss"] < evaluated[0]["train/loss"]
-    kept, windows = ft.load("out/a/best"), ft.data.windows("val", None, length=16, limit=6)
+    kept, windows = ft.load("out/a/best"), ft.data.windows("val", None, length=16, limit=8)
     assert ft.evaluate.perplexity(kept.model, kept.params, windows)["loss"] == pytest.approx(best["validation/loss"])
 
 
@@ -286,3 +288,16 @@ def test_every_family_goes_through_both_commands(family, cli, corpus, tmp_path, 
     cli("connectome --num-generations 1 --model", tmp_path / "model", *flags, tmp_path / "outer")
     cli("pretrain --init-from", tmp_path / "outer/connectome.safetensors", *flags, tmp_path / "inner")
     assert_same_bits(ft.load(tmp_path / "inner").masks, ft.load(tmp_path / "outer").masks)
+
+
+def test_the_teacher_self_is_the_model_before_its_rewiring(cli, corpus, tmp_path):
+    ft.save(tmp_path / "trained", bundle_of("connectome_gpt"))
+    flags = f"pretrain {SMALL} --steps 1 --init-method largest --teacher self --init-from"
+    cli(flags, tmp_path / "trained", "--data", corpus, "--out", tmp_path / "run")
+    assert rows_of(tmp_path / "run")[0]["kl"] > 0.1
+
+
+def test_a_diverged_generation_stops_the_loop(refused, corpus, tmp_path):
+    flags = f"connectome --model tiny-connectome {SMALL} --steps 2 --lr 1e30 --data"
+    assert "Generation 1 diverged" in refused(flags, corpus, "--out", tmp_path)
+    assert "newest stage" in refused("pretrain --init-from", tmp_path)

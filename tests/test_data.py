@@ -60,7 +60,7 @@ FILES = {
     "a.csv": csv().encode(),
     "a.csv.gz": gzip.compress(csv().encode(), mtime=0),
     "excel.csv": csv(";", " Text").replace("\n", "\r\n").encode("utf-8-sig"),
-    "titled.csv": ("My export, 2026\n\n" + csv(header="content") + ",\n\n").encode(),
+    "titled.csv": ("My export, 2026\n\n" + csv(header="content") + ",\n\n  \n").encode(),
     "a.tsv": csv("\t").encode(),
 }
 

@@ -145,3 +145,14 @@ def test_init_from_reads_mingpts_layout_with_its_own_head_and_vocabulary(cli, re
     assert "transformer.wte.weight has shape (300, 32) in the file, and (300, 128) in the model" in message
     torch.save(theirs, tmp_path / "mingpt.pt")
     assert "more than tensors" in refused("diagnose", "--model", "tiny-gpt2", *given, "--out", tmp_path / "other")
+
+
+def test_overwriting_a_model_keeps_what_its_owner_added(tmp_path):
+    base = bundle_of("connectome_gpt")
+    ft.save(tmp_path, base, shard_bytes=50_000)
+    (tmp_path / "figures").mkdir()
+    for name in ("README.md", "figures/loss.png"):
+        (tmp_path / name).write_text("mine")
+    ft.save(tmp_path, base, overwrite=True)
+    assert (tmp_path / "README.md").read_text() == (tmp_path / "figures/loss.png").read_text() == "mine"
+    assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]

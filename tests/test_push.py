@@ -60,6 +60,7 @@ def test_a_run_pushes_its_model_and_a_failed_push_loses_nothing(hub, cli, refuse
     assert f"Pushed: {hub.url}/me/a" in cli(*command).out
     assert hub.files == {file.name: file.read_bytes() for file in (tmp_path / "out/a/model").iterdir()}
     assert hub.created[-1]["name"] == "a" and "private" in json.dumps(hub.created[-1])
+    assert '"push_to_hub": null' in cli("pretrain --config out/a --out variant --dry-run").out
     cli("export out/a --out again --push-to-hub me/b")
     assert hub.created[-1]["name"] == "b"
 

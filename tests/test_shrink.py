@@ -91,9 +91,11 @@ def test_one_shot_calibrates_on_evenly_spaced_windows_and_scores_as_eval_does(cl
     scored = json.loads(cli("eval --length 16 --windows 4 --model", tmp_path / "run", "--data", other).out)
     assert read_json(tmp_path / "run/summary.json")["eval/perplexity"] == pytest.approx(scored["perplexity"], rel=1e-5)
 
+    assert plan_of(cli("shrink -m ft --ft-tokens 640 --dry-run --out", tmp_path / "run").out)[0][-1]["steps"] == "20"
     (tmp_path / "new.txt").write_text(corpus.read_text().title())
     cli("shrink -m ft --steps 2 --optimizer sgdm -d", tmp_path / "new.txt", "--out", tmp_path / "run")
     assert len(rows_of(tmp_path / "run")) == 2
+    assert read_json(tmp_path / "run/config.json")["earlier"][0]["options"]["data"] == str(corpus)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -134,6 +136,7 @@ def test_a_dry_run_needs_nothing_but_the_config(cli, tmp_path, monkeypatch):
 def test_the_short_options():
     options = shrink.COMMAND.parse(["-s", "62", "-t", "0.5", "-b", "2", "--eval_samples", "9"])
     assert (options.sparsity, options.micro_batch_size, options.eval_windows) == (0.62, 2, 9)
+    assert shrink.COMMAND.parse(["--preset", "published", "-s", "25", "-f", "9"]).target_mha_dim is None
     assert shrink.token_count(options.ft_tokens) == 5 * 10**8
 
 
@@ -147,7 +150,7 @@ def test_the_short_options():
         ("-s 0.5", "use --sparsity"),
         ("-s 50 --calib-size 400", "too little text for 400 calibration windows"),
         ("-s 50 -n 400", "too little text"),
-        ("-s 50 --eval-data {corpus}", "calibration would see it"),
+        ("-s 50 --eval-data {corpus.parent}", "calibration would see it"),
         ("-s 50 -m ft", "nothing to carry on from"),
         ("-s 50 -m tune", "'tune'"),
         ("-s 50 --prune-tokens lots", "not a number of tokens"),

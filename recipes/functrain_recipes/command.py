@@ -121,8 +121,8 @@ class Command(Generic[Options]):
             raise InputError(f"{file} belongs to {f'functrain {command}' if command else 'a script'}.")
         if unknown := options.keys() - {option.name for option in fields(self.options)}:  # type: ignore[arg-type]
             raise InputError(f"{file} has the option {min(unknown)!r}, which this command lacks.")
-        # What was derived is derived again, so that it follows a new --steps.
-        dropped = {*saved.get("derived", ()), "config", "preset", "stop_at", "dry_run"}
+        # What was derived is derived again, so that it follows a new --steps. A variant must not push over its source.
+        dropped = {*saved.get("derived", ()), "config", "preset", "stop_at", "dry_run", "push_to_hub", "mode"}
         return {k: tuple(v) if isinstance(v, list) else v for k, v in options.items() if k not in dropped}
 
 

@@ -30,7 +30,9 @@ def main(options: Options) -> None:
     if saved.bundle is None:
         raise ft.InputError(f"{saved.folder} was saved without a model. Pass bundle= to fit to make exports possible.")
     ft.save(options.out, saved.bundle, dtype=options.export_dtype)
-    print(f"Exported step {int(saved.state.step)} to {options.out}")
+    print(f"Exported {saved.folder.name} to {options.out}")
+    if saved.folder.name.startswith("stage-"):
+        print("These are the weights as trained. What a finished stage hands on, such as a connectome, is in stages/.")
     if options.push_to_hub:
         print(f"Pushed: {ft.io.push(options.out, options.push_to_hub)}")
 

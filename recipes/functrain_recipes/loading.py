@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import runpy
 from dataclasses import replace
@@ -14,6 +15,8 @@ from functrain_recipes.options import ModelOptions, SourceOptions, TextOptions, 
 
 if TYPE_CHECKING:
     import torch
+
+log = logging.getLogger("functrain")
 
 
 def choose_device(options: ModelOptions) -> tuple[torch.device, str]:
@@ -54,6 +57,9 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
     if options.teacher is None:
         return None
     if options.teacher == "self":
+        stored = getattr(options, "init_from", None) or options.model not in ft.models.SIZES
+        if not stored or getattr(options, "init_method", None) == "dense":
+            log.warning("--teacher self is the model as loaded, and that has fresh weights.")
         return replace(student, params=ft.tree.map(torch.clone, student.params))
     if options.teacher in ft.models.SIZES and not Path(options.teacher).is_dir():
         raise InputError(f"--teacher {options.teacher} would have fresh weights. Name a trained model, or self.")

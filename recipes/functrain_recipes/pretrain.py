@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Literal
 
 import functrain as ft
@@ -34,6 +35,8 @@ class Options(PretrainOptions):
 def main(given: Options) -> ft.run.Result | None:
     if not given.init_from and given.init_method not in (None, "dense"):
         raise ft.InputError(f"--init-method {given.init_method} needs a model to start from. Name it with --init-from.")
+    if given.init_alpha != Options.init_alpha and given.init_method != "largest":
+        log.warning("--init-alpha has no effect without --init-method largest.")
     fresh = given.init_method == "dense"
     base = pretraining.load_model(given, init_from=given.init_from, weights="fresh" if fresh else "stored")
     method, from_scratch = "init_pruned" if given.init_from else None, fresh or bool(given.init_from)
@@ -44,8 +47,8 @@ def main(given: Options) -> ft.run.Result | None:
         return None
 
     params, masks = start(options, base)
+    run = training.prepare(options, config, base)  # with the model as loaded, which is what --teacher self means
     base = replace(base, params=params, masks=masks)
-    run = training.prepare(options, config, base)
     step = run.step(options, base, training.make_optimizer(options))
     result = run.fit(options, base, step, best="validation/loss", **pretraining.measures(options, base, run))
     return results.finish(options, result)
@@ -65,11 +68,13 @@ def start(options: Options, base: ft.Bundle) -> ft.sparse.Wiring:
                 f"{options.init_from} is not a connectome. {error} To make one of a trained model's weights, use "
                 "--init-method largest; to train them on as they are, use --model."
             ) from None
-    if method == "init_pruned" and any(
+    if method == "init_pruned" and Path(options.init_from or "").suffix in (".pt", ".pth", ".ckpt"):
+        wiring = ft.sparse.to_signs(*wiring)
+    elif method == "init_pruned" and any(
         ((wiring.params[name][live].abs() - ft.sparse.MAGNITUDE).abs() > 1e-4).any()
         for name, live in wiring.masks.items()
     ):
-        log.warning(f"The live weights of {options.init_from} are not all +-0.02. They start as stored.")
+        log.warning(f"The live weights of {options.init_from} are not all +-0.02. They start as stored, as a ticket.")
     if method == "random":
         wiring = ft.sparse.random_wiring(wiring, key)
     if method == "shuffled_signs":

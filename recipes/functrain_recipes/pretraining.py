@@ -30,7 +30,7 @@ class PretrainOptions(TrainOptions):
     beta2: Share = 0.95
     """Adam's second decay."""
     eval_batches: Count | None = None
-    """How many leading micro-batches of training and of validation data to evaluate; it overrides --eval-windows."""
+    """How many leading batches of training and of validation data to evaluate; it overrides --eval-windows."""
     accelerator_type: str | None = None
     """A40, A100, H100-PCIe or H100-SXM, for MFU. By default the device's name tells, or else a matmul is timed."""
     watts: Amount | None = None
@@ -45,7 +45,8 @@ _GPT2_VOCABULARIES = (50257, 50304)
 
 def load_model(options: PretrainOptions, **how: Any) -> ft.Bundle:
     base = loading.load_model(options, vocab=options.vocab_size, **how)
-    if base.tokenizer is None and base.model.vocab in _GPT2_VOCABULARIES and not options.dry_run:
+    as_published = base.config["model_type"] == "connectome_gpt" and base.model.vocab in _GPT2_VOCABULARIES
+    if base.tokenizer is None and as_published and not options.dry_run:
         text = loading.text_of(options)
         if not text.shards() and isinstance(next(text.documents()).content, str):
             log.info("The model has no tokenizer and GPT-2's vocabulary size, so it gets GPT-2's tokenizer.")
@@ -61,7 +62,7 @@ def resolve(given: Options, base: ft.Bundle, from_scratch: bool = False, **defau
     rate = training.usual_lr(given, adam=1.8e-3 if fresh else 1e-4, sgdm=0.3 if fresh else 0.03)
     options = training.resolve(given, base, length=128, lr=rate, **defaults)
     if options.eval_batches:
-        return replace(options, eval_windows=options.eval_batches * training.rows_at_once(options))
+        return replace(options, eval_windows=options.eval_batches * options.batch_size)
     return options
 
 
@@ -85,6 +86,8 @@ def original_spellings(words: list[str]) -> list[str]:
         if flag in words:
             log.info(f"{flag} has no effect: {instead}.")
             words = without(words, flag)
+    if "--preset" in words and (rate := value_of(words, "--lr")):
+        words = ["--muon-lr", rate, *words]  # as published, the two rates are one
     if name := value_of(words, "--run-name"):
         words = ["--out", f"out/{name}", *without(words, "--run-name")]
     if "--push-to-hf" in words:

@@ -3,9 +3,11 @@ Low-rank Architecture with Transitional Activations" (2024)."""
 
 from __future__ import annotations
 
+import json
 import logging
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import functrain as ft
@@ -25,8 +27,6 @@ class Part(NamedTuple):
 
 
 def main(given: Options) -> ft.run.Result | None:
-    if given.eval_data == given.data and given.eval_split in (None, given.split):
-        raise ft.InputError("--eval-data is --data, so calibration would see it. Leave it out, and a part is held out.")
     base, shots = loading.load_model(given), given.prune_shots
     parts = plan(given, base)
     options = replace(parts[-1].options, steps=given.steps, warmup=given.warmup, warmdown=given.warmdown)
@@ -40,12 +40,17 @@ def main(given: Options) -> ft.run.Result | None:
         results.print_plan(options, config, [{"": "start", **results.sizes(base)}, *rows])
         return None
 
-    if first > len(parts) or (given.mode == "ft" and len(parts) == shots):
-        raise ft.InputError(f"There is nothing to do for --mode {given.mode} in {options.out}. Check --ft-tokens.")
+    if first > len(parts):
+        raise ft.InputError(f"{options.out} has finished its shots and begun its fine-tune. Go on with --mode ft.")
+    if given.mode == "ft" and len(parts) == shots:
+        raise ft.InputError("--mode ft has no tokens to train on. Give --ft-tokens.")
+    require_disjoint(options)
     run = training.prepare(options, config, base, steps=sum(part.options.steps for part in parts), hold_out_all=True)
     windows = [] if given.mode == "ft" else run.data.calibration(options.calib_size)
     if given.mode == "ft" and first <= shots:
         base, first = last_shot(options, base), shots + 1
+        if json.loads(Path(options.out, "config.json").read_bytes())["fingerprints"]["data"] != run.data.fingerprint:
+            log.warning("The fine-tune has other data than the shots, so their perplexities may not be comparable.")
     for number, part in enumerate(parts[first - 1 :], first):
         log.info(f"{part.name}: {part.widths.heads} heads, MLP {part.widths.mlp:,}, {part.options.steps:,} steps.")
         optimizer = training.make_optimizer(part.options) if part.options.steps else ft.optim.chain()
@@ -59,6 +64,13 @@ def main(given: Options) -> ft.run.Result | None:
     else:
         print_stages(parts, result)
     return results.finish(options, result)
+
+
+def require_disjoint(options: Options) -> None:
+    if options.eval_data and options.eval_split in (None, options.split):
+        training_files, eval_files = (ft.data.Text(path).files() for path in (options.data, options.eval_data))
+        if options.eval_data == options.data or {*map(Path.resolve, training_files)} & {*map(Path.resolve, eval_files)}:
+            raise ft.InputError("--data includes --eval-data, so calibration would see it. Leave --eval-data out.")
 
 
 def plan(given: Options, base: ft.Bundle) -> list[Part]:
@@ -124,6 +136,8 @@ def print_stages(parts: list[Part], result: ft.run.Result) -> None:
         untrained = {"before training": stage["start"]["eval/perplexity"]}
         rows.append({"": part.name} | {label: stage[key] for label, key in shown.items()} | untrained)
     results.print_table(rows)
+    if result.summary["stored_parameters"] > result.summary["parameters"]:
+        print("The export is padded with zeros, so stock transformers saves less time and cache than functrain.")
     print()
 
 

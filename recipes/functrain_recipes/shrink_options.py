@@ -91,9 +91,14 @@ def original_spellings(words: list[str]) -> list[str]:
         if word in ("-x", "-y", "-z"):
             raise InputError(f"{word} named a part of the model's path. Give all of it to --model.")
         spelled.append(_share(word) if before == "-s" else f"{word}B" if before == "-t" else _SHORT.get(word, word))
-    if value_of(spelled, "--mode") != "ft" or "--dry-run" in spelled:
+    carrying_on, out = value_of(spelled, "--mode") == "ft", Path(value_of(spelled, "--out") or Options.out)
+    # What is typed must win over an overriding option from a preset or a saved config.
+    if "--ft-tokens" in spelled:
+        spelled = ["--steps", "0", *spelled]
+    if "--sparsity" in spelled and not carrying_on:
+        spelled = ["--target-mha-dim", "None", "--target-mlp-dim", "None", *spelled]
+    if not carrying_on:
         return spelled
-    out = Path(value_of(spelled, "--out") or Options.out)
     if not (out / "config.json").exists():
         raise InputError(f"--mode ft has nothing to carry on from: {out} holds no shots. Run --mode prune first.")
     return ["--config", str(out / "config.json"), *spelled, "--out", str(out)]

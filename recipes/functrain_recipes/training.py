@@ -28,9 +28,11 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
         raise InputError("--keep is 0, and a run needs a checkpoint to resume from. Keep at least 1, or -1 for all.")
     if options.warmdown is not None and options.schedule != "hold" and not options.preset:
         log.warning(f"--warmdown has no effect under --schedule {options.schedule}.")
+    if 0 < options.steps < (options.warmup or 0):
+        log.warning(f"A warm-up of {options.warmup} steps does not end within {options.steps}.")
     steps, lr = options.steps, defaults.get("lr") if options.lr is None else options.lr
     if lr is not None and options.min_lr > lr:
-        raise InputError(f"--min-lr is {options.min_lr}, above the peak rate of {lr}. Lower it.")
+        raise InputError(f"--min-lr is {options.min_lr}, above a peak rate of {lr:g} in this run. Lower it.")
     usual: dict[str, Any] = {
         "dtype": loading.choose_device(options)[1],
         "export_dtype": bundle.stored_dtype,
@@ -99,13 +101,9 @@ def load_data(options: TrainOptions, bundle: ft.Bundle, **settings: Any) -> ft.d
         length=options.length,
         vocab=bundle.model.vocab,
         eval_text=eval_text,
-        eval_batch_size=rows_at_once(options),
+        eval_batch_size=min(options.micro_batch_size or options.batch_size, options.batch_size),
         **{name: getattr(options, name) for name in shared} | settings,
     )
-
-
-def rows_at_once(options: TrainOptions) -> int:
-    return min(options.micro_batch_size or options.batch_size, options.batch_size)
 
 
 @dataclass(frozen=True)
@@ -178,6 +176,8 @@ def prepare(
 ) -> Run:
     """Load the probes, the teacher and the data, the quickest first. `steps` are those of all stages."""
     probes = loading.load_probes(options)
+    if options.preset and options.data == TrainOptions.data:
+        log.warning(f"The preset names no data, so this run reads {options.data}. Name the paper's corpus with --data.")
     loggers: list[ft.run.Logger] = [ft.run.Wandb(options.wandb_project, options.wandb_entity)] if options.wandb else []
     loggers += [ft.run.TensorBoard()] if options.tensorboard else []
     if options.push_to_hub:

@@ -136,7 +136,7 @@ def _csv(file: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Row]:
         for batch in pyarrow.csv.open_csv(
             file,
             pyarrow.csv.ReadOptions(skip_rows=skip, encoding=encoding, block_size=_LONGEST_CSV_ROW),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=_skip_blank),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(header, pyarrow.string())),
         ):
             for row in batch.to_pylist():
@@ -144,6 +144,10 @@ def _csv(file: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Row]:
     except pyarrow.ArrowInvalid as error:
         mend = f"Each row needs {len(header)} cells, and a cell that holds {separator!r} needs double quotes around it"
         raise InputError(f"Cannot read {file}: {first_line(error)}. {mend}.") from error
+
+
+def _skip_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
 
 
 def _require_paired_quotes(file: Path, lines: Iterator[str], skip: int, separator: str) -> None:

@@ -54,12 +54,14 @@ class Text:
         has_columns = remote or (not name.startswith("builtin:") and any(map(_is_table, _files(name, local))))
         return replace(other, column=self.column, where=self.where) if has_columns else other
 
+    def files(self) -> list[Path]:
+        """The local files that this names; none for the built-in text, or for a data set with splits."""
+        name, path = str(self.path), Path(self.path).expanduser()
+        return [] if name.startswith(("builtin:", "hf://")) or self._is_dataset(name, path) else _files(name, path)
+
     def shards(self) -> list[Shard]:
         """The token shards that this names, in sorted order; none if it is text. Files beside them are left out."""
-        name, path = str(self.path), Path(self.path).expanduser()
-        if name.startswith(("builtin:", "hf://")) or self._is_dataset(name, path):
-            return []
-        files = _files(name, path)
+        name, files = self.path, self.files()
         shards = [file for file in files if file.suffix.lower() == ".bin"]
         if shards:
             self._refuse("column", "where", "config", "split")

@@ -58,7 +58,7 @@ def load(
     # The config and the tokenizer go first, so that a mistake in them shows before a long download.
     wrapped = wrap and folder is not None and init_from is None and config.get("model_type") not in FAMILIES
     decoder = None if wrapped else models.decoder(config | ({"vocab_size": vocab} if vocab else {}))
-    reader = None if weights == "meta" else _tokenizer(tokenizer, model, folder, decoder)
+    reader = None if weights == "meta" else _tokenizer(tokenizer, None if whole else model, folder, decoder)
 
     if weights == "meta":
         bundle = _shapes(decoder, config, folder) if decoder else _wrapped.shapes(config)
@@ -67,7 +67,7 @@ def load(
         fresh = models.decoder(config := config | {"vocab_size": size})
         bundle = Bundle(fresh, fresh.init(random.fold_in(random.key(key), "params")), config)
     elif whole or found:
-        bundle = whole or state_dict.to_bundle(found, config)  # type: ignore[arg-type]
+        bundle = whole or state_dict.to_bundle(found, config, model)  # type: ignore[arg-type]
     else:
         assert folder
         files = weight_files(folder if Path(str(model)).expanduser().is_dir() else str(model), folder)
@@ -111,6 +111,9 @@ def _model_folder(model: str | Path) -> Path:
     folder = find_folder(model, "model", models.SIZES)
     if (folder / "metrics.jsonl").exists() and (folder / "model").is_dir():
         return folder / "model"
+    if (folder / "metrics.jsonl").exists() and (stages := [*folder.glob("stages/[0-9]*")]):
+        newest = max(stages, key=lambda stage: (len(stage.name), stage.name))
+        raise InputError(f"{model} has not finished. Resume it, or name its newest stage, {newest}.")
     if (folder / "metrics.jsonl").exists() or (folder / "manifest.json").exists():
         raise InputError(
             f"{model} holds checkpoints but no finished model. Make one: functrain export {model} --out DIR"
@@ -126,7 +129,8 @@ def _tokenizer(
     if name or model == "base-gpt2":
         return load_tokenizer(name or "openai-community/gpt2")
     own = tokenizer_in(folder) if folder else None
-    return ByteTokenizer() if own is None and decoder and decoder.vocab == 256 else own
+    usual = models.SIZES.get(str(model), {}).get("vocab_size") if decoder and decoder.vocab > 256 else None
+    return ByteTokenizer() if own is None and decoder and 256 in (decoder.vocab, usual) else own
 
 
 def _side_file(folder: Path | None) -> dict[str, Any]:

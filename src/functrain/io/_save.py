@@ -1,5 +1,6 @@
 """Writing a Hugging Face folder that stock transformers loads."""
 
+import shutil
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -10,7 +11,7 @@ from functrain.io import _wrapped
 from functrain.io._bits import pack
 from functrain.io._bundle import STORED_TYPES, Bundle
 from functrain.io._files import replacing, write_files, write_json
-from functrain.io._tokenizer import StockTokenizer
+from functrain.io._tokenizer import StockTokenizer, is_tokenizer_file
 from functrain.models import Decoder
 from functrain.models._connectome import MODEL_TYPE
 from functrain.models._export import to_stock
@@ -52,6 +53,15 @@ def save(
             _save_decoder(scratch, bundle.model, bundle, dtype, shard_bytes)
         else:
             _wrapped.save(scratch, bundle, STORED_TYPES[dtype])
+        _carry_over_additions(folder, scratch)
+
+
+def _carry_over_additions(old: Path, new: Path) -> None:
+    """Overwriting a model keeps what its owner put beside it, and their edits to its card."""
+    for entry in old.iterdir() if old.is_dir() else ():
+        ours = (new / entry.name).exists() or is_tokenizer_file(entry.name) or entry.match("model*.safetensors*")
+        if entry.name == "README.md" or not (ours or entry.name == MASKS_FILE):
+            (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, new / entry.name)
 
 
 def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shard_bytes: int) -> None:

@@ -71,7 +71,7 @@ def connectome_config(found: StateDict) -> dict[str, Any] | None:
     return config | {"n_layer": layers, "n_embd": width, "n_head": width // (2 * len(frequencies))}
 
 
-def to_bundle(found: StateDict, config: Mapping[str, Any]) -> Bundle:
+def to_bundle(found: StateDict, config: Mapping[str, Any], model: object = None) -> Bundle:
     """The model of `config` with these weights and their mask, if any. The file decides the vocabulary and the tie."""
     decoder, fused = models.decoder(config), found.ending("c_attn.weight")
     # The fused q, k and v matrix is (3d, d) in minGPT's files and (d, 3d) in transformers'.
@@ -81,20 +81,22 @@ def to_bundle(found: StateDict, config: Mapping[str, Any]) -> Bundle:
         head = found.ending("lm_head.weight", "embed_out.weight")
         tied = head is None or (not all_out_in and decoder.config.tied and torch.equal(head, embedding))
         decoder = Decoder(replace(decoder.config, vocab=len(embedding), tied=tied))
-    params, masks = fitted(found.file, decoder, found.weights, all_out_in), {}
+    params, masks = fitted(found.file, decoder, found.weights, all_out_in, model), {}
     if isinstance(found.beside.get("mask"), Mapping):
         whole = {name: torch.ones_like(leaf) for name, leaf in found.weights.items()} | _tensors(found.beside["mask"])
         flags = fitted(f"The mask in {found.file}", decoder, whole, all_out_in)
         masks = {name: leaf != 0 for name, leaf in flags.items() if leaf.ndim >= 2}
+        masks = {} if all(live.all() for live in masks.values()) else masks
         params |= {name: torch.where(live, params[name], 0) for name, live in masks.items()}
     return Bundle(decoder, params, config, masks=masks, stored_dtype=stored_dtype(found.weights))
 
 
-def fitted(source: object, decoder: Decoder, weights: Params, all_out_in: bool = False) -> Params:
+def fitted(source: object, decoder: Decoder, weights: Params, all_out_in: bool = False, model: object = None) -> Params:
     try:
         return models.from_stock_weights(decoder, weights, all_out_in=all_out_in)
     except InputError as error:
-        raise InputError(f"{source} does not fit the model. {error}") from None
+        named = f"the model {model}" if isinstance(model, str | Path) else "the model"
+        raise InputError(f"{source} does not fit {named}. {error}") from None
 
 
 def stored_dtype(weights: Params) -> str:

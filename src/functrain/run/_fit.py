@@ -163,7 +163,7 @@ def _totals(out: Path, saved: Whole | None, stage: Stage) -> dict[str, Any]:
     if not saved:
         return {"tokens": 0, "seconds": 0.0}
     if finished_stages(out) < reached:
-        raise InputError(f"Stage {reached} of {out} has not finished, so stage {stage.number} cannot begin.")
+        raise InputError(f"Stage {reached} of {out} is not recorded as finished. Run it again, and it resumes.")
     summary = read_json(out / SUMMARY)
     return {**saved.manifest["totals"], "offset": summary["steps"], "skipped": summary["skipped"]}
 
@@ -195,7 +195,7 @@ def _open(record: Record, config: RunConfig, start: int, stack: ExitStack) -> No
     for logger in record.loggers:
         logger.open(record.out, strict(config.options), record.offset + start)
         stack.callback(logger.close)
-    folder.write_config(record.out, config)
+    folder.write_config(record.out, config, record.offset + start)
     folder.discard_checkpoints(record.out, after=Place(record.stage.number, start))
     drop_rows_after(record.out / METRICS, record.offset + start)
 

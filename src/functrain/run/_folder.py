@@ -68,7 +68,7 @@ def check_folder(out: str | Path, config: RunConfig) -> None:
             raise InputError(f"{out} holds a different run: the {name} changed since it began. {mend}.")
 
 
-def write_config(out: Path, config: RunConfig) -> None:
+def write_config(out: Path, config: RunConfig, step: int) -> None:
     machine = {"threads": torch.get_num_threads(), "matmul": matmul_kernel(), "torch": str(torch.__version__)}
     before = read_json(out / CONFIG) if (out / CONFIG).exists() else {"machine": machine, "fingerprints": {}}
     if before["machine"] != machine:
@@ -76,7 +76,16 @@ def write_config(out: Path, config: RunConfig) -> None:
     versions = {"functrain": __version__, "python": platform.python_version()}
     versions |= {package: version(package) for package in ("torch", "transformers")}
     fingerprints = {**before["fingerprints"], **config.fingerprints}
-    recorded = {"options": config.options, "derived": sorted(config.derived), "fingerprints": fingerprints}
+    recorded: dict[str, Any] = {
+        "options": config.options,
+        "derived": sorted(config.derived),
+        "fingerprints": fingerprints,
+    }
+    now, then = strict(config.options), before.get("options", {})
+    if changed := {name: value for name, value in then.items() if now.get(name, value) != value}:
+        recorded["earlier"] = [*before.get("earlier", ()), {"until_step": step, "options": changed}]
+    elif "earlier" in before:
+        recorded["earlier"] = before["earlier"]
     write_json(
         out / CONFIG,
         {"format": FORMAT, "command": config.command, **recorded, "versions": versions, "machine": machine},
