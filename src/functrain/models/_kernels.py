@@ -1,8 +1,8 @@
 """The choice of matmul kernel on a CPU.
 
-PyTorch's default fp32 matmul is MKL's, which runs at half speed on AMD processors; oneDNN, also built in, does not. On
-Intel processors MKL is the faster. The choice changes the last bits, so it depends on the processor's name alone, never
-on a timing, and a resumed run makes the same one.
+PyTorch's default fp32 matmul is MKL's, which leaves AVX-512 unused on AMD processors; oneDNN, also built in, uses it.
+On Intel processors, and on AMD's without AVX-512, MKL is the faster. The choice changes the last bits, so it depends on
+the kind of processor alone, never on a timing, and a resumed run makes the same one.
 """
 
 import os
@@ -22,7 +22,8 @@ def matmul_kernel() -> str:
     """`"onednn"` or `"default"`. The environment variable `FUNCTRAIN_MATMUL` overrides the choice."""
     processor = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     both_built_in = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    choice = os.environ.get("FUNCTRAIN_MATMUL") or ("onednn" if both_built_in and "AMD" in processor else "default")
+    suited = both_built_in and "AMD" in processor and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    choice = os.environ.get("FUNCTRAIN_MATMUL") or ("onednn" if suited else "default")
     if choice not in ("onednn", "default"):
         raise InputError(f"FUNCTRAIN_MATMUL is {choice!r}. Set it to onednn or default, or unset it.")
     return choice
