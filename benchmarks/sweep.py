@@ -71,7 +71,8 @@ def main() -> None:
     for name in sweeps:
         plain, fused = (found[name].times_as_fast_as(found[other]) for other in ("32 loops", "32 loops, fused AdamW"))
         print(f"{name}: {plain:.2f} times as fast as the loops, {fused:.2f} as the fused loops")
-    raise SystemExit(not verdict("Speed with jit", found["vmap, jit"].times_as_fast_as(found["32 loops"]), at_least=3))
+    met = [verdict(name, found[name].times_as_fast_as(found["32 loops"]), at_least=3) for name in sweeps]
+    raise SystemExit(not all(met))
 
 
 if __name__ == "__main__":

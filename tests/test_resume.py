@@ -41,17 +41,24 @@ def test_2_resuming_in_a_new_process_gives_the_same_bits(name, cli, corpus, tmp_
     assert (broken / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_2_every_family_resumes_to_the_same_bits(family, tmp_path):
+def prune_under_muon(family, out, stop_at=None):
     base, source = bundle_of(family, dropout=0.1), ft.data.from_batches([batch(seed) for seed in range(3)])
     optimizer = ft.optim.partition(ft.optim.block_matrices, ft.optim.muon(0.02), ft.optim.adamw(0.01))
     step = ft.make_step(ft.losses.next_token(base.model), optimizer, axes=base.axes)
     edit = ft.prune.gradual(base.axes, [ft.prune.plan(base.axes, base.params, "mlp", 0.5, steps=8)], score="magnitude")
-    for stop_at in (2, None):
-        settings = {"steps": 5, "out": tmp_path, "bundle": base, "edit": edit, "stop_at": stop_at, "report": False}
-        found = ft.fit(step, step.init(base.params), source, **settings).state
-    assert_same_bits(found, list(ft.loop(step, step.init(base.params), source, 5, edit=edit))[-1].state)
-    assert ft.load_checkpoint(tmp_path).model.config == base.model.config
+    settings = {"steps": 5, "out": out, "bundle": base, "edit": edit, "stop_at": stop_at, "report": False}
+    return ft.fit(step, step.init(base.params), source, **settings).state
+
+
+def test_2_every_family_resumes_in_a_new_process_to_the_same_bits(tmp_path):
+    for family in FAMILIES:
+        prune_under_muon(family, tmp_path / family, stop_at=2)
+    script = f"from test_resume import *\nfor f in FAMILIES: prune_under_muon(f, {str(tmp_path)!r} + '/' + f)"
+    subprocess.run([sys.executable, "-c", script], cwd=REFERENCE.parent, check=True)
+    for family in FAMILIES:
+        saved = ft.load_checkpoint(tmp_path / family)
+        assert_same_bits(saved.state, prune_under_muon(family, tmp_path / "whole" / family))
+        assert saved.model.config == bundle_of(family).model.config
 
 
 def fit(out, steps=12, edit=None, lr=0.01, **settings):

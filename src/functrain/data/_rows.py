@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
@@ -30,8 +30,11 @@ class Rows(NamedTuple):
     fingerprint: str
 
 
-def fingerprint(rows: Sequence[Tokens]) -> str:
-    return hashlib.sha256(b"".join(row.tobytes() for row in rows)).hexdigest()[:16]
+def fingerprint(rows: Iterable[Tokens]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(row.tobytes())
+    return digest.hexdigest()[:16]
 
 
 def from_corpus(corpus: Corpus, rows_of: Cutter, length: int, pack: bool, least: int, wanted: int) -> Rows:
@@ -62,8 +65,8 @@ def from_shards(shards: list[Shard], length: int, vocab: int | None, least: int,
         aside = max(least, min(int(_HELD_OUT_SHARE * len(row)), _HELD_OUT_MOST // length)) if wanted else 0
         rows = max(0, len(row) - aside)
         held = [row(place) for place in range(rows, min(rows + wanted, len(row)))]
-    ends = [part for s in training for part in (s.tokens(0, 256, None), s.tokens(-256, s.count, None), [s.count])]
-    return Rows(row, rows, held, fingerprint([np.asarray(part).astype(np.int32) for part in ends]))
+    ends = (part for s in training for part in (s.tokens(0, 256, None), s.tokens(-256, s.count, None), [s.count]))
+    return Rows(row, rows, held, fingerprint(np.asarray(part).astype(np.int32) for part in ends))
 
 
 def _packed(corpus: Corpus, length: int) -> tuple[RowAt, int]:
