@@ -15,13 +15,18 @@ def batches() -> Iterator[torch.Tensor]:
     return (torch.randint(49_152, (ROWS, LENGTH + 1), generator=generator) for _ in itertools.count())
 
 
-def transformers_step(name: str) -> Callable[[], float]:
+def transformers_step(
+    name: str, pairs: Iterator[tuple[torch.Tensor, torch.Tensor]] | None = None, frozen_embeddings: bool = False
+) -> Callable[[], float]:
+    """`pairs` are inputs and targets; by default those of `batches`."""
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
     # Eval mode turns off GPT-2's dropout, which our side does not run either.
-    model, data = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval(), batches()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    model.get_input_embeddings().requires_grad_(not frozen_embeddings)
+    pairs = pairs or ((tokens[:, :-1], tokens[:, 1:].contiguous()) for tokens in batches())
     groups = [
         {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": WEIGHT_DECAY},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
@@ -29,8 +34,7 @@ def transformers_step(name: str) -> Callable[[], float]:
     optimizer = torch.optim.AdamW(groups, lr=LR, fused=True)
 
     def step() -> float:
-        tokens = next(data)
-        inputs, targets = tokens[:, :-1], tokens[:, 1:].contiguous()
+        inputs, targets = next(pairs)
         loss = model(inputs, labels=targets, shift_labels=targets, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)

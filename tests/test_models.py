@@ -94,10 +94,11 @@ def test_cached_generation_matches_transformers_without_a_cache(family, tmp_path
     ft.save(tmp_path, base)
     prompt = tokens(1, 7)
     theirs = stock(tmp_path).generate(prompt, max_new_tokens=12, do_sample=False, use_cache=False, eos_token_id=None)
-    assert ft.evaluate.generate(base.model, base.params, prompt[0].tolist(), 12) == theirs[0, 7:].tolist()
-    _, cache = base.model.extend(base.params, prompt[:, :3])
+    assert ft.evaluate.generate(base.model, base.params, prompt.tolist(), 12) == theirs[:, 7:].tolist()
+    cache = ft.models.Cache(torch.tensor([0]), 7)
+    base.model.extend(base.params, prompt[:, :3], cache)
     assert_close(
-        base.model.extend(base.params, prompt[:, 3:], cache)[0], base.model.apply(base.params, prompt)[:, -1], 1e-5
+        base.model.extend(base.params, prompt[:, 3:], cache), base.model.apply(base.params, prompt)[:, -1], 1e-5
     )
 
 
@@ -106,10 +107,8 @@ def test_sampling_follows_the_truncated_distribution():
     shares, likeliest = (base.model.apply(base.params, torch.tensor([[5]]))[0, 0] / 0.5).softmax(0).topk(3)
 
     def draws(count, **settings):
-        return [
-            ft.evaluate.generate(base.model, base.params, [5], 1, temperature=0.5, key=key, **settings)[0]
-            for key in range(count)
-        ]
+        found = ft.evaluate.generate(base.model, base.params, [[5]] * count, 1, temperature=0.5, **settings)
+        return [token for (token,) in found]
 
     found = draws(500, top_k=3)
     assert [found.count(token) / 500 for token in likeliest] == pytest.approx(shares / shares.sum(), abs=0.07)

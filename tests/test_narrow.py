@@ -131,9 +131,9 @@ def test_calibration_sees_what_a_whole_forward_pass_does_without_the_padding(fam
     replace(base.model, linear=recording).apply(base.params, data["inputs"])
     windows = ft.calibrate.Calibration(base.model, base.params, [data])
     for name, x in seen.items():
-        assert_close(windows.gram(base.params, name), x.T @ x)
+        assert_close(windows.statistics(base.params, name, gram=True).gram, x.T @ x)
     with pytest.raises(ft.InputError, match="only moves forward"):
-        windows.gram(base.params, "blocks.0.o")
+        windows.statistics(base.params, "blocks.0.o", gram=False)
 
 
 def test_repair_survives_a_singular_gram_and_an_infinite_activation_is_named():

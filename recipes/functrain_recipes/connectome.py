@@ -39,6 +39,7 @@ def main(given: Options) -> ft.run.Result | None:
     if (given.rewind_point or 0) >= given.steps:
         raise ft.InputError(f"--rewind-point is {given.rewind_point}. It must be below --steps, {given.steps}.")
     base = pretraining.load_model(given)
+    pretraining.require_unquantized(base)
     options, last = pretraining.resolve(given, base, from_scratch=True), given.num_generations
     config = training.identify("connectome", given, options, pretraining.ADJUSTABLE)
     if options.dry_run:

@@ -1,45 +1,101 @@
-"""Perplexity, as the pruning papers measure it."""
+"""Perplexity, as the pruning papers measure it; and on instruction records, the answers' loss and ROUGE."""
+
+from __future__ import annotations
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import functrain as ft
-from functrain_recipes import loading
+from functrain_recipes import loading, results
 from functrain_recipes.command import Command
-from functrain_recipes.options import Count, ModelOptions, TextOptions
+from functrain_recipes.options import Count, ModelOptions, RestoreOptions, TextOptions, Whole
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TextOptions, ModelOptions):
-    """Cut the text into windows of --length tokens (by default 512), and print their perplexity as JSON."""
+class Options(TextOptions, ModelOptions, RestoreOptions):
+    """Cut the text into windows of --length tokens (by default 512), and print their perplexity as JSON.
+
+    Instruction records give the loss of their answers, and the ROUGE of the model's own."""
 
     windows: Count | None = None
-    """Read only this many leading windows."""
+    """Read only this many leading windows or records."""
     batch_size: Count | None = None
-    """Windows in one forward pass. By default about a thousand tokens' worth."""
+    """Rows in one forward pass. By default about a thousand tokens' worth of text, or 16 records."""
+    rouge: bool = True
+    """On records, generate answers and score them. --no-rouge gives the loss alone."""
+    num_beams: Count = 1
+    """1 is greedy."""
+    max_new_tokens: Count = 128
+    min_new_tokens: Whole = 0
+    answers: str | None = None
+    """Write each prompt, answer and reference to this new JSONL file."""
 
 
 def main(options: Options) -> None:
-    from rich.console import Console
-    from rich.progress import track
-
+    text = loading.text_of(options)
+    on_records = ft.data.holds_records(text, ft.data.EVAL_SPLITS)
+    records = ft.data.read_records(text, ft.data.EVAL_SPLITS)[: options.windows] if on_records else None
+    if records and options.rouge:
+        ft.evaluate.rouge([""], [""])  # a missing package shows now, and not after the answers are written
+    if options.answers and (Path(options.answers).exists() or not Path(options.answers).parent.is_dir()):
+        raise ft.InputError(f"--answers {options.answers} must be a new file in a folder that exists.")
     base = loading.load_model(options, wrap=True)
     length = loading.choose_length(options, base, 512)
+    found = of_records(options, base, length, records) if records else of_text(options, base, length, text)
+    print(json.dumps({name: value if math.isfinite(value) else None for name, value in found.items()}))
+
+
+def of_text(options: Options, base: ft.Bundle, length: int, text: ft.data.Text) -> dict[str, float]:
     size = options.batch_size or max(1, 1024 // length)
-    text = loading.text_of(options)
     windows = ft.data.windows(
         text, base.tokenizer, length=length, limit=options.windows, batch_size=size, vocab=base.model.vocab
     )
     # Read whole, the text shows any mistake before the long work, and gives the bar its end.
-    batches = windows if options.streaming else list(windows)
+    return perplexity(base, windows if options.streaming else list(windows))
+
+
+def of_records(options: Options, base: ft.Bundle, length: int, records: list[ft.data.Record]) -> dict[str, float]:
+    tokenizer, size = loading.tokenizer_of(base), options.batch_size or 16
+    examples = ft.data.tokenize_records(records, tokenizer, length=length, vocab=base.model.vocab)
+    found = {"records": len(records), "truncated_records": examples.truncated, "dropped_records": examples.dropped}
+    if not options.rouge:
+        return perplexity(base, examples.batches(size)) | found
+    if (room := min(length, base.decoder.positions - options.max_new_tokens)) < 1:
+        raise ft.InputError(
+            f"--max-new-tokens leaves none of the model's {base.decoder.positions} positions. Lower it."
+        )
+    asked = ft.data.questions(records, tokenizer, room=room)
+    with results.progress("Answering", len(asked)) as advance:
+        written = ft.evaluate.generate(
+            base.decoder, base.params, [question.prompt for question in asked], options.max_new_tokens,
+            stop={*loading.stop_tokens(base), *(question.end for question in asked if question.end is not None)},
+            min_new_tokens=options.min_new_tokens, beams=options.num_beams, batch_size=size, on_done=advance,
+        )  # fmt: skip
+    rows = [
+        {"prompt": tokenizer.decode(question.prompt), "answer": tokenizer.decode(tokens), "reference": question.answer}
+        for question, tokens in zip(asked, written, strict=True)
+    ]
+    if options.answers:
+        Path(options.answers).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    scores = ft.evaluate.rouge([row["answer"] for row in rows], [row["reference"] for row in rows])
+    return perplexity(base, examples.batches(size)) | found | scores
+
+
+def perplexity(base: ft.Bundle, batches: Iterable[ft.losses.Batch]) -> dict[str, float]:
+    from rich.console import Console
+    from rich.progress import track
+
     console = Console(stderr=True)
     shown = track(batches, "Evaluating", console=console, transient=True, disable=not console.is_terminal)
-    found = ft.evaluate.perplexity(base.model, base.params | base.buffers, shown)
-    print(json.dumps({name: value if math.isfinite(value) else None for name, value in found.items()}))
+    return ft.evaluate.perplexity(base.model, ft.quant.rounded(base.model, base.params) | base.buffers, shown)
 
 
-COMMAND = Command("eval", Options, main)
+ALIASES = {"--beam-size": "--num-beams", "--model-name-or-path": "--model", "--model-max-length": "--length"}
+
+COMMAND = Command("eval", Options, main, ALIASES)
 
 if __name__ == "__main__":
     COMMAND.run()

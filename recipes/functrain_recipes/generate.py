@@ -17,6 +17,8 @@ class Options(ModelOptions):
     """The text to continue. With none, the model starts a new document."""
     max_new_tokens: Count | None = None
     """By default 100, or as many as the model has positions for."""
+    num_beams: Count = 1
+    """Search with this many beams."""
     temperature: Amount = 0.0
     """0 always takes the likeliest token."""
     top_k: Count | None = None
@@ -29,21 +31,19 @@ def main(options: Options) -> None:
     if not options.temperature and (options.top_k or options.top_p < 1):
         raise ft.InputError("--top-k and --top-p shape the sampling, so they need a --temperature above 0.")
     base = loading.load_model(options)
-    model, tokenizer = base.decoder, base.tokenizer
-    if tokenizer is None:
-        raise ft.InputError("The model comes with no tokenizer. Name one with --tokenizer.")
+    model, tokenizer = base.decoder, loading.tokenizer_of(base)
     ends = [] if tokenizer.eos is None else [tokenizer.eos]
     prompt = tokenizer.encode(options.prompt, special=True) or ends
-    configured = base.config.get("eos_token_id")
-    written = ft.evaluate.generate(
+    (written,) = ft.evaluate.generate(
         model,
         base.params,
-        prompt,
+        [prompt],
         options.max_new_tokens or max(1, min(100, model.positions - len(prompt))),
         temperature=options.temperature,
         top_k=options.top_k,
         top_p=options.top_p,
-        stop=[*ends, *(configured if isinstance(configured, list) else [configured])],
+        beams=options.num_beams,
+        stop=loading.stop_tokens(base),
         key=options.seed,
     )
     # Decoded together, since some tokenizers drop the space before a first token.

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import runpy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import functrain as ft
 from functrain import InputError
-from functrain_recipes.options import ModelOptions, SourceOptions, TextOptions, TrainOptions
+from functrain_recipes.options import ModelOptions, RunOptions, SourceOptions, TextOptions, TrainOptions
 
 if TYPE_CHECKING:
     import torch
@@ -41,7 +43,9 @@ def load_model(options: ModelOptions, **how: Any) -> ft.Bundle:
     device, dtype = choose_device(options)
     if getattr(options, "dry_run", False):
         device, how = torch.device("meta"), how | {"weights": "meta"}
-    bundle = ft.load(options.model, tokenizer=options.tokenizer, key=options.seed, **how)
+    state_file = getattr(options, "modelopt_restore_path", None)
+    load = partial(ft.io.load_modelopt, state_file) if state_file else ft.load
+    bundle = load(options.model, tokenizer=options.tokenizer, key=options.seed, **how)
     settings: dict[str, Any] = {name: getattr(options, name, None) for name in ("dropout", "remat", "compile")}
     settings = {name: value for name, value in settings.items() if value}
     if settings and not isinstance(bundle.model, ft.models.Decoder):
@@ -97,6 +101,27 @@ def text_of(options: SourceOptions) -> ft.data.Text:
         options.streaming,
         options.encoding,
     )
+
+
+def eval_text_of(options: RunOptions) -> ft.data.Text | None:
+    """None if the held-out part is to come from --data."""
+    text = text_of(options)
+    if options.eval_data and options.eval_data != options.data:
+        return text.beside(options.eval_data, options.eval_split)
+    return replace(text, split=options.eval_split) if options.eval_data or options.eval_split else None
+
+
+def tokenizer_of(bundle: ft.Bundle) -> ft.io.Tokenizer:
+    if bundle.tokenizer is None:
+        raise InputError("The model comes with no tokenizer. Name one with --tokenizer.")
+    return bundle.tokenizer
+
+
+def stop_tokens(bundle: ft.Bundle) -> list[int]:
+    """Those of the tokenizer, the config and the generation config."""
+    configs = (bundle.config, json.loads(bundle.files.get("generation_config.json", "{}")))
+    named = [tokenizer_of(bundle).eos, *(config.get("eos_token_id") for config in configs)]
+    return [token for ids in named for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
 
 
 def load_probes(options: TrainOptions) -> dict[str, ft.Probe]:

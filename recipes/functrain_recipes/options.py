@@ -60,13 +60,39 @@ class TextOptions(SourceOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(TextOptions, ModelOptions):
+class RestoreOptions:
+    modelopt_restore_path: str | None = None
+    """A state file of NVIDIA's Model Optimizer, whose weights and masks replace those of --model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(TextOptions, ModelOptions):
+    """Of every command that writes a run folder."""
+
+    out: str
+    """The run folder. The same command again resumes it."""
+    batch_size: Count
+    """Rows in one optimizer step."""
     eval_data: str | None = None
     """By default a held-out part of --data."""
     eval_split: str | None = None
     """The split to evaluate on, of --eval-data or else of --data."""
     eval_windows: Count = 32
     """How many held-out rows an evaluation reads."""
+    export_dtype: StoredType | None = None
+    """The type of the weights in model/. By default the source's."""
+    push_to_hub: str | None = None
+    """Upload model/ to this Hub repository at the end. A new one is private."""
+    config: str | None = None
+    """Start from the options in a run's config.json."""
+    preset: Literal["published"] | None = None
+    """Start from the paper's settings, which need a large GPU."""
+    dry_run: bool = False
+    """Print the plan and the resolved options, from the model's config alone. It reads no weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(RunOptions):
     pack: bool = True
     """Fill rows with documents, EOS between them. --no-pack gives one truncated document a row."""
     shuffle: bool = True
@@ -76,12 +102,8 @@ class TrainOptions(TextOptions, ModelOptions):
     max_token_share: Annotated[float, Range(0, 1, closed=True)] | None = None
     """Skip a batch in which one token id makes up more than this share."""
 
-    out: str
-    """The run folder. The same command again resumes it."""
     steps: Count
     """Optimizer steps in all."""
-    batch_size: Count
-    """Rows in one optimizer step."""
     micro_batch_size: Count | None = None
     """Rows in one forward pass. It saves memory, and changes only rounding."""
     optimizer: OptimizerName = "adamw"
@@ -136,19 +158,9 @@ class TrainOptions(TextOptions, ModelOptions):
     """How many checkpoints to keep; -1 keeps all."""
     stop_at: Count | None = None
     """Save and stop after this step, with the schedules unchanged."""
-    export_dtype: StoredType | None = None
-    """The type of the weights in model/. By default the source's."""
-    push_to_hub: str | None = None
-    """Upload model/ to this Hub repository at the end. A new one is private."""
     wandb: bool = False
     """Log to Weights & Biases too."""
     wandb_project: str = "functrain"
     wandb_entity: str | None = None
     tensorboard: bool = False
     """Log to tensorboard/ in the run folder too."""
-    config: str | None = None
-    """Start from the options in a run's config.json."""
-    preset: Literal["published"] | None = None
-    """Start from the paper's settings, which need a large GPU."""
-    dry_run: bool = False
-    """Print the plan and the resolved options, from the model's config alone. It reads no weights and no data."""

@@ -39,6 +39,8 @@ def main(given: Options) -> ft.run.Result | None:
         log.warning("--init-alpha has no effect without --init-method largest.")
     fresh = given.init_method == "dense"
     base = pretraining.load_model(given, init_from=given.init_from, weights="fresh" if fresh else "stored")
+    if given.init_from:
+        pretraining.require_unquantized(base)
     method, from_scratch = "init_pruned" if given.init_from else None, fresh or bool(given.init_from)
     options = pretraining.resolve(given, base, from_scratch, init_method=method, warmdown=given.steps * 7 // 8)
     config = training.identify("pretrain", given, options, pretraining.ADJUSTABLE)

@@ -54,6 +54,11 @@ def load_model(options: PretrainOptions, **how: Any) -> ft.Bundle:
     return base
 
 
+def require_unquantized(bundle: ft.Bundle) -> None:
+    if format := ft.quant.format_of(bundle.model):
+        raise ft.InputError(f"This model is quantized ({format.name}), and new wiring would not fit its ranges.")
+
+
 def resolve(given: Options, base: ft.Bundle, from_scratch: bool = False, **defaults: Any) -> Options:
     """Trained weights get a lower default rate than fresh ones, unless they are made over `from_scratch`."""
     if given.accelerator_type and not ft.run.known_peak(given.accelerator_type):

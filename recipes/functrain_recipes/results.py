@@ -11,7 +11,7 @@ from typing import Any
 
 import functrain as ft
 from functrain_recipes import loading
-from functrain_recipes.options import TrainOptions
+from functrain_recipes.options import RunOptions, TrainOptions
 
 _SHOWN: dict[str, tuple[str, Callable[[float], str]]] = {
     "eval/loss": ("held-out loss", "{:.4f}".format),
@@ -66,9 +66,10 @@ def work(options: TrainOptions) -> dict[str, Any]:
     return {"tokens": tokens, "steps": options.steps, "peak lr": options.lr if options.steps else "-"}
 
 
-def print_plan(options: TrainOptions, config: ft.run.RunConfig, rows: Sequence[Mapping[str, Any]]) -> None:
+def print_plan(options: RunOptions, config: ft.run.RunConfig, rows: Sequence[Mapping[str, Any]]) -> None:
     """The table, an empty line, and the resolved options as JSON."""
-    loading.load_probes(options)
+    if isinstance(options, TrainOptions):
+        loading.load_probes(options)
     print_table(rows)
     print("\n" + json.dumps(config.options, indent=2))
 
@@ -91,7 +92,7 @@ def print_result(out: str, result: ft.run.Result) -> None:
     print(f"Report: {Path(out, 'report.html')}")
 
 
-def finish(options: TrainOptions, result: ft.run.Result) -> ft.run.Result:
+def finish(options: RunOptions, result: ft.run.Result) -> ft.run.Result:
     print_result(options.out, result)
     if result.finished and options.push_to_hub:
         print(f"Pushed: {ft.io.push(Path(options.out, 'model'), options.push_to_hub)}")

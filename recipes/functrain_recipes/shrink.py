@@ -28,6 +28,7 @@ class Part(NamedTuple):
 
 def main(given: Options) -> ft.run.Result | None:
     base, shots = loading.load_model(given), given.prune_shots
+    ft.prune.require_sliceable(base.decoder, base.masks)
     parts = plan(given, base)
     options = replace(parts[-1].options, steps=given.steps, warmup=given.warmup, warmdown=given.warmdown)
     parts = parts[:-1] if given.mode == "prune" or not parts[-1].options.steps else parts

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import functrain as ft
 from functrain import InputError
 from functrain_recipes import loading
-from functrain_recipes.options import ADJUSTABLE, TrainOptions
+from functrain_recipes.options import ADJUSTABLE, RunOptions, TrainOptions
 
 log = logging.getLogger("functrain")
 
@@ -49,7 +49,9 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
     return replace(options, length=loading.choose_length(options, bundle, length), **derived)
 
 
-def identify(command: str, given: Options, resolved: Options, adjustable: Collection[str] = ()) -> ft.run.RunConfig:
+def identify(
+    command: str, given: RunOptions, resolved: RunOptions, adjustable: Collection[str] = ()
+) -> ft.run.RunConfig:
     """What tells this run from another. Raises if `--out` holds another."""
     options = asdict(resolved)
     derived = [name for name, value in asdict(given).items() if value != options[name]]
@@ -89,18 +91,13 @@ def make_optimizer(options: TrainOptions, *, record_update: bool = False) -> ft.
 
 def load_data(options: TrainOptions, bundle: ft.Bundle, **settings: Any) -> ft.data.Data:
     assert options.length, "resolve first"
-    text, eval_text = loading.text_of(options), None
-    if options.eval_data and options.eval_data != options.data:
-        eval_text = text.beside(options.eval_data, options.eval_split)
-    elif options.eval_data or options.eval_split:
-        eval_text = replace(text, split=options.eval_split)
     shared = ("batch_size", "seed", "pack", "shuffle", "shuffle_buffer", "max_token_share", "eval_windows")
     return ft.data.prepare(
-        text,
+        loading.text_of(options),
         bundle.tokenizer,
         length=options.length,
         vocab=bundle.model.vocab,
-        eval_text=eval_text,
+        eval_text=loading.eval_text_of(options),
         eval_batch_size=min(options.micro_batch_size or options.batch_size, options.batch_size),
         **{name: getattr(options, name) for name in shared} | settings,
     )
@@ -172,9 +169,13 @@ def prepare(
     bundle: ft.Bundle,
     *,
     steps: int | None = None,
+    data: ft.data.Data | None = None,
     **data_settings: Any,
 ) -> Run:
-    """Load the probes, the teacher and the data, the quickest first. `steps` are those of all stages."""
+    """Load the probes, the teacher and the data, the quickest first. `steps` are those of all stages.
+
+    A command that reads something other than text brings its own `data`.
+    """
     probes = loading.load_probes(options)
     if options.preset and options.data == TrainOptions.data:
         log.warning(f"The preset names no data, so this run reads {options.data}. Name the paper's corpus with --data.")
@@ -188,8 +189,9 @@ def prepare(
         weights = teacher.params | teacher.buffers
         objective = ft.losses.distillation(bundle.model, teacher.model, weights, options.teacher_weight)
         fingerprints["teacher"] = ft.run.fingerprint(teacher.params)
-    data = load_data(options, bundle, **data_settings)
+    rows = "records" if data else f"rows of {options.length} tokens"
+    data = data or load_data(options, bundle, **data_settings)
     if data.rows and (passes := (options.steps if steps is None else steps) * options.batch_size / data.rows):
-        log.info(f"{options.data}: {data.rows:,} rows of {options.length} tokens; the run makes {passes:.2g} passes.")
+        log.info(f"{options.data}: {data.rows:,} {rows}; the run makes {passes:.2g} passes.")
     config = replace(config, fingerprints={"data": data.fingerprint, **fingerprints})
     return Run(config, data, objective, probes, loggers)

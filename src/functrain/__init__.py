@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         autodiff,
         axes,
         calibrate,
+        compression,
         data,
         evaluate,
         io,
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
         optim,
         probes,
         prune,
+        quant,
         random,
         run,
         schedules,
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
         train,
         tree,
     )  # fmt: skip
+    from functrain.compression import compress
     from functrain.io import Bundle, load, load_checkpoint, save
     from functrain.losses import Aux
     from functrain.models import from_module
@@ -36,13 +39,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "Aux", "Bundle", "InputError", "Probe", "TrainState", "Transform", "View", "autodiff", "axes", "calibrate", "data",
-    "evaluate", "fit", "from_module", "io", "load", "load_checkpoint", "load_metrics", "loop", "losses", "make_step",
-    "masks", "models", "optim", "probes", "prune", "random", "run", "save", "schedules", "sparse", "sweep", "train",
-    "tree",
+    "Aux", "Bundle", "InputError", "Probe", "TrainState", "Transform", "View", "autodiff", "axes", "calibrate",
+    "compress", "compression", "data", "evaluate", "fit", "from_module", "io", "load", "load_checkpoint",
+    "load_metrics", "loop", "losses", "make_step", "masks", "models", "optim", "probes", "prune", "quant", "random",
+    "run", "save", "schedules", "sparse", "sweep", "train", "tree",
 ]  # fmt: skip
 
 _HOMES = {
+    "compression": ("compress",),
     "io": ("Bundle", "load", "load_checkpoint", "save"),
     "losses": ("Aux",),
     "models": ("from_module",),

@@ -1,7 +1,9 @@
 """Calibration, block by block: what each matrix sees on some windows, given the blocks before it as they now are."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,18 +11,55 @@ from torch import Tensor
 from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.losses._cross_entropy import at_least_fp32
-from functrain.losses._objectives import layout
+from functrain.losses._objectives import before_padding, layout, packed
 from functrain.models import Context, Decoder
 from functrain.models._kernels import matmul
 from functrain.tree import Params
 
-__all__ = ["Calibration"]
+__all__ = ["Calibration", "Statistics"]
 
 _IN_THE_MLP = ("gate", "up", "down")
+_GRAM_STRIP = 192  # columns
+_MOST_KEPT = 1 << 31  # bytes
 
 
 class _Reached(Exception):
     """Ends a branch at the matrix that was asked for."""
+
+
+class Statistics:
+    """Of a matrix's inputs, added up a batch of rows at a time. H is left out unless `gram` asks for it."""
+
+    def __init__(self, name: str, *, gram: bool) -> None:
+        self.name, self.tokens, self._wants_gram = name, 0, gram
+
+    def add(self, x: Tensor) -> None:
+        if not self.tokens:
+            self.squares, self.peak, self._magnitudes = x.new_zeros(3, x.shape[1])
+            self._upper = x.new_zeros(x.shape[1], x.shape[1]) if self._wants_gram else None
+        size = x.abs()
+        self.tokens += len(x)
+        self.peak = self.peak.maximum(size.amax(0))
+        self._magnitudes = self._magnitudes + size.sum(0)
+        self.squares = self.squares + size.square_().sum(0)
+        if not self.squares.isfinite().all():
+            raise InputError(
+                f"The inputs of {self.name} are not finite on the calibration data. Check the weights before it."
+            )
+        if self._upper is not None:  # H is symmetric, so strips from its diagonal on are enough
+            for start in range(0, x.shape[1], _GRAM_STRIP):
+                strip = slice(start, start + _GRAM_STRIP)
+                self._upper[strip, start:] += matmul(x[:, strip].T, x[:, start:])
+
+    @property
+    def mean_magnitude(self) -> Tensor:
+        return torch.div(self._magnitudes, self.tokens)
+
+    @cached_property
+    def gram(self) -> Tensor | None:
+        """H, the sum of x x'. Read it after the last `add`."""
+        upper, self._upper = self._upper, None
+        return None if upper is None else upper.triu_() + upper.triu(1).T
 
 
 class Calibration:
@@ -32,60 +71,93 @@ class Calibration:
     >>> import functrain as ft
     >>> base = ft.load("tiny-llama")
     >>> windows = Calibration(base.model, base.params, [ft.losses.token_batch(torch.arange(18).view(2, 9))])
-    >>> windows.gram(base.params, "blocks.1.down").shape
+    >>> windows.statistics(base.params, "blocks.1.down", gram=True).gram.shape
     torch.Size([48, 48])
     """
 
     @torch.no_grad()
     def __init__(self, model: Decoder, params: Params, batches: Iterable[Batch]) -> None:
         self._model, self._branch = replace(model, compile=False, remat=False), 0
-        self._batches = [{name: leaf.to(params["embed.weight"].device) for name, leaf in b.items()} for b in batches]
-        if not any(batch["weights"].any() for batch in self._batches):
+        device = params["embed.weight"].device
+        self._batches = [packed({k: leaf.to(device) for k, leaf in b.items()}) for b in batches if b["weights"].any()]
+        if not self._batches:
             raise InputError("Calibration needs at least one window with a target.")
         self.hidden = [model.embed(params, batch["inputs"], self._context(params, batch)) for batch in self._batches]
+        self._attended: list[Tensor] = []  # in a parallel block, until the MLP has read the block's input too
+        self._kept: dict[int, Tensor] = {}
 
-    def inputs(self, params: Params, name: str) -> Iterator[Tensor]:
+    def inputs(self, params: Params, name: str, *, keep: bool = False) -> Iterator[Tensor]:
         """What the matrix `name`, such as `blocks.3.o`, is applied to: a row for each token, a batch at a time.
 
-        Padding, which is all that follows a row's last target, is left out.
+        Padding, which is all that follows a row's last target, is left out. `keep` promises that of this branch only
+        its last matrix will change, so that up to 2 GB of that one's inputs can serve again to move on.
         """
-        _, index, role = name.split(".")
-        branch = 2 * int(index) + (role in _IN_THE_MLP)
+        branch, held = _branch_of(name), 0
         self._move_to(params, branch)
-
-        def spy(params: Params, reached: str, x: Tensor) -> Tensor:
-            if reached == name:
-                raise _Reached(x)
-            return self._model.linear(params, reached, x)
-
-        for x, batch in zip(self.hidden, self._batches, strict=True):
-            try:
-                self._run(replace(self._model, linear=spy), params, branch, x, batch)
-            except _Reached as stop:
-                seen = stop.args[0]
-            else:
+        for place, (x, batch) in enumerate(zip(self.hidden, self._batches, strict=True)):
+            seen: Params = {}
+            with suppress(_Reached):
+                self._run(self._spying(seen, name), params, branch, x, batch)
                 raise InputError(f"The model has no matrix {name}.")
-            real = (batch["weights"] != 0).flip(1).cumsum(1).flip(1) > 0
-            yield at_least_fp32(seen.flatten(0, 1) if real.all() else seen[real])
+            if keep and name == self._last_matrix(branch) and (held := held + seen[name].nbytes) <= _MOST_KEPT:
+                self._kept[place] = seen[name]
+            yield _real_rows(seen[name], batch)
 
-    def gram(self, params: Params, name: str) -> Tensor:
-        """H, the sum of x x' over a matrix's inputs."""
-        return _finite_sum(name, (matmul(x.T, x) for x in self.inputs(params, name)))
+    @torch.no_grad()
+    def of_block(self, params: Params, index: int, *, gram: bool) -> dict[str, Statistics]:
+        """For all matrices of a block, from one pass through it. Those that share an input share their statistics."""
+        self._move_to(params, 2 * index)
+        groups = [names for names in self._model.matrices if _branch_of(names[0]) // 2 == index]
+        found = {names: Statistics(names[-1], gram=gram) for names in groups}
+        for x, batch in zip(self.hidden, self._batches, strict=True):
+            seen: Params = {}
+            with suppress(_Reached):
+                self._spying(seen, groups[-1][-1]).block(params, index, x, self._context(params, batch))
+            for names, statistics in found.items():
+                statistics.add(_real_rows(seen[names[0]], batch))
+        return {name: statistics for names, statistics in found.items() for name in names}
 
-    def squares(self, params: Params, name: str) -> Tensor:
-        """H's diagonal alone."""
-        return _finite_sum(name, (x.square().sum(0) for x in self.inputs(params, name)))
+    def residual(self, params: Params, name: str, *, after: bool = False) -> Iterator[Tensor]:
+        """The stream before the branch of the matrix `name` has added to it, or `after`, in the rows of `inputs`."""
+        self._move_to(params, _branch_of(name) + after)
+        for place, (x, batch) in enumerate(zip(self.hidden, self._batches, strict=True)):
+            yield _real_rows(x + self._attended[place] if self._attended else x, batch)
+
+    def statistics(self, params: Params, name: str, *, gram: bool) -> Statistics:
+        found = Statistics(name, gram=gram)
+        for x in self.inputs(params, name):
+            found.add(x)
+        return found
+
+    def _spying(self, seen: Params, last: str) -> Decoder:
+        """The model that notes each matrix's input in `seen`, and stops before the matrix `last`."""
+
+        def spy(params: Params, name: str, x: Tensor) -> Tensor:
+            seen[name] = x
+            if name == last:
+                raise _Reached
+            return self._model.linear(params, name, x)
+
+        return replace(self._model, linear=spy)
 
     @torch.no_grad()
     def _move_to(self, params: Params, goal: int) -> None:
         if goal < self._branch:
             raise InputError(f"Calibration only moves forward, and has passed block {goal // 2}.")
+        config = self._model.config
         for branch in range(self._branch, goal):
-            for x, batch in zip(self.hidden, self._batches, strict=True):
-                if not self._model.config.parallel:
-                    x += self._run(self._model, params, branch, x, batch)
-                elif branch % 2:  # both branches read the block's input, so the states move only at its end
-                    x.copy_(self._model.block(params, branch // 2, x, self._context(params, batch)))
+            for place, (x, batch) in enumerate(zip(self.hidden, self._batches, strict=True)):
+                if place in self._kept:
+                    added = self._model.linear(params, self._last_matrix(branch), self._kept.pop(place))
+                    added *= 1 if branch % 2 else config.attention_scale
+                else:
+                    added = self._run(self._model, params, branch, x, batch)
+                if not config.parallel:
+                    x += added
+                elif branch % 2:
+                    x.add_(self._attended.pop(0)).add_(added)
+                else:
+                    self._attended.append(added)
         self._branch = goal
 
     @torch.no_grad()
@@ -94,14 +166,18 @@ class Calibration:
             return model.mlp(params, branch // 2, x)
         return model.attention(params, branch // 2, x, self._context(params, batch))
 
+    def _last_matrix(self, branch: int) -> str:
+        return self._model.matrices[2 * branch + 1][0]
+
     def _context(self, params: Params, batch: Batch) -> Context:
         return self._model.context(params, batch["inputs"], **layout(batch))  # type: ignore[arg-type]
 
 
-def _finite_sum(name: str, terms: Iterator[Tensor]) -> Tensor:
-    total = next(terms).contiguous()
-    for term in terms:
-        total += term
-    if not total.isfinite().all():
-        raise InputError(f"The inputs of {name} are not finite on the calibration data. Check the weights before it.")
-    return total
+def _branch_of(name: str) -> int:
+    _, index, role = name.split(".")
+    return 2 * int(index) + (role in _IN_THE_MLP)
+
+
+def _real_rows(x: Tensor, batch: Batch) -> Tensor:
+    real = before_padding(batch)
+    return at_least_fp32(x.flatten(0, 1) if real.all() else x[real])

@@ -36,12 +36,9 @@ def match_column(wanted: Sequence[str], columns: Iterable[str]) -> str | None:
     )
 
 
-def missing_column(
-    name: str, wanted: Sequence[str], columns: Iterable[str], option: str = "--text-column"
-) -> InputError:
+def missing_column(name: str, wanted: Sequence[str], columns: Iterable[str], mend: str) -> InputError:
     return InputError(
-        f"{name} has no column {' or '.join(map(repr, wanted))}. It has {', '.join(map(repr, columns))}: "
-        f"name one of them with {option}."
+        f"{name} has no column {' or '.join(map(repr, wanted))}. It has {', '.join(map(repr, columns))}. {mend}."
     )
 
 
@@ -50,7 +47,7 @@ def from_rows(
 ) -> Iterator[Document]:
     def find(wanted: Sequence[str], row: Mapping[str, Any], option: str) -> str:
         if (found := match_column(wanted, row)) is None:
-            raise missing_column(name, wanted, row, option)
+            raise missing_column(name, wanted, row, f"Name one of them with {option}")
         return found
 
     chosen, filters, empty = None, {}, 0
@@ -58,7 +55,7 @@ def from_rows(
         if chosen is None:
             chosen = find(wanted_columns(column), row, "--text-column")
             filters = {find([other], row, "--where"): value for other, value in where.items()}
-        if not all(_matches(row[other], value) for other, value in filters.items()):
+        if not all(matches(row[other], value) for other, value in filters.items()):
             continue
         if row[chosen] in (None, "", []):
             empty += 1
@@ -68,11 +65,11 @@ def from_rows(
         log.info(f"{name}: left out {empty:,} rows with nothing in the column {chosen!r}.")
 
 
-def _matches(value: Any, wanted: str) -> bool:
+def matches(value: Any, wanted: str) -> bool:
     if isinstance(value, bool):
         return str(value).lower() == wanted.lower()
     if isinstance(value, datetime):  # JSON's date strings arrive as timestamps
-        return any(_matches(text, wanted) for text in (value.isoformat(), str(value), str(value.date())))
+        return any(matches(text, wanted) for text in (value.isoformat(), str(value), str(value.date())))
     if isinstance(value, float) and value.is_integer() and str(int(value)) == wanted:
         return True
     return value is not None and (str(value) == wanted or fnmatchcase(str(value), wanted.replace("[", "[[]")))

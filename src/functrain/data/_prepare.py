@@ -16,7 +16,7 @@ from functrain.train import Source
 
 log = logging.getLogger("functrain")
 
-_EVAL_SPLITS = ("test", "validation", "train")
+EVAL_SPLITS = ("test", "validation", "train")
 
 
 class Data(NamedTuple):
@@ -67,7 +67,7 @@ def prepare(
         return cut_windows(pieces, size, length) if pack else truncated(pieces, length + 1)
 
     # The evaluation data is read first: it is the smaller, so a mistake in it shows before the long work.
-    eval_pieces = pieces_of(_as_text(eval_text), _EVAL_SPLITS) if eval_text else iter(())
+    eval_pieces = pieces_of(_as_text(eval_text), EVAL_SPLITS) if eval_text else iter(())
     held = list(islice(rows_of(eval_pieces, length), eval_windows))
     if eval_text and not held:
         raise InputError(f"{_as_text(eval_text).path} has too little text for one window of {length} tokens.")
@@ -97,14 +97,14 @@ def prepare(
                 f"held-out ones: it gives {rows.size}. Give more text, or lower --calib-size or --length."
             )
         places = range(count) if streaming else (i * rows.size // count for i in range(count))
-        return _in_batches([rows.at(place)[:length] for place in places], at_once)
+        return in_batches([rows.at(place)[:length] for place in places], at_once)
 
     return Data(
         batched(row_at, batch_size, max_token_share),
-        _in_batches(held, at_once),
+        in_batches(held, at_once),
         rows.fingerprint + _rows.fingerprint(held),
         None if streaming else rows.size,
-        lambda count: _in_batches([row_at(place) for place in range(count)], at_once),
+        lambda count: in_batches([row_at(place) for place in range(count)], at_once),
         calibration,
     )
 
@@ -123,7 +123,7 @@ def windows(
     No special tokens are added but EOS between documents, and the remainder is dropped.
     """
     text = _as_text(text)
-    pieces = tokenized(str(text.path), text.documents(_EVAL_SPLITS), tokenizer, vocab)
+    pieces = tokenized(str(text.path), text.documents(EVAL_SPLITS), tokenizer, vocab)
     pieces = separated(pieces, tokenizer.eos if tokenizer else None, at_end=False)
     rows, found = islice(cut_windows(pieces, length, length), limit), 0
     while batch := list(islice(rows, batch_size)):
@@ -139,5 +139,5 @@ def _as_text(text: Text | str) -> Text:
     return text if isinstance(text, Text) else Text(text)
 
 
-def _in_batches(rows: Sequence[Tokens], size: int) -> list[Batch]:
+def in_batches(rows: Sequence[Tokens], size: int) -> list[Batch]:
     return [collate(rows[start : start + size]) for start in range(0, len(rows), size)]

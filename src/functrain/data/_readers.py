@@ -107,13 +107,24 @@ def _files_in_pieces(files: list[Path], encoding: str) -> Iterator[Document]:
                 yield Document(piece, continues=continues)
 
 
-def table(file: Path | str, encoding: str, wanted: Sequence[str]) -> Iterator[Row]:
+@contextmanager
+def opened(file: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
+    """As text, decompressed if its name says so."""
+    import pyarrow
+
+    with _blaming(file), io.TextIOWrapper(pyarrow.input_stream(file), _codec(encoding)) as stream:
+        yield stream
+
+
+def table(
+    file: Path | str, encoding: str, wanted: Sequence[str], mend: str = "Name one of them with --text-column"
+) -> Iterator[Row]:
     kind, encoding = format_of(str(file)), _codec(encoding)
     with _blaming(file):
         if isinstance(file, Path) and not file.stat().st_size:
             return
         if kind == "csv" and isinstance(file, Path):
-            yield from _csv(file, encoding, wanted)
+            yield from _csv(file, encoding, wanted, mend)
         elif kind == "json":
             # Without `on_mixed_types=None`, "007" can become 7.
             yield from _load("json", [file], encoding=encoding, on_mixed_types=None)
@@ -123,14 +134,14 @@ def table(file: Path | str, encoding: str, wanted: Sequence[str]) -> Iterator[Ro
             raise InputError(f"{file} must end in .parquet, .json or .jsonl. Download other files first.")
 
 
-def _csv(file: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Row]:
+def _csv(file: Path, encoding: str, wanted: Sequence[str], mend: str) -> Iterator[Row]:
     """Every cell is a string, so `NA` and `007` stay as they are."""
     import pyarrow
     import pyarrow.csv
 
-    with io.TextIOWrapper(pyarrow.input_stream(file), encoding) as lines:
-        skip, separator, header = _header(file, list(islice(lines, _HEADER_WITHIN)), wanted)
-    with io.TextIOWrapper(pyarrow.input_stream(file), encoding) as lines:
+    with opened(file, encoding) as lines:
+        skip, separator, header = _header(file, list(islice(lines, _HEADER_WITHIN)), wanted, mend)
+    with opened(file, encoding) as lines:
         _require_paired_quotes(file, lines, skip, separator)
     try:
         for batch in pyarrow.csv.open_csv(
@@ -164,7 +175,7 @@ def _require_paired_quotes(file: Path, lines: Iterator[str], skip: int, separato
         ) from None
 
 
-def _header(file: Path, lines: list[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:
+def _header(file: Path, lines: list[str], wanted: Sequence[str], mend: str) -> tuple[int, str, list[str]]:
     """The line that holds a wanted column tells where the table starts, and what separates its cells."""
     separators = "\t,;|" if ".tsv" in file.name.lower() else ",;\t|"
 
@@ -179,7 +190,7 @@ def _header(file: Path, lines: list[str], wanted: Sequence[str]) -> tuple[int, s
                     raise InputError(f"{file} has two columns called {column!r}. Rename one of them.")
                 return number, separator, cells
     first = next((line for line in lines if line.strip()), "")
-    raise missing_column(str(file), wanted, [cell[:40] for cell in readings(first)[0][1]])
+    raise missing_column(str(file), wanted, [cell[:40] for cell in readings(first)[0][1]], mend)
 
 
 def dataset(name: str, config: str | None, split: str | None, usual: Sequence[str], streaming: bool) -> Iterator[Row]:

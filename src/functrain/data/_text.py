@@ -69,17 +69,23 @@ class Text:
             log.info(f"{name}: reading its {len(shards)} shards, not its {len(files) - len(shards)} other files.")
         return open_shards(shards)
 
+    def remote_rows(self, splits: tuple[str, ...]) -> Iterator[readers.Row]:
+        """The rows of data that `files` does not list."""
+        name, path = str(self.path), Path(self.path).expanduser()
+        if name.startswith("builtin:"):
+            raise InputError(f"{name} is plain text, with no rows.")
+        if name.startswith("hf://"):
+            self._refuse("config", "split")
+            return readers.table(name, self.encoding, wanted_columns(self.column))
+        return readers.dataset(str(path) if path.exists() else name, self.config, self.split, splits, self.streaming)
+
     def _read(self, splits: tuple[str, ...]) -> Iterator[Document]:
         name, path = str(self.path), Path(self.path).expanduser()
         if name.startswith("builtin:"):
             self._refuse("column", "where", "config", "split")
             yield from _builtin(name)
-        elif name.startswith("hf://"):
-            self._refuse("config", "split")
-            yield from self._table(name)
-        elif self._is_dataset(name, path):
-            source = str(path) if path.exists() else name
-            yield from self._rows(name, readers.dataset(source, self.config, self.split, splits, self.streaming))
+        elif name.startswith("hf://") or self._is_dataset(name, path):
+            yield from self._rows(name, self.remote_rows(splits))
         elif shards := self.shards():
             training, held = validation_apart(shards)
             chosen = training if splits[0] == "train" else held or training
@@ -105,7 +111,7 @@ class Text:
             else:
                 yield from readers.plain_text(list(group), self.encoding)
 
-    def _table(self, file: Path | str) -> Iterator[Document]:
+    def _table(self, file: Path) -> Iterator[Document]:
         return self._rows(str(file), readers.table(file, self.encoding, wanted_columns(self.column)))
 
     def _rows(self, name: str, rows: Iterator[readers.Row]) -> Iterator[Document]:

@@ -1,14 +1,15 @@
-"""Sampling text, with a cache of keys and values."""
+"""Greedy, sampled or beam-searched continuations, many prompts at a time."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from functrain import random, tree
+from functrain import quant, random
 from functrain.errors import InputError
-from functrain.models import Decoder
-from functrain.models._decoder import KeysAndValues
+from functrain.evaluate._beams import Reader, beam_search
+from functrain.models import Cache, Decoder
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -17,43 +18,102 @@ from functrain.tree import Params
 def generate(
     model: Decoder,
     params: Params,
-    prompt: Sequence[int],
+    prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     *,
+    stop: Collection[int] = (),
+    min_new_tokens: int = 0,
+    beams: int = 1,
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float = 1.0,
-    stop: Collection[int] = (),
     key: Key | int = 0,
-) -> list[int]:
-    """The tokens that follow `prompt`, up to and without the first in `stop`. Temperature 0 takes the likeliest."""
-    if not len(prompt):
-        raise InputError("The prompt is empty. Give at least one token, such as the tokenizer's EOS.")
-    if max(prompt) >= model.vocab:
-        raise InputError(f"The prompt has token id {max(prompt)}, beyond the model's vocabulary of {model.vocab}.")
-    if len(prompt) + max_new_tokens - 1 > model.positions:
-        raise InputError(
-            f"A prompt of {len(prompt)} tokens and {max_new_tokens} new ones do not fit in the model's "
-            f"{model.positions} positions. Shorten the prompt, or ask for fewer tokens."
-        )
-    device = tree.leaves(params)[0].device
-    cache: tuple[KeysAndValues, ...] = ()
-    unread, written, root = list(prompt), list[int](), random.key(key, device)
-    for position in range(max_new_tokens):
-        logits, cache = model.extend(params, torch.tensor([unread], device=device), cache)
-        if temperature:
-            token = _sample(logits[0] / temperature, top_k, top_p, random.fold_in(root, position))
+    batch_size: int = 16,
+    on_done: Callable[[], object] = lambda: None,
+) -> list[list[int]]:
+    """For each prompt, the tokens that follow it, up to and without the first in `stop`.
+
+    Temperature 0 takes the likeliest token, or with `beams` the sequence with the highest mean log-probability that the
+    search finds. Prompts of like length run `batch_size` at a time, which changes only rounding.
+    """
+    _require_room(model, prompts, max_new_tokens)
+    if beams > 1 and temperature:
+        raise InputError("Beam search does not sample. Give beams or a temperature, not both.")
+    params, device = quant.rounded(model, params), params["embed.weight"].device
+    stop, root = sorted({token for token in stop if token < model.vocab}), random.key(key, device)
+    written: dict[int, list[int]] = {}
+
+    def choose(places: list[int], row: int, position: int, logits: Tensor) -> int:
+        draw = random.uniform(random.fold_in(random.fold_in(root, places[row]), position))
+        return _sample(logits / temperature, top_k, top_p, draw)
+
+    order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
+    for places in (order[start : start + batch_size] for start in range(0, len(order), batch_size)):
+        longest = len(prompts[places[0]])
+        padding = [longest - len(prompts[place]) for place in places]
+        tokens = torch.tensor([[0] * n + list(prompts[place]) for n, place in zip(padding, places, strict=True)])
+        cache = Cache(torch.tensor(padding, device=device), longest + max_new_tokens)
+        read = partial(model.extend, params, cache=cache)
+        limits = (tokens.to(device), stop, min_new_tokens, max_new_tokens)
+        if beams > 1:
+            found = beam_search(read, cache, *limits, beams)
         else:
-            token = int(logits.argmax())
-        if token in stop:
+            found = _token_by_token(read, cache, *limits, partial(choose, places) if temperature else None)
+        for place, own in zip(places, found, strict=True):
+            written[place] = own
+            on_done()
+    return [written[place] for place in range(len(prompts))]
+
+
+def _require_room(model: Decoder, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> None:
+    for prompt in prompts:
+        if isinstance(prompt, int):
+            raise InputError("generate takes a list of prompts. Put a single one in a list of its own.")
+        if not len(prompt):
+            raise InputError("The prompt is empty. Give at least one token, such as the tokenizer's EOS.")
+        if max(prompt) >= model.vocab:
+            raise InputError(f"The prompt has token id {max(prompt)}, beyond the model's vocabulary of {model.vocab}.")
+        if len(prompt) + max_new_tokens - 1 > model.positions:
+            raise InputError(
+                f"A prompt of {len(prompt)} tokens and {max_new_tokens} new ones do not fit in the model's "
+                f"{model.positions} positions. Shorten the prompt, or ask for fewer tokens."
+            )
+
+
+def _token_by_token(
+    read: Reader,
+    cache: Cache,
+    unread: Tensor,
+    stop: list[int],
+    least: int,
+    most: int,
+    sample: Callable[[int, int, Tensor], int] | None,
+) -> list[list[int]]:
+    written: list[list[int]] = [[] for _ in unread]
+    rows, ended = list(range(len(unread))), set[int]()
+    for position in range(most):
+        logits = read(unread)
+        if position < least:
+            logits[:, stop] = -torch.inf
+        if sample:
+            chosen = {row: sample(row, position, own) for row, own in zip(rows, logits, strict=True)}
+        else:
+            chosen = dict(zip(rows, logits.argmax(-1).tolist(), strict=True))
+        ended |= {row for row in rows if chosen[row] in stop}
+        going = [place for place, row in enumerate(rows) if row not in ended]
+        for place in going:
+            written[rows[place]].append(chosen[rows[place]])
+        if not going:
             break
-        written.append(token)
-        unread = [token]
+        if 4 * len(going) <= 3 * len(rows):  # dropping rows copies the cache, so it waits for a quarter of them
+            cache.select(unread.new_tensor(going))
+            rows = [rows[place] for place in going]
+        unread = unread.new_tensor([[chosen[row]] for row in rows])
     return written
 
 
-def _sample(logits: Tensor, top_k: int | None, top_p: float, key: Key) -> int:
+def _sample(logits: Tensor, top_k: int | None, top_p: float, draw: Tensor) -> int:
     ranked, tokens = logits.sort(descending=True, stable=True)
     shares = ranked[:top_k].double().softmax(0)
     shares = shares[: max(1, int((shares.cumsum(0) - shares < top_p).sum()))]
-    return int(tokens[(shares.cumsum(0) < random.uniform(key) * shares.sum()).sum()])
+    return int(tokens[(shares.cumsum(0) < draw * shares.sum()).sum()])

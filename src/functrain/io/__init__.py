@@ -5,10 +5,11 @@ from functrain.io._checkpoint import Checkpoint, load_checkpoint, save_checkpoin
 from functrain.io._connectome import save_connectome
 from functrain.io._hub import check_push, push
 from functrain.io._load import load
+from functrain.io._modelopt import load_modelopt, save_modelopt
 from functrain.io._save import save
 from functrain.io._tokenizer import Tokenizer, load_tokenizer, same_tokens
 
 __all__ = [
-    "Bundle", "Checkpoint", "Tokenizer", "check_push", "load", "load_checkpoint", "load_tokenizer", "push",
-    "same_tokens", "save", "save_checkpoint", "save_connectome",
+    "Bundle", "Checkpoint", "Tokenizer", "check_push", "load", "load_checkpoint", "load_modelopt", "load_tokenizer",
+    "push", "same_tokens", "save", "save_checkpoint", "save_connectome", "save_modelopt",
 ]  # fmt: skip

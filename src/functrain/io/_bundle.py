@@ -1,15 +1,15 @@
 """A model with all that belongs to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from functrain import tree
+from functrain import quant, tree
 from functrain.axes import Axes
 from functrain.errors import InputError
-from functrain.io._tokenizer import Tokenizer
+from functrain.io._tokenizer import Tokenizer, with_tokens
 from functrain.masks import Masks
 from functrain.models import Decoder, ModuleLM
 from functrain.train import TrainState
@@ -46,9 +46,32 @@ class Bundle:
     def axes(self) -> Axes | None:
         return self.model.axes
 
+    def __post_init__(self) -> None:
+        # Quantizers' steps are static, and come and go with the params.
+        kept = [name for name in self.frozen if not name.endswith("_step")]
+        object.__setattr__(self, "frozen", (*kept, *quant.step_names(self.params)))
+
     def at(self, state: TrainState) -> "Bundle":
         """The same model with the weights, masks and buffers of a state."""
         return replace(self, params=state.params, masks=state.masks, buffers=state.buffers)
+
+    def with_tokens(self, tokens: Sequence[str]) -> "Bundle":
+        """With these tokens added. Their rows of the embedding and the head are the mean of the old tokens' rows."""
+        if self.tokenizer is None:
+            raise InputError("The model comes with no tokenizer to add tokens to. Name one with --tokenizer.")
+        model, tokenizer, known = self.decoder, with_tokens(self.tokenizer, tokens), self.tokenizer.size
+        params, masks, vocab = dict(self.params), dict(self.masks), max(model.vocab, tokenizer.size)
+        for name in model.axes.leaves_on("vocab"):
+            old = params[name]
+            # A vocabulary that is padded has rows to spare.
+            fresh = old[:known].mean(0).expand(tokenizer.size - known, -1)
+            params[name] = torch.cat([old[:known], fresh, old[tokenizer.size :]])
+            if isinstance(live := masks.get(name), torch.Tensor):
+                masks[name] = torch.cat(
+                    [live[:known], torch.ones_like(fresh, dtype=torch.bool), live[tokenizer.size :]]
+                )
+        model = replace(model, config=replace(model.config, vocab=vocab))
+        return replace(self, model=model, params=params, masks=masks, tokenizer=tokenizer)
 
     def to(self, device: torch.device | str) -> "Bundle":
         params, masks, buffers = tree.map(lambda leaf: leaf.to(device), (self.params, self.masks, self.buffers))

@@ -4,13 +4,13 @@ import hashlib
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors.torch import load_file, save_file
 
-from functrain import models
+from functrain import models, quant
 from functrain.errors import InputError
 from functrain.io import _wrapped
 from functrain.io._bundle import Bundle
@@ -59,8 +59,8 @@ def save_checkpoint(
     folder, tensors = Path(folder), Params()
     if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not a checkpoint. Name a new folder.")
-    manifest = {"format": FORMAT, "step": int(state.step), "cursor": cursor, "totals": totals or {}, "model": None}
-    manifest["state"] = describe(state, tensors)
+    manifest: dict[str, Any] = {"format": FORMAT, "step": int(state.step), "cursor": cursor, "totals": totals or {}}
+    manifest |= {"model": None, "state": describe(state, tensors)}
     with replacing(folder) as scratch:
         save_file(
             {name: leaf.detach().cpu().contiguous() for name, leaf in tensors.items()}, scratch / "state.safetensors"
@@ -68,6 +68,8 @@ def save_checkpoint(
         if bundle:
             config = stock_config(bundle.model, bundle.config) if isinstance(bundle.model, Decoder) else bundle.config
             manifest["model"] = {"config": config, "stored_dtype": bundle.stored_dtype, "frozen": bundle.frozen}
+            if format := quant.format_of(bundle.model):
+                manifest["model"]["quantization"] = asdict(format)
             (scratch / "files").mkdir()
             write_files(scratch / "files", {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
         written = sorted(file for file in scratch.rglob("*") if file.is_file())
@@ -149,5 +151,7 @@ def read(folder: Path, manifest: Mapping[str, Any], *, with_model: bool = True) 
 def _bundle(saved: Mapping[str, Any], files: Path) -> Bundle:
     config = saved["config"]
     model = models.decoder(config) if config["model_type"] in FAMILIES else _wrapped.shapes(config).model
+    if isinstance(model, Decoder) and "quantization" in saved:
+        model = replace(model, linear=quant.Format(**saved["quantization"]))
     bundle = Bundle(model, {}, config, frozen=tuple(saved["frozen"]), stored_dtype=saved["stored_dtype"])
     return replace(bundle, tokenizer=tokenizer_in(files), files=companions(files)) if files.is_dir() else bundle

@@ -8,8 +8,9 @@ from pathlib import Path
 from functrain.errors import InputError, first_line
 from functrain.io._files import read_json
 
-_WEIGHT_SUFFIXES = "safetensors bin pt pth ckpt h5 msgpack onnx onnx_data gguf ot tflite npz mlmodel index.json masks"
-_WEIGHTS = [f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()]
+_WEIGHT_SUFFIXES = "safetensors bin pt pth ckpt h5 msgpack onnx onnx_data gguf ot tflite npz mlmodel index.json"
+_BESIDE_WEIGHTS = ["functrain.masks", "functrain.steps"]
+_WEIGHTS = [f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()] + _BESIDE_WEIGHTS
 _LAYOUTS = (("model.safetensors", "model*.safetensors*"), ("pytorch_model.bin", "pytorch_model*.bin*"))
 
 
@@ -61,7 +62,7 @@ def weight_files(name: str | Path, folder: Path) -> list[Path]:
     on_hub = not Path(name).expanduser().is_dir()
     for single, pattern in _LAYOUTS:
         if on_hub and not (folder / single).exists():
-            _fetch(str(name), [pattern, "functrain.masks"])
+            _fetch(str(name), [pattern, *_BESIDE_WEIGHTS])
         if (folder / single).exists():
             return [folder / single]
         if (index := folder / f"{single}.index.json").exists():

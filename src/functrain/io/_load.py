@@ -5,19 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-from safetensors.torch import load_file
-
-from functrain import axes, models, random
+from functrain import models, random
 from functrain.errors import InputError
+from functrain.io import _folder, _wrapped
 from functrain.io import _state_dict as state_dict
-from functrain.io import _wrapped
-from functrain.io._bits import unpack
-from functrain.io._bundle import STORED_TYPES, Bundle
+from functrain.io._bundle import Bundle
 from functrain.io._connectome import read_connectome
-from functrain.io._files import read_json, require_format
+from functrain.io._files import read_json
 from functrain.io._hub import find_folder, small_files, weight_files
-from functrain.io._save import FORMAT, MASKS_FILE, SIDE_FILE
+from functrain.io._save import SIDE_FILE
 from functrain.io._tokenizer import ByteTokenizer, Tokenizer, is_tokenizer_file, load_tokenizer, tokenizer_in
 from functrain.models import Decoder
 from functrain.models._families import FAMILIES
@@ -50,6 +46,7 @@ def load(
         model = {}
     whole, found = _read_file(Path(init_from)) if init_from is not None else (None, None)
     config, folder = (dict(whole.config), None) if whole else _config(model, init_from)
+    config = _folder.plain_config(config, folder)
     if weights == "stored" and folder is None and init_from is None:
         weights = "fresh"
     if vocab and weights == "stored":
@@ -61,7 +58,7 @@ def load(
     reader = None if weights == "meta" else _tokenizer(tokenizer, None if whole else model, folder, decoder)
 
     if weights == "meta":
-        bundle = _shapes(decoder, config, folder) if decoder else _wrapped.shapes(config)
+        bundle = _folder.shapes(decoder, config, folder) if decoder else _wrapped.shapes(config)
     elif weights == "fresh":
         size = vocab or max(models.decoder(config).vocab, reader.size if reader else 0)
         fresh = models.decoder(config := config | {"vocab_size": size})
@@ -71,7 +68,7 @@ def load(
     else:
         assert folder
         files = weight_files(folder if Path(str(model)).expanduser().is_dir() else str(model), folder)
-        bundle = _from_folder(decoder, config, folder, files) if decoder else _wrapped.load(folder, config)
+        bundle = _folder.read(decoder, config, folder, files) if decoder else _wrapped.load(folder, config)
     return replace(bundle, tokenizer=reader, files=companions(folder) if folder and weights == "stored" else {})
 
 
@@ -131,42 +128,3 @@ def _tokenizer(
     own = tokenizer_in(folder) if folder else None
     usual = models.SIZES.get(str(model), {}).get("vocab_size") if decoder and decoder.vocab > 256 else None
     return ByteTokenizer() if own is None and decoder and 256 in (decoder.vocab, usual) else own
-
-
-def _side_file(folder: Path | None) -> dict[str, Any]:
-    if folder is None or not (folder / SIDE_FILE).exists():
-        return {"widths": {}, "masks": False, "frozen": ()}
-    side = read_json(folder / SIDE_FILE)
-    require_format(folder / SIDE_FILE, side, FORMAT)
-    return side
-
-
-def _shapes(decoder: Decoder, config: Mapping[str, Any], folder: Path | None) -> Bundle:
-    with torch.device("meta"):
-        kept = {axis: torch.arange(width) for axis, width in _side_file(folder)["widths"].items()}
-        params = axes.take(decoder.axes, decoder.init(0), kept)
-    stored = config.get("dtype") or config.get("torch_dtype")
-    return Bundle(decoder, params, config, stored_dtype=stored if stored in STORED_TYPES else "float32")
-
-
-def _from_folder(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[Path]) -> Bundle:
-    weights = {name: tensor for file in files for name, tensor in state_dict.read_state_dict(file).weights.items()}
-    padded, side = state_dict.fitted(folder, decoder, weights), _side_file(folder)
-    kept = {axis: torch.arange(width) for axis, width in side["widths"].items()}
-    size_of = axes.sizes(decoder.axes, padded)
-    fits = all(len(indices) <= size_of.get(axis, 0) for axis, indices in kept.items())
-    params = axes.take(decoder.axes, padded, kept) if fits else {}
-    stale = InputError(f"{folder / SIDE_FILE} no longer describes the weights beside it. Delete it to load them whole.")
-    if not fits or any(
-        x is not params[k] and x.count_nonzero() != params[k].count_nonzero() for k, x in padded.items()
-    ):
-        raise stale
-    try:
-        packed = load_file(folder / MASKS_FILE) if side["masks"] else {}
-        masks = {name: unpack(bits, params[name].shape) for name, bits in packed.items()}
-    except Exception as error:
-        raise InputError(f"{folder / MASKS_FILE} is missing or damaged. To do without, delete {SIDE_FILE}.") from error
-    if any(params[name][~live].any() for name, live in masks.items()):
-        raise stale
-    dtype = state_dict.stored_dtype(weights)
-    return Bundle(decoder, params, config, masks=masks, frozen=tuple(side["frozen"]), stored_dtype=dtype)

@@ -1,12 +1,16 @@
 """Writing a Hugging Face folder that stock transformers loads."""
 
+import logging
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 from safetensors.torch import save_file
+from torch import Tensor
 
-from functrain import models
+from functrain import masks, models, quant
 from functrain.errors import InputError
+from functrain.io import _quantized as quantized
 from functrain.io import _wrapped
 from functrain.io._bits import pack
 from functrain.io._bundle import STORED_TYPES, Bundle
@@ -16,6 +20,8 @@ from functrain.models import Decoder
 from functrain.models._connectome import MODEL_TYPE
 from functrain.models._export import to_stock
 from functrain.models._families import stock_config
+
+log = logging.getLogger("functrain")
 
 FORMAT = 1
 SIDE_FILE = "functrain.json"
@@ -37,7 +43,8 @@ def save(
 ) -> None:
     """Write a model folder, whole or not at all, in `dtype`: by default the type that the source was stored in.
 
-    Dead units are sliced out, and layers are padded with zeros to one width. `load` drops that padding again.
+    Dead units are sliced out, and layers are padded with zeros to one width. `load` drops that padding again. A
+    quantized model goes out in the compressed-tensors format where that holds it exactly, and otherwise dequantized.
     """
     folder, dtype = Path(folder), dtype or bundle.stored_dtype
     if dtype not in STORED_TYPES:
@@ -60,25 +67,42 @@ def _carry_over_additions(old: Path, new: Path) -> None:
     """Overwriting a model keeps what its owner put beside it, and their edits to its card."""
     for entry in old.iterdir() if old.is_dir() else ():
         ours = (new / entry.name).exists() or is_tokenizer_file(entry.name) or entry.match("model*.safetensors*")
-        if entry.name == "README.md" or not (ours or entry.name == MASKS_FILE):
+        if entry.name == "README.md" or not (ours or entry.name in (MASKS_FILE, quantized.STEPS_FILE)):
             (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, new / entry.name)
 
 
 def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
     from huggingface_hub import save_torch_state_dict
 
-    stock = to_stock(model, bundle.params, bundle.masks)
-    weights = models.to_stock_weights(stock.model, stock.params)
-    weights = {name: tensor.to("cpu", STORED_TYPES[dtype]).contiguous() for name, tensor in weights.items()}
+    stock, format = to_stock(*quant.unquantized(model, bundle.params), bundle.masks), quant.format_of(model)
+    weights, config = models.to_stock_weights(stock.model, stock.params), stock_config(stock.model, bundle.config)
+    steps = {name: bundle.params[name].cpu().contiguous() for name in quant.step_names(bundle.params)}
+    format = format if steps else None
+    if format and (masks.live_indices(bundle.masks) or stock.model.config.width != model.config.width):
+        raise InputError("This model was pruned and then quantized in memory. Save and load it between the two.")
+    if format and (obstacle := quantized.obstacle(format, stock)):
+        inputs = ", and other tools will not round its inputs" * bool(format.inputs)
+        log.warning(f"compressed-tensors cannot hold this model: {obstacle}. It is stored dequantized{inputs}.")
+    elif format:
+        weights = quantized.compressed(format, stock, model, bundle.params, weights)
+        config["quantization_config"] = quantized.quantization_config(format)
+
+    def stored(name: str, tensor: Tensor) -> Tensor:
+        exact = name.endswith("_scale") or not tensor.is_floating_point() or tensor.itemsize == 1
+        return tensor.to("cpu", tensor.dtype if exact else STORED_TYPES[dtype]).contiguous()
+
+    weights = {name: stored(name, tensor) for name, tensor in weights.items()}
     save_torch_state_dict(weights, folder, max_shard_size=shard_bytes, metadata={"format": "pt"})
-    config = stock_config(stock.model, bundle.config)
     write_json(folder / "config.json", config | dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype))
     if config["model_type"] != bundle.config["model_type"] and isinstance(bundle.tokenizer, StockTokenizer):
         # AutoTokenizer picks its class by the model's type, and another class may split text another way.
         write_files(folder, bundle.tokenizer.as_loaded)
     if config["model_type"] == MODEL_TYPE and not (folder / "README.md").exists():
         (folder / "README.md").write_text(_NO_STOCK_CLASS, encoding="utf-8")
-    side = {"format": FORMAT, "widths": stock.widths, "masks": bool(stock.masks), "frozen": bundle.frozen}
-    write_json(folder / SIDE_FILE, side)
+    frozen = [name for name in bundle.frozen if name not in steps]
+    side = {"format": FORMAT, "widths": stock.widths, "masks": bool(stock.masks), "frozen": frozen}
+    write_json(folder / SIDE_FILE, side | {"quantization": format and asdict(format)})
+    if format:
+        save_file(steps, folder / quantized.STEPS_FILE)
     if stock.masks:
         save_file({name: pack(mask) for name, mask in stock.masks.items()}, folder / MASKS_FILE)

@@ -17,6 +17,7 @@ from functrain.models import Decoder
 from functrain.models._connectome import MODEL_TYPE
 from functrain.tree import Params
 
+MODELOPT_MASK = "._weight_mask"
 _WRAPPERS = ("model_state_dict", "state_dict", "model", "weights")
 _CONNECTOME_SIZES = ("block_size", "vocab_size", "n_layer", "n_head", "n_embd", "bias")
 
@@ -73,11 +74,15 @@ def connectome_config(found: StateDict) -> dict[str, Any] | None:
 
 def to_bundle(found: StateDict, config: Mapping[str, Any], model: object = None) -> Bundle:
     """The model of `config` with these weights and their mask, if any. The file decides the vocabulary and the tie."""
-    decoder, fused = models.decoder(config), found.ending("c_attn.weight")
+    found, decoder, fused = _masks_apart(found), models.decoder(config), found.ending("c_attn.weight")
     # The fused q, k and v matrix is (3d, d) in minGPT's files and (d, 3d) in transformers'.
     all_out_in = fused is not None and fused.shape[0] > fused.shape[-1]
     embedding = found.ending("wte.weight", "embed_tokens.weight", "embed_in.weight")
     if embedding is not None and decoder.config.family != MODEL_TYPE:
+        if "modelopt_state" in found.beside and len(embedding) - decoder.vocab not in (0, 1):  # 1 is its [PAD]
+            raise InputError(
+                f"{found.file} is for another model: it has {len(embedding):,} tokens, and {model} {decoder.vocab:,}."
+            )
         head = found.ending("lm_head.weight", "embed_out.weight")
         tied = head is None or (not all_out_in and decoder.config.tied and torch.equal(head, embedding))
         decoder = Decoder(replace(decoder.config, vocab=len(embedding), tied=tied))
@@ -87,8 +92,16 @@ def to_bundle(found: StateDict, config: Mapping[str, Any], model: object = None)
         flags = fitted(f"The mask in {found.file}", decoder, whole, all_out_in)
         masks = {name: leaf != 0 for name, leaf in flags.items() if leaf.ndim >= 2}
         masks = {} if all(live.all() for live in masks.values()) else masks
+        masks = {name: live for name, live in masks.items() if "modelopt_state" not in found.beside or not live.all()}
         params |= {name: torch.where(live, params[name], 0) for name, live in masks.items()}
     return Bundle(decoder, params, config, masks=masks, stored_dtype=stored_dtype(found.weights))
+
+
+def _masks_apart(found: StateDict) -> StateDict:
+    """Model Optimizer keeps each mask beside its dense weight."""
+    masks = {name.replace(MODELOPT_MASK, ".weight"): x for name, x in found.weights.items() if MODELOPT_MASK in name}
+    weights = {name: x for name, x in found.weights.items() if MODELOPT_MASK not in name}
+    return found._replace(weights=weights, beside={**found.beside, "mask": masks}) if masks else found
 
 
 def fitted(source: object, decoder: Decoder, weights: Params, all_out_in: bool = False, model: object = None) -> Params:
@@ -100,5 +113,6 @@ def fitted(source: object, decoder: Decoder, weights: Params, all_out_in: bool =
 
 
 def stored_dtype(weights: Params) -> str:
-    dtype = max((tensor for tensor in weights.values() if tensor.ndim == 2), key=torch.numel).dtype
+    matrices = [x for name, x in weights.items() if x.ndim == 2 and not name.endswith("_scale")]
+    dtype = max(matrices, key=lambda x: (x.dtype in STORED_TYPES.values(), x.numel())).dtype
     return next((name for name, known in STORED_TYPES.items() if known == dtype), "float32")

@@ -1,6 +1,8 @@
 """Tokenizers: raw bytes, or any that transformers loads."""
 
 import json
+import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
 from functools import cached_property
@@ -8,6 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from functrain.errors import InputError, first_line
+from functrain.io._chat import answers_in_chat
+from functrain.io._files import write_files
 from functrain.io._hub import find_folder, small_files
 from functrain.models import SIZES
 
@@ -15,6 +19,9 @@ _FILES = (
     "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*",
     "additional_chat_templates/*", "*.model", "tekken.json",
 )  # fmt: skip
+_NO_TEMPLATE = (
+    "Records with messages need a chat template, and the tokenizer has none. Name an instruct model's --tokenizer."
+)
 
 
 class Tokenizer(Protocol):
@@ -33,6 +40,8 @@ class Tokenizer(Protocol):
 
     def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[range]]:
+        """The whole conversation in the chat template, and the places of each answer with its end token."""
 
 
 class ByteTokenizer:
@@ -48,6 +57,9 @@ class ByteTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(i for i in ids if 0 < i < 256).decode(errors="replace")
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[range]]:
+        raise InputError(_NO_TEMPLATE)
 
     @cached_property
     def files(self) -> dict[str, bytes]:
@@ -92,6 +104,24 @@ class StockTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.stock.decode(list(ids), skip_special_tokens=True))
 
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[range]]:
+        if not self.stock.chat_template:
+            raise InputError(_NO_TEMPLATE)
+        return answers_in_chat(self.stock, messages)
+
+
+def with_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> Tokenizer:
+    """A new tokenizer that also has these."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_files(folder, tokenizer.files)
+        stock = StockTokenizer(folder, {}).stock
+        if known := [token for token in tokens if not token or token in stock.get_vocab()]:
+            raise InputError(f"The token {known[0]!r} cannot be added: the tokenizer has it already, or it is empty.")
+        stock.add_tokens(list(tokens))
+        stock.save_pretrained(folder)
+        return StockTokenizer(folder, _tokenizer_files(folder))
+
 
 def same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
     """Whether each id that both have stands for the same token. One of them may have added tokens of its own."""
@@ -105,12 +135,18 @@ def is_tokenizer_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _FILES)
 
 
+def _tokenizer_files(folder: Path) -> dict[str, bytes]:
+    return {name: content for name, content in small_files(folder).items() if is_tokenizer_file(name)}
+
+
 def tokenizer_in(folder: Path) -> Tokenizer | None:
-    files = {name: content for name, content in small_files(folder).items() if is_tokenizer_file(name)}
-    if not files:
+    if not (files := _tokenizer_files(folder)):
         return None
-    is_bytes = b'"eos_token": "<0x00>"' in files.get("tokenizer_config.json", b"")
-    return ByteTokenizer() if is_bytes else StockTokenizer(folder, files)
+    config = files.get("tokenizer_config.json", b"")
+    extended = (
+        len(files) > 2 or b"chat_template" in config or re.search(rb'"id": ?256', files.get("tokenizer.json", b""))
+    )
+    return ByteTokenizer() if b'"eos_token": "<0x00>"' in config and not extended else StockTokenizer(folder, files)
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:

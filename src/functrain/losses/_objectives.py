@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from functrain.autodiff import transforms_active
 from functrain.errors import InputError
 from functrain.losses._cross_entropy import cross_entropy, head_cross_entropy
 from functrain.models import Decoder, LanguageModel
@@ -48,9 +49,32 @@ def next_token(model: LanguageModel) -> Callable[[Params, Batch, Key | None], tu
 
 
 def weighted_targets(batch: Batch) -> tuple[Tensor, Tensor]:
-    """Both flat. An unweighted target, which may be -100, becomes 0."""
+    """Both flat. An unweighted target, which may be -100, is left out, or where shapes must be static becomes 0."""
     weights = batch["weights"].flatten()
-    return torch.where(weights != 0, batch["targets"].flatten(), 0), weights
+    return _on_targets(batch, torch.where(weights != 0, batch["targets"].flatten(), 0)), _on_targets(batch, weights)
+
+
+def _has_work_to_skip(batch: Batch) -> bool:
+    static = transforms_active() or torch.compiler.is_compiling() or batch["weights"].requires_grad
+    return not static and 0 < int(batch["weights"].count_nonzero()) < batch["weights"].numel()
+
+
+def _on_targets(batch: Batch, flat: Tensor) -> Tensor:
+    return flat[batch["weights"].flatten() != 0] if _has_work_to_skip(batch) else flat
+
+
+def before_padding(batch: Batch) -> Tensor:
+    """Flags for the tokens up to each row's last target. No loss depends on the others."""
+    return (batch["weights"] != 0).flip(1).cumsum(1).flip(1) > 0
+
+
+def packed(batch: Batch) -> Batch:
+    """The rows end to end in one, each a segment, without their padding. The targets keep their order."""
+    if layout(batch) or not _has_work_to_skip(batch) or (real := before_padding(batch)).all():
+        return batch
+    segments, positions = real.nonzero().T[:, None]
+    flat = {name: batch[name][real][None] for name in ("inputs", "targets", "weights")}
+    return flat | {"segments": segments, "positions": positions}
 
 
 def layout(batch: Batch) -> Batch:
@@ -59,10 +83,13 @@ def layout(batch: Batch) -> Batch:
 
 
 def head_factors(model: LanguageModel, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor | None]:
-    """Features, a row for each token, and the head that makes logits of them; or a wrapped model's logits, and None."""
+    """Features, a row for each of `weighted_targets`, and the head; or a wrapped model's logits, and None."""
     if isinstance(model, Decoder):
-        features, head = model.head_inputs(params, model.hidden(params, batch["inputs"], key=key, **layout(batch)))
-        return features.flatten(0, 1), head
+        # Dropout is keyed by a token's place in the batch, and a compiled block would attend over the whole row.
+        if not (model.compile or (model.dropout and key is not None)) and batch["inputs"].shape[1] <= model.positions:
+            batch = packed(batch)
+        hidden = model.hidden(params, batch["inputs"], key=key, **layout(batch))
+        return model.head_inputs(params, _on_targets(batch, hidden.flatten(0, 1)))
     if layout(batch):
         raise InputError("A wrapped module cannot keep records in one row apart. Give it one record a row.")
-    return model.apply(params, batch["inputs"], key=key).flatten(0, 1), None
+    return _on_targets(batch, model.apply(params, batch["inputs"], key=key).flatten(0, 1)), None

@@ -17,7 +17,23 @@ def visibility(queries: int, keys: int, window: int | None, segments: Tensor | N
     """Which keys each query sees, to broadcast against (batch, heads, queries, keys). The queries are the last keys."""
     behind = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
     visible = behind >= 0 if window is None else (behind >= 0) & (behind < window)
-    return visible if segments is None else visible & (segments[:, None, :, None] == segments[:, None, None, :])
+    if segments is None:
+        return visible
+    return visible & (segments[:, None, -queries:, None] == segments[:, None, None, :])
+
+
+def spans_of(segments: Tensor, window: int | None) -> tuple[int, ...] | None:
+    """The lengths of the segments, row after row, if each is one run and attends causally to all of itself."""
+    if transforms_active() or torch.compiler.is_compiling() or (segments[:, 1:] < segments[:, :-1]).any():
+        return None
+    spans = tuple(n for row in segments for n in row.unique_consecutive(return_counts=True)[1].tolist())
+    return spans if window is None or max(spans) <= window else None
+
+
+def attend_by_span(q: Tensor, k: Tensor, v: Tensor, spans: tuple[int, ...]) -> Tensor:
+    """`attend` within each span, so that no work goes to the pairs between them."""
+    pieces = zip(*(x.flatten(0, 1)[None].split(list(spans), 1) for x in (q, k, v)), strict=True)
+    return torch.cat([attend(q, k, v, None, None) for q, k, v in pieces], 1).view(q.shape)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, drop: Callable[[Tensor], Tensor] | None) -> Tensor:
@@ -25,6 +41,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, drop: Callab
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     # Flash attention has no second derivative, no `jvp`, no batching rule and no keyed dropout.
     plain = drop is not None or transforms_active()
+    if q.shape[2] == 1 and not plain:  # a group's heads pass for the queries of one, so its keys are read once
+        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[3])
+        return scaled_dot_product_attention(grouped, k, v, visible).reshape(len(q), 1, -1, q.shape[3])
     in_blocks = q.is_cpu and q.shape[2] == k.shape[2] and _QUERY_BLOCK < q.shape[2] <= _BLOCKS_PAY_UP_TO
     if visible is None and (plain or in_blocks):
         visible = visibility(q.shape[2], k.shape[2], None, None, q.device)

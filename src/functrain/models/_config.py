@@ -67,6 +67,7 @@ _QKV = {
 _OUTPUT = {"o": "residual (kv_heads.{i} group.{i} head_dim)"}
 _MLP = {"gate": "mlp.{i} residual", "up": "mlp.{i} residual", "down": "residual mlp.{i}"}
 
+SHARING_AN_INPUT = (("q", "k", "v"), ("o",), ("gate", "up"), ("down",))
 RESIDUAL_WRITERS, RESIDUAL_READERS = ("embed", "o", "down"), ("q", "k", "v", "gate", "up", "head")
 
 

@@ -4,23 +4,22 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from functrain import autodiff, axes, random
 from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.models import _layers as layers
-from functrain.models._attention import attend, visibility
-from functrain.models._config import Config, declare_axes, fresh_sizes, role
+from functrain.models._attention import attend, attend_by_span, spans_of, visibility
+from functrain.models._cache import Cache
+from functrain.models._config import SHARING_AN_INPUT, Config, declare_axes, fresh_sizes, role
 from functrain.random import Key
 from functrain.tree import Params
 
 Linear: TypeAlias = Callable[[Params, str, Tensor], Tensor]
-KeysAndValues: TypeAlias = tuple[Tensor, Tensor]
 
 
 class LanguageModel(Protocol):
@@ -43,6 +42,8 @@ class Context(NamedTuple):
     visible: Tensor | None
     key: Key | None
     """None when dropout is off."""
+    spans: tuple[int, ...] | None = None
+    """The lengths of the segments, where attention runs on each apart in place of `visible`."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,12 @@ class Decoder:
     @cached_property
     def axes(self) -> Axes:
         return declare_axes(self.config)
+
+    @cached_property
+    def matrices(self) -> list[tuple[str, ...]]:
+        """The names that `linear` is called with, in the model's order, those that share an input together."""
+        groups = [tuple(role for role in roles if self.config.gated or role != "gate") for roles in SHARING_AN_INPUT]
+        return [tuple(f"blocks.{i}.{role}" for role in roles) for i in range(self.config.layers) for roles in groups]
 
     @property
     def vocab(self) -> int:
@@ -125,16 +132,20 @@ class Decoder:
         segments: Tensor | None = None,
         past: int = 0,
     ) -> Context:
-        config, time = self.config, tokens.shape[-1]
+        """`past` tokens come before these, and `segments` covers them too."""
+        config, time, key = self.config, tokens.shape[-1], key if self.dropout else None
         if positions is None:
             if config.rotary is None and past + time > config.positions:
                 raise InputError(f"This model has {config.positions} positions, and was given {past + time} tokens.")
             positions = torch.arange(past, past + time, device=tokens.device)
         dtype = self.dtype or params["embed.weight"].dtype
         rotation = layers.rotation(config.rotary, config.head_dim, positions, dtype) if config.rotary else None
-        causal = not past and segments is None and time <= (config.window or time)
+        apart = segments is not None and not past and key is None and not self.compile
+        if apart and (spans := spans_of(cast(Tensor, segments), config.window)):
+            return Context(positions, rotation, None, key, spans)
+        causal = (not past or time == 1) and segments is None and past + time <= (config.window or past + time)
         visible = None if causal else visibility(time, past + time, config.window, segments, tokens.device)
-        return Context(positions, rotation, visible, key if self.dropout else None)
+        return Context(positions, rotation, visible, key)
 
     def embed(self, params: Params, tokens: Tensor, context: Context) -> Tensor:
         x = torch.nn.functional.embedding(tokens, params["embed.weight"])
@@ -155,7 +166,7 @@ class Decoder:
 
     def attention(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
         """What a block's attention adds to the residual stream."""
-        return self._attention(params, f"blocks.{index}.", x, context)[0]
+        return self._attention(params, f"blocks.{index}.", x, context)
 
     def mlp(self, params: Params, index: int, x: Tensor) -> Tensor:
         """What a block's MLP adds to the residual stream."""
@@ -170,29 +181,30 @@ class Decoder:
         """The two factors of the logits, for losses that never form them whole."""
         return self._normed(params, "final_norm", x), params["embed.weight" if self.config.tied else "head.weight"]
 
-    def extend(
-        self, params: Params, tokens: Tensor, cache: tuple[KeysAndValues, ...] = ()
-    ) -> tuple[Tensor, tuple[KeysAndValues, ...]]:
-        """The logits of the token that follows the cached ones and `tokens`, and the cache grown by `tokens`."""
-        context = self.context(params, tokens, past=cache[0][0].shape[1] if cache else 0)
-        x, grown = self.embed(params, tokens, context), []
+    def extend(self, params: Params, tokens: Tensor, cache: Cache) -> Tensor:
+        """The logits of the token that follows the cached ones and `tokens`, which are written into the cache."""
+        time, layout = tokens.shape[1], dict[str, Tensor]()
+        if cache.padded:
+            real = torch.arange(cache.length + time, device=tokens.device) >= cache.padding[:, None]
+            layout = {"positions": cache.positions(time).clamp(min=0), "segments": real.long()}
+        context = self.context(params, tokens, past=cache.length, **layout)
+        x = self.embed(params, tokens, context)
         for index in range(self.config.layers):
             prefix = f"blocks.{index}."
-            attended, seen = self._attention(params, prefix, x, context, cache[index] if cache else None)
-            x = self._after_attention(params, prefix, x, attended, context)
-            grown.append(seen)
-        return self.head(params, x[:, -1]), tuple(grown)
+            x = self._after_attention(params, prefix, x, self._attention(params, prefix, x, context, cache), context)
+        cache.length += time
+        return self.head(params, x[:, -1])
 
     def _block(self, params: Params, prefix: str, x: Tensor, context: Context) -> Tensor:
-        return self._after_attention(params, prefix, x, self._attention(params, prefix, x, context)[0], context)
+        return self._after_attention(params, prefix, x, self._attention(params, prefix, x, context), context)
 
     def _after_attention(self, params: Params, prefix: str, x: Tensor, attended: Tensor, context: Context) -> Tensor:
         middle = x + self._drop(context, 0, attended)
         return middle + self._drop(context, 1, self._mlp(params, prefix, x if self.config.parallel else middle))
 
     def _attention(
-        self, params: Params, prefix: str, x: Tensor, context: Context, past: KeysAndValues | None = None
-    ) -> tuple[Tensor, KeysAndValues]:
+        self, params: Params, prefix: str, x: Tensor, context: Context, cache: Cache | None = None
+    ) -> Tensor:
         x = self._normed(params, prefix + "attention_norm", x)
         q, k, v = (self.linear(params, prefix + name, x).unflatten(-1, (-1, self.config.head_dim)) for name in "qkv")
         if self.config.qk_norm:
@@ -200,12 +212,12 @@ class Decoder:
             k = layers.head_norm(self.config, k, params[prefix + "k_norm.weight"])
         if context.rotation is not None:
             q, k = layers.rotate(q, *context.rotation), layers.rotate(k, *context.rotation)
-        if past is not None:
-            k, v = torch.cat([past[0], k], 1), torch.cat([past[1], v], 1)
+        if cache is not None:
+            k, v = cache.add(prefix, k, v)
         drop = None if context.key is None else partial(self._drop, context, 2)
-        mixed = rearrange(attend(q, k, v, context.visible, drop), "b t heads d -> b t (heads d)")
-        output, scale = self.linear(params, prefix + "o", mixed), self.config.attention_scale
-        return output if scale == 1 else output * scale, (k, v)
+        mixed = attend_by_span(q, k, v, context.spans) if context.spans else attend(q, k, v, context.visible, drop)
+        output, scale = self.linear(params, prefix + "o", mixed.flatten(-2)), self.config.attention_scale
+        return output if scale == 1 else output * scale
 
     def _mlp(self, params: Params, prefix: str, x: Tensor) -> Tensor:
         x, activation = self._normed(params, prefix + "mlp_norm", x), layers.ACTIVATIONS[self.config.activation]

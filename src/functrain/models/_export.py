@@ -28,7 +28,7 @@ def to_stock(model: Decoder, params: Params, alive: Masks) -> StockModel:
     take = axes.taker(model.axes, params, masks.live_indices(alive))
     params = {name: take(name, leaf) for name, leaf in masks.apply(model.axes, masks.weights(alive), params).items()}
     size_of = axes.sizes(model.axes, params)
-    config = _stock_config(model.config, size_of)
+    config = stock_sizes_config(model.config, size_of)
     if config.width != model.config.width:
         params = _rescaled(params, math.sqrt(model.config.width / config.width), config)
     stock_sizes = fresh_sizes(config)
@@ -40,7 +40,9 @@ def to_stock(model: Decoder, params: Params, alive: Masks) -> StockModel:
     )
 
 
-def _stock_config(config: Config, size_of: dict[str, int]) -> Config:
+def stock_sizes_config(config: Config, size_of: dict[str, int]) -> Config:
+    """The config of the smallest stock model that holds these sizes."""
+
     def widest(kind: str) -> int:
         return max(size for axis, size in size_of.items() if kind_of(axis) == kind)
 

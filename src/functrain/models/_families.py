@@ -91,7 +91,7 @@ def stock_config(model: Decoder, source: StockConfig) -> dict[str, Any]:
     return FAMILIES[model.config.family].write_config(source, model.config)
 
 
-def _table(model: Decoder) -> Iterator[Stored]:
+def stored_tensors(model: Decoder) -> Iterator[Stored]:
     """Each stock tensor of this model, with the leaves that it stacks."""
     for module in FAMILIES[model.config.family].modules:
         for i in range(model.config.layers if "{i}" in module.name else 1):
@@ -105,7 +105,7 @@ def _table(model: Decoder) -> Iterator[Stored]:
 def to_stock_weights(model: Decoder, params: Params) -> Params:
     """Any tree shaped like the parameters, under transformers' names and layout. A tied head is left out."""
     weights = {}
-    for name, parts, transposed, by_head in _table(model):
+    for name, parts, transposed, by_head in stored_tensors(model):
         stacked = torch.cat([params[part] for part in parts]) if len(parts) > 1 else params[parts[0]]
         if by_head:
             stacked = rearrange(stacked, "(part h d) ... -> (h part d) ...", part=len(parts), d=model.config.head_dim)
@@ -121,7 +121,7 @@ def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out
     family, size_of = FAMILIES[model.config.family], fresh_sizes(model.config)
     unread = {name for name in weights if not re.search(family.ignored, name)}
     params = {}
-    for full_name, parts, transposed, by_head in _table(model):
+    for full_name, parts, transposed, by_head in stored_tensors(model):
         spellings = _HEADS if parts == ("head.weight",) else (full_name, full_name.removeprefix(family.trunk))
         if (name := next((spelling for spelling in spellings if spelling in weights), None)) is None:
             raise InputError(f"The weights lack {full_name}, which the model's config calls for.")

@@ -14,6 +14,7 @@ from functrain.losses import Batch
 from functrain.models import Decoder
 from functrain.prune._channels import Branch, branches, head_scores, taylor
 from functrain.prune._shots import Widths
+from functrain.prune._surgery import require_sliceable
 from functrain.random import Key
 from functrain.train._donated import retire
 from functrain.tree import Params
@@ -52,6 +53,7 @@ def narrow(
     if score not in get_args(ChannelScore):
         raise InputError(f"No score is called {score!r}. There are: {', '.join(get_args(ChannelScore))}.")
     params, masks, kept = dict(params), dict(masks or {}), {}
+    require_sliceable(model, masks)
     by_gradient = taylor(model, params, batches) if score == "taylor" else {}
     windows = Calibration(model, params, batches) if repair or score == "acts" else None
 
@@ -60,9 +62,10 @@ def narrow(
         shape, name = branch.shape(params), branch.last.removesuffix(".weight")
         if _narrowed_shape(branch, shape, widths) == shape:
             continue
-        gram = windows.gram(params, name) if windows and repair else None
-        if windows and score == "acts":
-            scores = (windows.squares(params, name) if gram is None else gram.diagonal()).sqrt().view(shape)
+        seen = windows.statistics(params, name, gram=repair) if windows else None
+        gram = seen.gram if seen else None
+        if seen and score == "acts":
+            scores = seen.squares.sqrt().view(shape)
         elif score == "magnitude":
             scores = branch.by_channel({leaf: params[leaf].square() for leaf in branch.matrices}).sqrt()
         elif score == "random":

@@ -6,12 +6,24 @@ import optree
 import torch
 from torch import Tensor
 
-from functrain import masks, tree
+from functrain import masks, quant, tree
 from functrain.axes import Axes, kind_of, taker
 from functrain.errors import InputError
-from functrain.masks import Units
+from functrain.masks import Masks, Units
+from functrain.models import Decoder
+from functrain.sparse import find_pattern
 from functrain.train import TrainState
 from functrain.train._donated import retire
+
+
+def require_sliceable(model: Decoder, alive: Masks) -> None:
+    """Raise if removing inputs would shift the groups of an N:M pattern or of a quantizer."""
+    mend = "so slicing would break its groups. Slice the original first, and then compress it"
+    if format := quant.format_of(model):
+        raise InputError(f"This model is quantized ({format.name}), {mend}.")
+    for name, live in masks.weights(alive).items():
+        if name.startswith("blocks.") and live.ndim == 2 and (pattern := find_pattern(live)) and pattern.of:
+            raise InputError(f"This model has a {pattern} pattern, {mend}.")
 
 
 def cut(axes: Axes, state: TrainState, units: Sequence[tuple[str, int]], *, donate: bool = False) -> TrainState:

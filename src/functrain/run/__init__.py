@@ -6,10 +6,11 @@ from functrain.run._folder import RunConfig, check_folder, fingerprint
 from functrain.run._loggers import Logger, TensorBoard, Wandb
 from functrain.run._meter import Meter, known_peak
 from functrain.run._metrics import load_metrics
+from functrain.run._record import Columns
 from functrain.run._report import report
 from functrain.run._stages import Stage, current_stage, finished_stages
 
 __all__ = [
-    "Logger", "Meter", "Result", "RunConfig", "Stage", "TensorBoard", "Wandb", "check_folder", "current_stage",
-    "fingerprint", "finished_stages", "fit", "known_peak", "load_metrics", "report", "write_json",
+    "Columns", "Logger", "Meter", "Result", "RunConfig", "Stage", "TensorBoard", "Wandb", "check_folder",
+    "current_stage", "fingerprint", "finished_stages", "fit", "known_peak", "load_metrics", "report", "write_json",
 ]  # fmt: skip

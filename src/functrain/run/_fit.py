@@ -50,6 +50,7 @@ def fit(
     stage: Stage | None = None,
     columns: Columns | None = None,
     evaluate: Columns | None = None,
+    facts: Mapping[str, Any] | None = None,
     best: str | None = None,
     meter: Meter | None = None,
     log_every: int = 1,
@@ -68,7 +69,7 @@ def fit(
     `config` holds the options that tell this run from another. With a `bundle`, the result is exported to `model/`.
     `columns(state)` adds to each row. `evaluate(state)` runs before, after and every `eval_every` steps; its keys with
     no slash get the prefix `eval/`, and the model with the lowest value of the key `best` is kept in `best/`.
-    `keep=None` keeps all checkpoints. `state` is copied unless `donate` gives it away.
+    `facts` go into the summary. `keep=None` keeps all checkpoints. `state` is copied unless `donate` gives it away.
 
     A `stage` may have no steps. `stop_at` counts the steps of all stages, and everything else this stage's own.
     """
@@ -93,7 +94,7 @@ def fit(
         end = steps if stop_at is None else min(steps, stop_at - record.offset)
         resuming = saved is not None and saved.place.stage == stage.number
         if saved and resuming:
-            state = _resumed(saved, state, donate)
+            state = _resumed(saved, state, stage, donate)
             log.info(f"Resuming {out} from step {record.offset + saved.place.step}.")
         elif end < 1 <= steps:
             return Result(state, cursor, read_json(out / SUMMARY), False)
@@ -130,7 +131,7 @@ def fit(
 
         if (finished := int(state.step) >= steps) and stage.end:
             state = stage.end(state)
-        summary = record.conclude(state, finished)
+        summary = record.conclude(state, finished, facts or {})
         if report:
             write_report(out)
     return Result(state, cursor, summary, finished)
@@ -168,8 +169,10 @@ def _totals(out: Path, saved: Whole | None, stage: Stage) -> dict[str, Any]:
     return {**saved.manifest["totals"], "offset": summary["steps"], "skipped": summary["skipped"]}
 
 
-def _resumed(saved: Whole, template: TrainState, donate: bool) -> TrainState:
-    state = folder.restored(_checkpoint.read(saved.folder, saved.manifest, with_model=False), template)
+def _resumed(saved: Whole, template: TrainState, stage: Stage, donate: bool) -> TrainState:
+    found = _checkpoint.read(saved.folder, saved.manifest, with_model=False)
+    # The stage's first edit may have added leaves, such as quantizers' steps.
+    state = folder.restored(found, template._replace(params=found.state.params) if stage.begin else template)
     folder.release(template if donate else ())
     return state
 

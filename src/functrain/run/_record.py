@@ -81,7 +81,7 @@ class Record:
         io.save_checkpoint(self.out / "checkpoints" / place.name, state, cursor, bundle=self.bundle, totals=self.totals)
         folder.discard_checkpoints(self.out, after=place, keep=self.keep)
 
-    def conclude(self, state: TrainState, finished: bool) -> dict[str, Any]:
+    def conclude(self, state: TrainState, finished: bool, facts: Mapping[str, Any]) -> dict[str, Any]:
         """Export a finished stage's result, and write the summary."""
         totals, stage = self.totals, self.stage
         figures = (totals["latest"] if finished else {}) | self.figures(state)
@@ -94,6 +94,7 @@ class Record:
             "skipped": totals.get("skipped", 0) + int(state.skipped),
             "tokens": totals["tokens"],
             "train_seconds": totals["seconds"],
+            **facts,
         }
         if self.meter and totals["seconds"]:
             summary |= self.meter.rates(totals["tokens"], totals["seconds"]) | totals.get("energy", {})

@@ -71,7 +71,7 @@ def _summaries(summaries: Mapping[str, Mapping[str, Any]]) -> str:
 
 def _figures(summaries: Mapping[str, Mapping[str, Any]]) -> str:
     names = dict.fromkeys(name for summary in reversed([*summaries.values()]) for name in summary)
-    hidden = ("before", "start", "stage", "width/", "density/")
+    hidden = ("before", "start", "stage", "width/", "density/", "error/")
     return _table(summaries, [name for name in names if not name.startswith(hidden)])
 
 

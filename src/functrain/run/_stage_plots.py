@@ -29,6 +29,8 @@ def stage_plots(label: str, columns: Mapping[str, NDArray[Any]], summary: Mappin
         yield drawn(f"Loss in each stage{label}", partial(_losses, columns))
     if any(name.startswith("density/") for name in summary):
         yield drawn(f"Density of each matrix{label}", partial(_densities, stages or [summary]))
+    if stages and any(name.startswith("error/") for name in stages[0]):
+        yield drawn(f"Relative squared output error of each matrix{label}", partial(_errors, stages[0]))
     for name, title in _BY_STAGE.items():
         points = [(stage["start"].get(name), stage.get(name)) for stage in stages]
         if points and len({summary["before"].get(name), *(value for pair in points for value in pair)}) > 1:
@@ -54,6 +56,13 @@ def _densities(stages: Sequence[Mapping[str, Any]], axes: "Axes") -> None:
     ticks = range(0, len(names), -(-len(names) // _NAMED_ROWS))
     axes.set_yticks(ticks, [names[tick].removeprefix("density/").removesuffix(".weight") for tick in ticks], fontsize=6)
     axes.set_xticks(range(len(stages)), [f"stage {s['stage']}" if "stage" in s else "" for s in stages], fontsize=7)
+
+
+def _errors(stage: Mapping[str, Any], axes: "Axes") -> None:
+    by_role: dict[str, list[float]] = {}
+    for name in sorted((name for name in stage if name.startswith("error/")), key=by_number):
+        by_role.setdefault(name.rpartition(".")[2], []).append(stage[name])
+    finish(axes, "layer", [axes.plot(errors, ".-")[0] for errors in by_role.values()], list(by_role))
 
 
 def _by_stage(before: float | None, points: Sequence[tuple[Any, Any]], axes: "Axes") -> None:

@@ -10,9 +10,10 @@ from functrain.sparse._connectome import (
     shuffled_signs,
     to_signs,
 )
+from functrain.sparse._pattern import Pattern, find_pattern
 from functrain.sparse._select import prune_smallest
 
 __all__ = [
-    "MAGNITUDE", "Wiring", "dense_embeddings", "from_values", "keep_largest", "prune_smallest", "random_wiring",
-    "shuffled_signs", "to_signs",
+    "MAGNITUDE", "Pattern", "Wiring", "dense_embeddings", "find_pattern", "from_values", "keep_largest",
+    "prune_smallest", "random_wiring", "shuffled_signs", "to_signs",
 ]  # fmt: skip

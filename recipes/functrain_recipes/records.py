@@ -1,0 +1,39 @@
+"""From the shared options to instruction records, and to their batches."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import functrain as ft
+from functrain_recipes import loading
+from functrain_recipes.options import RunOptions
+
+
+class Records(NamedTuple):
+    training: list[ft.data.Record]
+    held_out: list[ft.data.Record] | None
+
+    def prepare(
+        self, options: RunOptions, bundle: ft.Bundle, length: int, **settings: Any
+    ) -> tuple[ft.data.Data, dict[str, int]]:
+        """The batches, and how many records were read, truncated and dropped."""
+        found, counts = [], dict[str, int]()
+        for prefix, records in (
+            ("", self.training),
+            ("eval/", self.held_out and self.held_out[: options.eval_windows]),
+        ):
+            if records:
+                own = ft.data.tokenize_records(
+                    records, loading.tokenizer_of(bundle), length=length, vocab=bundle.model.vocab
+                )
+                figures = {"records": len(records), "truncated_records": own.truncated, "dropped_records": own.dropped}
+                counts |= {prefix + name: count for name, count in figures.items()}
+                found.append(own)
+        settings |= {"batch_size": options.batch_size, "seed": options.seed, "eval_records": options.eval_windows}
+        return ft.data.prepare_records(*found, **settings), counts
+
+
+def read(options: RunOptions) -> Records:
+    held_out = loading.eval_text_of(options)
+    training = ft.data.read_records(loading.text_of(options))
+    return Records(training, ft.data.read_records(held_out, ft.data.EVAL_SPLITS) if held_out else None)

@@ -1,0 +1,100 @@
+"""The walk of SparseGPT and GPTQ (Frantar et al.): settle a column, and let the later ones make up for its error."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from functrain.quant._numbers import Quantizer, nearest
+from functrain.sparse import Pattern
+from functrain.sparse._select import share_of, smallest
+
+_DAMPING, _BLOCK = 0.01, 128
+
+Settle: TypeAlias = Callable[[int, Tensor], Tensor]
+"""A column's final values, from its place in its span and its values by then."""
+Rule: TypeAlias = Callable[[slice, Tensor], Settle]
+"""Called as the walk reaches each span of columns, with their present values as (rows, columns)."""
+
+
+class Hessian(NamedTuple):
+    damped: Tensor
+    """H + lambda I."""
+    damping: Tensor
+    factor: Tensor
+    """U, the upper Cholesky factor of its inverse."""
+
+
+def factored(gram: Tensor) -> Hessian:
+    """With lambda a hundredth of the mean diagonal, and ten times more for as long as Cholesky fails."""
+    mean = gram.diagonal().div(len(gram)).sum()
+    damping = torch.where(mean > 0, _DAMPING * mean, 1).clamp(min=torch.finfo(gram.dtype).tiny)
+    while True:
+        damped = gram.diagonal_scatter(gram.diagonal() + damping)
+        # Reversing both axes gives H = R R' with R upper, so that U is R's inverse, with no second factorization.
+        lower, failed = torch.linalg.cholesky_ex(damped.flip(0, 1))
+        if not failed:
+            identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+            factor = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True)
+            return Hessian(damped, damping, factor.contiguous())
+        damping = 10 * damping
+
+
+def without_dead_inputs(weight: Tensor, gram: Tensor) -> tuple[Tensor, Tensor]:
+    """An input that was always zero gets zero weights, and 1 on H's diagonal."""
+    dead = gram.diagonal() == 0
+    return weight.masked_fill(dead, 0), gram.diagonal_scatter(gram.diagonal() + dead)
+
+
+def _walk(weight: Tensor, factor: Tensor, span: int, rule: Rule) -> Tensor:
+    columns, width = weight.T.clone(memory_format=torch.contiguous_format), weight.shape[1]
+    block = span * max(1, _BLOCK // span)
+    for start, end in pairwise([*range(0, width, block), width]):
+        errors = torch.empty_like(columns[start:end])
+        for j in range(start, end):
+            if j % span == 0:
+                settle = rule(slice(j, min(j + span, width)), columns[j : j + span].T)
+            final = settle(j % span, columns[j])
+            error = torch.div(columns[j] - final, factor[j, j], out=errors[j - start])
+            columns[j] = final
+            columns[j + 1 : end].addr_(factor[j, j + 1 : end], error, alpha=-1)
+        # Columns beyond the block take all of its errors at once.
+        columns[end:].addmm_(factor[start:end, end:].T, errors, alpha=-1)
+    return columns.T.contiguous()
+
+
+def sparsegpt(
+    weight: Tensor, factor: Tensor, pattern: Pattern, allowed: Tensor, heights: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """The sparse weights, and their mask within `allowed`. `weight` stacks matrices of these `heights`."""
+    live, pivots = allowed.T.clone(memory_format=torch.contiguous_format), factor.diagonal()
+
+    def unstructured(span: slice, scores: Tensor) -> Tensor:
+        # Counted from the matrix's start, so that the blocks' shares add up to the exact whole.
+        going = share_of(pattern.remove, span.stop * len(scores)) - share_of(pattern.remove, span.start * len(scores))
+        return ~smallest(scores, going)
+
+    def rule(span: slice, values: Tensor) -> Settle:
+        scores = (values / pivots[span]).square_().masked_fill_(~live[span].T, -torch.inf)
+        if pattern.of:
+            live[span] &= pattern.choose(scores).T
+        else:
+            live[span] &= torch.cat([unstructured(span, own) for own in scores.split(list(heights))]).T
+        return lambda place, column: torch.where(live[span.start + place], column, 0)
+
+    return _walk(weight, factor, pattern.of or _BLOCK, rule), live.T.contiguous()
+
+
+def gptq(weight: Tensor, factor: Tensor, quantizer: Quantizer, step: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    """The rounded weights, zero outside `live`, and their (rows, groups) step: a group's is taken as it is reached."""
+    step, live = step.clone(), live.T.contiguous()
+
+    def rule(span: slice, values: Tensor) -> Settle:
+        own = step[:, span.start // quantizer.group if quantizer.group else 0]
+        if quantizer.group:
+            own.copy_(quantizer.fit(values * live[span].T)[:, 0])
+        return lambda place, column: torch.where(live[span.start + place], nearest(quantizer.number, column, own), 0)
+
+    return _walk(weight, factor, quantizer.group or _BLOCK, rule), step

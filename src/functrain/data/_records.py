@@ -1,0 +1,125 @@
+"""Reading instruction records: Alpaca's, and conversations. A malformed one is named by its file and place."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from functrain.data import _readers as readers
+from functrain.data._documents import match_column, matches
+from functrain.data._text import Text
+from functrain.errors import InputError
+
+_WITH_INPUT = (
+    "Below is an instruction that describes a task, paired with an input that provides further context. Write a "
+    "response that appropriately completes the request.\n\n### Instruction:\n{}\n\n### Input:\n{}\n\n### Response:"
+)
+_WITHOUT_INPUT = (
+    "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"
+    "### Instruction:\n{}\n\n### Response:"
+)
+_COLUMNS = ("instruction", "messages")
+_SHAPE = "A record has an instruction, an output and perhaps an input; or else messages"
+
+
+class Instruction(NamedTuple):
+    place: str
+    instruction: str
+    input: str
+    output: str
+
+    def prompt(self, kept: int | None = None) -> str:
+        """Stanford Alpaca's, byte for byte, with the first `kept` characters of the input."""
+        context = self.input[:kept]
+        return _WITH_INPUT.format(self.instruction, context) if context else _WITHOUT_INPUT.format(self.instruction)
+
+
+class Conversation(NamedTuple):
+    place: str
+    messages: list[dict[str, Any]]
+
+
+Record = Instruction | Conversation
+
+
+def read_records(text: Text | str, splits: tuple[str, ...] = ("train",)) -> list[Record]:
+    """The records of JSON, JSONL, CSV or parquet files, or of a data set. `splits` are tried in turn."""
+    text = text if isinstance(text, Text) else Text(text)
+    records = [_record(place, row) for place, row in _rows(text, splits) if _wanted(place, row, text.where)]
+    if not records:
+        raise InputError(f"{text.path} holds no records{''.join(f' with {c}={v}' for c, v in text.where.items())}.")
+    return records
+
+
+def holds_records(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
+    """Whether the first row is a record. Naming a text column says that the data is text."""
+    try:
+        row = None if text.column else next(_rows(text, splits))[1]
+    except (InputError, StopIteration):
+        return False
+    return isinstance(row, Mapping) and match_column(_COLUMNS, row) is not None
+
+
+def _rows(text: Text, splits: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    if not (files := text.files()):
+        yield from ((f"{text.path}, record {n}", row) for n, row in enumerate(text.remote_rows(splits), 1))
+    for file in files:
+        kind = readers.format_of(file.name)
+        if kind in (None, "text"):
+            raise InputError(f"{file} is not a table of records. Give JSON, JSONL, CSV or parquet. {_SHAPE}.")
+        if kind == "json":
+            yield from _json_rows(file, text.encoding)
+        else:
+            rows = readers.table(file, text.encoding, _COLUMNS, mend=_SHAPE)
+            yield from ((f"{file}, record {n}", row) for n, row in enumerate(rows, 1))
+
+
+def _json_rows(file: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    """An array, or values one after another. Not through `datasets`, which tells no lines and reads dates as times."""
+    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
+    with readers.opened(file, encoding) as stream:
+        content, end, line = stream.read(), 0, 1
+    while (start := space.match(content, end).end()) < len(content):  # type: ignore[union-attr]
+        line += content.count("\n", end, start)
+        try:
+            value, end = decoder.raw_decode(content, start)
+        except json.JSONDecodeError as error:
+            # A line that is cut short only shows on the next one.
+            wrong = error.lineno if content[start] == "[" else line
+            raise InputError(f"{file}, line {wrong}: this is not valid JSON ({error.msg}).") from None
+        if isinstance(value, list):
+            yield from ((f"{file}, index {index}", row) for index, row in enumerate(value))
+        else:
+            yield f"{file}, line {line}", value
+        line += content.count("\n", start, end)
+
+
+def _wanted(place: str, row: Any, where: Mapping[str, str]) -> bool:
+    if not isinstance(row, Mapping):
+        raise InputError(f"{place}: this is {type(row).__name__}, not a record. {_SHAPE}.")
+    return all(matches(_field(row, column), value) for column, value in where.items())
+
+
+def _field(row: Mapping[str, Any], name: str) -> Any:
+    return row.get(match_column([name], row) or name)
+
+
+def _record(place: str, row: Mapping[str, Any]) -> Record:
+    if (messages := _field(row, "messages")) is not None:
+        if not isinstance(messages, list) or not messages:
+            raise InputError(f"{place}: messages must be a list of turns, each with a role and a content.")
+        for number, turn in enumerate(messages):
+            if not isinstance(turn, Mapping) or not all(isinstance(turn.get(key), str) for key in ("role", "content")):
+                raise InputError(f"{place}: messages[{number}] needs a role and a content, both strings.")
+        return Conversation(place, [dict(turn) for turn in messages])
+    fields = {name: _field(row, name) for name in ("instruction", "input", "output")}
+    fields["input"] = "" if fields["input"] is None else fields["input"]
+    for name, value in fields.items():
+        if value is None:
+            raise InputError(
+                f"{place}: it has no {name}, only {', '.join(k for k in row if row[k] is not None)}. {_SHAPE}."
+            )
+        if not isinstance(value, str):
+            raise InputError(f"{place}: its {name} is {type(value).__name__}, not a string. Put it in quotes.")
+    return Instruction(place, **fields)

@@ -1,0 +1,49 @@
+"""The state file of NVIDIA's Model Optimizer: dense weights, with a mask beside each sparse one."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from functrain import masks, models, quant
+from functrain.errors import InputError
+from functrain.io._bundle import STORED_TYPES, Bundle
+from functrain.io._load import load
+from functrain.io._state_dict import MODELOPT_MASK, StateDict, read_state_dict
+from functrain.models._export import to_stock
+from functrain.models._families import stored_tensors
+
+
+def save_modelopt(file: str | Path, bundle: Bundle, *, like: str | Path, dtype: str | None = None) -> None:
+    """The weights and masks in the layout of the state file `like`, whose `modelopt_state` is passed through."""
+    file, source, alive = Path(file), _read(like), masks.weights(bundle.masks)
+    stock = to_stock(*quant.unquantized(bundle.decoder, bundle.params), bundle.masks)
+    stored = {name: leaf.to("cpu", STORED_TYPES[dtype or bundle.stored_dtype]) for name, leaf in stock.params.items()}
+    state = models.to_stock_weights(stock.model, stored)
+    flags = {
+        name: alive[name].cpu() if name in alive else torch.tensor(True).expand(x.shape) for name, x in stored.items()
+    }
+    stock_flags = models.to_stock_weights(stock.model, flags)
+    for tensor in stored_tensors(stock.model):
+        if (name := tensor.name.replace(".weight", MODELOPT_MASK)) != tensor.name and name in source.weights:
+            state[name] = stock_flags[tensor.name].contiguous()
+    for head in {"lm_head.weight", "embed_out.weight"} & source.weights.keys() if stock.model.config.tied else ():
+        state[head] = stored["embed.weight"]
+    partial = file.with_name(f".{file.name}.partial")
+    torch.save({"modelopt_state": source.beside["modelopt_state"], "model_state_dict": state}, partial)
+    partial.replace(file)
+
+
+def load_modelopt(file: str | Path, model: str | Path, **settings: Any) -> Bundle:
+    """`model` with the file's weights and masks. An added row for `[PAD]` is kept. `settings` go to `load`."""
+    _read(file)
+    return load(model, init_from=file, **settings)
+
+
+def _read(file: str | Path) -> StateDict:
+    found = read_state_dict(Path(file))
+    if "modelopt_state" not in found.beside or "model_state_dict" not in found.beside:
+        raise InputError(
+            f"{file} lacks modelopt_state or model_state_dict, so Model Optimizer's save did not write it."
+        )
+    return found
