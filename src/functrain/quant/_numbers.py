@@ -32,7 +32,8 @@ def nearest(number: Number, x: Tensor, step: Tensor) -> Tensor:
 def in_groups(weight: Tensor, size: int) -> Tensor:
     """(rows, groups, size), the last group padded with zeros."""
     short = -weight.shape[1] % size
-    return (torch.nn.functional.pad(weight, (0, short)) if short else weight).unflatten(1, (-1, size))
+    padded = torch.nn.functional.pad(weight, (0, short)) if short else weight
+    return padded.reshape(len(weight), -1, size)
 
 
 class Quantizer(NamedTuple):
