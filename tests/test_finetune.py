@@ -198,7 +198,7 @@ def test_the_originals_command_line_works(files, cli):
         "--weight_decay 0.1 --per_device_train_batch_size 2 --gradient_accumulation_steps 2 --warmup_ratio 0.25 "
         "--lr_scheduler_type constant_with_warmup --bf16 True --gradient_checkpointing True --logging_steps 1 "
         "--eval_steps 7 --save_total_limit 10 --per_device_eval_batch_size 1 --save_strategy epoch --tf32 False "
-        "--eval_strategy steps --report_to tensorboard --fsdp 'full_shard auto_wrap' --fsdp_config c.json "
+        "--eval_strategy steps --report_to none tensorboard --fsdp 'full_shard auto_wrap' --fsdp_config c.json "
         "--use_flash_attn True --dataloader_drop_last True --optim adamw_torch --trust_remote_code False "
         "--resume_from_checkpoint o/checkpoints/step-000004 --sparsity_fmt sparsegpt --quant_cfg INT4_AWQ_CFG"
     )
@@ -229,3 +229,35 @@ def test_the_originals_command_line_works(files, cli):
 def test_mistakes_get_one_message_and_write_nothing(command, words, cause, files, refused, tmp_path):
     assert cause in refused(tuning(files).replace("finetune", command, 1), words, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_sparse_model_keeps_its_pattern_when_quantized_and_any_command_trains_it(files, corpus, cli, tmp_path):
+    text = f"--data {corpus} --length 32"
+    cli("compress --pattern 4:8", text, "--model", files / "llama", "--out", tmp_path / "sparse")
+    words = f"compress --quant-cfg INT4_AWQ_CFG {text} --model {tmp_path}/sparse --out {tmp_path}/small"
+    assert plan_of(cli(words, "--dry-run").out)[1]["sparse_fmt"] == "dense"
+    cli(words)
+    cli("pretrain --steps 5 --lr 0.001", text, "--model", tmp_path / "small", "--out", tmp_path / "trained")
+    sparse, small, trained = (ft.load(tmp_path / name) for name in ("sparse", "small", "trained"))
+    assert_same_bits([small.masks, trained.masks], [sparse.masks] * 2)
+    assert not torch.equal(trained.params["blocks.0.up.weight"], small.params["blocks.0.up.weight"])
+
+
+def test_the_summary_tells_what_a_16_bit_export_gives_back(files, cli, tmp_path):
+    ft.save(tmp_path / "base", ft.load(files / "llama"), dtype="bfloat16")
+    words = f"{tuning(files)} --model {tmp_path}/base --steps 8 --lr 2e-5 --out {tmp_path}/run"
+    assert "--export-dtype float32" in cli(words).err
+    summary = read_json(tmp_path / "run/summary.json")
+    assert summary["loss_as_stored"] == pytest.approx(stock_loss(tmp_path / "run/model", files / "eval.json")[0])
+    cli(words, "--export-dtype float32")
+    assert summary["eval/loss"] == pytest.approx(stock_loss(tmp_path / "run/model", files / "eval.json")[0])
+
+
+def test_an_export_stops_at_the_eos_of_the_tokenizer_that_it_was_trained_with(tmp_path):
+    ft.save(tmp_path, bundle_of(CONFIGS["llama"] | {"eos_token_id": 7}))
+    assert stock(tmp_path).generation_config.eos_token_id == [0, 7]
+
+
+def test_eval_names_a_broken_first_record(files, refused, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"instruction": "a", "output": \n')
+    assert "a.jsonl, line 1" in refused("eval --model", files / "llama", "--data", tmp_path / "a.jsonl")

@@ -41,6 +41,7 @@ def texts(row):
     "name, content",
     [
         ("a.jsonl", LINES),
+        ("a.jsonl", LINES.replace('"input": ""', '"input": NaN')),
         ("a[1] b.JSON", "\ufeff" + json.dumps(RECORDS, indent=1).replace("\n", "\r\n")),
         ("a.json", "\n" + LINES.replace("\n", "\n\n").rstrip().replace('"input": "", ', "")),
         ("a.json", LINES.replace('""', "null", 1).replace('"output"', '" Output"')),
@@ -66,6 +67,8 @@ def test_files_as_people_save_them_give_the_alpaca_rows(name, content, tmp_path)
         (json.dumps([*RECORDS, "text"]), "index 2: this is str, not a record"),
         ('{"messages": [{"role": "user"}]}', r"line 1: messages\[0\] needs a role and a content"),
         ("[]", "holds no records"),
+        (json.dumps({"instruction": "a \ud83d", "output": "b"}), "line 1: .* half of a character"),
+        ('{"messages": [{"role": "gpt", "content": "a"}]}', "role assistant. Its roles are: gpt"),
         (LINES.replace("00e9", "").replace("\\u", "é").encode("cp1252"), "--encoding"),
     ],
 )
@@ -80,6 +83,7 @@ def test_a_long_record_loses_its_input_first_and_all_is_counted(tmp_path):
         {"instruction": "a", "output": "0123456789" * 20},
         {"instruction": "a" * 200, "output": "answer"},
         {"instruction": "a", "output": ""},
+        {"instruction": "a", "input": "lost", "output": "0123456789" * 20},
         {"instruction": "a", "output": "fits"},
     ]
     found = ft.data.tokenize_records(read(tmp_path, json.dumps(records)), BYTES, length=230)
@@ -89,7 +93,7 @@ def test_a_long_record_loses_its_input_first_and_all_is_counted(tmp_path):
         "answer\0",
     )
     assert len(found.rows[1]) == 230 and records[1]["output"].startswith(texts(found.rows[1])[1])
-    assert (len(found.rows), found.truncated, found.dropped) == (3, 2, 2)
+    assert (len(found.rows), found.truncated, found.dropped) == (3, 2, 3)
     with pytest.raises(ft.InputError, match="no targets left"):
         ft.data.tokenize_records(read(tmp_path, LINES), BYTES, length=100)
 

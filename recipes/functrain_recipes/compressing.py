@@ -18,7 +18,8 @@ log = logging.getLogger("functrain")
 @dataclass(frozen=True, kw_only=True)
 class CompressOptions(RestoreOptions):
     sparse_fmt: Literal["refit", "sparsegpt", "wanda", "sparse_magnitude", "dense"] | None = None
-    """How to sparsify; dense is not at all. The default is refit in compress, and in finetune if --pattern is given."""
+    """How to sparsify; dense is not at all. By default refit, in finetune only with a --pattern.
+    A sparse model that is given --quant-cfg alone keeps its pattern."""
     pattern: str | None = None
     """N:M keeps N of each M inputs of a row, and a share such as 0.7 removes that much anywhere. By default 2:4."""
     quant_cfg: str | None = None
@@ -51,7 +52,8 @@ def check(options: CompressOptions) -> None:
 
 def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
     """A quantized model that is compressed again keeps its format, unless it is given another."""
-    method = given.sparse_fmt or ("refit" if given.pattern else usual_method)
+    quantizing_a_sparse_model = given.quant_cfg and ft.masks.weights(base.masks)
+    method = given.sparse_fmt or ("refit" if given.pattern else "dense" if quantizing_a_sparse_model else usual_method)
     own = ft.quant.format_of(base.model) if method != "dense" and not given.quant_cfg else None
     name = own.name if own else given.quant_cfg
     grouped = name and ft.quant.Format(name).weights[0].per == "group"

@@ -40,6 +40,8 @@ def main(options: Options) -> None:
     records = ft.data.read_records(text, ft.data.EVAL_SPLITS)[: options.windows] if on_records else None
     if records and options.rouge:
         ft.evaluate.rouge([""], [""])  # a missing package shows now, and not after the answers are written
+    if options.answers and not (records and options.rouge):
+        raise ft.InputError("--answers has nothing to write: answers are generated only for ROUGE, on records.")
     if options.answers and (Path(options.answers).exists() or not Path(options.answers).parent.is_dir()):
         raise ft.InputError(f"--answers {options.answers} must be a new file in a folder that exists.")
     base = loading.load_model(options, wrap=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,8 @@ from functrain_recipes import finetune_options as own
 from functrain_recipes.command import Command
 from functrain_recipes.finetune_options import Options
 
+log = logging.getLogger("functrain")
+
 EMBEDDINGS = ("embed.weight", "positions.weight")
 
 
@@ -19,14 +22,21 @@ def main(given: Options) -> ft.run.Result | None:
     if not given.data:
         raise ft.InputError("finetune needs records to train on. Name their file with --data.")
     compressing.check(given)
+    for flag, set_ in (
+        ("streaming", given.streaming),
+        ("no-pack", not given.pack),
+        ("max-token-share", given.max_token_share),
+    ):
+        if set_:
+            log.warning(f"--{flag} has no effect on records.")
     own.apply_to_process(given)
     read = records.read(given)
     base = loading.load_model(given)
     options, length = compressing.resolve(given, base, "dense"), loading.choose_length(given, base, 512)
     if given.dry_run:
-        options = resolve(options, base, len(read.training))
+        options = resolve(options, base, read.planned(given))
         plan = results.sizes(base) | compressing.described(options) | results.work(options)
-        plan = {"": "run", **{name: x for name, x in plan.items() if name != "tokens"}, "records": len(read.training)}
+        plan = {"": "run", **{name: x for name, x in plan.items() if name != "tokens"}, "records": read.planned(given)}
         results.print_plan(options, training.identify("finetune", given, options, own.ADJUSTABLE), [plan])
         return None
 
@@ -40,8 +50,6 @@ def main(given: Options) -> ft.run.Result | None:
     if compressing.asked_for(options):
         base, tuning = compressed(options, base, run), ft.run.Stage(2, last=True, own_folder=False)
 
-    key = ft.random.fold_in(ft.random.key(options.seed), "dither")
-    base = replace(base, params=ft.quant.dithered(base.model, base.params, key))
     frozen = () if options.train_embeddings else tuple(name for name in EMBEDDINGS if name in base.params)
     step = run.step(options, replace(base, frozen=base.frozen + frozen), training.make_optimizer(options))
     result = run.fit(options, base, step, tuning, facts=counts)

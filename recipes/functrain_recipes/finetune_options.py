@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -91,6 +92,13 @@ def trainer_spellings(words: list[str]) -> list[str]:
         value, words = value_of(words, flag), without(words, flag)
         return "true" if value is None or value.startswith("--") else value.lower()
 
+    if "--report-to" in words:  # it takes several words
+        start = words.index("--report-to") + 1
+        named = list(takewhile(lambda word: not word.startswith("--"), words[start:]))
+        words = [*words[:start], ",".join(named), *words[start + len(named) :]]
+    for flag in ("--eval-every", "--save-every", "--log-every"):
+        if "." in (value_of(words, flag) or ""):
+            raise InputError(f"{flag} is {value_of(words, flag)}. It takes a number of steps, not a share of them.")
     _check_resume(value_of(words, "--resume-from-checkpoint"), value_of(words, "--out") or Options.out)
     for flag, instead in _IN_THEIR_PLACE.items():
         if (value := taken(flag)) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import functrain as ft
@@ -12,6 +13,11 @@ from functrain_recipes.options import RunOptions
 class Records(NamedTuple):
     training: list[ft.data.Record]
     held_out: list[ft.data.Record] | None
+
+    def planned(self, options: RunOptions) -> int:
+        """How many train, if none is dropped."""
+        count = len(self.training)
+        return count if self.held_out else max(1, count - min(options.eval_windows, math.ceil(count / 20)))
 
     def prepare(
         self, options: RunOptions, bundle: ft.Bundle, length: int, **settings: Any

@@ -15,6 +15,7 @@ from functrain_recipes.options import RunOptions, TrainOptions
 
 _SHOWN: dict[str, tuple[str, Callable[[float], str]]] = {
     "eval/loss": ("held-out loss", "{:.4f}".format),
+    "loss_as_stored": ("that loss, as stored", "{:.4f}".format),
     "eval/perplexity": ("perplexity", "{:,.2f}".format),
     "parameters": ("parameters", "{:,}".format),
     "nonzeros": ("non-zeros", "{:,}".format),

@@ -142,9 +142,10 @@ class Run:
         key = ft.random.key(options.seed)
         key = ft.random.fold_in(key, f"stage {stage.number}") if stage and stage.number > 1 else key
         more.setdefault("evaluate", lambda state: self.evaluate(bundle, state))
+        params = ft.quant.dithered(bundle.model, bundle.params, ft.random.fold_in(key, "dither"))
         return ft.fit(
             step,
-            step.init(bundle.params, key, masks=bundle.masks, buffers=bundle.buffers),
+            step.init(params, key, masks=bundle.masks, buffers=bundle.buffers),
             self.data.source,
             steps=options.steps,
             out=options.out,

@@ -67,7 +67,7 @@ def tokenize_records(
     source, dropped = records[0].place.rpartition(",")[0] if records else "The data", len(records) - len(rows)
     if not rows:
         raise InputError(
-            f"{source} has no targets left: each of its {len(records):,} records has no answer, or a prompt that fills "
+            f"{source} has no targets left: each of its {len(records):,} records has no answer, or does not fit in "
             f"the {length} tokens of --length."
         )
     if truncated or dropped:
@@ -85,6 +85,8 @@ def _encoded(record: Record, tokenizer: RecordEncoder, length: int) -> tuple[lis
         return [], [], False
     answer = tokenizer.encode(record.output) + ([] if tokenizer.eos is None else [tokenizer.eos])
     prompt, shortened = _prompt_within(length - len(answer), record, tokenizer)
+    if shortened and len(prompt) + len(answer) > length:  # a part of an answer to no input would teach nothing
+        return [], [], False
     return prompt + answer, [range(len(prompt), len(prompt) + len(answer))], shortened
 
 

@@ -1,6 +1,7 @@
 """Reading instruction records: Alpaca's, and conversations. A malformed one is named by its file and place."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,6 +11,8 @@ from functrain.data import _readers as readers
 from functrain.data._documents import match_column, matches
 from functrain.data._text import Text
 from functrain.errors import InputError
+
+log = logging.getLogger("functrain")
 
 _WITH_INPUT = (
     "Below is an instruction that describes a task, paired with an input that provides further context. Write a "
@@ -21,6 +24,11 @@ _WITHOUT_INPUT = (
 )
 _COLUMNS = ("instruction", "messages")
 _SHAPE = "A record has an instruction, an output and perhaps an input; or else messages"
+
+
+class _NotJson(InputError):
+    start = ""
+    """How the value begins."""
 
 
 class Instruction(NamedTuple):
@@ -46,7 +54,13 @@ Record = Instruction | Conversation
 def read_records(text: Text | str, splits: tuple[str, ...] = ("train",)) -> list[Record]:
     """The records of JSON, JSONL, CSV or parquet files, or of a data set. `splits` are tried in turn."""
     text = text if isinstance(text, Text) else Text(text)
-    records = [_record(place, row) for place, row in _rows(text, splits) if _wanted(place, row, text.where)]
+    rows = [(place, row) for place, row in _rows(text, splits) if _wanted(place, row, text.where)]
+    records = [_record(place, row) for place, row in rows]
+    if any(_field(row, "context") and _field(row, "input") is None for _, row in rows):
+        log.warning(f"{text.path} has a context, which no prompt shows. If the answers need it, rename it to input.")
+    roles = {turn["role"] for record in records if isinstance(record, Conversation) for turn in record.messages}
+    if roles and "assistant" not in roles:
+        raise InputError(f"No turn in {text.path} has the role assistant. Its roles are: {', '.join(sorted(roles))}.")
     if not records:
         raise InputError(f"{text.path} holds no records{''.join(f' with {c}={v}' for c, v in text.where.items())}.")
     return records
@@ -56,6 +70,8 @@ def holds_records(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
     """Whether the first row is a record. Naming a text column says that the data is text."""
     try:
         row = None if text.column else next(_rows(text, splits))[1]
+    except _NotJson as error:
+        return any(f'"{column}"' in error.start.lower() for column in _COLUMNS)
     except (InputError, StopIteration):
         return False
     return isinstance(row, Mapping) and match_column(_COLUMNS, row) is not None
@@ -87,7 +103,9 @@ def _json_rows(file: Path, encoding: str) -> Iterator[tuple[str, Any]]:
         except json.JSONDecodeError as error:
             # A line that is cut short only shows on the next one.
             wrong = error.lineno if content[start] == "[" else line
-            raise InputError(f"{file}, line {wrong}: this is not valid JSON ({error.msg}).") from None
+            broken = _NotJson(f"{file}, line {wrong}: this is not valid JSON ({error.msg}).")
+            broken.start = content[start : start + 1000]
+            raise broken from None
         if isinstance(value, list):
             yield from ((f"{file}, index {index}", row) for index, row in enumerate(value))
         else:
@@ -112,9 +130,11 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
         for number, turn in enumerate(messages):
             if not isinstance(turn, Mapping) or not all(isinstance(turn.get(key), str) for key in ("role", "content")):
                 raise InputError(f"{place}: messages[{number}] needs a role and a content, both strings.")
+            _require_whole(place, turn["content"])
         return Conversation(place, [dict(turn) for turn in messages])
     fields = {name: _field(row, name) for name in ("instruction", "input", "output")}
-    fields["input"] = "" if fields["input"] is None else fields["input"]
+    if fields["input"] is None or fields["input"] != fields["input"]:  # pandas writes NaN for an empty cell
+        fields["input"] = ""
     for name, value in fields.items():
         if value is None:
             raise InputError(
@@ -122,4 +142,10 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
             )
         if not isinstance(value, str):
             raise InputError(f"{place}: its {name} is {type(value).__name__}, not a string. Put it in quotes.")
+        _require_whole(place, value)
     return Instruction(place, **fields)
+
+
+def _require_whole(place: str, text: str) -> None:
+    if half := re.search("[\\ud800-\\udfff]", text):
+        raise InputError(f"{place}: {half[0]!a} is half of a character, as when an emoji is cut. Remove it.")

@@ -47,7 +47,9 @@ def shapes(decoder: Decoder, config: Mapping[str, Any], folder: Path | None) -> 
         params = axes.take(decoder.axes, decoder.init(0), kept)
     stored, format = config.get("dtype") or config.get("torch_dtype"), _side_file(folder).get("quantization")
     decoder = replace(decoder, linear=Format(**format)) if format else decoder
-    return Bundle(decoder, params, config, stored_dtype=stored if stored in STORED_TYPES else "float32")
+    sparse = [f"{name}.weight" for names in decoder.matrices for name in names] if _side_file(folder)["masks"] else []
+    masks = {name: params[name] != 0 for name in sparse}
+    return Bundle(decoder, params, config, masks=masks, stored_dtype=stored if stored in STORED_TYPES else "float32")
 
 
 def read(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[Path]) -> Bundle:

@@ -4,6 +4,7 @@ import logging
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -14,7 +15,7 @@ from functrain.io import _quantized as quantized
 from functrain.io import _wrapped
 from functrain.io._bits import pack
 from functrain.io._bundle import STORED_TYPES, Bundle
-from functrain.io._files import replacing, write_files, write_json
+from functrain.io._files import read_json, replacing, write_files, write_json
 from functrain.io._tokenizer import StockTokenizer, is_tokenizer_file
 from functrain.models import Decoder
 from functrain.models._connectome import MODEL_TYPE
@@ -97,6 +98,7 @@ def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shar
     if config["model_type"] != bundle.config["model_type"] and isinstance(bundle.tokenizer, StockTokenizer):
         # AutoTokenizer picks its class by the model's type, and another class may split text another way.
         write_files(folder, bundle.tokenizer.as_loaded)
+    _stop_at_eos(folder / "generation_config.json", config, bundle.tokenizer.eos if bundle.tokenizer else None)
     if config["model_type"] == MODEL_TYPE and not (folder / "README.md").exists():
         (folder / "README.md").write_text(_NO_STOCK_CLASS, encoding="utf-8")
     frozen = [name for name in bundle.frozen if name not in steps]
@@ -106,3 +108,13 @@ def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shar
         save_file(steps, folder / quantized.STEPS_FILE)
     if stock.masks:
         save_file({name: pack(mask) for name, mask in stock.masks.items()}, folder / MASKS_FILE)
+
+
+def _stop_at_eos(file: Path, config: dict[str, Any], eos: int | None) -> None:
+    """A model that was trained with another tokenizer than its own ends its text with that one's EOS."""
+    ids = {name: config[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in config}
+    settings = read_json(file) if file.exists() else ids
+    known = settings.get("eos_token_id")
+    known = known if isinstance(known, list) else [known]
+    if eos is not None and None not in known and eos not in known:
+        write_json(file, settings | {"eos_token_id": [eos, *known]})

@@ -81,7 +81,8 @@ def to_bundle(found: StateDict, config: Mapping[str, Any], model: object = None)
     if embedding is not None and decoder.config.family != MODEL_TYPE:
         if "modelopt_state" in found.beside and len(embedding) - decoder.vocab not in (0, 1):  # 1 is its [PAD]
             raise InputError(
-                f"{found.file} is for another model: it has {len(embedding):,} tokens, and {model} {decoder.vocab:,}."
+                f"{found.file} is for another model: it has {len(embedding):,} tokens, and {model} {decoder.vocab:,}. "
+                "If tokens were added to it, name the folder that has them as the model."
             )
         head = found.ending("lm_head.weight", "embed_out.weight")
         tied = head is None or (not all_out_in and decoder.config.tied and torch.equal(head, embedding))

@@ -19,6 +19,7 @@ _FILES = (
     "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*",
     "additional_chat_templates/*", "*.model", "tekken.json",
 )  # fmt: skip
+_BYTES_MARK = b'"eos_token": "<0x00>"'
 _NO_TEMPLATE = (
     "Records with messages need a chat template, and the tokenizer has none. Name an instruct model's --tokenizer."
 )
@@ -75,11 +76,15 @@ class ByteTokenizer:
 
 class StockTokenizer:
     def __init__(self, folder: Path, files: Mapping[str, bytes]) -> None:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         self.files = files
+        # AutoTokenizer would put Qwen2's own class in the place of our bytes.
+        loader: Any = (
+            PreTrainedTokenizerFast if _BYTES_MARK in files.get("tokenizer_config.json", b"") else AutoTokenizer
+        )
         try:
-            self.stock: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.stock: Any = loader.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from error
         self.eos: int | None = self.stock.eos_token_id
@@ -146,7 +151,7 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
     extended = (
         len(files) > 2 or b"chat_template" in config or re.search(rb'"id": ?256', files.get("tokenizer.json", b""))
     )
-    return ByteTokenizer() if b'"eos_token": "<0x00>"' in config and not extended else StockTokenizer(folder, files)
+    return ByteTokenizer() if _BYTES_MARK in config and not extended else StockTokenizer(folder, files)
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:

@@ -1,12 +1,14 @@
 """What one call of `fit` writes as it goes: metrics, checkpoints, models and the summary."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from functrain import io
+from functrain import io, quant
 from functrain.io import Bundle
+from functrain.io._bundle import STORED_TYPES
 from functrain.io._checkpoint import Place
 from functrain.io._files import read_json, strict, write_json
 from functrain.run import _folder as folder
@@ -17,6 +19,8 @@ from functrain.run._metrics import METRICS, append_row
 from functrain.run._stages import Stage
 from functrain.train import Cursor, Progress, TrainState
 from functrain.tree import Tree
+
+log = logging.getLogger("functrain")
 
 Columns: TypeAlias = Callable[[TrainState], Mapping[str, Any]]
 
@@ -88,6 +92,8 @@ class Record:
         for name, wanted in ((f"stages/{stage.number}", stage.own_folder), ("model", stage.last)):
             if finished and wanted and self.bundle:
                 figures["bytes"] = file_bytes(self._export(name, state))
+        if finished and stage.last:
+            figures |= self._as_stored(state)
         summary = {
             "finished": finished and stage.last,
             "steps": self.offset + int(state.step),
@@ -105,6 +111,26 @@ class Record:
             summary["stages"] = [found for found in earlier if found["stage"] < stage.number] + [own] * finished
         write_json(self.out / SUMMARY, summary)
         return read_json(self.out / SUMMARY)
+
+    def _as_stored(self, state: TrainState) -> dict[str, float]:
+        """The held-out loss with the weights rounded as the export has them, since that can undo small updates."""
+        dtype, latest = self.bundle and (self.export_dtype or self.bundle.stored_dtype), self.totals["latest"]
+        name = next((name for name in ("eval/loss", "validation/loss") if latest.get(name) is not None), None)
+        if not (self.bundle and dtype and name) or dtype == "float32":
+            return {}
+        weights, steps = quant.rounded(self.bundle.model, state.params), quant.step_names(state.params)
+        narrowed = {
+            key: leaf if key in steps or leaf is not state.params[key] else leaf.to(STORED_TYPES[dtype]).to(leaf.dtype)
+            for key, leaf in weights.items()
+        }
+        stored = self.evaluated(state._replace(params=narrowed))[name]
+        gain = (self.totals.get("start", self.totals["before"])[name] or 0) - latest[name]
+        if gain > 0 and stored - latest[name] > max(1e-3, gain / 10):
+            log.warning(
+                f"Storing the weights in {dtype} raises the held-out loss from {latest[name]:.4f} to {stored:.4f}. "
+                "To keep all of the gain, run the same command with --export-dtype float32."
+            )
+        return {"loss_as_stored": stored}
 
     @property
     def _staged(self) -> dict[str, int]:

@@ -56,7 +56,7 @@ class Pattern:
 
 def find_pattern(matrix: Tensor) -> Pattern | None:
     """The pattern of a matrix's zeros; None if they are too few to be meant, or are whole rows and columns."""
-    if matrix.count_nonzero() > 0.95 * matrix.numel():
+    if matrix.is_meta or matrix.count_nonzero() > 0.95 * matrix.numel():
         return None
     live = matrix != 0
     live = live[live.any(1)]
