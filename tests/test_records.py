@@ -25,7 +25,7 @@ RECORDS = [
     {"instruction": "007", "input": "", "output": 'null, é\n"x"'},
 ]
 LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
-CSV = 'Name {a} date;NA;2020-01-02\r\n\r\n007;;"null, é\r\n""x"""'
+CSV = 'Name {a} date;NA;2020-01-02\r\n\r\n;;\r\n007; ;"null, é\r\n""x"""'
 
 
 def read(tmp_path, content, name="records.jsonl", **settings):

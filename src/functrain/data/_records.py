@@ -40,7 +40,11 @@ class Instruction(NamedTuple):
     def prompt(self, kept: int | None = None) -> str:
         """Stanford Alpaca's, byte for byte, with the first `kept` characters of the input."""
         context = self.input[:kept]
-        return _WITH_INPUT.format(self.instruction, context) if context else _WITHOUT_INPUT.format(self.instruction)
+        return (
+            _WITH_INPUT.format(self.instruction, context)
+            if context.strip()
+            else _WITHOUT_INPUT.format(self.instruction)
+        )
 
 
 class Conversation(NamedTuple):
@@ -116,7 +120,8 @@ def _json_rows(file: Path, encoding: str) -> Iterator[tuple[str, Any]]:
 def _wanted(place: str, row: Any, where: Mapping[str, str]) -> bool:
     if not isinstance(row, Mapping):
         raise InputError(f"{place}: this is {type(row).__name__}, not a record. {_SHAPE}.")
-    return all(matches(_field(row, column), value) for column, value in where.items())
+    blank = row and all(isinstance(cell, str) and not cell.strip() for cell in row.values())  # as spreadsheets leave
+    return not blank and all(matches(_field(row, column), value) for column, value in where.items())
 
 
 def _field(row: Mapping[str, Any], name: str) -> Any:
