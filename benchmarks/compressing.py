@@ -20,11 +20,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--methods", nargs="+", default=list(TARGETS))
     options = parser.parse_args()
-    sides = {method: partial(compressing, method, options.windows) for method in TARGETS}
+    sides = {method: partial(compressing, method, options.windows) for method in options.methods}
     found = race({"transformers forward": partial(forward, options.windows), **sides}, options.rounds, warmup=0)
     stock = found["transformers forward"]
-    met = [verdict(f"Time of {name}", stock.times_as_fast_as(found[name]), at_most=x) for name, x in TARGETS.items()]
+    met = [verdict(f"Time of {name}", stock.times_as_fast_as(found[name]), at_most=TARGETS[name]) for name in sides]
     raise SystemExit(not all(met))
 
 

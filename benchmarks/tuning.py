@@ -36,15 +36,10 @@ def padded_step(file: str, length: int | None) -> Callable[[], float]:
     return transformers_step(MODEL, batches(), frozen_embeddings=True)
 
 
-def our_step(file: str, compressed: bool = False) -> Callable[[], float]:
-    base, source = ft.load(MODEL), source_of(file)
-    model, params, masks = base.decoder, base.params, {}
-    if compressed:
-        settings = {"method": "sparse_magnitude", "format": "INT4_AWQ_CFG", "donate": True}
-        model, params, masks, _ = ft.compress(model, params, [source(None)[0]], **settings)
-    frozen = ["embed.weight", *ft.quant.step_names(params)]
-    step = ft.make_step(ft.losses.next_token(model), adamw(), clip=CLIP, frozen=frozen)
-    steps = ft.loop(step, step.init(params, masks=masks), source, 10**9, donate=True)
+def our_step(file: str) -> Callable[[], float]:
+    base = ft.load(MODEL)
+    step = ft.make_step(ft.losses.next_token(base.model), adamw(), clip=CLIP, frozen=["embed.weight"])
+    steps = ft.loop(step, step.init(base.params), source_of(file), 10**9, donate=True)
     return lambda: next(steps).metrics["loss"]
 
 
@@ -52,18 +47,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("records", help="a file of Alpaca records")
     parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--compressed", action="store_true", help="also time our step at 2:4 and int4")
-    options = parser.parse_args()
-    sides = {"padded to 512": partial(padded_step, options.records, LENGTH)}
-    sides |= {"padded to the longest": partial(padded_step, options.records, None)}
-    sides |= {"functrain": partial(our_step, options.records)}
-    sides |= {"2:4 and int4": partial(our_step, options.records, True)} if options.compressed else {}
-    # The batches differ in size, so the totals count, and not the median step.
-    total = {name: sum(side.seconds) for name, side in race(sides, options.rounds, warmup=1).items()}
-    targets = {"padded to 512": 3.5, "padded to the longest": 1.8}
-    met = [verdict(f"Beside {name}", total[name] / total["functrain"], at_least=x) for name, x in targets.items()]
-    if options.compressed:
-        print(f"A step at 2:4 and int4 takes {total['2:4 and int4'] / total['functrain']:.2f} of a dense one's time")
+    options, met = parser.parse_args(), []
+    # One baseline at a time, since each needs over 10 GB.
+    for name, length, target in (("padded to the longest", None, 1.8), ("padded to 512", LENGTH, 3.5)):
+        sides = {name: partial(padded_step, options.records, length), "functrain": partial(our_step, options.records)}
+        # The batches differ in size, so the totals count, and not the median step.
+        theirs, ours = (sum(side.seconds) for side in race(sides, options.rounds, warmup=1).values())
+        met.append(verdict(f"Speed beside {name}", theirs / ours, at_least=target))
     raise SystemExit(not all(met))
 
 

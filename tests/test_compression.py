@@ -42,7 +42,7 @@ def most_of_four(weight):
 
 
 def seen(x):
-    found = Statistics("layer", gram=True)
+    found = Statistics("layer", gram=True, ranges=True)
     for part in x.split(100):
         found.add(part)
     return found

@@ -28,20 +28,25 @@ class _Reached(Exception):
 
 
 class Statistics:
-    """Of a matrix's inputs, added up a batch of rows at a time. H is left out unless `gram` asks for it."""
+    """Of a matrix's inputs, added up a batch of rows at a time.
 
-    def __init__(self, name: str, *, gram: bool) -> None:
-        self.name, self.tokens, self._wants_gram = name, 0, gram
+    `gram` asks for H beside its diagonal, `squares`; and `ranges` for each channel's `peak` and `mean_magnitude`.
+    """
+
+    def __init__(self, name: str, *, gram: bool, ranges: bool = False) -> None:
+        self.name, self.tokens, self._wants_gram, self._wants_ranges = name, 0, gram, ranges
 
     def add(self, x: Tensor) -> None:
         if not self.tokens:
-            self.squares, self.peak, self._magnitudes = x.new_zeros(3, x.shape[1])
+            self.squares = x.new_zeros(x.shape[1])
+            if self._wants_ranges:
+                self.peak, self._magnitudes = x.new_zeros(2, x.shape[1])
             self._upper = x.new_zeros(x.shape[1], x.shape[1]) if self._wants_gram else None
-        size = x.abs()
+        if self._wants_ranges:
+            size = x.abs()
+            self.peak, self._magnitudes = self.peak.maximum(size.amax(0)), self._magnitudes + size.sum(0)
         self.tokens += len(x)
-        self.peak = self.peak.maximum(size.amax(0))
-        self._magnitudes = self._magnitudes + size.sum(0)
-        self.squares = self.squares + size.square_().sum(0)
+        self.squares = self.squares + x.square().sum(0)
         if not self.squares.isfinite().all():
             raise InputError(
                 f"The inputs of {self.name} are not finite on the calibration data. Check the weights before it."
@@ -104,11 +109,11 @@ class Calibration:
             yield _real_rows(seen[name], batch)
 
     @torch.no_grad()
-    def of_block(self, params: Params, index: int, *, gram: bool) -> dict[str, Statistics]:
+    def of_block(self, params: Params, index: int, *, gram: bool, ranges: bool = False) -> dict[str, Statistics]:
         """For all matrices of a block, from one pass through it. Those that share an input share their statistics."""
         self._move_to(params, 2 * index)
         groups = [names for names in self._model.matrices if _branch_of(names[0]) // 2 == index]
-        found = {names: Statistics(names[-1], gram=gram) for names in groups}
+        found = {names: Statistics(names[-1], gram=gram, ranges=ranges) for names in groups}
         for x, batch in zip(self.hidden, self._batches, strict=True):
             seen: Params = {}
             with suppress(_Reached):

@@ -75,12 +75,11 @@ def compress(
     dense = Calibration(plain, original, batches) if method == "refit" else None
 
     for index, groups in groupby(model.matrices, lambda names: int(names[0].split(".")[1])):
-        of_block = ours.of_block(params, index, gram=gram) if ours and not dense else {}
+        of_block = ours.of_block(params, index, gram=gram, ranges=bool(quantization)) if ours and not dense else {}
         for names in groups:
             inputs, cross = of_block.get(names[0]), None
             if ours and dense:
-                keep = not (quantization and quantization.format.balance)
-                inputs, cross = _refit.observe(model, names, (ours, params), (dense, original), keep)
+                inputs, cross = _refit.observe(model, names, (ours, params), (dense, original), quant.format_of(model))
             leaves = [f"{name}.weight" for name in names]
             heights, before = [len(params[leaf]) for leaf in leaves], torch.cat([params[leaf] for leaf in leaves])
             allowed = torch.cat([masks.get(leaf, True) & (original[leaf] != 0) for leaf in leaves])

@@ -10,6 +10,7 @@ from functrain.compression._walk import factored, sparsegpt
 from functrain.models import Decoder
 from functrain.models._config import RESIDUAL_WRITERS
 from functrain.models._kernels import matmul
+from functrain.quant import Format
 from functrain.sparse import Pattern
 from functrain.tree import Params
 
@@ -21,21 +22,23 @@ def observe(
     names: Sequence[str],
     ours: tuple[Calibration, Params],
     dense: tuple[Calibration, Params],
-    keep: bool,
+    format: Format | None,
 ) -> tuple[Statistics, Tensor]:
     """The statistics of our inputs X, and Y'X for the outputs Y that the dense model's stream asks of them."""
-    (stream, params), (dense_stream, dense_params), name = ours, dense, names[-1]
-    statistics, role = Statistics(name, gram=True), name.rpartition(".")[2]
+    (stream, params), (dense_stream, dense_params) = ours, dense
+    name = names[-1] if names[-1].endswith(".up") else names[0]  # the one that the decoder reaches first
+    statistics, role = Statistics(name, gram=True, ranges=bool(format)), name.rpartition(".")[2]
+    keep = not (format and format.balance)  # folding a scale changes the branch's earlier matrix too
     if role in RESIDUAL_WRITERS:
         scale, bias = model.config.attention_scale if role == "o" else 1, params.get(f"{name}.bias", 0)
         pairs = zip(dense_stream.residual(dense_params, name, after=True), stream.residual(params, name), strict=True)
         others = ((goal - now) / scale - bias for goal, now in pairs)
     else:  # Y = X_dense W', and X_dense' X is the smaller product
-        others = (x for x in dense_stream.inputs(dense_params, names[0]))
+        others = (x for x in dense_stream.inputs(dense_params, name))
     cross: Tensor | int = 0
-    for other, x in zip(others, stream.inputs(params, name if role != "v" else names[0], keep=keep), strict=True):
+    for other, x in zip(others, stream.inputs(params, name, keep=keep), strict=True):
         statistics.add(x)
-        cross = matmul(other.T, x) + cross
+        cross = matmul(other.T, x).add_(cross)
     assert isinstance(cross, Tensor)
     if role in RESIDUAL_WRITERS:
         return statistics, cross
@@ -60,20 +63,20 @@ def _solved_on_mask(weight: Tensor, live: Tensor, hessian: Tensor, goal: Tensor)
     # The residual's masked entries are never read, since every use goes through the preconditioner.
     residual = goal - matmul(weight, hessian)
     direction = residual * preconditioner
-    size, scaled = _row_dot(residual, direction), torch.empty_like(weight)
+    scaled, scratch = torch.empty_like(weight), torch.empty_like(weight)
+
+    def row_dot(a: Tensor, b: Tensor) -> Tensor:
+        return torch.mul(a, b, out=scratch).sum(1, keepdim=True)
+
+    size = row_dot(residual, direction)
     for _ in range(_CONJUGATE_STEPS):
         bent = matmul(direction, hessian)
-        length = _ratio(size, _row_dot(direction, bent))
+        length = _ratio(size, row_dot(direction, bent))
         weight.addcmul_(direction, length)
         residual.addcmul_(bent, length, value=-1)
-        size, before = _row_dot(residual, torch.mul(residual, preconditioner, out=scaled)), size
+        size, before = row_dot(residual, torch.mul(residual, preconditioner, out=scaled)), size
         torch.addcmul(scaled, direction, _ratio(size, before), out=direction)
     return torch.where(live, weight, 0)
-
-
-def _row_dot(a: Tensor, b: Tensor) -> Tensor:
-    dot: Tensor = torch.linalg.vecdot(a, b)
-    return dot[:, None]
 
 
 def _ratio(above: Tensor, below: Tensor) -> Tensor:

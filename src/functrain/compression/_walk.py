@@ -79,12 +79,19 @@ def sparsegpt(
     def rule(span: slice, values: Tensor) -> Settle:
         scores = (values / pivots[span]).square_().masked_fill_(~live[span].T, -torch.inf)
         if pattern.of:
-            live[span] &= pattern.choose(scores).T
+            live[span] &= _best_of_group(scores.T.contiguous(), pattern.keep)
         else:
             live[span] &= torch.cat([unstructured(span, own) for own in scores.split(list(heights))]).T
         return lambda place, column: torch.where(live[span.start + place], column, 0)
 
     return _walk(weight, factor, pattern.of or _BLOCK, rule), live.T.contiguous()
+
+
+def _best_of_group(scores: Tensor, keep: int) -> Tensor:
+    """`Pattern.choose` for one group, as (columns, rows). Counting who is ahead is much faster than many tiny sorts."""
+    later = torch.ones(len(scores), len(scores), dtype=torch.bool, device=scores.device).triu(1)[..., None]
+    ahead = (scores[None] > scores[:, None]) | ((scores[None] == scores[:, None]) & later)
+    return ahead.sum(1, dtype=torch.int16) < keep
 
 
 def gptq(weight: Tensor, factor: Tensor, quantizer: Quantizer, step: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
