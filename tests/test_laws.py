@@ -121,7 +121,9 @@ def test_5_pruned_weights_stay_exactly_zero(base, donate, tmp_path):
 
 def test_7_losses_have_true_first_and_second_derivatives(base):
     objective, key = ft.losses.next_token(replace(base.model, remat=True)), ft.random.key(0)
-    direction = ft.tree.map(torch.randn_like, base.params)
+    # Seeded, since in some directions the finite difference crosses a kink of ReLU.
+    generator = torch.Generator().manual_seed(0)
+    direction = ft.tree.map(lambda x: torch.randn(x.shape, generator=generator, dtype=x.dtype), base.params)
 
     def loss(params):
         return objective(params, batch(), key)[0]
