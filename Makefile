@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 	$(BIN)/functrain demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 -m 'not notebook'
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not notebook'
 
 notebooks: $(INSTALLED)
 	$(BIN)/pytest -q -m notebook --durations 3

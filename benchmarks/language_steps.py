@@ -16,7 +16,10 @@ def batches() -> Iterator[torch.Tensor]:
 
 
 def transformers_step(
-    name: str, pairs: Iterator[tuple[torch.Tensor, torch.Tensor]] | None = None, frozen_embeddings: bool = False
+    name: str,
+    pairs: Iterator[tuple[torch.Tensor, torch.Tensor]] | None = None,
+    frozen_embeddings: bool = False,
+    ddp: bool = False,
 ) -> Callable[[], float]:
     """`pairs` are inputs and targets; by default those of `batches`."""
     from transformers import AutoModelForCausalLM
@@ -32,6 +35,7 @@ def transformers_step(
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=LR, fused=True)
+    model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if ddp else model
 
     def step() -> float:
         inputs, targets = next(pairs)

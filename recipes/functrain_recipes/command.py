@@ -4,16 +4,18 @@ import io
 import json
 import logging
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Generic, TypeVar, get_args, get_type_hints
+from typing import Any, Generic, NoReturn, TypeVar, get_args, get_type_hints
 
 import tyro
 
+import functrain as ft
 from functrain import InputError
 
 Options = TypeVar("Options")
@@ -49,19 +51,38 @@ class Command(Generic[Options]):
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
-            self.main(self.parse(sys.argv[1:] if arguments is None else arguments))
+            with self._among_ranks(logger):
+                options = self.parse(sys.argv[1:] if arguments is None else arguments)
+                if launched_ranks() > 1:
+                    flags = {"--" + name.replace("_", "-"): value for name, value in vars(options).items()}
+                    ft.parallel.require_same({"the command": self.name, **flags, "--device": None}, "options")
+                self.main(options)
         except InputError as error:
-            print(f"functrain {self.name}: {error}", file=sys.stderr)
-            raise SystemExit(2) from None
+            self._fail(str(error))
         except OSError as error:
             if not error.filename:
                 raise
-            print(f"functrain {self.name}: Cannot use {error.filename}: {error.strerror}.", file=sys.stderr)
-            raise SystemExit(2) from None
+            self._fail(f"Cannot use {error.filename}: {error.strerror}.")
         except KeyboardInterrupt:
             raise SystemExit(130) from None
         finally:
             logger.removeHandler(handler)
+
+    def _fail(self, message: str) -> NoReturn:
+        sys.stderr.write(f"functrain {self.name}: {message}\n")  # in one write, since ranks share the stream
+        raise SystemExit(2) from None
+
+    @contextmanager
+    def _among_ranks(self, logger: logging.Logger) -> Iterator[None]:
+        """Under torchrun, join the other ranks, and leave the talking to the first. Errors show on all."""
+        if launched_ranks() == 1:
+            yield
+            return
+        with ft.parallel.ranks(), redirect_stdout(io.StringIO() if ft.parallel.rank() else sys.stdout):
+            if "shard" not in self._hints:
+                raise InputError("This command is one process. Run it without torchrun.")
+            logger.setLevel(logging.ERROR if ft.parallel.rank() else logging.INFO)
+            yield
 
     def parse(self, arguments: Sequence[str]) -> Options:
         """Later sources win: the defaults, `--config`, `--preset`, then the other flags."""
@@ -122,7 +143,7 @@ class Command(Generic[Options]):
         if unknown := options.keys() - {option.name for option in fields(self.options)}:  # type: ignore[arg-type]
             raise InputError(f"{file} has the option {min(unknown)!r}, which this command lacks.")
         # What was derived is derived again, so that it follows a new --steps. A variant must not push over its source.
-        dropped = {*saved.get("derived", ()), "config", "preset", "stop_at", "dry_run", "push_to_hub", "mode"}
+        dropped = {*saved.get("derived", ()), "config", "preset", "stop_at", "dry_run", "push_to_hub", "mode", "ranks"}
         return {k: tuple(v) if isinstance(v, list) else v for k, v in options.items() if k not in dropped}
 
 
@@ -141,6 +162,12 @@ def _in_one_line(command: str) -> Iterator[None]:
         guess = re.search(r"--[\w-]+", similar)
         mend = f"Perhaps you meant {guess[0]}." if guess else f"See functrain {command} --help."
         raise InputError(f"{cause.rstrip('. ')}. {mend}") from None
+
+
+def launched_ranks(words: Sequence[str] = ()) -> int:
+    """How many ranks torchrun started, or the words' `--ranks` plans for. It needs no torch."""
+    planned = value_of(words, "--ranks") or ""
+    return int(planned if planned.isdecimal() else os.environ.get("WORLD_SIZE", 1))
 
 
 def value_of(words: Sequence[str], flag: str) -> str | None:

@@ -43,7 +43,7 @@ def main(given: Options) -> ft.run.Result | None:
         return None
 
     if options.push_to_hub:
-        ft.io.check_push(options.push_to_hub)
+        ft.parallel.once(ft.io.check_push)(options.push_to_hub)
     base = compressing.with_format(options, base)
     data, windows = load_data(options, base, length)
     stage, columns = compressing.stage(options, base.decoder, windows, last=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -44,7 +44,8 @@ def main(given: Options) -> ft.run.Result | None:
     config = training.identify("connectome", given, options, pretraining.ADJUSTABLE)
     if options.dry_run:
         live = [f"{(1 - options.prune_pct) ** generation:.1%}" for generation in range(1, last + 1)]
-        work = results.sizes(base) | results.work(options)
+        masks = {name: leaf != 0 for name, leaf in base.params.items() if leaf.ndim >= 2}
+        work = results.planned(options, replace(base, masks=masks))
         results.print_plan(options, config, [{"generation": n, **work, "left": x} for n, x in enumerate(live, 1)])
         return None
 
@@ -63,7 +64,10 @@ def main(given: Options) -> ft.run.Result | None:
         if result.summary["eval/loss"] is None:  # setting the weights to their signs would hide it
             raise ft.InputError(f"Generation {generation} diverged: its loss is not finite. Lower --lr.")
         base = base.at(result.state)
-        ft.io.save_connectome(Path(options.out, "connectome.safetensors"), base)
+        ft.parallel.once(ft.io.save_connectome)(
+            Path(options.out, "connectome.safetensors"),
+            replace(base, params=ft.parallel.whole(base.params), masks=ft.parallel.whole(base.masks)),
+        )
     else:
         shown = {"eval/loss": "held-out loss, as trained", "nonzeros": "non-zeros, once pruned"}
         stages = result.summary["stages"]

@@ -37,14 +37,15 @@ def main(given: Options) -> ft.run.Result | None:
     rate, decay = training.usual_lr(given, adam=1e-3, sgdm=0.3), 0.1 if given.optimizer in ("adamw", "muon") else 1e-6
     options = training.resolve(given, base, length=128, lr=rate, weight_decay=decay, log_every=1)
     config = training.identify("diagnose", given, options)
+    optimizer = training.make_optimizer(options, record_update=True)
+    probes = {"diagnostics": ft.probes.diagnostics().every(options.probe_every)}
     if options.dry_run:
-        results.print_plan(options, config, [{"": "run", **results.sizes(base), **results.work(options)}])
+        results.print_plan(options, config, [{"": "run", **results.planned(options, base, optimizer, **probes)}])
         return None
 
-    run, optimizer = training.prepare(options, config, base), training.make_optimizer(options, record_update=True)
-    step = run.step(options, base, optimizer, diagnostics=ft.probes.diagnostics().every(options.probe_every))
-    result = run.fit(options, base, step)
-    print_sums(options.out)
+    run = training.prepare(options, config, base)
+    result = run.fit(options, base, run.step(options, base, optimizer, **probes))
+    ft.parallel.once(print_sums)(options.out)
     return results.finish(options, result)
 
 

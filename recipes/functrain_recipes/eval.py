@@ -11,11 +11,11 @@ from pathlib import Path
 import functrain as ft
 from functrain_recipes import loading, results
 from functrain_recipes.command import Command
-from functrain_recipes.options import Count, ModelOptions, RestoreOptions, TextOptions, Whole
+from functrain_recipes.options import Count, ModelOptions, RestoreOptions, ShardOptions, TextOptions, Whole
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TextOptions, ModelOptions, RestoreOptions):
+class Options(ShardOptions, TextOptions, ModelOptions, RestoreOptions):
     """Cut the text into windows of --length tokens (by default 512), and print their perplexity as JSON.
 
     Instruction records give the loss of their answers, and the ROUGE of the model's own."""
@@ -81,7 +81,9 @@ def of_records(options: Options, base: ft.Bundle, length: int, records: list[ft.
         for question, tokens in zip(asked, written, strict=True)
     ]
     if options.answers:
-        Path(options.answers).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        ft.parallel.once(Path(options.answers).write_text)(
+            "".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8"
+        )
     scores = ft.evaluate.rouge([row["answer"] for row in rows], [row["reference"] for row in rows])
     return perplexity(base, examples.batches(size)) | found | scores
 
@@ -91,7 +93,13 @@ def perplexity(base: ft.Bundle, batches: Iterable[ft.losses.Batch]) -> dict[str,
     from rich.progress import track
 
     console = Console(stderr=True)
-    shown = track(batches, "Evaluating", console=console, transient=True, disable=not console.is_terminal)
+    shown = track(
+        batches,
+        "Evaluating",
+        console=console,
+        transient=True,
+        disable=not console.is_terminal or ft.parallel.rank() > 0,
+    )
     return ft.evaluate.perplexity(base.model, ft.quant.rounded(base.model, base.params) | base.buffers, shown)
 
 

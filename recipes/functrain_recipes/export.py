@@ -21,19 +21,21 @@ class Options:
     """By default the type of the weights that the run started from."""
     push_to_hub: str | None = None
     """Upload the folder to this Hub repository. A new one is private."""
+    shard: bool = False
+    """Under torchrun, split the weights over the ranks, for a model that one process cannot hold."""
 
 
 def main(options: Options) -> None:
     if options.push_to_hub:
-        ft.io.check_push(options.push_to_hub)
-    saved = ft.load_checkpoint(options.checkpoint)
+        ft.parallel.once(ft.io.check_push)(options.push_to_hub)
+    saved = ft.load_checkpoint(options.checkpoint, shard=options.shard, model_only=True)
     if saved.bundle is None:
         raise ft.InputError(f"{saved.folder} was saved without a model. Pass bundle= to fit to make exports possible.")
     ft.save(options.out, saved.bundle, dtype=options.export_dtype)
     print(f"Exported {saved.folder.name} to {options.out}")
     if saved.folder.name.startswith("stage-"):
         print("These are the weights as trained. What a finished stage hands on, such as a connectome, is in stages/.")
-    if options.push_to_hub:
+    if options.push_to_hub and ft.parallel.rank() == 0:
         print(f"Pushed: {ft.io.push(options.out, options.push_to_hub)}")
 
 

@@ -35,13 +35,13 @@ def main(given: Options) -> ft.run.Result | None:
     options, length = compressing.resolve(given, base, "dense"), loading.choose_length(given, base, 512)
     if given.dry_run:
         options = resolve(options, base, read.planned(given))
-        plan = results.sizes(base) | compressing.described(options) | results.work(options)
+        plan = results.planned(options, with_frozen(options, base)) | compressing.described(options)
         plan = {"": "run", **{name: x for name, x in plan.items() if name != "tokens"}, "records": read.planned(given)}
         results.print_plan(options, training.identify("finetune", given, options, own.ADJUSTABLE), [plan])
         return None
 
     base = base.with_tokens(given.add_tokens) if given.add_tokens else base
-    at_once = given.eval_batch_size or min(given.micro_batch_size or given.batch_size, given.batch_size)
+    at_once = given.eval_batch_size or training.rows_at_once(given)
     data, counts = read.prepare(given, base, length, shuffle=given.shuffle, eval_batch_size=at_once)
     options = resolve(options, base, data.rows or 0)
     config = training.identify("finetune", given, options, own.ADJUSTABLE)
@@ -50,13 +50,17 @@ def main(given: Options) -> ft.run.Result | None:
     if compressing.asked_for(options):
         base, tuning = compressed(options, base, run), ft.run.Stage(2, last=True, own_folder=False)
 
-    frozen = () if options.train_embeddings else tuple(name for name in EMBEDDINGS if name in base.params)
-    step = run.step(options, replace(base, frozen=base.frozen + frozen), training.make_optimizer(options))
+    step = run.step(options, with_frozen(options, base), training.make_optimizer(options))
     result = run.fit(options, base, step, tuning, facts=counts)
     if result.finished and options.modelopt_restore_path:
         file, tuned = Path(options.out, "finetuned_modelopt_state.pth"), base.at(result.state)
         ft.io.save_modelopt(file, tuned, like=options.modelopt_restore_path, dtype=options.export_dtype)
     return results.finish(options, result)
+
+
+def with_frozen(options: Options, base: ft.Bundle) -> ft.Bundle:
+    frozen = () if options.train_embeddings else tuple(name for name in EMBEDDINGS if name in base.params)
+    return replace(base, frozen=base.frozen + frozen)
 
 
 def resolve(given: Options, base: ft.Bundle, rows: int) -> Options:
@@ -80,7 +84,7 @@ def resolve(given: Options, base: ft.Bundle, rows: int) -> Options:
 def compressed(options: Options, base: ft.Bundle, run: training.Run) -> ft.Bundle:
     """The model after the run's first stage. Once the second has begun, any state of the same form will do."""
     if ft.run.current_stage(options.out) > 1:
-        return base.at(ft.load_checkpoint(options.out).state).to(loading.choose_device(options)[0])
+        return loading.saved_model(options, base)
     stage, columns = compressing.stage(
         options, base.decoder, run.data.calibration(options.calib_size or 512), last=False
     )

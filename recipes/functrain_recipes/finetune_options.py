@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from functrain import InputError
 from functrain_recipes import compressing
-from functrain_recipes.command import Range, value_of, without
+from functrain_recipes.command import Range, launched_ranks, value_of, without
 from functrain_recipes.compressing import CompressOptions
 from functrain_recipes.options import Amount, Count, TrainOptions, Whole
 
@@ -74,7 +74,6 @@ _IN_THEIR_PLACE = {
     "--do-train": "finetune always trains",
     "--use-flash-attn": "attention runs on torch's flash kernel wherever it can",
     "--dataloader-drop-last": "every batch is full, and the end of one epoch shares a batch with the start of the next",
-    "--fsdp": "this is one process, so there is nothing to shard over",
     "--fsdp-config": "the decoder's own blocks are the units",
     "--trust-remote-code": "no code from a model's repository ever runs, since the decoder is functrain's own",
     "--resume-from-checkpoint": "the same command always resumes from the newest whole checkpoint in --out",
@@ -106,6 +105,7 @@ def trainer_spellings(words: list[str]) -> list[str]:
                 raise InputError(f"--optim {value} is not implemented. Choose one with --optimizer.")
             log.info(f"{flag} has no effect: {instead}.")
     more = ["--dtype", "bfloat16"] if taken("--bf16") == "true" else []
+    more += ["--shard"] * (taken("--fsdp") not in (None, "", "false", "no_shard"))
     more += _accumulated(taken("--per-device-train-batch-size"), taken("--gradient-accumulation-steps"), words)
     if (tool := taken("--report-to")) is not None:
         if unknown := set(tools := re.split("[ ,]+", tool)) - {"none", "all", "wandb", "tensorboard"}:
@@ -125,7 +125,7 @@ def trainer_spellings(words: list[str]) -> list[str]:
 
 
 def _accumulated(rows: str | None, times: str | None, words: list[str]) -> list[str]:
-    """The Trainer's batch is its batch on a device, times the accumulation."""
+    """The Trainer's batch is its batch on a device, times the accumulation and the ranks."""
     if rows is None and times is None:
         return []
     rows = rows or value_of(words, "--micro-batch-size") or str(Options.batch_size)
@@ -134,7 +134,7 @@ def _accumulated(rows: str | None, times: str | None, words: list[str]) -> list[
     times = times or "1"
     if not (rows.isdecimal() and times.isdecimal()):
         raise InputError("--per-device-train-batch-size and --gradient-accumulation-steps take whole numbers.")
-    return ["--micro-batch-size", rows, "--batch-size", str(int(times) * int(rows))]
+    return ["--micro-batch-size", rows, "--batch-size", str(int(times) * int(rows) * launched_ranks(words))]
 
 
 def _check_resume(value: str | None, out: str) -> None:

@@ -29,7 +29,12 @@ def choose_device(options: ModelOptions) -> tuple[torch.device, str]:
         reason = "it needs loss scaling, which functrain lacks" if options.dtype == "float16" else "it is unknown"
         raise InputError(f"--dtype {options.dtype} is refused: {reason}. Use bfloat16 or float32.")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    name = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(options.device, options.device)
+    own = f"cuda:{ft.parallel.local_rank()}"
+    name = {"auto": own if gpus else "cpu", "cuda": own}.get(options.device, options.device)
+    if gpus and ft.parallel.size() > 1 and name != "cpu" and (name != own or own not in gpus):
+        raise InputError(
+            f"Each rank needs a GPU of its own, and this node has {len(gpus)}. Use --device cuda, with no more ranks."
+        )
     if name not in ("cpu", *gpus):
         raise InputError(f"--device {options.device} is not available. Use {' or '.join(['cpu', *gpus])}.")
     has_bfloat16 = name != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -42,16 +47,30 @@ def load_model(options: ModelOptions, **how: Any) -> ft.Bundle:
 
     device, dtype = choose_device(options)
     if getattr(options, "dry_run", False):
-        device, how = torch.device("meta"), how | {"weights": "meta"}
+        how |= {"weights": "meta"}
     state_file = getattr(options, "modelopt_restore_path", None)
     load = partial(ft.io.load_modelopt, state_file) if state_file else ft.load
-    bundle = load(options.model, tokenizer=options.tokenizer, key=options.seed, **how)
+    bundle = load(
+        options.model,
+        tokenizer=options.tokenizer,
+        key=options.seed,
+        device=device,
+        shard=getattr(options, "shard", False),
+        **how,
+    )
     settings: dict[str, Any] = {name: getattr(options, name, None) for name in ("dropout", "remat", "compile")}
     settings = {name: value for name, value in settings.items() if value}
     if settings and not isinstance(bundle.model, ft.models.Decoder):
         raise InputError(f"--{min(settings)} needs functrain's decoder, which lacks {bundle.config['model_type']}.")
     model = replace(bundle.model, dtype=torch.bfloat16 if dtype == "bfloat16" else None, **settings)
-    return replace(bundle, model=model).to(device)
+    bundle = replace(bundle, model=model)
+    return bundle.to("meta") if getattr(options, "dry_run", False) else bundle
+
+
+def saved_model(options: RunOptions, base: ft.Bundle) -> ft.Bundle:
+    """The model as the run's newest checkpoint has it, which unlike an export is exact."""
+    device = choose_device(options)[0]
+    return base.at(ft.load_checkpoint(options.out, device=device, shard=options.shard, model_only=True).state)
 
 
 def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
@@ -67,7 +86,7 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
         return replace(student, params=ft.tree.map(torch.clone, student.params))
     if options.teacher in ft.models.SIZES and not Path(options.teacher).is_dir():
         raise InputError(f"--teacher {options.teacher} would have fresh weights. Name a trained model, or self.")
-    teacher = ft.load(options.teacher, wrap=True)
+    teacher = ft.load(options.teacher, wrap=True, device=choose_device(options)[0], shard=options.shard)
     if teacher.tokenizer and student.tokenizer and not ft.io.same_tokens(teacher.tokenizer, student.tokenizer):
         raise InputError(
             f"The teacher {options.teacher} has another tokenizer than the model, so their ids mean different "
@@ -75,8 +94,7 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
         )
     if (teacher.model.positions or math.inf) < (options.length or 0):
         raise InputError(f"--length is {options.length}, and the teacher has {teacher.model.positions} positions.")
-    teacher = replace(teacher, model=replace(teacher.model, dtype=student.model.dtype))
-    return teacher.to(choose_device(options)[0])
+    return replace(teacher, model=replace(teacher.model, dtype=student.model.dtype))
 
 
 def choose_length(options: TextOptions, bundle: ft.Bundle, usual: int) -> int:

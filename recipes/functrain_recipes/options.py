@@ -16,7 +16,7 @@ ScheduleName: TypeAlias = Literal["cosine", "linear", "constant", "hold"]
 ADJUSTABLE = (
     "out", "stop_at", "dry_run", "config", "preset", "log_every", "eval_every", "save_every", "keep", "wandb",
     "wandb_project", "wandb_entity", "tensorboard", "device", "micro_batch_size", "remat", "compile", "export_dtype",
-    "push_to_hub",
+    "push_to_hub", "shard", "ranks",
 )  # fmt: skip
 """What may change when a run resumes: none of it changes more than rounding."""
 
@@ -28,7 +28,7 @@ class ModelOptions:
     tokenizer: str | None = None
     """A Hub id, a folder, or bytes. By default the model's own."""
     device: str = "auto"
-    """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
+    """cpu, cuda or cuda:N. auto takes a GPU if there is one, and under torchrun each rank takes its own."""
     dtype: str | None = None
     """The type of matmuls: float32, the default on a CPU, or bfloat16, the default on a GPU that has it."""
     seed: int = 0
@@ -66,13 +66,21 @@ class RestoreOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(TextOptions, ModelOptions):
+class ShardOptions:
+    """Of every command that runs under torchrun."""
+
+    shard: bool = False
+    """Under torchrun, split the weights and the optimizer's state over the ranks, and gather a block at a time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(ShardOptions, TextOptions, ModelOptions):
     """Of every command that writes a run folder."""
 
     out: str
     """The run folder. The same command again resumes it."""
     batch_size: Count
-    """Rows in one optimizer step."""
+    """Rows in one optimizer step, over all ranks."""
     eval_data: str | None = None
     """By default a held-out part of --data."""
     eval_split: str | None = None
@@ -105,7 +113,9 @@ class TrainOptions(RunOptions):
     steps: Count
     """Optimizer steps in all."""
     micro_batch_size: Count | None = None
-    """Rows in one forward pass. It saves memory, and changes only rounding."""
+    """Rows in one forward pass of one rank. It saves memory, and changes only rounding."""
+    ranks: Count | None = None
+    """The number of ranks that --dry-run plans for. A run has as many as torchrun starts."""
     optimizer: OptimizerName = "adamw"
     """adam and sgd are torch.optim's; sgdm averages the gradient; muon takes block matrices, and AdamW the rest."""
     lr: Amount | None = None

@@ -45,7 +45,7 @@ def main(given: Options) -> ft.run.Result | None:
     options = pretraining.resolve(given, base, from_scratch, init_method=method, warmdown=given.steps * 7 // 8)
     config = training.identify("pretrain", given, options, pretraining.ADJUSTABLE)
     if options.dry_run:
-        results.print_plan(options, config, [{"": "run", **results.sizes(base), **results.work(options)}])
+        results.print_plan(options, config, [{"": "run", **results.planned(options, base)}])
         return None
 
     params, masks = start(options, base)
@@ -73,7 +73,7 @@ def start(options: Options, base: ft.Bundle) -> ft.sparse.Wiring:
     if method == "init_pruned" and Path(options.init_from or "").suffix in (".pt", ".pth", ".ckpt"):
         wiring = ft.sparse.to_signs(*wiring)
     elif method == "init_pruned" and any(
-        ((wiring.params[name][live].abs() - ft.sparse.MAGNITUDE).abs() > 1e-4).any()
+        ft.tree.nonzeros(live & ((wiring.params[name].abs() - ft.sparse.MAGNITUDE).abs() > 1e-4))
         for name, live in wiring.masks.items()
     ):
         log.warning(f"The live weights of {options.init_from} are not all +-0.02. They start as stored, as a ticket.")

@@ -106,7 +106,7 @@ def original_spellings(words: list[str]) -> list[str]:
 _WITHOUT_EFFECT = {
     "--num-workers": "shards are memory-mapped",
     "--debug": "it had none in the original",
-    "--backend": "the run uses one process",
+    "--backend": "ranks use NCCL on GPUs and gloo on CPUs",
 }
 
 ALIASES = {

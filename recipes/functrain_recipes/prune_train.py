@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import functrain as ft
 from functrain_recipes import loading, results, training
-from functrain_recipes.command import Command, Range, value_of
+from functrain_recipes.command import Command, Range, launched_ranks, value_of
 from functrain_recipes.options import Count, Share, TrainOptions, Whole
 
 log = logging.getLogger("functrain")
@@ -26,7 +26,7 @@ class Options(TrainOptions):
     steps: Count = 200
     """Optimizer steps in all."""
     batch_size: Count = 2
-    """Rows in one optimizer step. --accumulations A with --micro-batch-size M sets it to A x M."""
+    """Rows in one optimizer step. --accumulations A with --micro-batch-size M sets it to A x M x the ranks."""
     neuron_sparsity: Share = 0.5
     """The share of MLP neurons to remove."""
     neuron_prune_steps: Annotated[int, Range(-1)] | None = None
@@ -73,22 +73,26 @@ def main(given: Options) -> ft.run.Result | None:
     for found in (found for found in (neurons, residual) if found.goal):
         log.info(f"{found.kind}: {found.goal:,} of {found.total:,} units go; the last cut is at step {found.last_cut}.")
 
+    optimizer, averaging = (
+        training.make_optimizer(options),
+        options.score == "attribution" and (neurons.goal or residual.goal),
+    )
+    probes = {"ema": ft.probes.grad_ema(options.ema_alpha)} if averaging else {}
     if options.dry_run:
+        start = {"": "start", **results.sizes(base), **results.memory(options, base, optimizer, **probes)}
         after = {"": "pruned", **planned_sizes(base, [neurons, residual]), **results.work(options)}
-        results.print_plan(options, config, [{"": "start", **results.sizes(base)}, after])
+        results.print_plan(options, config, [start, after])
         return None
 
-    averaging = options.score == "attribution" and (neurons.goal or residual.goal)
-    probes = {"ema": ft.probes.grad_ema(options.ema_alpha)} if averaging else {}
     run = training.prepare(options, config, base)
     result = run.fit(
         options,
         base,
-        run.step(options, base, training.make_optimizer(options), **probes),
+        run.step(options, base, optimizer, **probes),
         edit=ft.prune.gradual(axes, [neurons, residual], score=options.score, donate=True),
         columns=lambda state: ft.prune.progress(axes, state, neuron="mlp", residual="residual"),
     )
-    write_narrow_files(options, config, base, result)
+    ft.parallel.once(write_narrow_files)(options, config, base, result)
     return results.finish(options, result)
 
 
@@ -150,7 +154,7 @@ def accumulations_to_batch_size(words: list[str]) -> list[str]:
     rows = micro or batch
     if not (times and rows and times.isdecimal() and rows.isdecimal()):
         raise ft.InputError("--accumulations takes a whole number, and needs --micro-batch-size beside it.")
-    total = str(int(times) * int(rows))
+    total = str(int(times) * int(rows) * launched_ranks(words))
     if batch:
         raise ft.InputError(
             "--batch-size is the whole batch here, never the micro-batch, so it cannot go with --accumulations. "

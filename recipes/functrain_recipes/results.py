@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import functrain as ft
-from functrain_recipes import loading
+from functrain_recipes import loading, training
 from functrain_recipes.options import RunOptions, TrainOptions
 
 _SHOWN: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -47,7 +47,7 @@ def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(console=console, transient=True, disable=not console.is_terminal or ft.parallel.rank() > 0) as bar:
         yield partial(bar.advance, bar.add_task(label, total=total))
 
 
@@ -65,6 +65,33 @@ def work(options: TrainOptions) -> dict[str, Any]:
     """The columns of a plan that tell how much is trained."""
     tokens = options.steps * options.batch_size * (options.length or 0)
     return {"tokens": tokens, "steps": options.steps, "peak lr": options.lr if options.steps else "-"}
+
+
+def memory(
+    options: TrainOptions, bundle: ft.Bundle, optimizer: ft.Transform | None = None, **probes: ft.Probe
+) -> dict[str, str]:
+    """The columns of a plan that tell what each rank needs."""
+    if not isinstance(bundle.model, ft.models.Decoder) or not options.steps:
+        return {}
+    step = ft.make_step(
+        ft.losses.next_token(bundle.model), optimizer or training.make_optimizer(options),
+        probes=probes | loading.load_probes(options), frozen=bundle.frozen,
+    )  # fmt: skip
+    teacher = (
+        bundle if options.teacher == "self" else options.teacher and ft.load(options.teacher, wrap=True, weights="meta")
+    )
+    found = ft.run.estimate_memory(
+        bundle.model, step.init(bundle.params, masks=bundle.masks), training.rows_at_once(options), options.length or 0,
+        ranks=options.ranks or ft.parallel.size(), shard=options.shard, teacher=teacher.params if teacher else None,
+    )  # fmt: skip
+    return {"state GB/rank": f"{found.state / 1e9:.2f}", "peak GB/rank": f"{found.peak / 1e9:.2f}"}
+
+
+def planned(
+    options: TrainOptions, bundle: ft.Bundle, optimizer: ft.Transform | None = None, **probes: ft.Probe
+) -> dict[str, Any]:
+    """A row of a plan."""
+    return sizes(bundle) | work(options) | memory(options, bundle, optimizer, **probes)
 
 
 def print_plan(options: RunOptions, config: ft.run.RunConfig, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -94,6 +121,8 @@ def print_result(out: str, result: ft.run.Result) -> None:
 
 
 def finish(options: RunOptions, result: ft.run.Result) -> ft.run.Result:
+    if ft.parallel.rank():
+        return result
     print_result(options.out, result)
     if result.finished and options.push_to_hub:
         print(f"Pushed: {ft.io.push(Path(options.out, 'model'), options.push_to_hub)}")

@@ -37,7 +37,8 @@ def main(given: Options) -> ft.run.Result | None:
     untouched = ("ft_tokens", "steps", *(asdict(options).keys() - set(CUTTING) if given.mode == "ft" else ()))
     config = training.identify("shrink", given, options, ("mode", *(untouched if first <= shots else ())))
     if options.dry_run:
-        rows = [{"": p.name, **results.sizes(base, shapes(base, p.widths)), **results.work(p.options)} for p in parts]
+        narrowed = [replace(base, params=shapes(base, part.widths), masks={}) for part in parts]
+        rows = [{"": p.name, **results.planned(p.options, own)} for p, own in zip(parts, narrowed, strict=True)]
         results.print_plan(options, config, [{"": "start", **results.sizes(base)}, *rows])
         return None
 
@@ -123,10 +124,9 @@ def shapes(base: ft.Bundle, widths: ft.prune.Widths) -> ft.tree.Params:
 
 
 def last_shot(options: Options, base: ft.Bundle) -> ft.Bundle:
-    """The model as the last shot's checkpoint has it, which unlike its export is exact."""
     if ft.run.finished_stages(options.out) < options.prune_shots:
         raise ft.InputError(f"--mode ft has nothing to carry on from: {options.out} has shots left. Use --mode all.")
-    return base.at(ft.load_checkpoint(options.out).state).to(loading.choose_device(options)[0])
+    return loading.saved_model(options, base)
 
 
 def print_stages(parts: list[Part], result: ft.run.Result) -> None:

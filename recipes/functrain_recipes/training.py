@@ -26,6 +26,9 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
     """The options with each one that was not given worked out. `length` and `defaults` are the command's own."""
     if options.keep == 0:
         raise InputError("--keep is 0, and a run needs a checkpoint to resume from. Keep at least 1, or -1 for all.")
+    if options.ranks not in (None, ft.parallel.size()) and not options.dry_run:
+        raise InputError(f"--ranks is for --dry-run. To start {options.ranks}, use torchrun --nproc-per-node.")
+    ft.parallel.require_divisible(options.batch_size, options.ranks or ft.parallel.size())
     if options.warmdown is not None and options.schedule != "hold" and not options.preset:
         log.warning(f"--warmdown has no effect under --schedule {options.schedule}.")
     if 0 < options.steps < (options.warmup or 0):
@@ -89,6 +92,12 @@ def make_optimizer(options: TrainOptions, *, record_update: bool = False) -> ft.
     return ft.optim.record_update(optimizer) if record_update else optimizer
 
 
+def rows_at_once(options: TrainOptions) -> int:
+    """In one forward pass of one rank."""
+    own = max(1, options.batch_size // (options.ranks or ft.parallel.size()))
+    return min(options.micro_batch_size or own, own)
+
+
 def load_data(options: TrainOptions, bundle: ft.Bundle, **settings: Any) -> ft.data.Data:
     assert options.length, "resolve first"
     shared = ("batch_size", "seed", "pack", "shuffle", "shuffle_buffer", "max_token_share", "eval_windows")
@@ -98,7 +107,7 @@ def load_data(options: TrainOptions, bundle: ft.Bundle, **settings: Any) -> ft.d
         length=options.length,
         vocab=bundle.model.vocab,
         eval_text=loading.eval_text_of(options),
-        eval_batch_size=min(options.micro_batch_size or options.batch_size, options.batch_size),
+        eval_batch_size=rows_at_once(options),
         **{name: getattr(options, name) for name in shared} | settings,
     )
 
@@ -183,7 +192,7 @@ def prepare(
     loggers: list[ft.run.Logger] = [ft.run.Wandb(options.wandb_project, options.wandb_entity)] if options.wandb else []
     loggers += [ft.run.TensorBoard()] if options.tensorboard else []
     if options.push_to_hub:
-        ft.io.check_push(options.push_to_hub)
+        ft.parallel.once(ft.io.check_push)(options.push_to_hub)
     objective: ft.losses.Objective = ft.losses.next_token(bundle.model)
     fingerprints = {"starting model": ft.run.fingerprint(bundle.params)}
     if teacher := loading.load_teacher(options, bundle):

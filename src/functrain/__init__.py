@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         masks,
         models,
         optim,
+        parallel,
         probes,
         prune,
         quant,
@@ -41,8 +42,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Aux", "Bundle", "InputError", "Probe", "TrainState", "Transform", "View", "autodiff", "axes", "calibrate",
     "compress", "compression", "data", "evaluate", "fit", "from_module", "io", "load", "load_checkpoint",
-    "load_metrics", "loop", "losses", "make_step", "masks", "models", "optim", "probes", "prune", "quant", "random",
-    "run", "save", "schedules", "sparse", "sweep", "train", "tree",
+    "load_metrics", "loop", "losses", "make_step", "masks", "models", "optim", "parallel", "probes", "prune", "quant",
+    "random", "run", "save", "schedules", "sparse", "sweep", "train", "tree",
 ]  # fmt: skip
 
 _HOMES = {

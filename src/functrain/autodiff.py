@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from functrain import tree
+from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.tree import Tree
 
@@ -19,10 +19,12 @@ Result = TypeVar("Result")
 
 _WORTH_RECOMPUTING = 1 << 19  # entries
 
+_differentiating_twice = False
+
 
 def transforms_active() -> bool:
-    """Whether this call runs under `torch.func.grad`, `vmap` or `jvp`, where kernels give way to formulas."""
-    return torch._C._are_functorch_transforms_active()
+    """Whether this call runs under `hvp`, `torch.func.grad`, `vmap` or `jvp`, where kernels give way to formulas."""
+    return _differentiating_twice or torch._C._are_functorch_transforms_active()
 
 
 def value_and_grad(
@@ -31,11 +33,12 @@ def value_and_grad(
     """`(value, aux, gradient)` of `fn(params) -> (value, aux)`; the gradient is added to `onto` if that is given.
 
     By default the result can itself be transformed. With `first_order` it cannot, but `fn` may use the fast kernels,
-    no graph outlives the call, and `onto` is overwritten.
+    no graph outlives the call, and `onto` is overwritten. Sharded parameters, which `torch.func` cannot gather, are
+    always first-order.
     """
     _refuse_inference_mode()
     leaves, structure = optree.tree_flatten(params)
-    if not first_order:
+    if not (first_order or parallel.is_sharded(params)):
         grads, (value, aux) = torch.func.grad_and_value(lambda x: fn(structure.unflatten(x)), has_aux=True)(leaves)
         gradient = structure.unflatten(grads)
         return value, aux, gradient if onto is None else tree.add(onto, gradient)
@@ -55,11 +58,26 @@ def value_and_grad(
 
 def hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
     """The Hessian of `fn` at `params`, times `vector`. Reverse over reverse, since some operations lack `jvp`."""
+    if parallel.is_sharded(params):
+        return _sharded_hvp(fn, params, vector)
 
     def slope(x: Tree) -> tuple[Tensor, tuple[()]]:
         return tree.inner(value_and_grad(lambda y: (fn(y), ()), x)[2], vector), ()
 
     return value_and_grad(slope, params)[2]
+
+
+def _sharded_hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
+    global _differentiating_twice
+    leaves, structure = optree.tree_flatten(params)
+    leaves, _differentiating_twice = [leaf.detach().requires_grad_() for leaf in leaves], True
+    try:
+        with torch.enable_grad():
+            value = fn(structure.unflatten(leaves))
+            grads = torch.autograd.grad(value, leaves, create_graph=True, materialize_grads=True)
+    finally:
+        _differentiating_twice = False
+    return structure.unflatten(torch.autograd.grad(grads, leaves, tree.leaves(vector), materialize_grads=True))
 
 
 def remat(fn: Callable[..., Result]) -> Callable[..., Result]:

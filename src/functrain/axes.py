@@ -11,16 +11,18 @@ after a dot; the part before the dot is its kind.
 torch.Size([2, 2])
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from functrain import parallel
 from functrain.errors import InputError
+from functrain.parallel._shards import spread
 from functrain.tree import Params
 
 __all__ = ["Axes", "expand", "reduce", "sizes", "take"]
@@ -35,7 +37,7 @@ class Axes:
     uncuttable: Mapping[str, str] = field(default_factory=dict)
     """Kinds of axis whose units cannot be removed, each with the reason."""
 
-    @cached_property
+    @functools.cached_property
     def dims(self) -> dict[str, list[list[str]]]:
         """For each leaf, the axes that make up each of its dimensions."""
         return {
@@ -93,7 +95,7 @@ def reduce(axes: Axes, tree: Params, kind: str) -> dict[str, Tensor]:
         if name not in tree:
             continue
         flat = [axis for dim in axes.dims[name] for axis in dim]
-        leaf = tree[name].reshape([size_of[axis] for axis in flat])
+        leaf = parallel.whole(tree[name]).reshape([size_of[axis] for axis in flat])
         for place, axis in enumerate(flat):
             if kind_of(axis) == kind:
                 others = [other for other in range(leaf.ndim) if other != place]
@@ -107,8 +109,8 @@ def flags_by_dim(axes: Axes, flags: Mapping[str, Tensor], name: str, size_of: Ma
     for place, dim in enumerate(axes.dims.get(name, ())):
         for inner, axis in enumerate(dim):
             if axis in flags:
-                spread = _along(flags[axis], inner, len(dim)).expand([size_of[other] for other in dim]).reshape(-1)
-                found[place] = found[place] & spread if place in found else spread
+                each = _along(flags[axis], inner, len(dim)).expand([size_of[other] for other in dim]).reshape(-1)
+                found[place] = found[place] & each if place in found else each
     return found
 
 
@@ -120,9 +122,9 @@ def expand(axes: Axes, flags: Mapping[str, Tensor], tree: Params) -> Params:
     """For each leaf on a flagged axis, flags that broadcast against it: true where all of an entry's units are."""
     size_of, found = sizes(axes, tree), dict[str, Tensor]()
     for name, leaf in tree.items():
-        for dim, along in flags_by_dim(axes, flags, name, size_of).items():
-            spread = _along(along, dim, leaf.ndim)
-            found[name] = found[name] & spread if name in found else spread
+        if by_dim := flags_by_dim(axes, flags, name, size_of):
+            along = (_along(each, dim, leaf.ndim) for dim, each in by_dim.items())
+            found[name] = spread(functools.reduce(torch.logical_and, along), leaf)
     return found
 
 
@@ -137,6 +139,11 @@ def taker(axes: Axes, params: Params, indices: Mapping[str, Tensor]) -> Callable
     size_of = sizes(axes, params)
 
     def take_from(name: str, leaf: Tensor) -> Tensor:
+        touched = any(axis in indices for dim in axes.dims.get(name, ()) for axis in dim)
+        kept: Tensor = parallel.on_whole(functools.partial(taken, name), leaf) if touched else leaf
+        return kept
+
+    def taken(name: str, leaf: Tensor) -> Tensor:
         for place, dim in enumerate(axes.dims.get(name, ())):
             for inner, axis in enumerate(dim):
                 if axis in indices:
@@ -158,7 +165,8 @@ def pad(axes: Axes, tree: Params, size_of: Mapping[str, int]) -> Params:
         margins = [margin for axis in reversed(flat) for margin in (0, wanted[axis] - now[axis])]
         if not any(margins):
             return leaf
-        grown = torch.nn.functional.pad(leaf.reshape([now[axis] for axis in flat]), margins)
-        return grown.reshape(shape(axes, name, wanted))
+        grown = torch.nn.functional.pad(parallel.whole(leaf).reshape([now[axis] for axis in flat]), margins)
+        result: Tensor = parallel.like(grown.reshape(shape(axes, name, wanted)), leaf)
+        return result
 
     return {name: grow(name, leaf) for name, leaf in tree.items()}

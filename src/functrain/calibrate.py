@@ -8,12 +8,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from functrain import parallel
 from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.losses._cross_entropy import at_least_fp32
 from functrain.losses._objectives import before_padding, layout, packed
 from functrain.models import Context, Decoder
+from functrain.models._decoder import with_whole_block
 from functrain.models._kernels import matmul
+from functrain.parallel._together import largest
 from functrain.tree import Params
 
 __all__ = ["Calibration", "Statistics"]
@@ -56,6 +59,13 @@ class Statistics:
                 strip = slice(start, start + _GRAM_STRIP)
                 self._upper[strip, start:] += matmul(x[:, strip].T, x[:, start:])
 
+    def sum_over_ranks(self) -> None:
+        """Call it once, after the last `add`."""
+        self.tokens, self.squares = sum(parallel.from_each(self.tokens)), parallel.total(self.squares)
+        self._upper = parallel.total(self._upper, donate=True)
+        if self._wants_ranges:
+            self.peak, self._magnitudes = largest(self.peak), parallel.total(self._magnitudes)
+
     @property
     def mean_magnitude(self) -> Tensor:
         return torch.div(self._magnitudes, self.tokens)
@@ -72,6 +82,7 @@ class Calibration:
 
     Ask for matrices in the order of the model. Each call first moves the states on to that matrix's branch, through
     the `params` that it is given, so a caller can change each branch once it has seen that branch's inputs.
+    Under `parallel.ranks`, each rank holds its share of the windows, and statistics are those of all.
 
     >>> import functrain as ft
     >>> base = ft.load("tiny-llama")
@@ -84,9 +95,8 @@ class Calibration:
     def __init__(self, model: Decoder, params: Params, batches: Iterable[Batch]) -> None:
         self._model, self._branch = replace(model, compile=False, remat=False), 0
         device = params["embed.weight"].device
-        self._batches = [packed({k: leaf.to(device) for k, leaf in b.items()}) for b in batches if b["weights"].any()]
-        if not self._batches:
-            raise InputError("Calibration needs at least one window with a target.")
+        self._batches = [{k: leaf.to(device) for k, leaf in packed(batch).items()} for batch in _own_share(batches)]
+        params = params | parallel.whole({k: params[k] for k in ("embed.weight", "positions.weight") if k in params})
         self.hidden = [model.embed(params, batch["inputs"], self._context(params, batch)) for batch in self._batches]
         self._attended: list[Tensor] = []  # in a parallel block, until the MLP has read the block's input too
         self._kept: dict[int, Tensor] = {}
@@ -99,6 +109,7 @@ class Calibration:
         """
         branch, held = _branch_of(name), 0
         self._move_to(params, branch)
+        params = with_whole_block(params, branch // 2)
         for place, (x, batch) in enumerate(zip(self.hidden, self._batches, strict=True)):
             seen: Params = {}
             with suppress(_Reached):
@@ -112,6 +123,7 @@ class Calibration:
     def of_block(self, params: Params, index: int, *, gram: bool, ranges: bool = False) -> dict[str, Statistics]:
         """For all matrices of a block, from one pass through it. Those that share an input share their statistics."""
         self._move_to(params, 2 * index)
+        params = with_whole_block(params, index)
         groups = [names for names in self._model.matrices if _branch_of(names[0]) // 2 == index]
         found = {names: Statistics(names[-1], gram=gram, ranges=ranges) for names in groups}
         for x, batch in zip(self.hidden, self._batches, strict=True):
@@ -120,6 +132,8 @@ class Calibration:
                 self._spying(seen, groups[-1][-1]).block(params, index, x, self._context(params, batch))
             for names, statistics in found.items():
                 statistics.add(_real_rows(seen[names[0]], batch))
+        for statistics in found.values():
+            statistics.sum_over_ranks()
         return {name: statistics for names, statistics in found.items() for name in names}
 
     def residual(self, params: Params, name: str, *, after: bool = False) -> Iterator[Tensor]:
@@ -132,6 +146,7 @@ class Calibration:
         found = Statistics(name, gram=gram)
         for x in self.inputs(params, name):
             found.add(x)
+        found.sum_over_ranks()
         return found
 
     def _spying(self, seen: Params, last: str) -> Decoder:
@@ -151,12 +166,13 @@ class Calibration:
             raise InputError(f"Calibration only moves forward, and has passed block {goal // 2}.")
         config = self._model.config
         for branch in range(self._branch, goal):
+            own = with_whole_block(params, branch // 2)
             for place, (x, batch) in enumerate(zip(self.hidden, self._batches, strict=True)):
                 if place in self._kept:
-                    added = self._model.linear(params, self._last_matrix(branch), self._kept.pop(place))
+                    added = self._model.linear(own, self._last_matrix(branch), self._kept.pop(place))
                     added *= 1 if branch % 2 else config.attention_scale
                 else:
-                    added = self._run(self._model, params, branch, x, batch)
+                    added = self._run(self._model, own, branch, x, batch)
                 if not config.parallel:
                     x += added
                 elif branch % 2:
@@ -176,6 +192,16 @@ class Calibration:
 
     def _context(self, params: Params, batch: Batch) -> Context:
         return self._model.context(params, batch["inputs"], **layout(batch))  # type: ignore[arg-type]
+
+
+def _own_share(batches: Iterable[Batch]) -> list[Batch]:
+    useful, ranks = [batch for batch in batches if batch["weights"].any()], parallel.size()
+    if len(useful) < ranks:
+        rows = ({k: leaf[r : r + 1] for k, leaf in b.items()} for b in useful for r in range(len(b["inputs"])))
+        useful = [row for row in rows if row["weights"].any()]
+    if len(useful) < ranks:
+        raise InputError(f"Calibration needs at least one window with a target{' for each rank' * (ranks > 1)}.")
+    return useful[parallel.rank() :: ranks]
 
 
 def _branch_of(name: str) -> int:

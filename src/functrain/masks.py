@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from functrain import axes as named_axes
+from functrain import parallel
 from functrain.axes import Axes
 from functrain.errors import InputError
+from functrain.parallel._shards import own_span
 from functrain.tree import Params, Tree
 
 __all__ = ["Units", "apply", "at_original_shapes", "removal_order", "weights"]
@@ -82,17 +84,25 @@ def apply(axes: Axes | None, masks: Masks, tree: Tree, params: Params | None = N
 
 
 def apply_in_place(axes: Axes | None, masks: Masks, tree: Tree, params: Params) -> Tree:
-    """`apply` for the donated step. It touches the dead units alone, and so costs nothing once they are sliced out."""
-    flags = {axis: alive for axis, alive in _unit_flags(axes, masks).items() if not alive.all()}
+    """`apply` for the donated step. On a CPU it touches the dead units alone, and costs nothing once they are gone."""
+    flags = {axis: alive for axis, alive in _unit_flags(axes, masks).items() if not (alive.is_cpu and alive.all())}
     if axes and flags:
         size_of = named_axes.sizes(axes, params)
         for name, leaf in tree.items():
             for dim, alive in named_axes.flags_by_dim(axes, flags, name, size_of).items():
-                leaf.index_fill_(dim, (~alive).nonzero()[:, 0], 0)
+                own = alive[own_span(len(leaf))] if dim == 0 and parallel.is_sharded(leaf) else alive
+                _zero_units(own, dim, parallel.local(leaf))
     for name, mask in weights(masks).items():
         if name in tree:
-            _zero_outside(mask, tree[name])
+            _zero_outside(*parallel.local((mask, tree[name])))
     return tree
+
+
+def _zero_units(alive: Tensor, dim: int, leaf: Tensor) -> None:
+    if leaf.is_cpu:
+        leaf.index_fill_(dim, (~alive).nonzero()[:, 0], 0)
+    else:  # listing the dead would make the host wait for the device
+        leaf.movedim(dim, -1).masked_fill_(~alive, 0)
 
 
 def _zero_outside(mask: Tensor, leaf: Tensor) -> None:

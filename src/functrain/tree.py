@@ -15,9 +15,12 @@ import optree
 import torch
 from torch import Tensor
 
+from functrain import parallel
+
 __all__ = [
     "add", "axpy", "cosine", "cosine_by_leaf", "find", "inner", "inner_by_leaf", "leaves", "lerp", "map",
-    "map_named", "mul", "named", "norm", "norm_by_leaf", "scale", "size", "stack", "sub", "where", "zeros_like",
+    "map_named", "mul", "named", "nonzeros", "norm", "norm_by_leaf", "scale", "size", "stack", "sub", "where",
+    "zeros_like",
 ]  # fmt: skip
 
 Tree: TypeAlias = Any
@@ -141,8 +144,24 @@ def _dot(x: Tensor, y: Tensor) -> Tensor:
     return torch.stack([torch.dot(u, v) for u, v in chunks]).sum()
 
 
+def _over_all_rows(measure: Callable[..., Tensor], x: Tree, *rest: Tree) -> Tree:
+    """`map` for a measure that adds up over rows. Of a sharded leaf, each rank measures its own."""
+    if not parallel.is_sharded(x):
+        return map(measure, x, *rest)
+
+    def own(leaf: Tensor, *others: Tensor) -> Tensor:
+        found = measure(*parallel.local(parallel.like((leaf, *others), leaf)))
+        return found if parallel.is_sharded(leaf) or parallel.rank() == 0 else torch.zeros_like(found)
+
+    return parallel.total(map(own, x, *rest))
+
+
+def nonzeros(tree: Tree) -> int:
+    return int(sum(leaves(_over_all_rows(torch.count_nonzero, tree))))
+
+
 def inner_by_leaf(x: Tree, y: Tree) -> Tree:
-    return map(_dot, x, y)
+    return _over_all_rows(_dot, x, y)
 
 
 def inner(x: Tree, y: Tree) -> Tensor:

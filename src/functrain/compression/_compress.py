@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 import torch
 from torch import Tensor
 
-from functrain import axes, quant
+from functrain import axes, parallel, quant
 from functrain.calibrate import Calibration, Statistics
 from functrain.compression import _refit
 from functrain.compression._balance import folded, output_energy, source_of
@@ -18,6 +18,7 @@ from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.models import Decoder
 from functrain.models._config import fresh_sizes
+from functrain.models._decoder import block_leaves
 from functrain.models._export import stock_sizes_config
 from functrain.models._families import stored_tensors
 from functrain.quant import Format
@@ -75,15 +76,22 @@ def compress(
     dense = Calibration(plain, original, batches) if method == "refit" else None
 
     for index, groups in groupby(model.matrices, lambda names: int(names[0].split(".")[1])):
+        stored = block_leaves(original, index)
+        params |= parallel.whole(stored)
+        masks |= parallel.whole(block_leaves(masks, index))
+        dense_params = original | block_leaves(params, index)
         of_block = ours.of_block(params, index, gram=gram, ranges=bool(quantization)) if ours and not dense else {}
         for names in groups:
             inputs, cross = of_block.get(names[0]), None
             if ours and dense:
-                inputs, cross = _refit.observe(model, names, (ours, params), (dense, original), quant.format_of(model))
+                inputs, cross = _refit.observe(
+                    model, names, (ours, params), (dense, dense_params), quant.format_of(model)
+                )
             leaves = [f"{name}.weight" for name in names]
             heights, before = [len(params[leaf]) for leaf in leaves], torch.cat([params[leaf] for leaf in leaves])
-            allowed = torch.cat([masks.get(leaf, True) & (original[leaf] != 0) for leaf in leaves])
+            allowed = torch.cat([masks.get(leaf, True) & (dense_params[leaf] != 0) for leaf in leaves])
             weight, live, aim = _sparsified(method, pattern, before, allowed, heights, inputs, cross)
+            weight, live = parallel.from_first((weight, live))
             if method != "dense":
                 params |= {leaf: own.clone() for leaf, own in zip(leaves, weight.split(heights), strict=True)}
                 masks |= {leaf: own.clone() for leaf, own in zip(leaves, live.split(heights), strict=True)}
@@ -94,7 +102,9 @@ def compress(
                 errors |= {
                     n: float((a.sum() / b.sum()).nan_to_num()) for n, a, b in zip(names, wrong, whole, strict=True)
                 }
-        for name, old in original.items() if donate else ():
+        for made in (params, masks):
+            made |= parallel.like(block_leaves(made, index), stored[leaves[0]])
+        for name, old in stored.items() if donate else ():
             if params[name] is not old:
                 retire(old)
         on_block()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from functrain import parallel
 from functrain.calibrate import Calibration, Statistics
 from functrain.compression._walk import factored, sparsegpt
 from functrain.models import Decoder
@@ -39,6 +40,8 @@ def observe(
     for other, x in zip(others, stream.inputs(params, name, keep=keep), strict=True):
         statistics.add(x)
         cross = matmul(other.T, x).add_(cross)
+    statistics.sum_over_ranks()
+    cross = parallel.total(cross, donate=True)
     assert isinstance(cross, Tensor)
     if role in RESIDUAL_WRITERS:
         return statistics, cross

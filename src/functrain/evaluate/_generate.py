@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from functrain import quant, random
+from functrain import parallel, quant, random
 from functrain.errors import InputError
 from functrain.evaluate._beams import Reader, beam_search
 from functrain.models import Cache, Decoder
@@ -48,7 +48,10 @@ def generate(
         return _sample(logits / temperature, top_k, top_p, draw)
 
     order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
-    for places in (order[start : start + batch_size] for start in range(0, len(order), batch_size)):
+    groups = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    # Ranks that gather each block must stop at the same token, so they all answer the same prompts.
+    dealt = not parallel.is_sharded(params)
+    for places in groups[parallel.rank() :: parallel.size()] if dealt else groups:
         longest = len(prompts[places[0]])
         padding = [longest - len(prompts[place]) for place in places]
         tokens = torch.tensor([[0] * n + list(prompts[place]) for n, place in zip(padding, places, strict=True)])
@@ -62,6 +65,7 @@ def generate(
         for place, own in zip(places, found, strict=True):
             written[place] = own
             on_done()
+    written = {place: own for found in parallel.from_each(written) for place, own in found.items()}
     return [written[place] for place in range(len(prompts))]
 
 

@@ -1,12 +1,12 @@
 """A model with all that belongs to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-from functrain import quant, tree
+from functrain import parallel, quant, tree
 from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.io._tokenizer import Tokenizer, with_tokens
@@ -16,6 +16,13 @@ from functrain.train import TrainState
 from functrain.tree import Params
 
 STORED_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+Placer: TypeAlias = Callable[[Any], Any]
+
+
+def placer(device: torch.device | str, shard: bool) -> Placer:
+    """Puts the leaves of a tree where they will stay. Loading calls it on each leaf as that is made."""
+    return lambda leaves: parallel.shard(leaves, device) if shard else tree.map(lambda leaf: leaf.to(device), leaves)
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,19 +69,21 @@ class Bundle:
         model, tokenizer, known = self.decoder, with_tokens(self.tokenizer, tokens), self.tokenizer.size
         params, masks, vocab = dict(self.params), dict(self.masks), max(model.vocab, tokenizer.size)
         for name in model.axes.leaves_on("vocab"):
-            old = params[name]
+            old = parallel.whole(params[name])
             # A vocabulary that is padded has rows to spare.
             fresh = old[:known].mean(0).expand(tokenizer.size - known, -1)
-            params[name] = torch.cat([old[:known], fresh, old[tokenizer.size :]])
-            if isinstance(live := masks.get(name), torch.Tensor):
-                masks[name] = torch.cat(
-                    [live[:known], torch.ones_like(fresh, dtype=torch.bool), live[tokenizer.size :]]
-                )
+            params[name] = parallel.like(torch.cat([old[:known], fresh, old[tokenizer.size :]]), params[name])
+            if isinstance(live := parallel.whole(masks.get(name)), torch.Tensor):
+                grown = torch.cat([live[:known], torch.ones_like(fresh, dtype=torch.bool), live[tokenizer.size :]])
+                masks[name] = parallel.like(grown, params[name])
         model = replace(model, config=replace(model.config, vocab=vocab))
         return replace(self, model=model, params=params, masks=masks, tokenizer=tokenizer)
 
-    def to(self, device: torch.device | str) -> "Bundle":
-        params, masks, buffers = tree.map(lambda leaf: leaf.to(device), (self.params, self.masks, self.buffers))
+    def to(self, device: torch.device | str, *, shard: bool = False) -> "Bundle":
+        """With `shard`, each rank keeps only its rows of each matrix."""
+        if shard and not isinstance(self.model, Decoder):
+            raise InputError(f"Sharding needs functrain's decoder, which lacks {self.config['model_type']}.")
+        params, masks, buffers = placer(device, shard)((self.params, self.masks, self.buffers))
         return replace(self, params=params, masks=masks, buffers=buffers)
 
     def __repr__(self) -> str:

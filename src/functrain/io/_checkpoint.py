@@ -3,20 +3,21 @@
 import hashlib
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors.torch import load_file, save_file
+import torch
 
-from functrain import models, quant
+from functrain import models, parallel, quant
 from functrain.errors import InputError
 from functrain.io import _wrapped
 from functrain.io._bundle import Bundle
 from functrain.io._files import read_json, replacing, require_format, write_files, write_json
 from functrain.io._load import companions
-from functrain.io._structure import describe, rebuild
+from functrain.io._structure import describe, leaf_names, rebuild
+from functrain.io._tensors import STATE, read_state, write_state
 from functrain.io._tokenizer import tokenizer_in
 from functrain.models import Decoder, ModuleLM
 from functrain.models._families import FAMILIES, stock_config
@@ -57,36 +58,50 @@ def save_checkpoint(
 ) -> None:
     """Write a checkpoint, whole or not at all. `bundle` gives the model's config, tokenizer and other files."""
     folder, tensors = Path(folder), Params()
+    _require_room(folder)
+    manifest: dict[str, Any] = {"format": FORMAT, "step": int(state.step), "cursor": cursor, "totals": totals or {}}
+    manifest |= {"model": bundle and _described(bundle), "state": describe(state, tensors)}
+    with replacing(folder) as scratch:
+        write_state(scratch, tensors)
+        if bundle:
+            files = {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})}
+            parallel.once(write_files)(scratch / "files", files)
+        manifest["files"] = _digests(scratch, _files_in(scratch))
+        parallel.once(write_json)(scratch / MANIFEST, manifest)
+
+
+@parallel.once
+def _require_room(folder: Path) -> None:
     if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not a checkpoint. Name a new folder.")
-    manifest: dict[str, Any] = {"format": FORMAT, "step": int(state.step), "cursor": cursor, "totals": totals or {}}
-    manifest |= {"model": None, "state": describe(state, tensors)}
-    with replacing(folder) as scratch:
-        save_file(
-            {name: leaf.detach().cpu().contiguous() for name, leaf in tensors.items()}, scratch / "state.safetensors"
-        )
-        if bundle:
-            config = stock_config(bundle.model, bundle.config) if isinstance(bundle.model, Decoder) else bundle.config
-            manifest["model"] = {"config": config, "stored_dtype": bundle.stored_dtype, "frozen": bundle.frozen}
-            if format := quant.format_of(bundle.model):
-                manifest["model"]["quantization"] = asdict(format)
-            (scratch / "files").mkdir()
-            write_files(scratch / "files", {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
-        written = sorted(file for file in scratch.rglob("*") if file.is_file())
-        manifest["files"] = {file.relative_to(scratch).as_posix(): _digest(file) for file in written}
-        write_json(scratch / MANIFEST, manifest)
 
 
-def load_checkpoint(path: str | Path) -> Checkpoint:
-    """A checkpoint folder, or the newest whole checkpoint of a run folder, on the CPU."""
+def _described(bundle: Bundle) -> dict[str, Any]:
+    config = stock_config(bundle.model, bundle.config) if isinstance(bundle.model, Decoder) else bundle.config
+    found = {"config": config, "stored_dtype": bundle.stored_dtype, "frozen": bundle.frozen}
+    format = quant.format_of(bundle.model)
+    return found | {"quantization": asdict(format)} if format else found
+
+
+def load_checkpoint(
+    path: str | Path, *, device: torch.device | str = "cpu", shard: bool = False, model_only: bool = False
+) -> Checkpoint:
+    """A checkpoint folder, or the newest whole checkpoint of a run folder, saved by any number of ranks.
+
+    With `shard`, each of `parallel.ranks` reads only its rows. `model_only` leaves `opt` and `probes` empty.
+    """
     path = Path(path)
-    if (path / MANIFEST).exists() or (path / "state.safetensors").exists():
-        return read(path, _checked_manifest(path))
     if not path.is_dir():
         raise InputError(f"There is no folder {path}.")
-    if found := newest_whole(path if path.name == "checkpoints" else path / "checkpoints"):
-        return read(found.folder, found.manifest)
-    raise InputError(f"{path} is not a checkpoint, and holds no whole one.")
+    if (path / MANIFEST).exists() or (path / STATE).exists() or any(path.glob("shard-*.safetensors")):
+        folder, manifest = path, _checked_manifest(path)
+    elif found := newest_whole(path if path.name == "checkpoints" else path / "checkpoints"):
+        folder, manifest = found.folder, found.manifest
+    else:
+        raise InputError(f"{path} is not a checkpoint, and holds no whole one.")
+    state = stored_state(folder, manifest, device, shard, ("opt", "probes") if model_only else ())
+    bundle = _bundle(manifest["model"], folder / "files").at(state) if manifest["model"] else None
+    return Checkpoint(state, manifest["cursor"], bundle, manifest["totals"], folder)
 
 
 class Place(NamedTuple):
@@ -115,7 +130,7 @@ def saved_places(checkpoints: Path) -> dict[Place, Path]:
 
 
 def newest_whole(checkpoints: Path) -> Whole | None:
-    for place, folder in reversed(saved_places(checkpoints).items()):
+    for place, folder in reversed(parallel.once(saved_places)(checkpoints).items()):
         try:
             return Whole(place, folder, _checked_manifest(folder))
         except DamagedError as error:
@@ -123,29 +138,50 @@ def newest_whole(checkpoints: Path) -> Whole | None:
     return None
 
 
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+@parallel.once
+def _files_in(folder: Path) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+
+
+def _digests(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
+    """Each file's SHA-256, or None if it is missing. The ranks share the reading."""
+
+    def digest(file: Path) -> str | None:
+        if not file.is_file():
+            return None
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    own = {name: digest(folder / name) for name in list(names)[parallel.rank() :: parallel.size()]}
+    return dict(sorted(item for found in parallel.from_each(own) for item in found.items()))
 
 
 def _checked_manifest(folder: Path) -> dict[str, Any]:
     try:
-        manifest = read_json(folder / MANIFEST)
+        manifest = parallel.once(read_json)(folder / MANIFEST)
     except InputError:
         raise DamagedError(f"The checkpoint {folder} is damaged: its manifest is missing or cut short.") from None
     require_format(folder / MANIFEST, manifest, FORMAT)
-    for name, digest in manifest["files"].items():
-        if not (folder / name).is_file() or _digest(folder / name) != digest:
+    for name, digest in _digests(folder, manifest["files"]).items():
+        # No crash loses a whole shard. It is on another node's disk, or was not copied, so it can still be fetched.
+        if digest is None and name.startswith("shard-"):
+            raise InputError(
+                f"The checkpoint {folder} lacks its shard {name}. Put it back, on a disk that every node sees, or "
+                "delete that checkpoint to resume from the one before."
+            )
+        if digest != manifest["files"][name]:
             raise DamagedError(f"The checkpoint {folder} is damaged: {name} is missing, cut short or changed.")
     return manifest
 
 
-def read(folder: Path, manifest: Mapping[str, Any], *, with_model: bool = True) -> Checkpoint:
-    # Copies, since a tensor mapped from the file may be aligned another way, and that changes a matmul's last bits.
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "state.safetensors").items()}
-    state = rebuild(manifest["state"], tensors)
-    bundle = _bundle(manifest["model"], folder / "files").at(state) if manifest["model"] and with_model else None
-    return Checkpoint(state, manifest["cursor"], bundle, manifest["totals"], folder)
+def stored_state(
+    folder: Path, manifest: Mapping[str, Any], device: torch.device | str, shard: bool, without: Collection[str] = ()
+) -> TrainState:
+    empty = describe({}, {})
+    fields = [[field, empty if field in without else found] for field, found in manifest["state"]["items"]]
+    structure = manifest["state"] | {"items": fields}
+    state: TrainState = rebuild(structure, read_state(folder, leaf_names(structure), device, shard))
+    return state
 
 
 def _bundle(saved: Mapping[str, Any], files: Path) -> Bundle:

@@ -2,12 +2,14 @@
 
 import json
 import math
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from functrain import parallel
 from functrain.errors import InputError, first_line
 
 
@@ -59,17 +61,42 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """A scratch folder that takes the place of `folder` if the block succeeds."""
+    """A scratch folder, which all ranks share, that takes the place of `folder` if the block succeeds."""
     folder = folder.resolve()
     partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
-    for leftover in (partial, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
+
+    @parallel.once
+    def begin() -> None:
+        if old.exists() and not folder.exists():  # killed between the two renames below
+            old.rename(folder)
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    @parallel.once
+    def finish() -> None:
+        for path in (*partial.rglob("*"), partial):
+            flush(path)
         if folder.exists():
             folder.rename(old)
         partial.rename(folder)
+        flush(folder.parent)
         shutil.rmtree(old, ignore_errors=True)
+
+    begin()
+    try:
+        yield partial
+        finish()
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        if parallel.rank() == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def flush(path: Path) -> None:
+    """To the disk. Some file systems tell only now that they are full, and an older copy may be about to go."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

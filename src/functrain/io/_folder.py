@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 
 from functrain import axes
+from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.io import _quantized as quantized
 from functrain.io import _state_dict as state_dict
 from functrain.io._bits import unpack
-from functrain.io._bundle import STORED_TYPES, Bundle
+from functrain.io._bundle import STORED_TYPES, Bundle, Placer
 from functrain.io._files import read_json, require_format
 from functrain.io._save import FORMAT, MASKS_FILE, SIDE_FILE
 from functrain.models import Decoder
+from functrain.models._config import fresh_sizes
 from functrain.quant import Format
 from functrain.sparse import find_pattern
 from functrain.tree import Params
@@ -52,43 +56,64 @@ def shapes(decoder: Decoder, config: Mapping[str, Any], folder: Path | None) -> 
     return Bundle(decoder, params, config, masks=masks, stored_dtype=stored if stored in STORED_TYPES else "float32")
 
 
-def read(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[Path]) -> Bundle:
+def read(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[Path], place: Placer) -> Bundle:
+    """A leaf at a time, so that a rank can keep its own rows and drop the rest."""
     weights = {name: tensor for file in files for name, tensor in state_dict.read_state_dict(file).weights.items()}
-    dtype = state_dict.stored_dtype(weights)
-    padded, side = state_dict.fitted(folder, decoder, quantized.dequantized(weights)), _side_file(folder)
-    kept = {axis: torch.arange(width) for axis, width in side["widths"].items()}
-    size_of = axes.sizes(decoder.axes, padded)
-    fits = all(len(indices) <= size_of.get(axis, 0) for axis, indices in kept.items())
-    params = axes.take(decoder.axes, padded, kept) if fits else {}
+    side, padded = _side_file(folder), state_dict.fitted(folder, decoder, quantized.Dequantized(weights))
     stale = InputError(f"{folder / SIDE_FILE} no longer describes the weights beside it. Delete it to load them whole.")
-    if not fits or any(
-        x is not params[k] and x.count_nonzero() != params[k].count_nonzero() for k, x in padded.items()
-    ):
+    format = Format(**side["quantization"]) if side.get("quantization") else None
+    steps, packed = quantized.stored_steps(folder) if format else {}, _packed_masks(folder) if side["masks"] else {}
+    size_of, in_blocks = fresh_sizes(decoder.config), {f"{name}.weight" for names in decoder.matrices for name in names}
+    if any(not 0 < width <= size_of.get(axis, 0) for axis, width in side["widths"].items()):
         raise stale
-    try:
-        packed = load_file(folder / MASKS_FILE) if side["masks"] else {}
-        masks = {name: unpack(bits, params[name].shape) for name, bits in packed.items()}
-    except Exception as error:
-        raise InputError(f"{folder / MASKS_FILE} is missing or damaged. To do without, delete {SIDE_FILE}.") from error
-    if any(params[name][~live].any() for name, live in masks.items()):
-        raise stale
-    if side.get("quantization"):
-        format = Format(**side["quantization"])
-        if (steps := quantized.stored_steps(folder, format, decoder, params)) is None:
+    take = axes.taker(Axes(decoder.axes.patterns, size_of), {}, {a: torch.arange(n) for a, n in side["widths"].items()})
+
+    params, masks, patterns = Params(), Params(), Counter[str]()
+    for name, stored in padded:
+        leaf = take(name, stored)
+        live = _mask(folder, packed[name], leaf) if name in packed else None
+        if (leaf is not stored and leaf.count_nonzero() != stored.count_nonzero()) or (
+            live is not None and leaf[~live].any()
+        ):
             raise stale
-        decoder, params = replace(decoder, linear=format), params | steps
-    elif not masks:
-        masks = _masks_from_zeros(decoder, params)
-        if any(name.endswith(".weight_scale") for name in weights):
-            log.info("The model's weights were quantized by another tool, and are dequantized here.")
-    return Bundle(decoder, params, config, masks=masks, frozen=tuple(side["frozen"]), stored_dtype=dtype)
+        if format and name in in_blocks and not quantized.fits_steps(format, name, leaf, steps):
+            raise stale
+        # So that training does not turn another tool's sparse model dense.
+        if not (format or packed) and name in in_blocks and (pattern := find_pattern(leaf)):
+            live, patterns[str(pattern)] = leaf != 0, patterns[str(pattern)] + 1
+        params[name] = place(leaf)
+        masks |= {} if live is None else {name: place(live)}
+
+    if patterns:
+        usual = patterns.most_common(1)[0][0]
+        log.info(
+            f"The zeros of {len(masks)} of the model's {len(in_blocks)} matrices form a {usual} pattern. It is held."
+        )
+    if not format and any(name.endswith(".weight_scale") for name in weights):
+        log.info("The model's weights were quantized by another tool, and are dequantized here.")
+    return Bundle(
+        replace(decoder, linear=format) if format else decoder,
+        {name: params[name] for name in decoder.axes.patterns} | place(steps),
+        config,
+        masks=masks,
+        frozen=tuple(side["frozen"]),
+        stored_dtype=state_dict.stored_dtype(weights),
+    )
 
 
-def _masks_from_zeros(decoder: Decoder, params: Params) -> Params:
-    """So that training does not turn another tool's sparse model dense."""
-    leaves = [f"{name}.weight" for names in decoder.matrices for name in names]
-    found = {leaf: pattern for leaf in leaves if (pattern := find_pattern(params[leaf]))}
-    if found:
-        usual = Counter(map(str, found.values())).most_common(1)[0][0]
-        log.info(f"The zeros of {len(found)} of the model's {len(leaves)} matrices form a {usual} pattern. It is held.")
-    return {leaf: params[leaf] != 0 for leaf in found}
+def _packed_masks(folder: Path) -> Params:
+    try:
+        return load_file(folder / MASKS_FILE)
+    except (OSError, SafetensorError) as error:
+        raise _damaged_masks(folder) from error
+
+
+def _mask(folder: Path, bits: Tensor, leaf: Tensor) -> Tensor:
+    try:
+        return unpack(bits, leaf.shape)
+    except (ValueError, TypeError) as error:
+        raise _damaged_masks(folder) from error
+
+
+def _damaged_masks(folder: Path) -> InputError:
+    return InputError(f"{folder / MASKS_FILE} is missing or damaged. To do without, delete {SIDE_FILE}.")

@@ -5,11 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 from functrain import models, random
 from functrain.errors import InputError
 from functrain.io import _folder, _wrapped
 from functrain.io import _state_dict as state_dict
-from functrain.io._bundle import Bundle
+from functrain.io._bundle import Bundle, Placer, placer
 from functrain.io._connectome import read_connectome
 from functrain.io._files import read_json
 from functrain.io._hub import find_folder, small_files, weight_files
@@ -31,20 +33,24 @@ def load(
     wrap: bool = False,
     weights: Literal["stored", "fresh", "meta"] = "stored",
     vocab: int | None = None,
+    device: torch.device | str = "cpu",
+    shard: bool = False,
 ) -> Bundle:
-    """A model with fp32 parameters on the CPU, from a Hub id, a model or run folder, or a connectome's file.
+    """A model with fp32 parameters, from a Hub id, a model or run folder, or a connectome's file.
 
     A built-in size, or a stock config as a dict or a JSON file, gives fresh weights drawn from `key`; so does any model
     with `weights="fresh"`. Their vocabulary is `vocab`, or else grows to fit `tokenizer`. `weights="meta"` gives shapes
     alone, with no tokenizer. `init_from` takes the weights from a state dict's file, and the sizes too if it has them.
-    With `wrap`, an architecture that the decoder lacks comes through `from_module`.
+    With `wrap`, an architecture that the decoder lacks comes through `from_module`. With `shard`, each of
+    `parallel.ranks` keeps only its rows of each matrix, and never holds the whole model.
     """
     if init_from is not None and Path(init_from).is_dir():
-        return load(init_from, tokenizer=tokenizer, key=key, weights=weights, vocab=vocab)
+        return load(init_from, tokenizer=tokenizer, key=key, weights=weights, vocab=vocab, device=device, shard=shard)
     if init_from is None and not isinstance(model, Mapping) and Path(model).suffix in _SINGLE_FILES:
         init_from = model
         model = {}
-    whole, found = _read_file(Path(init_from)) if init_from is not None else (None, None)
+    place = placer(device, shard)
+    whole, found = _read_file(Path(init_from), place) if init_from is not None else (None, None)
     config, folder = (dict(whole.config), None) if whole else _config(model, init_from)
     config = _folder.plain_config(config, folder)
     if weights == "stored" and folder is None and init_from is None:
@@ -62,13 +68,14 @@ def load(
     elif weights == "fresh":
         size = vocab or max(models.decoder(config).vocab, reader.size if reader else 0)
         fresh = models.decoder(config := config | {"vocab_size": size})
-        bundle = Bundle(fresh, fresh.init(random.fold_in(random.key(key), "params")), config)
+        bundle = Bundle(fresh, fresh.init(random.fold_in(random.key(key), "params"), place), config)
     elif whole or found:
-        bundle = whole or state_dict.to_bundle(found, config, model)  # type: ignore[arg-type]
+        bundle = whole or state_dict.to_bundle(found, config, place, model)  # type: ignore[arg-type]
     else:
         assert folder
         files = weight_files(folder if Path(str(model)).expanduser().is_dir() else str(model), folder)
-        bundle = _folder.read(decoder, config, folder, files) if decoder else _wrapped.load(folder, config)
+        bundle = _folder.read(decoder, config, folder, files, place) if decoder else _wrapped.load(folder, config)
+    bundle = bundle if weights == "meta" else bundle.to(device, shard=shard)
     return replace(bundle, tokenizer=reader, files=companions(folder) if folder and weights == "stored" else {})
 
 
@@ -79,13 +86,13 @@ def companions(folder: Path) -> dict[str, bytes]:
     }
 
 
-def _read_file(file: Path) -> tuple[Bundle | None, state_dict.StateDict | None]:
+def _read_file(file: Path, place: Placer) -> tuple[Bundle | None, state_dict.StateDict | None]:
     """The model if the file tells its sizes, and otherwise the bare weights."""
     if file.suffix == ".safetensors" and file.is_file() and (packed := read_connectome(file)):
         return packed, None
     found = state_dict.read_state_dict(file)
     config = state_dict.connectome_config(found)
-    return (state_dict.to_bundle(found, config), None) if config else (None, found)
+    return (state_dict.to_bundle(found, config, place), None) if config else (None, found)
 
 
 def _config(model: str | Path | Mapping[str, Any], file: str | Path | None) -> tuple[dict[str, Any], Path | None]:

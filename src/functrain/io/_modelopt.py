@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from functrain import masks, models, quant
+from functrain import masks, models, parallel, quant
 from functrain.errors import InputError
 from functrain.io._bundle import STORED_TYPES, Bundle
 from functrain.io._load import load
@@ -18,10 +18,12 @@ def save_modelopt(file: str | Path, bundle: Bundle, *, like: str | Path, dtype: 
     """The weights and masks in the layout of the state file `like`, whose `modelopt_state` is passed through."""
     file, source, alive = Path(file), _read(like), masks.weights(bundle.masks)
     stock = to_stock(*quant.unquantized(bundle.decoder, bundle.params), bundle.masks)
-    stored = {name: leaf.to("cpu", STORED_TYPES[dtype or bundle.stored_dtype]) for name, leaf in stock.params.items()}
+    kind = STORED_TYPES[dtype or bundle.stored_dtype]
+    stored = {name: parallel.whole(leaf).to("cpu", kind) for name, leaf in stock.params.items()}
     state = models.to_stock_weights(stock.model, stored)
     flags = {
-        name: alive[name].cpu() if name in alive else torch.tensor(True).expand(x.shape) for name, x in stored.items()
+        name: parallel.whole(alive[name]).cpu() if name in alive else torch.tensor(True).expand(x.shape)
+        for name, x in stored.items()
     }
     stock_flags = models.to_stock_weights(stock.model, flags)
     for tensor in stored_tensors(stock.model):
@@ -29,8 +31,14 @@ def save_modelopt(file: str | Path, bundle: Bundle, *, like: str | Path, dtype: 
             state[name] = stock_flags[tensor.name].contiguous()
     for head in {"lm_head.weight", "embed_out.weight"} & source.weights.keys() if stock.model.config.tied else ():
         state[head] = stored["embed.weight"]
+    _write(file, {"modelopt_state": source.beside["modelopt_state"], "model_state_dict": state})
+
+
+@parallel.once
+def _write(file: Path, content: dict[str, Any]) -> None:
     partial = file.with_name(f".{file.name}.partial")
-    torch.save({"modelopt_state": source.beside["modelopt_state"], "model_state_dict": state}, partial)
+    with partial.open("wb") as stream:
+        torch.save(content, stream)
     partial.replace(file)
 
 

@@ -1,7 +1,7 @@
 """Quantized models on disk: the compressed-tensors layout, and our steps beside it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from functrain import axes, models, quant
+from functrain import axes, parallel, quant
 from functrain.axes import Axes
 from functrain.errors import InputError
-from functrain.models import Decoder
 from functrain.models._config import fresh_sizes
 from functrain.models._export import StockModel
-from functrain.models._families import stored_tensors
+from functrain.models._families import stock_tensor, stored_tensors
 from functrain.models._stock import Stored
 from functrain.quant import Format
 from functrain.quant._format import INPUT_STEP, on_grid
@@ -41,43 +40,38 @@ def obstacle(format: Format, stock: StockModel) -> str | None:
     return None
 
 
-def compressed(format: Format, stock: StockModel, model: Decoder, params: Params, weights: Params) -> Params:
-    """The stock `weights` of the rounded model, with codes and scales in place of each matrix of the blocks."""
-    last, found = format.weights[-1], dict(weights)
-    steps = _stock_steps(last, stock, model, params)
-    for stored in _matrices(stock.model):
-        module, weight, step = stored.name.removesuffix(".weight"), found.pop(stored.name), steps[stored.name]
-        whole = codes(last.number, weight, last.spread(step, weight.shape[1]))
-        if last.number == "int4":
-            words = (in_groups(whole.long() + 8, 8) << _NIBBLES.to(whole.device)).sum(2).int()
-            found |= {f"{module}.weight_packed": words, f"{module}.weight_shape": torch.tensor(weight.shape)}
-        else:
-            found[stored.name] = whole.to(torch.int8 if last.number == "int8" else torch.float8_e4m3fn)
-        found[f"{module}.weight_scale"] = step[0].clone() if last.per == "tensor" else step
-        if format.inputs:
-            found[f"{module}.input_scale"] = params[stored.parts[0].replace("weight", INPUT_STEP)].reshape(1).clone()
-    return found
+def compressed(format: Format, stock: StockModel, params: Params, stored: Stored) -> Params:
+    """What stands for one stock tensor of the rounded model: for a matrix of the blocks, its codes and scales."""
+    last, module, weight = (
+        format.weights[-1],
+        stored.name.removesuffix(".weight"),
+        stock_tensor(stock.model, stored, stock.params),
+    )
+    if not stored.parts[0].endswith(".weight") or stored.parts[0].replace("weight", last.leaf) not in params:
+        return {stored.name: weight}
+    step = stock_tensor(stock.model, stored, {leaf: _padded_step(last, stock, params, leaf) for leaf in stored.parts})
+    whole = codes(last.number, weight, last.spread(step, weight.shape[1]))
+    found = {f"{module}.weight_scale": step[0].clone() if last.per == "tensor" else step}
+    if format.inputs:
+        found[f"{module}.input_scale"] = params[stored.parts[0].replace("weight", INPUT_STEP)].reshape(1).clone()
+    if last.number != "int4":
+        return found | {stored.name: whole.to(torch.int8 if last.number == "int8" else torch.float8_e4m3fn)}
+    words = (in_groups(whole.long() + 8, 8) << _NIBBLES.to(whole.device)).sum(2).int()
+    return found | {f"{module}.weight_packed": words, f"{module}.weight_shape": torch.tensor(weight.shape)}
 
 
-def _matrices(model: Decoder) -> list[Stored]:
-    own = {f"{name}.weight" for names in model.matrices for name in names}
-    return [stored for stored in stored_tensors(model) if stored.parts[0] in own]
-
-
-def _stock_steps(quantizer: Quantizer, stock: StockModel, model: Decoder, params: Params) -> Params:
-    """Each stock matrix's steps as (rows, groups): padded, stacked and interleaved like its rows."""
-    size_of, steps = axes.sizes(model.axes, params), {}
-    for name in (name for names in model.matrices for name in names):
-        leaf, step = f"{name}.weight", params[f"{name}.{quantizer.leaf}"]
-        rows, width = stock.params[leaf].shape
-        if quantizer.per == "tensor":
-            steps[leaf] = step.expand(rows, 1)
-            continue
-        by_row = Axes({leaf: f"({' '.join(model.axes.dims[leaf][0])}) steps"}, size_of)
-        wanted = fresh_sizes(stock.model.config) | {"steps": width // (quantizer.group or width)}
-        padded = axes.pad(by_row, {leaf: step}, wanted)[leaf]
-        steps[leaf] = torch.where(padded > 0, padded, 1)
-    return models.to_stock_weights(stock.model, stock.params | steps)
+def _padded_step(quantizer: Quantizer, stock: StockModel, params: Params, leaf: str) -> Tensor:
+    """A matrix's steps as (rows, groups), padded like its rows."""
+    step: Tensor = parallel.whole(params[leaf.replace("weight", quantizer.leaf)])
+    rows, width = stock.params[leaf].shape
+    if quantizer.per == "tensor":
+        return step.expand(rows, 1)
+    by_row = Axes(
+        {leaf: f"({' '.join(stock.model.axes.dims[leaf][0])}) steps"}, fresh_sizes(stock.model.config) | stock.widths
+    )
+    wanted = fresh_sizes(stock.model.config) | {"steps": width // (quantizer.group or width)}
+    padded = axes.pad(by_row, {leaf: step}, wanted)[leaf]
+    return torch.where(padded > 0, padded, 1)
 
 
 def quantization_config(format: Format) -> dict[str, Any]:
@@ -116,32 +110,47 @@ def require_readable(config: Mapping[str, Any], ours: bool) -> None:
         )
 
 
-def dequantized(weights: Params) -> Params:
-    """Stock weights from compressed ones."""
-    found = {
-        name: x for name, x in weights.items() if not re.search(r"\.(weight_(scale|packed|shape)|input_scale)$", name)
-    }
-    for module in (name.removesuffix(".weight_scale") for name in weights if name.endswith(".weight_scale")):
-        whole: Tensor | None = weights.get(f"{module}.weight")
+class Dequantized(Mapping[str, Tensor]):
+    """Stock weights from compressed ones, each made when it is asked for."""
+
+    def __init__(self, stored: Params) -> None:
+        self._stored = stored
+        beside = (name for name in stored if not re.search(r"\.(weight_(scale|shape)|input_scale)$", name))
+        self._names = dict.fromkeys(name.removesuffix("_packed") for name in beside)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if f"{name}_scale" not in self._stored:
+            return self._stored[name]
+        whole = self._stored.get(name)
         if whole is None:
-            nibbles = weights[f"{module}.weight_packed"][..., None] >> _NIBBLES.int() & 15
-            whole = nibbles.flatten(1)[:, : int(weights[f"{module}.weight_shape"][1])] - 8
-        step = torch.atleast_2d(weights[f"{module}.weight_scale"].float())
-        found[f"{module}.weight"] = (whole.float().unflatten(1, (step.shape[1], -1)) * step[..., None]).flatten(1)
-    return found
+            nibbles = self._stored[f"{name}_packed"][..., None] >> _NIBBLES.int() & 15
+            whole = nibbles.flatten(1)[:, : int(self._stored[f"{name}_shape"][1])] - 8
+        step: Tensor = torch.atleast_2d(self._stored[f"{name}_scale"].float())
+        return torch.mul(whole.float().unflatten(1, (step.shape[1], -1)), step[..., None]).flatten(1)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
-def stored_steps(folder: Path, format: Format, model: Decoder, params: Params) -> Params | None:
-    """None if the weights no longer lie on their grid."""
+def stored_steps(folder: Path) -> Params:
     try:
-        steps = {name: step.clone() for name, step in load_file(folder / STEPS_FILE).items()}
+        return {name: step.clone() for name, step in load_file(folder / STEPS_FILE).items()}
     except Exception as error:
         raise InputError(f"Cannot read {folder / STEPS_FILE}, which holds the model's quantizers.") from error
-    whole, names = params | steps, [name for names in model.matrices for name in names]
+
+
+def fits_steps(format: Format, name: str, weight: Tensor, steps: Params) -> bool:
+    """Whether the leaf still lies on its grid."""
     try:
-        return steps if all(on_grid(params[f"{name}.weight"], format.weight(whole, name)) for name in names) else None
+        return on_grid(weight, format.weight(steps | {name: weight}, name.removesuffix(".weight")))
     except RuntimeError:  # of other shapes
-        return None
+        return False
 
 
 def saved_bytes(format: Format, stock: StockModel, params: Params, item_bytes: int) -> int:

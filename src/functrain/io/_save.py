@@ -2,25 +2,27 @@
 
 import logging
 import shutil
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+import torch
 from torch import Tensor
 
-from functrain import masks, models, quant
+from functrain import masks, parallel, quant
 from functrain.errors import InputError
 from functrain.io import _quantized as quantized
 from functrain.io import _wrapped
 from functrain.io._bits import pack
 from functrain.io._bundle import STORED_TYPES, Bundle
 from functrain.io._files import read_json, replacing, write_files, write_json
+from functrain.io._tensors import write_tensors, write_weights
 from functrain.io._tokenizer import StockTokenizer, is_tokenizer_file
 from functrain.models import Decoder
 from functrain.models._connectome import MODEL_TYPE
 from functrain.models._export import to_stock
-from functrain.models._families import stock_config
+from functrain.models._families import stock_config, stock_tensor, stored_tensors
 
 log = logging.getLogger("functrain")
 
@@ -50,20 +52,26 @@ def save(
     folder, dtype = Path(folder), dtype or bundle.stored_dtype
     if dtype not in STORED_TYPES:
         raise InputError(f"Weights cannot be stored as {dtype!r}. Choose one of: {', '.join(STORED_TYPES)}.")
-    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not overwrite):
-        raise InputError(f"{folder} exists and is not an empty folder. Name a new one.")
+    _require_room(folder, overwrite)
     for name, leaf in bundle.params.items():
-        if not leaf.abs().max().to(STORED_TYPES[dtype]).isfinite():
+        if not torch.stack(parallel.whole(leaf).aminmax()).to(STORED_TYPES[dtype]).isfinite().all():
             raise InputError(f"{name} is not finite in {dtype}. If the run has not diverged, export it as float32.")
     with replacing(folder) as scratch:
-        write_files(scratch, {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
+        parallel.once(write_files)(scratch, {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
         if isinstance(bundle.model, Decoder):
             _save_decoder(scratch, bundle.model, bundle, dtype, shard_bytes)
         else:
-            _wrapped.save(scratch, bundle, STORED_TYPES[dtype])
+            parallel.once(_wrapped.save)(scratch, bundle, STORED_TYPES[dtype])
         _carry_over_additions(folder, scratch)
 
 
+@parallel.once
+def _require_room(folder: Path, overwrite: bool) -> None:
+    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not overwrite):
+        raise InputError(f"{folder} exists and is not an empty folder. Name a new one.")
+
+
+@parallel.once
 def _carry_over_additions(old: Path, new: Path) -> None:
     """Overwriting a model keeps what its owner put beside it, and their edits to its card."""
     for entry in old.iterdir() if old.is_dir() else ():
@@ -73,41 +81,47 @@ def _carry_over_additions(old: Path, new: Path) -> None:
 
 
 def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
-    from huggingface_hub import save_torch_state_dict
-
-    stock, format = to_stock(*quant.unquantized(model, bundle.params), bundle.masks), quant.format_of(model)
-    weights, config = models.to_stock_weights(stock.model, stock.params), stock_config(stock.model, bundle.config)
-    steps = {name: bundle.params[name].cpu().contiguous() for name in quant.step_names(bundle.params)}
-    format = format if steps else None
+    stock, steps = to_stock(*quant.unquantized(model, bundle.params), bundle.masks), quant.step_names(bundle.params)
+    format = packed = quant.format_of(model) if steps else None
     if format and (masks.live_indices(bundle.masks) or stock.model.config.width != model.config.width):
         raise InputError("This model was pruned and then quantized in memory. Save and load it between the two.")
     if format and (obstacle := quantized.obstacle(format, stock)):
-        inputs = ", and other tools will not round its inputs" * bool(format.inputs)
+        inputs, packed = ", and other tools will not round its inputs" * bool(format.inputs), None
         log.warning(f"compressed-tensors cannot hold this model: {obstacle}. It is stored dequantized{inputs}.")
-    elif format:
-        weights = quantized.compressed(format, stock, model, bundle.params, weights)
-        config["quantization_config"] = quantized.quantization_config(format)
 
-    def stored(name: str, tensor: Tensor) -> Tensor:
-        exact = name.endswith("_scale") or not tensor.is_floating_point() or tensor.itemsize == 1
-        return tensor.to("cpu", tensor.dtype if exact else STORED_TYPES[dtype]).contiguous()
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for stored in stored_tensors(stock.model):
+            if packed:
+                found = quantized.compressed(packed, stock, bundle.params, stored)
+            else:
+                found = {stored.name: stock_tensor(stock.model, stored, stock.params)}
+            for name, tensor in found.items():
+                exact = name.endswith("_scale") or not tensor.is_floating_point() or tensor.itemsize == 1
+                yield name, tensor.to("cpu", tensor.dtype if exact else STORED_TYPES[dtype])
 
-    weights = {name: stored(name, tensor) for name, tensor in weights.items()}
-    save_torch_state_dict(weights, folder, max_shard_size=shard_bytes, metadata={"format": "pt"})
-    write_json(folder / "config.json", config | dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype))
+    write_weights(folder, tensors(), shard_bytes)
+    if format:
+        write_tensors(folder / quantized.STEPS_FILE, {name: parallel.whole(bundle.params[name]) for name in steps})
+    if stock.masks:
+        write_tensors(folder / MASKS_FILE, {name: pack(parallel.whole(mask)) for name, mask in stock.masks.items()})
+    config = stock_config(stock.model, bundle.config)
+    config |= dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype)
+    config |= {"quantization_config": quantized.quantization_config(packed)} if packed else {}
+    frozen = [name for name in bundle.frozen if name not in steps]
+    side = {"format": FORMAT, "widths": stock.widths, "masks": bool(stock.masks), "frozen": frozen}
+    _describe(folder, bundle, config, side | {"quantization": format and asdict(format)})
+
+
+@parallel.once
+def _describe(folder: Path, bundle: Bundle, config: dict[str, Any], side: dict[str, Any]) -> None:
+    write_json(folder / "config.json", config)
+    write_json(folder / SIDE_FILE, side)
     if config["model_type"] != bundle.config["model_type"] and isinstance(bundle.tokenizer, StockTokenizer):
         # AutoTokenizer picks its class by the model's type, and another class may split text another way.
         write_files(folder, bundle.tokenizer.as_loaded)
     _stop_at_eos(folder / "generation_config.json", config, bundle.tokenizer.eos if bundle.tokenizer else None)
     if config["model_type"] == MODEL_TYPE and not (folder / "README.md").exists():
         (folder / "README.md").write_text(_NO_STOCK_CLASS, encoding="utf-8")
-    frozen = [name for name in bundle.frozen if name not in steps]
-    side = {"format": FORMAT, "widths": stock.widths, "masks": bool(stock.masks), "frozen": frozen}
-    write_json(folder / SIDE_FILE, side | {"quantization": format and asdict(format)})
-    if format:
-        save_file(steps, folder / quantized.STEPS_FILE)
-    if stock.masks:
-        save_file({name: pack(mask) for name, mask in stock.masks.items()}, folder / MASKS_FILE)
 
 
 def _stop_at_eos(file: Path, config: dict[str, Any], eos: int | None) -> None:

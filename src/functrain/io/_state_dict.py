@@ -1,7 +1,7 @@
 """Weights in files that other tools wrote: safetensors, or `torch.save` read without running any of its code."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +10,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from functrain import models
+from functrain import models, tree
 from functrain.errors import InputError, first_line
-from functrain.io._bundle import STORED_TYPES, Bundle
+from functrain.io._bundle import STORED_TYPES, Bundle, Placer
 from functrain.models import Decoder
 from functrain.models._connectome import MODEL_TYPE
+from functrain.models._families import stock_leaves
 from functrain.tree import Params
 
 MODELOPT_MASK = "._weight_mask"
@@ -72,7 +73,7 @@ def connectome_config(found: StateDict) -> dict[str, Any] | None:
     return config | {"n_layer": layers, "n_embd": width, "n_head": width // (2 * len(frequencies))}
 
 
-def to_bundle(found: StateDict, config: Mapping[str, Any], model: object = None) -> Bundle:
+def to_bundle(found: StateDict, config: Mapping[str, Any], place: Placer, model: object = None) -> Bundle:
     """The model of `config` with these weights and their mask, if any. The file decides the vocabulary and the tie."""
     found, decoder, fused = _masks_apart(found), models.decoder(config), found.ending("c_attn.weight")
     # The fused q, k and v matrix is (3d, d) in minGPT's files and (d, 3d) in transformers'.
@@ -87,13 +88,14 @@ def to_bundle(found: StateDict, config: Mapping[str, Any], model: object = None)
         head = found.ending("lm_head.weight", "embed_out.weight")
         tied = head is None or (not all_out_in and decoder.config.tied and torch.equal(head, embedding))
         decoder = Decoder(replace(decoder.config, vocab=len(embedding), tied=tied))
-    params, masks = fitted(found.file, decoder, found.weights, all_out_in, model), {}
+    leaves = {name: place(leaf) for name, leaf in fitted(found.file, decoder, found.weights, all_out_in, model)}
+    params, masks = {name: leaves[name] for name in decoder.axes.patterns}, {}
     if isinstance(found.beside.get("mask"), Mapping):
         whole = {name: torch.ones_like(leaf) for name, leaf in found.weights.items()} | _tensors(found.beside["mask"])
         flags = fitted(f"The mask in {found.file}", decoder, whole, all_out_in)
-        masks = {name: leaf != 0 for name, leaf in flags.items() if leaf.ndim >= 2}
-        masks = {} if all(live.all() for live in masks.values()) else masks
-        masks = {name: live for name, live in masks.items() if "modelopt_state" not in found.beside or not live.all()}
+        masks = {name: place(leaf != 0) for name, leaf in flags if leaf.ndim >= 2}
+        sparse = {name: live for name, live in masks.items() if tree.nonzeros(live) < live.numel()}
+        masks = masks if sparse and "modelopt_state" not in found.beside else sparse
         params |= {name: torch.where(live, params[name], 0) for name, live in masks.items()}
     return Bundle(decoder, params, config, masks=masks, stored_dtype=stored_dtype(found.weights))
 
@@ -105,9 +107,11 @@ def _masks_apart(found: StateDict) -> StateDict:
     return found._replace(weights=weights, beside={**found.beside, "mask": masks}) if masks else found
 
 
-def fitted(source: object, decoder: Decoder, weights: Params, all_out_in: bool = False, model: object = None) -> Params:
+def fitted(
+    source: object, decoder: Decoder, weights: Mapping[str, Tensor], all_out_in: bool = False, model: object = None
+) -> Iterator[tuple[str, Tensor]]:
     try:
-        return models.from_stock_weights(decoder, weights, all_out_in=all_out_in)
+        yield from stock_leaves(decoder, weights, all_out_in)
     except InputError as error:
         named = f"the model {model}" if isinstance(model, str | Path) else "the model"
         raise InputError(f"{source} does not fit {named}. {error}") from None

@@ -36,6 +36,12 @@ def describe(tree: Tree, tensors: Params, path: str = "") -> Any:
     return {"type": kind, "items": [[key, describe(child, tensors, f"{prefix}{key}")] for key, child in items]}
 
 
+def leaf_names(structure: Any) -> list[str]:
+    if structure is None or isinstance(structure, str):
+        return [structure] if structure else []
+    return [name for _, child in structure["items"] for name in leaf_names(child)]
+
+
 def rebuild(structure: Any, tensors: Params) -> Tree:
     if structure is None or isinstance(structure, str):
         return structure and tensors[structure]

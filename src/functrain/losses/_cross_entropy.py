@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from functrain.autodiff import transforms_active
-from functrain.errors import InputError
 from functrain.models._kernels import matmul
 
-_LOGITS_AT_ONCE = 1 << 26
+LOGITS_AT_ONCE = 1 << 26
 _CPU_TILE = 1 << 21  # entries: small enough to stay in cache, and for the allocator to reuse without page faults
 
 
@@ -29,8 +28,6 @@ def head_cross_entropy(features: Tensor, head: Tensor, targets: Tensor, weights:
     """`cross_entropy(features @ head.T, targets, weights)`."""
     if transforms_active() or weights.requires_grad or len(features) * len(head) <= _CPU_TILE:
         return _formula(features, head, targets, weights)
-    if ((targets < 0) | (targets >= len(head))).any():
-        raise InputError(f"A target with a weight lies outside the vocabulary of {len(head)}.")
     wanted = torch.is_grad_enabled()
     loss: Tensor = _ChunkedHead.apply(features, head, targets, weights, wanted)  # type: ignore[no-untyped-call]
     return loss
@@ -43,7 +40,7 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(ctx: Any, features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, wanted: bool) -> Tensor:
         to_features = torch.zeros_like(at_least_fp32(features)) if wanted and ctx.needs_input_grad[0] else None
         to_head = torch.empty_like(head) if wanted and ctx.needs_input_grad[1] else None
-        rows, cast_head, losses = max(1, _LOGITS_AT_ONCE // len(head)), head.to(features.dtype), []
+        rows, cast_head, losses = max(1, LOGITS_AT_ONCE // len(head)), head.to(features.dtype), []
         for start in range(0, len(features), rows):
             part = slice(start, start + rows)
             into = None if to_features is None else to_features[part]

@@ -8,7 +8,7 @@ from torch import Tensor
 from functrain import autodiff, models
 from functrain.errors import InputError
 from functrain.losses._cross_entropy import at_least_fp32
-from functrain.losses._objectives import Aux, Batch, head_factors, weighted_targets
+from functrain.losses._objectives import Aux, Batch, TokenObjective, head_factors, is_readable, weighted_targets
 from functrain.models import LanguageModel
 from functrain.random import Key
 from functrain.tree import Params, Scalar
@@ -18,20 +18,20 @@ _LOGITS_AT_ONCE = 1 << 25
 
 def distillation(
     model: LanguageModel, teacher: LanguageModel, teacher_params: Params, weight: Scalar = 0.5
-) -> Callable[[Params, Batch, Key | None], tuple[Tensor, Tensor, Aux]]:
+) -> TokenObjective[tuple[Tensor, Tensor, Aux]]:
     """weight x KL(teacher || student) + (1 - weight) x the next-token loss, on the same targets.
 
     If the vocabularies differ in size, both distributions of the KL are over the ids that they share. The teacher runs
     without dropout, and is never part of a state. The two terms are reported as `kl` and `next_token_loss`.
     """
 
-    def objective(params: Params, batch: Batch, key: Key | None = None) -> tuple[Tensor, Tensor, Aux]:
-        targets, weights = weighted_targets(batch)
-        if teacher.vocab < model.vocab and not autodiff.transforms_active() and batch["inputs"].max() >= teacher.vocab:
+    def objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor, Aux]:
+        if teacher.vocab < model.vocab and is_readable(batch) and batch["inputs"].max() >= teacher.vocab:
             raise InputError(f"The data has token id {batch['inputs'].max()}, which the teacher's vocabulary lacks.")
         with torch.no_grad():
             taught, teacher_head = head_factors(teacher, teacher_params, batch, None)
         features, head = head_factors(model, params, batch, key)
+        targets, weights = weighted_targets(batch, features.device, model.vocab)
         rows = max(1, _LOGITS_AT_ONCE // model.vocab)
         # With several chunks, each one's logits are made again for the backward pass, so that only one's are held.
         terms: Callable[..., Tensor] = autodiff.remat(_terms) if len(features) > rows else _terms
@@ -39,7 +39,7 @@ def distillation(
         kl, next_token = torch.stack([terms(*chunk, head, teacher_head) for chunk in chunks]).sum(0)
         return weight * kl + (1 - weight) * next_token, weights.sum(), Aux({"kl": kl, "next_token_loss": next_token})
 
-    return objective
+    return TokenObjective(objective)
 
 
 def _terms(

@@ -1,7 +1,8 @@
 """The types of an objective, and next-token prediction."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from functrain.autodiff import transforms_active
 from functrain.errors import InputError
 from functrain.losses._cross_entropy import cross_entropy, head_cross_entropy
 from functrain.models import Decoder, LanguageModel
+from functrain.models._device import sent
 from functrain.random import Key
 from functrain.tree import Params, Scalar, Tree
 
@@ -29,38 +31,61 @@ class Aux(NamedTuple):
 Objective: TypeAlias = Callable[[Tree, Any, Any], tuple[Tensor, Scalar] | tuple[Tensor, Scalar, Aux]]
 
 
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class TokenObjective(Generic[Result]):
+    """An objective that takes its batch on the host, where finding the padding makes nobody wait, and sends it on."""
+
+    compute: Callable[[Params, Batch, Key | None], Result]
+
+    def __call__(self, params: Params, batch: Batch, key: Key | None = None) -> Result:
+        return self.compute(params, batch, key)
+
+
 def token_batch(tokens: Tensor) -> Batch:
     """The batch in which each token of (batch, time + 1) `tokens` predicts the next."""
     tokens = tokens.long()
     return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "weights": torch.ones_like(tokens[:, 1:]).float()}
 
 
-def next_token(model: LanguageModel) -> Callable[[Params, Batch, Key | None], tuple[Tensor, Tensor]]:
+def next_token(model: LanguageModel) -> TokenObjective[tuple[Tensor, Tensor]]:
     """Weighted cross-entropy of the targets. The key drives dropout; None turns it off."""
 
-    def objective(params: Params, batch: Batch, key: Key | None = None) -> tuple[Tensor, Tensor]:
-        targets, weights = weighted_targets(batch)
+    def objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor]:
         features, head = head_factors(model, params, batch, key)
+        targets, weights = weighted_targets(batch, features.device, len(features.T if head is None else head))
         if head is None:
             return cross_entropy(features, targets, weights), weights.sum()
         return head_cross_entropy(features, head, targets, weights), weights.sum()
 
-    return objective
+    return TokenObjective(objective)
 
 
-def weighted_targets(batch: Batch) -> tuple[Tensor, Tensor]:
+def weighted_targets(batch: Batch, device: torch.device, vocab: int) -> tuple[Tensor, Tensor]:
     """Both flat. An unweighted target, which may be -100, is left out, or where shapes must be static becomes 0."""
     weights = batch["weights"].flatten()
-    return _on_targets(batch, torch.where(weights != 0, batch["targets"].flatten(), 0)), _on_targets(batch, weights)
+    targets = torch.where(weights != 0, batch["targets"].flatten(), 0)
+    if is_readable(batch) and ((targets < 0) | (targets >= vocab)).any():
+        raise InputError(f"A target with a weight lies outside the vocabulary of {vocab}.")
+    return sent(_on_targets(batch, targets), device), sent(_on_targets(batch, weights), device)
+
+
+def is_readable(batch: Batch) -> bool:
+    """Whether the work may depend on the batch's values."""
+    static = transforms_active() or torch.compiler.is_compiling() or batch["weights"].requires_grad
+    return batch["weights"].is_cpu and not static
 
 
 def _has_work_to_skip(batch: Batch) -> bool:
-    static = transforms_active() or torch.compiler.is_compiling() or batch["weights"].requires_grad
-    return not static and 0 < int(batch["weights"].count_nonzero()) < batch["weights"].numel()
+    return is_readable(batch) and 0 < int(batch["weights"].count_nonzero()) < batch["weights"].numel()
 
 
 def _on_targets(batch: Batch, flat: Tensor) -> Tensor:
-    return flat[batch["weights"].flatten() != 0] if _has_work_to_skip(batch) else flat
+    if not _has_work_to_skip(batch):
+        return flat
+    return flat.index_select(0, sent(batch["weights"].flatten().nonzero()[:, 0], flat.device))
 
 
 def before_padding(batch: Batch) -> Tensor:
@@ -84,12 +109,13 @@ def layout(batch: Batch) -> Batch:
 
 def head_factors(model: LanguageModel, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor | None]:
     """Features, a row for each of `weighted_targets`, and the head; or a wrapped model's logits, and None."""
+    device = next(iter(params.values())).device
     if isinstance(model, Decoder):
         # Dropout is keyed by a token's place in the batch, and a compiled block would attend over the whole row.
         if not (model.compile or (model.dropout and key is not None)) and batch["inputs"].shape[1] <= model.positions:
             batch = packed(batch)
-        hidden = model.hidden(params, batch["inputs"], key=key, **layout(batch))
+        hidden = model.hidden(params, sent(batch["inputs"], device), key=key, **layout(batch))
         return model.head_inputs(params, _on_targets(batch, hidden.flatten(0, 1)))
     if layout(batch):
         raise InputError("A wrapped module cannot keep records in one row apart. Give it one record a row.")
-    return _on_targets(batch, model.apply(params, batch["inputs"], key=key).flatten(0, 1)), None
+    return _on_targets(batch, model.apply(params, sent(batch["inputs"], device), key=key).flatten(0, 1)), None

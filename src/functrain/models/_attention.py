@@ -24,7 +24,8 @@ def visibility(queries: int, keys: int, window: int | None, segments: Tensor | N
 
 def spans_of(segments: Tensor, window: int | None) -> tuple[int, ...] | None:
     """The lengths of the segments, row after row, if each is one run and attends causally to all of itself."""
-    if transforms_active() or torch.compiler.is_compiling() or (segments[:, 1:] < segments[:, :-1]).any():
+    readable = segments.is_cpu and not (transforms_active() or torch.compiler.is_compiling())
+    if not readable or (segments[:, 1:] < segments[:, :-1]).any():
         return None
     spans = tuple(n for row in segments for n in row.unique_consecutive(return_counts=True)[1].tolist())
     return spans if window is None or max(spans) <= window else None

@@ -9,13 +9,14 @@ from typing import NamedTuple, Protocol, TypeAlias, cast
 import torch
 from torch import Tensor
 
-from functrain import autodiff, axes, random
+from functrain import autodiff, axes, parallel, random
 from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.models import _layers as layers
 from functrain.models._attention import attend, attend_by_span, spans_of, visibility
 from functrain.models._cache import Cache
 from functrain.models._config import SHARING_AN_INPUT, Config, declare_axes, fresh_sizes, role
+from functrain.models._device import sent
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -80,8 +81,8 @@ class Decoder:
     def positions(self) -> int:
         return self.config.positions
 
-    def init(self, key: Key | int) -> Params:
-        """Fresh fp32 weights: normal matrices, unit gains and zero biases."""
+    def init(self, key: Key | int, place: Callable[[Tensor], Tensor] = lambda leaf: leaf) -> Params:
+        """Fresh fp32 weights: normal matrices, unit gains and zero biases. Each goes through `place` as it is made."""
         config, size_of, root = self.config, fresh_sizes(self.config), random.key(key)
 
         def fresh(name: str) -> Tensor:
@@ -92,7 +93,7 @@ class Decoder:
             std = config.init_std / math.sqrt(2 * config.layers) if smaller else config.init_std
             return std * random.normal(random.fold_in(root, name), shape)
 
-        return {name: fresh(name) for name in self.axes.patterns}
+        return {name: place(fresh(name)) for name in self.axes.patterns}
 
     def apply(
         self,
@@ -138,39 +139,46 @@ class Decoder:
             if config.rotary is None and past + time > config.positions:
                 raise InputError(f"This model has {config.positions} positions, and was given {past + time} tokens.")
             positions = torch.arange(past, past + time, device=tokens.device)
-        dtype = self.dtype or params["embed.weight"].dtype
+        positions, dtype = sent(positions, tokens.device), self.dtype or params["embed.weight"].dtype
         rotation = layers.rotation(config.rotary, config.head_dim, positions, dtype) if config.rotary else None
         apart = segments is not None and not past and key is None and not self.compile
         if apart and (spans := spans_of(cast(Tensor, segments), config.window)):
             return Context(positions, rotation, None, key, spans)
         causal = (not past or time == 1) and segments is None and past + time <= (config.window or past + time)
+        segments = None if segments is None else sent(segments, tokens.device)
         visible = None if causal else visibility(time, past + time, config.window, segments, tokens.device)
         return Context(positions, rotation, visible, key)
 
     def embed(self, params: Params, tokens: Tensor, context: Context) -> Tensor:
-        x = torch.nn.functional.embedding(tokens, params["embed.weight"])
+        x = torch.nn.functional.embedding(tokens, parallel.whole(params["embed.weight"]))
         if self.config.rotary is None:
             x = x + torch.nn.functional.embedding(
-                context.positions + self.config.position_offset, params["positions.weight"]
+                context.positions + self.config.position_offset, parallel.whole(params["positions.weight"])
             )
         return self._drop(context, -1, x)
 
     def block(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
-        prefix, run = f"blocks.{index}.", Decoder._block
         if context.key is not None:
             context = context._replace(key=random.fold_in(context.key, index))
-        if self.compile and not autodiff.transforms_active():
-            params = {name.removeprefix(prefix): leaf for name, leaf in params.items() if name.startswith(prefix)}
-            prefix, run = "", _compiled_block()
-        return (autodiff.remat(run) if self.remat else run)(self, params, prefix, x, context)
+
+        def run(params: Params, x: Tensor, context: Context) -> Tensor:
+            params, prefix = with_whole_block(params, index), f"blocks.{index}."
+            if not self.compile or autodiff.transforms_active():
+                return self._block(params, prefix, x, context)
+            own = {name.removeprefix(prefix): leaf for name, leaf in params.items() if name.startswith(prefix)}
+            return _compiled_block()(self, own, "", x, context)
+
+        # Stored for the backward pass, the gathered blocks would add up to the whole model.
+        recomputed = self.remat or _is_sharded(params, index)
+        return (autodiff.remat(run) if recomputed else run)(params, x, context)
 
     def attention(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
         """What a block's attention adds to the residual stream."""
-        return self._attention(params, f"blocks.{index}.", x, context)
+        return self._attention(with_whole_block(params, index), f"blocks.{index}.", x, context)
 
     def mlp(self, params: Params, index: int, x: Tensor) -> Tensor:
         """What a block's MLP adds to the residual stream."""
-        return self._mlp(params, f"blocks.{index}.", x)
+        return self._mlp(with_whole_block(params, index), f"blocks.{index}.", x)
 
     def head(self, params: Params, x: Tensor) -> Tensor:
         """Logits from the residual stream, in its type."""
@@ -179,7 +187,8 @@ class Decoder:
 
     def head_inputs(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
         """The two factors of the logits, for losses that never form them whole."""
-        return self._normed(params, "final_norm", x), params["embed.weight" if self.config.tied else "head.weight"]
+        head = params["embed.weight" if self.config.tied else "head.weight"]
+        return self._normed(params, "final_norm", x), parallel.whole(head)
 
     def extend(self, params: Params, tokens: Tensor, cache: Cache) -> Tensor:
         """The logits of the token that follows the cached ones and `tokens`, which are written into the cache."""
@@ -190,8 +199,8 @@ class Decoder:
         context = self.context(params, tokens, past=cache.length, **layout)
         x = self.embed(params, tokens, context)
         for index in range(self.config.layers):
-            prefix = f"blocks.{index}."
-            x = self._after_attention(params, prefix, x, self._attention(params, prefix, x, context, cache), context)
+            own, prefix = with_whole_block(params, index), f"blocks.{index}."
+            x = self._after_attention(own, prefix, x, self._attention(own, prefix, x, context, cache), context)
         cache.length += time
         return self.head(params, x[:, -1])
 
@@ -232,6 +241,19 @@ class Decoder:
 
     def _drop(self, context: Context, site: int, x: Tensor) -> Tensor:
         return x if context.key is None else random.dropout(random.fold_in(context.key, site), x, self.dropout)
+
+
+def _is_sharded(params: Params, index: int) -> bool:
+    return parallel.is_sharded(params[f"blocks.{index}.down.weight"])
+
+
+def block_leaves(tree: Params, index: int) -> Params:
+    return {name: leaf for name, leaf in tree.items() if name.startswith(f"blocks.{index}.")}
+
+
+def with_whole_block(params: Params, index: int) -> Params:
+    """The parameters, with those of one block gathered if they are sharded."""
+    return params | parallel.whole(block_leaves(params, index)) if _is_sharded(params, index) else params
 
 
 @cache

@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from functrain import axes
+from functrain import axes, parallel
 from functrain.errors import InputError
 from functrain.models._config import fresh_sizes
 from functrain.models._connectome import CONNECTOME, MODEL_TYPE
@@ -104,13 +104,15 @@ def stored_tensors(model: Decoder) -> Iterator[Stored]:
 
 def to_stock_weights(model: Decoder, params: Params) -> Params:
     """Any tree shaped like the parameters, under transformers' names and layout. A tied head is left out."""
-    weights = {}
-    for name, parts, transposed, by_head in stored_tensors(model):
-        stacked = torch.cat([params[part] for part in parts]) if len(parts) > 1 else params[parts[0]]
-        if by_head:
-            stacked = rearrange(stacked, "(part h d) ... -> (h part d) ...", part=len(parts), d=model.config.head_dim)
-        weights[name] = stacked.T.contiguous() if transposed else stacked
-    return weights
+    return {stored.name: stock_tensor(model, stored, params) for stored in stored_tensors(model)}
+
+
+def stock_tensor(model: Decoder, stored: Stored, params: Params) -> Tensor:
+    parts = [parallel.whole(params[part]) for part in stored.parts]
+    stacked = torch.cat(parts) if len(parts) > 1 else parts[0]
+    if stored.by_head:
+        stacked = rearrange(stacked, "(part h d) ... -> (h part d) ...", part=len(parts), d=model.config.head_dim)
+    return stacked.T.contiguous() if stored.transposed else stacked
 
 
 def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out_in: bool = False) -> Params:
@@ -118,9 +120,14 @@ def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out
 
     `all_out_in` says that every matrix is stored as (out, in), even where transformers stores it transposed.
     """
+    params = dict(stock_leaves(model, weights, all_out_in))
+    return {name: params[name] for name in model.axes.patterns}
+
+
+def stock_leaves(model: Decoder, weights: Mapping[str, Tensor], all_out_in: bool) -> Iterator[tuple[str, Tensor]]:
+    """`from_stock_weights` a leaf at a time, so that a rank can keep its own rows and drop the rest."""
     family, size_of = FAMILIES[model.config.family], fresh_sizes(model.config)
     unread = {name for name in weights if not re.search(family.ignored, name)}
-    params = {}
     for full_name, parts, transposed, by_head in stored_tensors(model):
         spellings = _HEADS if parts == ("head.weight",) else (full_name, full_name.removeprefix(family.trunk))
         if (name := next((spelling for spelling in spellings if spelling in weights), None)) is None:
@@ -134,12 +141,11 @@ def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out
         if by_head:
             stored = rearrange(stored, "(h part d) ... -> (part h d) ...", part=len(parts), d=model.config.head_dim)
         for part, leaf in zip(parts, (stored.T if flip else stored).split([s[0] for s in shapes]), strict=True):
-            params[part] = torch.empty(leaf.shape, dtype=torch.float32, device=leaf.device).copy_(leaf)
+            yield part, torch.empty(leaf.shape, dtype=torch.float32, device=leaf.device).copy_(leaf)
         unread.discard(name)
-    for head in unread.intersection(_HEADS) if model.config.tied else ():
-        if not torch.equal(weights[head].float(), params["embed.weight"]):
-            raise InputError(f"{head} differs from the embedding, though the config has tie_word_embeddings.")
-        unread.discard(head)
+        for head in unread.intersection(_HEADS) if model.config.tied and parts == ("embed.weight",) else ():
+            if not torch.equal(weights[head].float(), stored.float()):
+                raise InputError(f"{head} differs from the embedding, though the config has tie_word_embeddings.")
+            unread.discard(head)
     if unread:
         raise InputError(f"The weights hold {min(unread)}, for which the model's config has no place.")
-    return {name: params[name] for name in model.axes.patterns}

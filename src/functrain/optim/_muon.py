@@ -1,11 +1,12 @@
 """Muon (Jordan et al., 2024): momentum, with each matrix's singular values pushed toward 1."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from functrain import tree
+from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.optim._moments import nesterov
 from functrain.optim._scaling import add_decay, scale_by_lr
@@ -46,6 +47,6 @@ def orthogonalize(iterations: int = 5, *, dtype: torch.dtype | None = None) -> T
         return (x.T if rows > columns else x).to(g.dtype) * math.sqrt(max(1, rows / columns))
 
     def update(grads: Tree, state: Tree, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        return tree.map_named(one, grads), state
+        return tree.map_named(lambda name, g: parallel.on_whole(partial(one, name), g), grads), state
 
     return Transform(no_state, update, "orthogonalize", leafwise=True)

@@ -1,5 +1,7 @@
 """The usual optimizers, each a chain of three links. AdamW and SGDM also have a kernel for the donated step."""
 
+from itertools import compress
+
 import torch
 from torch import Tensor
 
@@ -23,13 +25,21 @@ def adamw(
 ) -> Transform:
     """Delta = -lr (m_hat / (sqrt(v_hat) + eps) + weight_decay x), with decay on the leaves that `decay` chooses."""
 
-    def fused(grads: Tree, state: Tree, params: Tree, onto: Tree, *, step: Tensor, key: Key) -> None:
-        rate, adam = _start_update(state, params, onto, lr, step, weight_decay, decay), state["adam"]
-        count, targets = adam.updates.add_(1).float(), tree.leaves(onto)
-        torch._fused_adam_(
-            targets, tree.leaves(grads), tree.leaves(adam.mu), tree.leaves(adam.nu), [], [count] * len(targets),
-            lr=rate, beta1=float(b1), beta2=float(b2), eps=float(eps), weight_decay=0.0, amsgrad=False, maximize=False,
-        )  # fmt: skip
+    def fused(grads: Tree, state: Tree, params: Tree, onto: Tree, *, step: Tensor, key: Key, ok: Tensor) -> None:
+        rate, adam = _recorded_rate(state, lr, step, ok), state["adam"]
+        # The kernel can only decay its own target.
+        in_kernel = float(weight_decay) if onto is params else 0.0
+        _add_decay(onto, params, rate, float(weight_decay) - in_kernel, decay)
+        count, skipped = adam.updates.add_(ok).float(), (~ok).float()
+        decays = [bool(in_kernel) and decay(name, x) for name, x in tree.named(params).items()]
+        for chosen in set(decays):
+            flags = [own == chosen for own in decays]
+            group = [list(compress(tree.leaves(part), flags)) for part in (onto, grads, adam.mu, adam.nu)]
+            torch._fused_adamw_(
+                *group, [], [count] * sum(flags), lr=rate if rate.is_cpu else rate.float(), beta1=float(b1),
+                beta2=float(b2), eps=float(eps), weight_decay=in_kernel * chosen, amsgrad=False, maximize=False,
+                found_inf=skipped,
+            )  # type: ignore[call-overload]  # fmt: skip
 
     formula = chain(scale_by_adam(b1, b2, eps), add_decay(weight_decay, decay), scale_by_lr(lr), name="adamw")
     return with_kernel(formula, fused)
@@ -40,10 +50,12 @@ def sgdm(
 ) -> Transform:
     """m <- beta m + (1 - beta) g, and Delta = -lr (m + weight_decay x). m is an average, unlike `torch.optim.SGD`'s."""
 
-    def fused(grads: Tree, state: Tree, params: Tree, onto: Tree, *, step: Tensor, key: Key) -> None:
-        rate, mu = _start_update(state, params, onto, lr, step, weight_decay, decay), tree.leaves(state["momentum"].mu)
-        torch._foreach_lerp_(mu, tree.leaves(grads), 1 - float(beta))
-        torch._foreach_add_(tree.leaves(onto), mu, alpha=-rate)
+    def fused(grads: Tree, state: Tree, params: Tree, onto: Tree, *, step: Tensor, key: Key, ok: Tensor) -> None:
+        rate, share = _recorded_rate(state, lr, step, ok), ok.double() * (1 - beta)
+        _add_decay(onto, params, rate, float(weight_decay), decay)
+        for target, g, mu in zip(*map(tree.leaves, (onto, grads, state["momentum"].mu)), strict=True):
+            finite = g if ok.is_cpu and ok else g.nan_to_num_(0, 0, 0)
+            target.addcmul_(mu.lerp_(finite, share.to(mu.dtype)), rate.to(mu.dtype), value=-1)
 
     return with_kernel(chain(momentum(beta), add_decay(weight_decay, decay), scale_by_lr(lr), name="sgdm"), fused)
 
@@ -68,13 +80,14 @@ def sgd(
     return chain(add_decay(weight_decay, decay), heavy_ball(beta), scale_by_lr(lr), name="sgd")
 
 
-def _start_update(
-    state: Tree, params: Tree, onto: Tree, lr: Scalar | Schedule, step: Tensor, weight_decay: Scalar, decay: LeafChoice
-) -> float:
-    """Record this step's rate and return it. Add the decay now, while `params` are still those before the update."""
-    rate = float(state["rate"].lr.copy_(schedules.value_at(lr, step)))
-    if float(weight_decay):
-        for (name, x), target in zip(tree.named(params).items(), tree.leaves(onto), strict=True):
-            if decay(name, x):
-                target.add_(x, alpha=-rate * float(weight_decay))
-    return rate
+def _recorded_rate(state: Tree, lr: Scalar | Schedule, step: Tensor, ok: Tensor) -> Tensor:
+    """This step's rate, which is zero if it is skipped."""
+    recorded: Tensor = state["rate"].lr
+    return recorded.copy_(torch.where(ok, schedules.value_at(lr, step), recorded)) * ok
+
+
+def _add_decay(onto: Tree, params: Tree, rate: Tensor, weight_decay: float, decay: LeafChoice) -> None:
+    """Before the rest of the update, while `params` are still the old ones."""
+    for (name, x), target in zip(tree.named(params).items(), tree.leaves(onto), strict=True) if weight_decay else ():
+        if decay(name, x):
+            target.addcmul_(x, rate.to(x.dtype), value=-weight_decay)

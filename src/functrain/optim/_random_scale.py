@@ -42,12 +42,13 @@ def random_scale(inner: Transform, draw: Callable[[Tensor, Key], Scalar] = _expo
         scalar = scalar_at(step, key)
         return tree.scale(scalar, delta), ScaleState(inner_state, delta, scalar)
 
-    def fused(grads: Tree, state: ScaleState, params: Tree, onto: Tree, *, step: Tensor, key: Key) -> None:
+    def fused(grads: Tree, state: ScaleState, params: Tree, onto: Tree, *, step: Tensor, key: Key, ok: Tensor) -> None:
         assert inner.fused
-        torch._foreach_zero_(tree.leaves(state.delta))
-        inner.fused(grads, state.inner, params, state.delta, step=step, key=key)
-        scalar = float(state.scalar.copy_(scalar_at(step, key)))
-        torch._foreach_add_(tree.leaves(onto), tree.leaves(state.delta), alpha=scalar)
+        torch._foreach_mul_(tree.leaves(state.delta), (~ok).float())  # a skipped step keeps the last Delta
+        inner.fused(grads, state.inner, params, state.delta, step=step, key=key, ok=ok)
+        scalar = tree.in_type_of(state.scalar.copy_(torch.where(ok, scalar_at(step, key), state.scalar)) * ok)
+        for target, delta in zip(tree.leaves(onto), tree.leaves(state.delta), strict=True):
+            target.addcmul_(delta, torch.as_tensor(scalar(delta)))
 
     formula = Transform(init, update, "random_scale", inner.leafwise)
     return with_kernel(formula, fused) if inner.fused else formula

@@ -16,9 +16,14 @@ class Update(Protocol):
 
 
 class Fused(Protocol):
-    """An update done in place: it overwrites `state`, and adds the update to `onto`, which may be `params` itself."""
+    """An update done in place: it overwrites `state`, and adds the update to `onto`, which may be `params` itself.
 
-    def __call__(self, grads: Tree, state: Tree, params: Tree, onto: Tree, /, *, step: Tensor, key: Key) -> None: ...
+    Unless `ok`, it changes nothing. It reads no tensor's value on the host, and treats each row by itself.
+    """
+
+    def __call__(
+        self, grads: Tree, state: Tree, params: Tree, onto: Tree, /, *, step: Tensor, key: Key, ok: Tensor
+    ) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from functrain import random, tree
+from functrain import parallel, random, tree
 from functrain.errors import InputError
 from functrain.optim._moments import adam_denominator
 from functrain.probes._basic import probe
@@ -38,7 +38,11 @@ def adam_sharpness(iterations: int = 20, *, b2: Scalar = 0.999, eps: Scalar = 1e
 
 def _random_direction(view: View) -> Tree:
     key = random.fold_in(view.key, "sharpness")
-    return tree.map_named(lambda name, x: random.normal(random.fold_in(key, name), x.shape).to(x.dtype), view.params)
+
+    def draw(name: str, x: Tensor) -> Tree:
+        return parallel.like(random.normal(random.fold_in(key, name), x.shape).to(x.dtype), x)
+
+    return tree.map_named(draw, view.params)
 
 
 def _top_eigenvalue(product: Callable[[Tree], Tree], start: Tree, iterations: int) -> Tensor:

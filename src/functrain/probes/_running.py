@@ -25,7 +25,7 @@ class Running(NamedTuple):
 
 
 def zero(params: Tree) -> Tensor:
-    return tree.leaves(params)[0].new_zeros((), dtype=torch.float64)
+    return torch.zeros((), dtype=torch.float64, device=tree.leaves(params)[0].device)
 
 
 def running(params: Tree) -> Running:

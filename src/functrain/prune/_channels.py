@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from functools import partial
 
+import torch
 from torch import Tensor
 
-from functrain import autodiff, tree
+from functrain import autodiff, parallel
 from functrain.axes import Axes, sizes
 from functrain.errors import InputError
 from functrain.losses import Batch, next_token
@@ -29,8 +30,8 @@ class Branch:
 
     def by_channel(self, like_params: Params) -> Tensor:
         """Each channel's sum over its rows and its column. A row that heads share is split evenly among them."""
-        shape = self.shape(like_params)
-        total = like_params[self.last].sum(0).view(shape)
+        shape, like_params = self.shape(like_params), parallel.whole(like_params)
+        total: Tensor = like_params[self.last].sum(0).view(shape)
         for name in (name for name in self.matrices if name != self.last):
             own = [n if a in self._axes.dims[name][0] else 1 for a, n in zip(self.channel_axes, shape, strict=True)]
             rows = like_params[name].sum(1).view(own)
@@ -49,18 +50,24 @@ def taylor(model: Decoder, params: Params, batches: Iterable[Batch]) -> dict[str
 
     Each gradient is reduced to channels at once, so G is never held.
     """
-    every, objective, device = branches(model.axes), next_token(model), tree.leaves(params)[0].device
+    every, objective = branches(model.axes), next_token(model)
     scored = {name: params[name] for branch in every for name in branch.matrices}
-    totals: dict[str, Tensor] = {}
+    totals = {
+        b.axis: torch.zeros(b.shape(params), dtype=params[b.last].dtype, device=params[b.last].device) for b in every
+    }
+    rows = [(batch, row) for batch in batches for row in range(len(batch["inputs"]))]
+    # A sharded gradient is summed over the ranks before its sign can go, so then all ranks take the same sequence.
+    dealt = not parallel.is_sharded(params)
 
     def loss(own: Params, batch: Batch, row: int) -> tuple[Tensor, Tensor]:
-        return objective(params | own, {name: leaf[row : row + 1].to(device) for name, leaf in batch.items()}, None)
+        return objective(params | own, {name: leaf[row : row + 1] for name, leaf in batch.items()}, None)
 
-    for one in (partial(loss, batch=batch, row=row) for batch in batches for row in range(len(batch["inputs"]))):
-        _, weight, grads = autodiff.value_and_grad(one, scored, first_order=True)
+    for batch, row in rows[parallel.rank() :: parallel.size()] if dealt else rows:
+        _, weight, grads = autodiff.value_and_grad(partial(loss, batch=batch, row=row), scored, first_order=True)
         for branch in every:
             products = {name: (grads[name] * params[name]).abs() for name in branch.matrices}
-            totals[branch.axis] = totals.get(branch.axis, 0) + branch.by_channel(products) / weight.clamp(min=1e-30)
+            totals[branch.axis] += branch.by_channel(products) / weight.clamp(min=1e-30)
+    totals = parallel.total(totals) if dealt else {axis: total / parallel.size() for axis, total in totals.items()}
     if bad := [axis for axis, total in totals.items() if not total.isfinite().all()]:
         raise InputError(f"The taylor scores of {bad[0]} are not finite on the calibration data. Check the weights.")
     return totals

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor
 
-from functrain import masks, random
+from functrain import masks, parallel, random
 from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.prune._plan import Plan
@@ -59,7 +59,7 @@ def gradual(
                 continue
             total, stored, alive = _counts(axes, state, plan.kind)
             if (count := plan.gone_by(step) - (total - alive)) > 0:
-                scores = score_of(axes, plan.kind, state)
+                scores = parallel.from_first(parallel.whole(score_of(axes, plan.kind, state)))
                 chosen = lowest(scores, count, state.masks, scope=plan.scope, round_to=plan.round_to)
                 state, alive = cut(axes, state, chosen, donate=donate), alive - len(chosen)
                 time_to_slice |= slice_at is not None and (

@@ -1,12 +1,13 @@
 """One shot of structured pruning: block by block, score a branch, cut it, and repair what remains."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import torch
 from torch import Tensor
 
-from functrain import random
+from functrain import parallel, random
 from functrain.axes import Axes, kind_of
 from functrain.calibrate import Calibration
 from functrain.errors import InputError
@@ -73,15 +74,16 @@ def narrow(
         else:
             scores = by_gradient[branch.axis]
 
-        channels = kept[branch.axis] = _survivors(scores, _narrowed_shape(branch, shape, widths))
+        channels = kept[branch.axis] = _survivors(parallel.from_first(scores), _narrowed_shape(branch, shape, widths))
         for leaf in branch.leaves:
             old, (dim, places) = params[leaf], _places(model.axes, branch, leaf, shape, channels)
+            take = partial(torch.index_select, dim=dim, index=places)
             if gram is not None and leaf == branch.last:
-                params[leaf] = repaired(old, gram, places)
+                params[leaf] = parallel.on_whole(repaired, old, gram, places)
             else:
-                params[leaf] = old.index_select(dim, places)
+                params[leaf] = parallel.on_whole(take, old)
             if leaf in masks:
-                masks[leaf] = masks[leaf].index_select(dim, places)
+                masks[leaf] = parallel.like(take(parallel.whole(masks[leaf])), old)
                 params[leaf] = torch.where(masks[leaf], params[leaf], 0)
             if donate:
                 retire(old)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import optree
-import torch
 from torch import Tensor
 
-from functrain import masks, quant, tree
+from functrain import masks, parallel, quant, tree
 from functrain.axes import Axes, kind_of, taker
 from functrain.errors import InputError
 from functrain.masks import Masks, Units
@@ -22,7 +21,8 @@ def require_sliceable(model: Decoder, alive: Masks) -> None:
     if format := quant.format_of(model):
         raise InputError(f"This model is quantized ({format.name}), {mend}.")
     for name, live in masks.weights(alive).items():
-        if name.startswith("blocks.") and live.ndim == 2 and (pattern := find_pattern(live)) and pattern.of:
+        pattern = find_pattern(parallel.whole(live)) if name.startswith("blocks.") and live.ndim == 2 else None
+        if pattern and pattern.of:
             raise InputError(f"This model has a {pattern} pattern, {mend}.")
 
 
@@ -40,7 +40,7 @@ def cut(axes: Axes, state: TrainState, units: Sequence[tuple[str, int]], *, dona
     live = masks.live_entries(axes, {axis: known[axis] for axis, _ in units}, state.params)
 
     def zero_dead(name: str, leaf: Tensor) -> Tensor:
-        return torch.where(live[name], leaf, leaf.new_zeros(())) if name in live else leaf
+        return leaf.masked_fill(~live[name], 0) if name in live else leaf
 
     state = _rewrite(state, zero_dead, donate)
     return state._replace(masks={**state.masks, **known})

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from functrain import models, random
+from functrain import models, parallel, random
 from functrain.errors import InputError
 from functrain.models import Decoder, LanguageModel
 from functrain.quant._numbers import Number, Quantizer, nearest
@@ -75,7 +75,7 @@ class Format:
         weight = params[f"{name}.weight"].detach()
         for quantizer in self.weights:
             if (step := params.get(f"{name}.{quantizer.leaf}")) is not None:
-                weight = quantizer.round(weight, step.detach())
+                weight = parallel.on_whole(quantizer.round, weight, step.detach())
         return weight
 
 
@@ -124,16 +124,19 @@ def dithered(model: LanguageModel, params: Params, key: Key) -> Params:
         return params
     moved, first = dict(params), format.weights[0]
     for name in _quantized_matrices(format, params):
-        weight, target = params[f"{name}.weight"], format.weight(params, name)
+        own = parallel.whole({key: leaf for key, leaf in params.items() if key.startswith(f"{name}.")})
+        weight, target = own[f"{name}.weight"], format.weight(own, name)
         if not on_grid(weight, target):
             continue
-        step = params[f"{name}.{first.leaf}"]
+        step = own[f"{name}.{first.leaf}"]
         centre = first.round(weight, step)
         # FP8 has 8 values to each doubling, so their spacing is at least a sixteenth of their size.
         spacing = centre.abs() / 16 if first.number == "fp8" else first.spread(step, weight.shape[1])
         noisy = centre + spacing * (random.uniform(random.fold_in(key.to(weight.device), name), weight.shape) - 0.5)
-        same = format.weight(params | {f"{name}.weight": noisy}, name) == target
-        moved[f"{name}.weight"] = torch.where(same, noisy, weight).to(weight.dtype)
+        same = format.weight(own | {f"{name}.weight": noisy}, name) == target
+        moved[f"{name}.weight"] = parallel.like(
+            torch.where(same, noisy, weight).to(weight.dtype), params[f"{name}.weight"]
+        )
     return moved
 
 

@@ -4,6 +4,7 @@ from functrain.io._files import write_json
 from functrain.run._fit import Result, fit
 from functrain.run._folder import RunConfig, check_folder, fingerprint
 from functrain.run._loggers import Logger, TensorBoard, Wandb
+from functrain.run._memory import Memory, estimate_memory
 from functrain.run._meter import Meter, known_peak
 from functrain.run._metrics import load_metrics
 from functrain.run._record import Columns
@@ -11,6 +12,7 @@ from functrain.run._report import report
 from functrain.run._stages import Stage, current_stage, finished_stages
 
 __all__ = [
-    "Columns", "Logger", "Meter", "Result", "RunConfig", "Stage", "TensorBoard", "Wandb", "check_folder",
-    "current_stage", "fingerprint", "finished_stages", "fit", "known_peak", "load_metrics", "report", "write_json",
+    "Columns", "Logger", "Memory", "Meter", "Result", "RunConfig", "Stage", "TensorBoard", "Wandb", "check_folder",
+    "current_stage", "estimate_memory", "fingerprint", "finished_stages", "fit", "known_peak", "load_metrics",
+    "report", "write_json",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from functrain import evaluate, masks, quant, tree
+from functrain import evaluate, masks, parallel, quant, tree
 from functrain.io import Bundle
 from functrain.io._bundle import STORED_TYPES
 from functrain.io._quantized import saved_bytes
@@ -18,8 +18,8 @@ def size_and_speed(state: TrainState, bundle: Bundle | None, batch: Tree, dtype:
     decoder = bundle.model if bundle and isinstance(bundle.model, Decoder) else None
     weights = quant.unquantized(decoder, state.params)[1] if decoder else state.params
     leaves, saving = tree.leaves(weights), 0
-    figures: dict[str, Any] = {"parameters": tree.size(leaves), "nonzeros": sum(int(x.count_nonzero()) for x in leaves)}
-    figures |= {f"density/{name}": int(m.count_nonzero()) / m.numel() for name, m in masks.weights(state.masks).items()}
+    figures: dict[str, Any] = {"parameters": tree.size(leaves), "nonzeros": tree.nonzeros(leaves)}
+    figures |= {f"density/{name}": tree.nonzeros(m) / m.numel() for name, m in masks.weights(state.masks).items()}
     if bundle is None:
         return figures | {"stored_parameters": figures["parameters"], "bytes": sum(leaf.nbytes for leaf in leaves)}
     model, stored, item_bytes = bundle.model, figures["parameters"], STORED_TYPES[dtype or bundle.stored_dtype].itemsize
@@ -39,5 +39,6 @@ def size_and_speed(state: TrainState, bundle: Bundle | None, batch: Tree, dtype:
     return figures
 
 
+@parallel.once
 def file_bytes(model_folder: Path) -> int:
     return sum(file.stat().st_size for file in model_folder.glob("*.safetensors"))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from functrain import tree
+from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.io import Bundle, _checkpoint
 from functrain.io._checkpoint import Place, Whole
@@ -21,7 +21,7 @@ from functrain.run._meter import Meter
 from functrain.run._metrics import METRICS, drop_rows_after
 from functrain.run._record import SUMMARY, Columns, Record
 from functrain.run._report import report as write_report
-from functrain.run._stages import Stage, finished_stages
+from functrain.run._stages import Stage
 from functrain.run._terminal import deferred_signals, progress_bar
 from functrain.train import Cursor, Edit, Source, Step, TrainState, loop
 
@@ -72,8 +72,9 @@ def fit(
     `facts` go into the summary. `keep=None` keeps all checkpoints. `state` is copied unless `donate` gives it away.
 
     A `stage` may have no steps. `stop_at` counts the steps of all stages, and everything else this stage's own.
+    Under `parallel.ranks` every rank calls it alike, with a folder that all of them see; the first one writes.
     """
-    out, whole_run = Path(out), stage is None
+    out, whole_run, first = Path(out), stage is None, parallel.rank() == 0
     stage = stage or Stage(0, last=True, own_folder=False)
     counts = (steps if whole_run else steps + 1, log_every, eval_every, save_every, keep, stop_at)
     if any(value is not None and value < 1 for value in counts):
@@ -82,30 +83,34 @@ def fit(
     # A stream can only go back by replaying, so a later stage takes its sample from where the data stands.
     sample = source(saved.manifest["cursor"] if saved and stage.number > 1 else cursor)[0]
     config = _identified(config, stage, steps, state, sample)
+    parallel.require_same(strict(config.fingerprints), "data or weights")
     folder.check_folder(out, config)
 
     with ExitStack() as stack:
         stack.enter_context(folder.locked(out))
         record = Record(
             out=out, stage=stage, bundle=bundle, sample=sample, columns=columns, evaluate=evaluate, meter=meter,
-            best=best, export_dtype=export_dtype, keep=keep, loggers=loggers, totals=_totals(out, saved, stage),
+            best=best, export_dtype=export_dtype, keep=keep, loggers=loggers if first else (),
+            totals=_totals(out, saved, stage),
         )  # fmt: skip
         cursor = saved.manifest["cursor"] if saved else cursor
         end = steps if stop_at is None else min(steps, stop_at - record.offset)
         resuming = saved is not None and saved.place.stage == stage.number
         if saved and resuming:
-            state = _resumed(saved, state, stage, donate)
+            # The stage's first edit may have added leaves, such as quantizers' steps.
+            state, unused = folder.restored(saved, state, own_params=stage.begin is not None), state
+            folder.release(unused if donate else ())
             log.info(f"Resuming {out} from step {record.offset + saved.place.step}.")
         elif end < 1 <= steps:
-            return Result(state, cursor, read_json(out / SUMMARY), False)
+            return Result(state, cursor, parallel.once(read_json)(out / SUMMARY), False)
         else:
             state = _begun(record, state if donate else tree.map(torch.clone, state))
         start = int(state.step)
         if not resuming and start >= max(1, end):
             raise InputError(f"The state has taken {start} steps already, so there is none to take before step {end}.")
 
-        interrupts = stack.enter_context(deferred_signals())
-        show = stack.enter_context(progress_bar(start, end, progress and start < end))
+        interrupted = stack.enter_context(deferred_signals())
+        show = stack.enter_context(progress_bar(start, end, progress and first and start < end))
         if meter:
             meter.start()
         if not steps and not resuming:
@@ -121,7 +126,7 @@ def fit(
             probing = any(probe.interval > 1 and _falls_on(now.step, probe.interval) for probe in step.probes.values())
             if evaluating or probing or _falls_on(now.step, log_every):
                 record.log(now, evaluating)
-            stopping = bool(interrupts)
+            stopping = interrupted()
             if stopping or now.step == end or _falls_on(now.step, save_every):
                 record.save(state, cursor)
             show(now.step, now.metrics["loss"])
@@ -133,7 +138,7 @@ def fit(
             state = stage.end(state)
         summary = record.conclude(state, finished, facts or {})
         if report:
-            write_report(out)
+            parallel.once(write_report)(out)
     return Result(state, cursor, summary, finished)
 
 
@@ -152,6 +157,7 @@ def _identified(
     return replace(config, options=options, fingerprints={**config.fingerprints, **own})
 
 
+@parallel.once
 def _totals(out: Path, saved: Whole | None, stage: Stage) -> dict[str, Any]:
     """Those of this stage's checkpoint, or what carries over from the stage before."""
     reached = saved.place.stage if saved else 0
@@ -163,18 +169,10 @@ def _totals(out: Path, saved: Whole | None, stage: Stage) -> dict[str, Any]:
         raise InputError(f"{out} is at stage {reached}, so stage {stage.number} cannot run. Start at current_stage.")
     if not saved:
         return {"tokens": 0, "seconds": 0.0}
-    if finished_stages(out) < reached:
+    summary = read_json(out / SUMMARY) if (out / SUMMARY).exists() else {}
+    if len(summary.get("stages", ())) < reached:
         raise InputError(f"Stage {reached} of {out} is not recorded as finished. Run it again, and it resumes.")
-    summary = read_json(out / SUMMARY)
     return {**saved.manifest["totals"], "offset": summary["steps"], "skipped": summary["skipped"]}
-
-
-def _resumed(saved: Whole, template: TrainState, stage: Stage, donate: bool) -> TrainState:
-    found = _checkpoint.read(saved.folder, saved.manifest, with_model=False)
-    # The stage's first edit may have added leaves, such as quantizers' steps.
-    state = folder.restored(found, template._replace(params=found.state.params) if stage.begin else template)
-    folder.release(template if donate else ())
-    return state
 
 
 def _begun(record: Record, state: TrainState) -> TrainState:
@@ -200,7 +198,7 @@ def _open(record: Record, config: RunConfig, start: int, stack: ExitStack) -> No
         stack.callback(logger.close)
     folder.write_config(record.out, config, record.offset + start)
     folder.discard_checkpoints(record.out, after=Place(record.stage.number, start))
-    drop_rows_after(record.out / METRICS, record.offset + start)
+    parallel.once(drop_rows_after)(record.out / METRICS, record.offset + start)
 
 
 def _falls_on(step: int, interval: int | None) -> bool:

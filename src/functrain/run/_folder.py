@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from functrain import __version__, tree
+from functrain import __version__, parallel, tree
 from functrain.errors import InputError
-from functrain.io import Checkpoint
-from functrain.io._checkpoint import Place, saved_places
+from functrain.io._checkpoint import Place, Whole, saved_places, stored_state
 from functrain.io._files import read_json, require_format, strict, write_json
 from functrain.models import matmul_kernel
 from functrain.train import TrainState
@@ -43,6 +42,7 @@ class RunConfig:
     fingerprints: Mapping[str, Any] = field(default_factory=dict)
 
 
+@parallel.once
 def check_folder(out: str | Path, config: RunConfig) -> None:
     """Raise unless `out` is new, empty, or holds this same run. It writes nothing."""
     out = Path(out)
@@ -68,8 +68,10 @@ def check_folder(out: str | Path, config: RunConfig) -> None:
             raise InputError(f"{out} holds a different run: the {name} changed since it began. {mend}.")
 
 
+@parallel.once
 def write_config(out: Path, config: RunConfig, step: int) -> None:
     machine = {"threads": torch.get_num_threads(), "matmul": matmul_kernel(), "torch": str(torch.__version__)}
+    machine |= {"ranks": parallel.size()} if parallel.size() > 1 else {}
     before = read_json(out / CONFIG) if (out / CONFIG).exists() else {"machine": machine, "fingerprints": {}}
     if before["machine"] != machine:
         log.warning(f"This run began with {before['machine']} and goes on with {machine}, so its last bits differ.")
@@ -96,7 +98,7 @@ def fingerprint(tensors: Tree) -> str:
     """A hash of shapes and leading entries. Of a float it takes the sign, which no processor's rounding changes."""
     digest = hashlib.sha256()
     for name, leaf in tree.named(tensors).items():
-        lead = torch.as_tensor(leaf).flatten()[:4096]
+        lead = parallel.whole(torch.as_tensor(leaf)).flatten()[:4096]
         digest.update(repr((name, lead.numel(), (lead > 0 if lead.is_floating_point() else lead).tolist())).encode())
     return digest.hexdigest()[:16]
 
@@ -105,32 +107,41 @@ def fingerprint(tensors: Tree) -> str:
 def locked(out: Path) -> Iterator[None]:
     """Hold the folder against a second process, and leave nothing behind if nothing was written."""
     created, lock = [path for path in (out, *out.parents) if not path.exists()], FileLock(out / ".lock", timeout=0)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"Another process is training in {out}. Wait for it, or name another --out.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {out}: {error.strerror}. Name another --out.") from error
+
+    @parallel.once
+    def acquire() -> None:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another process is training in {out}. Wait for it, or name another --out.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {out}: {error.strerror}. Name another --out.") from error
+
+    acquire()
     try:
         yield
     finally:
         lock.release()
-        if created and not (out / CONFIG).exists():
+        if created and parallel.rank() == 0 and not (out / CONFIG).exists():
             shutil.rmtree(out, ignore_errors=True)
             with suppress(OSError):
                 for parent in created[1:]:
                     parent.rmdir()
 
 
-def restored(saved: Checkpoint, template: TrainState) -> TrainState:
-    """The saved values, in the caller's node types and on its device. Masks and shapes are the checkpoint's own."""
-    found = tree.named(saved.state._replace(masks={}))
-    if odd := found.keys() ^ tree.named(template._replace(masks={})).keys():
+def restored(saved: Whole, template: TrainState, own_params: bool) -> TrainState:
+    """The saved values, in the template's node types, on its device and sharded as it is.
+
+    Masks and shapes are the checkpoint's own, and with `own_params` so are the names of the parameters.
+    """
+    state = stored_state(saved.folder, saved.manifest, template.step.device, parallel.is_sharded(template.params))
+    template = template._replace(masks={}, params=state.params if own_params else template.params)
+    found = tree.named(state._replace(masks={}))
+    if odd := found.keys() ^ tree.named(template).keys():
         raise InputError(f"{saved.folder} belongs to a different run: only one of the two states has {min(odd)}.")
-    state = tree.map_named(lambda name, _: found[name], template._replace(masks={}))._replace(masks=saved.state.masks)
-    result: TrainState = tree.map(lambda leaf: leaf.to(template.step.device), state)
-    return result
+    result: TrainState = tree.map_named(lambda name, leaf: parallel.like(found[name], leaf), template)
+    return result._replace(masks=state.masks)
 
 
 def release(state: Tree) -> None:
@@ -139,6 +150,7 @@ def release(state: Tree) -> None:
         retire(leaf)
 
 
+@parallel.once
 def discard_checkpoints(out: Path, *, after: Place, keep: int | None = None) -> None:
     """Remove those beyond `after`, which are damaged, and all but the newest `keep` of the rest."""
     saved = saved_places(out / "checkpoints")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from functrain import models
+from functrain import models, parallel
 from functrain.models import Decoder
 from functrain.optim import block_matrices
 from functrain.tree import Params
@@ -23,8 +23,8 @@ class Meter:
     """Gives `fit` the columns `tokens_per_second`, `mfu` and, where it can be known, the energy so far.
 
     MFU = (6 P + 12 L d T) x tokens a second / peak, for P weights in matmuls, L layers, width d and length T. The peak
-    is `peak_flops`, a known GPU's, or that of a matmul timed now. Energy comes from NVML or RAPL as `energy_joules`, or
-    else from `watts` as `estimated_energy_joules`.
+    is `peak_flops`, a known GPU's, or that of a matmul timed now, for each rank. Energy comes from NVML or RAPL as
+    `energy_joules`, or else from `watts` as `estimated_energy_joules`.
     """
 
     def __init__(
@@ -41,15 +41,18 @@ class Meter:
         self.flops_per_token = 6 * in_matmuls + 12 * config.layers * embedding.shape[1] * length
         self._device, self._dtype, self._peak_flops = embedding.device, model.dtype or embedding.dtype, peak_flops
         counter = _nvml(self._device) if self._device.type == "cuda" else _rapl()
+        counter = counter if all(parallel.from_each(counter is not None)) else None
         self.energy_name = "energy_joules" if counter else "estimated_energy_joules" if watts else None
         self._joules = counter or (lambda: (watts or 0) * time.monotonic())
         self._last = 0.0
+        # A GPU's counter is its rank's alone, and any other figure is that of a whole node.
+        self._counts = parallel.local_rank() == 0 or bool(counter and self._device.type == "cuda")
 
     @cached_property
     def peak_flops(self) -> float:
         on_tensor_cores = self._device.type == "cuda" and self._dtype == torch.bfloat16
         known = known_peak(torch.cuda.get_device_name(self._device)) if on_tensor_cores else None
-        return self._peak_flops or known or _timed_peak(self._device, self._dtype)
+        return sum(parallel.from_each(self._peak_flops or known or _timed_peak(self._device, self._dtype)))
 
     def start(self) -> None:
         assert self.peak_flops  # timed now, and not in the middle of the first reading
@@ -61,7 +64,7 @@ class Meter:
     def energy(self) -> float:
         """Joules since the last call, or since `start`."""
         before, self._last = self._last, self._joules()
-        return self._last - before
+        return sum(parallel.from_each(self._last - before if self._counts else 0.0))
 
 
 def known_peak(device_name: str) -> float | None:

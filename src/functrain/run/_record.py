@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from functrain import io, quant
+from functrain import io, parallel, quant
 from functrain.io import Bundle
 from functrain.io._bundle import STORED_TYPES
 from functrain.io._checkpoint import Place
@@ -76,7 +76,8 @@ class Record:
         if self.meter:
             row |= self.meter.rates(now.metrics["weight"], now.metrics["step_seconds"]) | self.totals.get("energy", {})
         row = strict({**row, **self._described(now.state), **(self.totals["latest"] if evaluating else {})})
-        append_row(self.out / METRICS, row)
+        if parallel.rank() == 0:
+            append_row(self.out / METRICS, row)
         for logger in self.loggers:
             logger.write(row)
 
@@ -105,10 +106,14 @@ class Record:
         if self.meter and totals["seconds"]:
             summary |= self.meter.rates(totals["tokens"], totals["seconds"]) | totals.get("energy", {})
         summary |= figures | {name: totals[name] for name in ("best", "before") if name in totals}
-        if stage.number:
+        own = {**self._staged, "steps": int(state.step), **figures, "start": totals.get("start")}
+        return self._write_summary(summary, [own] * finished)
+
+    @parallel.once
+    def _write_summary(self, summary: dict[str, Any], own_stage: list[dict[str, Any]]) -> dict[str, Any]:
+        if self.stage.number:
             earlier = read_json(self.out / SUMMARY).get("stages", []) if (self.out / SUMMARY).exists() else []
-            own = {**self._staged, "steps": int(state.step), **figures, "start": totals["start"]}
-            summary["stages"] = [found for found in earlier if found["stage"] < stage.number] + [own] * finished
+            summary["stages"] = [found for found in earlier if found["stage"] < self.stage.number] + own_stage
         write_json(self.out / SUMMARY, summary)
         return read_json(self.out / SUMMARY)
 

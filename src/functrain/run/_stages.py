@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from functrain import parallel
 from functrain.io._checkpoint import newest_whole
 from functrain.io._files import read_json
 from functrain.train import Edit
@@ -32,6 +33,7 @@ def current_stage(out: str | Path) -> int:
     return max(1, found.place.stage) if found else 1
 
 
+@parallel.once
 def finished_stages(out: str | Path) -> int:
     """How many stages the run's summary records as complete."""
     summary = Path(out) / "summary.json"

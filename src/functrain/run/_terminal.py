@@ -8,8 +8,11 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from functrain.parallel._together import largest
 
 _PLAIN_LINES = 10
 
@@ -38,29 +41,34 @@ def progress_bar(start: int, end: int, visible: bool) -> Iterator[Callable[[int,
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Note SIGINT and SIGTERM in the list instead of acting on them, since a donated step cannot stop halfway.
+def deferred_signals() -> Iterator[Callable[[], bool]]:
+    """Note SIGINT and SIGTERM instead of acting on them, since a donated step cannot stop halfway.
 
-    A second signal acts at once. The first is raised again when the block ends.
+    Gives `interrupted()`, which tells all ranks alike whether one has had a signal. That is raised when the block
+    ends. A second Ctrl-C acts at once; a second SIGTERM does not, since a scheduler and torchrun each send one.
     """
     received: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
     before = {number: handler for number, handler in before.items() if handler not in (None, signal.SIG_IGN)}
 
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
     def note(number: int, frame: Any) -> None:
         received.append(number)
-        restore()
+        if signal.SIGINT in before:
+            signal.signal(signal.SIGINT, before[signal.SIGINT])
+
+    def interrupted() -> bool:
+        if number := int(largest(torch.tensor(received[0] if received else 0))):
+            received.append(number)
+        return bool(number)
 
     for number in before:
         signal.signal(number, note)
     try:
-        yield received
+        yield interrupted
+        interrupted()
     finally:
-        restore()
+        for number, handler in before.items():
+            signal.signal(number, handler)
     if received:
         signal.raise_signal(received[0])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from functrain import random
+from functrain import parallel, random, tree
 from functrain.errors import InputError
 from functrain.random import Key
 from functrain.sparse._select import prune_smallest, smallest
@@ -26,8 +26,7 @@ class Wiring(NamedTuple):
 
 
 def _signed(live: Tensor, negative: Tensor, like: Tensor) -> Tensor:
-    size = like.new_tensor(MAGNITUDE)
-    return torch.where(live, torch.where(negative, -size, size), 0)
+    return torch.full_like(like, MAGNITUDE).masked_fill(negative, -MAGNITUDE).masked_fill(~live, 0)
 
 
 def to_signs(params: Params, masks: Params) -> Wiring:
@@ -43,7 +42,7 @@ def keep_largest(params: Params, share: float) -> Wiring:
 def from_values(params: Params) -> Wiring:
     """The connectome in weights that come with no mask: those within 1e-5 of +-0.02 live; the others become zero."""
     masks = {name: (leaf.abs() - MAGNITUDE).abs() <= _TOLERANCE for name, leaf in params.items() if leaf.ndim >= 2}
-    live, nonzero = (sum(int(tree[name].count_nonzero()) for name in masks) for tree in (masks, params))
+    live, nonzero = tree.nonzeros(masks), tree.nonzeros([params[name] for name in masks])
     if not live or 2 * live < nonzero:
         raise InputError(f"It has no mask, and only {live:,} of its {nonzero:,} non-zero weights are +-{MAGNITUDE}.")
     return to_signs(params, masks)
@@ -54,8 +53,8 @@ def random_wiring(wiring: Wiring, key: Key) -> Wiring:
     params, masks = dict(wiring.params), {}
     for name, live in wiring.masks.items():
         places, signs = random.split(random.fold_in(key.to(live.device), name), 2)
-        masks[name] = smallest(random.uniform(places, live.shape), int(live.sum()))
-        params[name] = _signed(masks[name], random.uniform(signs, live.shape) < 0.5, params[name])
+        masks[name] = parallel.like(smallest(random.uniform(places, live.shape), tree.nonzeros(live)), live)
+        params[name] = _signed(masks[name], parallel.like(random.uniform(signs, live.shape) < 0.5, live), params[name])
     return Wiring(params, masks)
 
 
@@ -63,16 +62,19 @@ def shuffled_signs(wiring: Wiring, key: Key) -> Wiring:
     """A control: the same masks, with each matrix's signs dealt out again among its live weights."""
     params = dict(wiring.params)
     for name, live in wiring.masks.items():
-        draws = random.uniform(random.fold_in(key.to(live.device), name), live.shape).masked_fill(~live, torch.inf)
-        params[name] = _signed(live, smallest(draws, int((params[name][live] < 0).sum())), params[name])
+        draws = random.uniform(random.fold_in(key.to(live.device), name), live.shape)
+        negative = smallest(
+            draws.masked_fill(~parallel.whole(live), torch.inf), tree.nonzeros(live & (params[name] < 0))
+        )
+        params[name] = _signed(live, parallel.like(negative, live), params[name])
     return Wiring(params, wiring.masks)
 
 
 def dense_embeddings(wiring: Wiring, key: Key) -> Wiring:
     """The embeddings and the head without masks, drawn afresh from N(0, 0.02^2)."""
-    fresh = {
-        name: MAGNITUDE * random.normal(random.fold_in(key.to(leaf.device), name), leaf.shape).to(leaf.dtype)
-        for name, leaf in wiring.params.items()
-        if name in _EMBEDDINGS
-    }
+
+    def drawn(name: str, leaf: Tensor) -> Tensor:
+        return MAGNITUDE * random.normal(random.fold_in(key.to(leaf.device), name), leaf.shape).to(leaf.dtype)
+
+    fresh = {name: parallel.like(drawn(name, x), x) for name, x in wiring.params.items() if name in _EMBEDDINGS}
     return Wiring(wiring.params | fresh, {name: live for name, live in wiring.masks.items() if name not in fresh})

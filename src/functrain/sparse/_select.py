@@ -1,6 +1,7 @@
 """Choosing an exact number of weights, also when their scores tie."""
 
 import math
+from bisect import bisect_left
 from fractions import Fraction
 from typing import Literal
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from functrain import masks as masking
+from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.masks import Masks
 from functrain.tree import Params
@@ -47,11 +49,31 @@ def prune_smallest(
         for name, leaf in sorted(params.items())
         if leaf.ndim >= 2
     }
-    pruned = {}
-    for names in [list(live)] if scope == "global" else [[name] for name in live]:
-        sizes = [params[name][live[name]].abs() for name in names]
-        together = torch.cat(sizes)
-        gone = smallest(together, share_of(share, len(together))).split([len(own) for own in sizes])
-        for name, own in zip(names, gone, strict=True):
-            pruned[name] = live[name].masked_scatter(live[name], ~own)
-    return pruned
+    if scope == "global":
+        counts = _counts_by_matrix(params, live, share_of(share, tree.nonzeros(live)))
+    else:
+        counts = {name: share_of(share, tree.nonzeros(own)) for name, own in live.items()}
+
+    def pruned(leaf: Tensor, live: Tensor, count: int) -> Tensor:
+        return live.masked_scatter(live, ~smallest(leaf[live].abs(), count))
+
+    return {name: parallel.on_whole(pruned, params[name], own, counts[name]) for name, own in live.items()}
+
+
+def _counts_by_matrix(params: Params, live: Params, count: int) -> dict[str, int]:
+    """How many of the `count` smallest live weights each matrix has. It counts, so that no rank needs them all."""
+    # Positive floats are in the order of their bits.
+    sizes = [
+        leaf[own].abs().view(torch.int64 if leaf.itemsize == 8 else torch.int32)
+        for leaf, own in parallel.local([(params[name], own) for name, own in live.items()])
+    ]
+
+    def up_to(bits: int) -> list[int]:
+        counts = torch.stack([(own <= bits).count_nonzero() for own in sizes])
+        return list((parallel.total(counts) if parallel.is_sharded(params) else counts).tolist())
+
+    threshold = bisect_left(range(torch.iinfo(sizes[0].dtype).max), count, key=lambda bits: sum(up_to(bits)))
+    counts, with_ties = up_to(threshold - 1), up_to(threshold)
+    for place, most in enumerate(with_ties):
+        counts[place] = min(most, counts[place] + count - sum(counts))
+    return dict(zip(live, counts, strict=True))

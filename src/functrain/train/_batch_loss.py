@@ -1,6 +1,6 @@
 """One step's mean loss as a function of the trainable parameters, and its derivatives, a micro-batch at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from functrain import autodiff, random, tree
+from functrain import autodiff, parallel, random, tree
 from functrain.errors import InputError
 from functrain.losses import Aux, Objective
+from functrain.parallel._together import require_divisible
 from functrain.random import Key
 from functrain.train._state import Metrics
 from functrain.tree import Params, Tree
@@ -35,6 +36,8 @@ class BatchLoss:
     mask: Callable[[Tree], Tree]
     scale: Callable[[Tensor, Tree], Tree]
     first_order: bool
+    dealt: bool = True
+    """Whether each rank takes its own rows. If not, all of them take the whole batch, which gives the same means."""
 
     def call(self, params: Tree, batch: Tree, key: Key, buffers: Params | None = None) -> tuple[Tensor, Tensor, Aux]:
         """The objective with the frozen leaves and buffers filled in, and its result in full form."""
@@ -50,9 +53,7 @@ class BatchLoss:
         if unknown := aux.buffers.keys() - self.buffers.keys():
             raise InputError(f"The objective returned a buffer {min(unknown)}, which step.init was not given.")
         dtype = torch.promote_types(loss.dtype, torch.float32)
-        weight = (
-            weight.to(dtype) if isinstance(weight, Tensor) else torch.tensor(weight, dtype=dtype, device=loss.device)
-        )
+        weight = weight.to(dtype) if isinstance(weight, Tensor) else loss.new_full((), weight, dtype=dtype)
         return loss, weight, Aux(dict(aux.metrics), dict(aux.buffers))
 
     def rows(self) -> int:
@@ -61,40 +62,53 @@ class BatchLoss:
             raise InputError("To be split, a batch needs the same first axis in all of its leaves.")
         return sizes.pop() or 0
 
-    def pieces(self, size: int | None) -> Iterator[tuple[Tree, Key]]:
-        """The batch `size` rows at a time, each piece with the key that knows its place."""
-        if size is None:
-            yield self.batch, self.key
-            return
-        for start in range(0, self.rows(), size):
-            piece = tree.map(partial(_rows, span=slice(start, start + size)), self.batch)
+    def pieces(self, rows: range, size: int) -> Iterator[tuple[Tree, Key]]:
+        """These rows, `size` at a time, each piece with the key that knows its place."""
+        for start in rows[::size]:
+            piece = tree.map(partial(_rows, span=slice(start, min(start + size, rows.stop))), self.batch)
             yield piece, random.skip_rows(self.key, start)
 
+    def micro_batches(self) -> Iterable[tuple[Tree, Key]]:
+        """Of this rank's rows."""
+        ranks, rank = (parallel.size(), parallel.rank()) if self.dealt else (1, 0)
+        if self.micro_batch_size is None and ranks == 1:
+            return [(self.batch, self.key)]
+        require_divisible(self.rows(), ranks)
+        each = self.rows() // ranks
+        return self.pieces(range(rank * each, (rank + 1) * each), self.micro_batch_size or each)
+
     def value(self, params: Tree) -> Tensor:
-        sums = [self.call(params, batch, key)[:2] for batch, key in self.pieces(self.micro_batch_size)]
-        loss, weight = reduce(tree.add, sums)
-        return loss / _safe(weight)
+        sums = [self.call(params, batch, key)[:2] for batch, key in self.micro_batches()]
+        loss, weight = parallel.total(reduce(tree.add, sums))
+        return torch.div(loss, _safe(weight))
 
     def gradient(self, params: Tree) -> Gradient:
         grads, buffers, sums = None, self.buffers, []
-        for batch, key in self.pieces(self.micro_batch_size):
+        for batch, key in self.micro_batches():
             piece = partial(self._with_aux, batch=batch, key=key, buffers=buffers)
             loss, (weight, aux), grads = autodiff.value_and_grad(
                 piece, params, first_order=self.first_order, onto=grads
             )
             buffers = {**buffers, **aux.buffers}
             sums.append((loss, weight, aux.metrics))
-        loss, weight, metrics = reduce(tree.add, sums)
+        loss, weight, metrics = parallel.total(reduce(tree.add, sums))
         share = 1 / _safe(weight)
-        grads = self.scale(share, grads)
-        return Gradient(loss * share, weight, self.mask(grads), {k: v * share for k, v in metrics.items()}, buffers)
+        grads = self.mask(self.scale(share, parallel.total(grads, donate=self.first_order)))
+        weight = weight if self.dealt else weight / parallel.size()
+        metrics = {name: value * share for name, value in metrics.items()}
+        return Gradient(loss * share, weight, grads, metrics, self._averaged(buffers))
 
     def hvp(self, params: Tree, vector: Tree, weight: Tensor) -> Tree:
         vector, total = self.mask(tree.map(torch.clone, vector)), None
-        for batch, key in self.pieces(self.micro_batch_size):
+        for batch, key in self.micro_batches():
             product = autodiff.hvp(partial(self._loss_sum, batch=batch, key=key), params, vector)
             total = product if total is None else tree.add(total, product)
-        return self.mask(tree.scale(1 / _safe(weight), total))
+        return self.mask(tree.scale(1 / _safe(weight), parallel.total(total)))
+
+    def _averaged(self, buffers: Params) -> Params:
+        """Statistics that each rank took of its own rows."""
+        moved = {k: v for k, v in buffers.items() if v is not self.buffers[k] and v.is_floating_point()}
+        return buffers | tree.scale(1 / parallel.size(), parallel.total(moved)) if parallel.size() > 1 else buffers
 
     def _with_aux(self, params: Tree, batch: Tree, key: Key, buffers: Params) -> tuple[Tensor, tuple[Tensor, Aux]]:
         loss, weight, aux = self.call(params, batch, key, buffers)

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any, NoReturn
 
 import optree
 import torch
 from torch import Tensor
 
-from functrain import masks, tree
+from functrain import masks, parallel, tree
 from functrain.optim import Transform
+from functrain.parallel._shards import from_own
 from functrain.random import Key
 from functrain.train._probe import Probe, View
-from functrain.train._pure import require_same_form
+from functrain.train._pure import in_form_of
 from functrain.train._state import Metrics
 from functrain.tree import Tree
 
@@ -35,13 +37,31 @@ class Donated(Tensor):
 
 def retire(tensor: Tensor) -> None:
     """Make a tensor object unusable, and release its hold on its memory."""
-    if not isinstance(tensor, Donated):
+    if isinstance(tensor, Donated) or type(tensor).__name__ == "DonatedShards":
+        return
+    if parallel.is_sharded(tensor):
+        with torch.no_grad():
+            retire(parallel.local(tensor))
+        tensor.__class__ = _donated_kind_of(type(tensor))
+    else:
         tensor.data = tensor.new_empty(0)
         tensor.__class__ = Donated
 
 
+@cache
+def _donated_kind_of(kind: type) -> type[Tensor]:
+    """An object's class can only change to one with the same slots."""
+    refusals = {name: vars(Donated)[name] for name in ("__torch_function__", "__repr__")}
+    return type("DonatedShards", (kind,), {"__slots__": (), **refusals})
+
+
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return id(parallel.local(tensor).untyped_storage())
+
+
+def _skipped(ok: Tensor) -> bool:
+    """Whether the step is known not to count. Asking a GPU would make the host wait, so there the work is masked."""
+    return ok.is_cpu and not ok
 
 
 def take_over(state: Tree) -> Tree:
@@ -49,6 +69,8 @@ def take_over(state: Tree) -> Tree:
     seen: set[int] = set()
 
     def own(leaf: Tensor) -> Tensor:
+        if parallel.is_sharded(leaf):
+            return from_own(own(parallel.local(leaf)), leaf.shape)
         whole = leaf.is_contiguous() and leaf.nbytes == leaf.untyped_storage().nbytes()
         if not whole or _storage(leaf) in seen or type(leaf) is not Tensor:
             return leaf.detach().clone(memory_format=torch.contiguous_format)
@@ -57,16 +79,18 @@ def take_over(state: Tree) -> Tree:
 
     taken = tree.map(own, state)
     for leaf in tree.leaves(state):
-        if type(leaf) is Tensor:
+        if type(leaf) is Tensor or parallel.is_sharded(leaf):
             retire(leaf)
     return taken
 
 
 def commit(ok: Tensor, new: Tree, old: Tree) -> Tree:
     """Write `new` over `old` if the step counts."""
-    require_same_form(new, old)
-    if not ok:
+    new = in_form_of(new, old)
+    if _skipped(ok):
         return old
+    if not ok.is_cpu:
+        new = tree.map(lambda n, o: o if n is o else torch.where(ok, n, o), new, old)
     overwritten = {_storage(leaf) for leaf in tree.leaves(old)}
     # A new leaf may be another old one, as when a history shifts by one. Save it before that one is overwritten.
     new = tree.map(lambda n, o: n.clone() if n is not o and _storage(n) in overwritten else n, new, old)
@@ -83,12 +107,12 @@ def observe(probe: Probe, state: Tree, view: View, ok: Tensor) -> tuple[Tree, Me
     def one_leaf(name: str, part: Tree) -> Tree:
         return probe.update(part, replace(view, params={name: view.params[name]}, grads={name: view.grads[name]}))[0]
 
-    return _by_leaf(one_leaf, state, view.params) if ok else state, {}
+    return state if _skipped(ok) else _by_leaf(one_leaf, state, view.params, ok), {}
 
 
 def scale(factor: Tensor, grads: Tree) -> Tree:
-    if factor != 1:
-        torch._foreach_mul_(tree.leaves(grads), factor)
+    if not (factor.is_cpu and factor == 1):
+        torch._foreach_mul_(tree.leaves(parallel.local(grads)), factor)
     return grads
 
 
@@ -97,24 +121,28 @@ def descend(
 ) -> tuple[Tree, Tree]:
     """The new parameters and optimizer state."""
     params, opt = view.params, view.opt
-    if not ok:
+    if _skipped(ok):
         return params, opt
+
+    def counted(update: Tensor) -> Tensor:
+        return update if ok.is_cpu else torch.where(ok, update, 0)
 
     def one_leaf(name: str, part: Tree) -> Tree:
         updates, part = optimizer.update({name: grads[name]}, part, {name: params[name]}, step=view.step, key=key)
         part = tree.map(lambda leaf: leaf.clone() if _storage(leaf) == _storage(params[name]) else leaf, part)
-        params[name].add_(updates[name])
+        params[name].add_(counted(updates[name]))
         return part
 
     if optimizer.fused and len({leaf.dtype for leaf in tree.leaves(params)}) == 1:
         # A fused kernel walks memory, so it needs the gradient laid out like the state.
-        optimizer.fused(tree.map(Tensor.contiguous, grads), opt, params, params, step=view.step, key=key)
+        own_grads, own_opt, own = parallel.local((grads, opt, params))
+        optimizer.fused(tree.map(Tensor.contiguous, own_grads), own_opt, own, own, step=view.step, key=key, ok=ok)
     elif optimizer.leafwise and _is_flat(params):
-        opt = _by_leaf(one_leaf, opt, params)
+        opt = _by_leaf(one_leaf, opt, params, ok)
     else:
         updates, new = optimizer.update(grads, opt, params, step=view.step, key=key)
         # In this order, since `updates` may be an old leaf of the state, and `new` may hold `params`.
-        moved = tree.add(params, updates)
+        moved = tree.add(params, tree.map(counted, updates))
         opt = commit(ok, new, opt)
         tree.map(Tensor.copy_, params, moved)
     # Dead weights were zero, so zeroing them again is the same as masking the update.
@@ -125,21 +153,21 @@ def _is_flat(params: Tree) -> bool:
     return isinstance(params, dict) and all(isinstance(leaf, Tensor) for leaf in params.values())
 
 
-def _by_leaf(update: Callable[[str, Tree], Tree], state: Tree, params: dict[str, Tensor]) -> Tree:
+def _by_leaf(update: Callable[[str, Tree], Tree], state: Tree, params: dict[str, Tensor], ok: Tensor) -> Tree:
     """Run `update(name, state)` on the state cut down to one parameter at a time, and write each result back."""
 
     def by_parameter(node: Any) -> bool:
         return _is_flat(node) and bool(node) and node.keys() <= params.keys()
 
     nodes, structure = optree.tree_flatten(state, is_leaf=by_parameter)
-    results, yes = nodes, torch.tensor(True)
+    results = nodes
     for name in params:
         parts = [{k: node[k] for k in (name,) if k in node} if isinstance(node, dict) else node for node in nodes]
         results = structure.flatten_up_to(update(name, structure.unflatten(parts)))
         own = [place for place, part in enumerate(parts) if isinstance(part, dict)]
-        written = commit(yes, [results[place] for place in own], [parts[place] for place in own])
+        written = commit(ok, [results[place] for place in own], [parts[place] for place in own])
         for place, part in zip(own, written, strict=True):
             nodes[place].update(part)
     # What all leaves share, such as a count, moves once, after each of them has seen the old value.
     pairs = zip(results, nodes, strict=True)
-    return structure.unflatten([old if isinstance(old, dict) else commit(yes, new, old) for new, old in pairs])
+    return structure.unflatten([old if isinstance(old, dict) else commit(ok, new, old) for new, old in pairs])

@@ -57,8 +57,8 @@ class View:
 
     def grads_by_piece(self, rows: int) -> Iterator[tuple[Tree, Tensor]]:
         """The mean gradient and the weight of each `rows` rows of the batch."""
-        for batch, key in self._loss.pieces(rows):
-            found = replace(self._loss, batch=batch, key=key).gradient(self.params)
+        for batch, key in self._loss.pieces(range(self._loss.rows()), rows):
+            found = replace(self._loss, batch=batch, key=key, dealt=False).gradient(self.params)
             yield found.grads, found.weight
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from functrain import masks, tree
+from functrain import masks, parallel, tree
 from functrain.errors import InputError
 from functrain.optim import Transform
 from functrain.random import Key
@@ -17,11 +17,11 @@ mask, scale = masks.apply, tree.scale
 
 def commit(ok: Tensor, new: Tree, old: Tree) -> Tree:
     """`new` if the step counts, else `old`."""
-    require_same_form(new, old)
-    return tree.where(ok, new, old)
+    return tree.where(ok, in_form_of(new, old), old)
 
 
-def require_same_form(new: Tree, old: Tree) -> None:
+def in_form_of(new: Tree, old: Tree) -> Tree:
+    """`new`, sharded where `old` is. Raises unless they have the same tensors and shapes."""
     if [getattr(leaf, "shape", None) for leaf in tree.leaves(new)] != [leaf.shape for leaf in tree.leaves(old)]:
         before, after = (
             {k: tuple(v.shape) if isinstance(v, Tensor) else v for k, v in tree.named(x).items()} for x in (old, new)
@@ -31,6 +31,7 @@ def require_same_form(new: Tree, old: Tree) -> None:
             f"A state must keep the tensors and shapes that init gave it, but {name or 'one'} went from "
             f"{before.get(name, 'absent')} to {after.get(name, 'absent')}."
         )
+    return new if parallel.size() == 1 else tree.map(parallel.like, new, old)
 
 
 def observe(probe: Probe, state: Tree, view: View, ok: Tensor) -> tuple[Tree, Metrics]:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from functrain import autodiff, random, tree
+from functrain import autodiff, parallel, random, tree
 from functrain import masks as masking
 from functrain.axes import Axes
 from functrain.errors import InputError
@@ -46,7 +46,8 @@ class Step:
         if (masks or buffers) and not isinstance(params, dict):
             raise InputError("Masks and buffers go by name, so the parameters must be a dict.")
         params = tree.map(lambda leaf: leaf.detach() if isinstance(leaf, torch.nn.Parameter) else leaf, params)
-        params = masking.apply(self.axes, masks or {}, params)
+        masks = {k: parallel.like(v, params[k]) if isinstance(v, Tensor) else v for k, v in (masks or {}).items()}
+        params = masking.apply(self.axes, masks, params)
         trainable, device = self._split(params)[0], tree.leaves(params)[0].device
         own = partial(tree.map, torch.clone)
         return TrainState(
@@ -56,7 +57,7 @@ class Step:
             params=params,
             buffers=own(dict(buffers or {})),
             opt=_unshared(self.optimizer.init(trainable), params),
-            masks=own(dict(masks or {})),
+            masks=own(masks),
             probes=_unshared({name: probe.init(trainable) for name, probe in self.probes.items()}, params),
         )
 
@@ -70,6 +71,8 @@ class Step:
         """
         if donate and autodiff.transforms_active():
             raise InputError("A donated step cannot run under grad, vmap or jvp. Call it without donate=True.")
+        if parallel.size() > 1 and autodiff.transforms_active():
+            raise InputError("A step that sums over ranks cannot run under grad, vmap or jvp. Use one process.")
         with torch.no_grad() if donate else nullcontext():
             return self._advance(state, batch, donate, self.probes if due is None else due)
 
@@ -201,7 +204,9 @@ def _unshared(state: Tree, params: Tree) -> Tree:
     def own(leaf: Tensor) -> Tensor:
         shared = id(leaf) in seen
         seen.add(id(leaf))
-        return leaf.clone() if shared else torch.as_tensor(leaf)
+        # A count that was made from a sharded parameter is a DTensor too.
+        found: Tensor = leaf.clone() if shared else torch.as_tensor(leaf)
+        return parallel.shard(found) if parallel.is_sharded(found) else found
 
     return tree.map(own, state)
 
@@ -210,4 +215,4 @@ def _add_metrics(metrics: Metrics, more: Mapping[str, Scalar], source: str, like
     for name, value in more.items():
         if name in metrics or name in _OWN_METRICS:
             raise InputError(f"{source} reports {name!r}, and so does another part of the step. Rename one of them.")
-        metrics[name] = value if isinstance(value, Tensor) else torch.full_like(like, value)
+        metrics[name] = parallel.whole(value) if isinstance(value, Tensor) else torch.full_like(like, value)

@@ -1,0 +1,99 @@
+"""Tensors in safetensors files: a model's weights in shards, and a state that many ranks write and read."""
+
+import errno
+import os
+import re
+import warnings
+from collections.abc import Collection, Iterable
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from functrain import parallel
+from functrain.errors import first_line
+from functrain.io._bundle import placer
+from functrain.io._files import write_json
+from functrain.parallel._shards import from_own, own_span
+from functrain.tree import Params
+
+STATE = "state.safetensors"
+_PART = 1 << 26  # bytes. torch.distributed.checkpoint copies a whole file in memory before it writes.
+
+
+@parallel.once
+def write_tensors(file: Path, tensors: Params, metadata: dict[str, str] | None = None) -> None:
+    try:
+        save_file({name: leaf.detach().cpu().contiguous() for name, leaf in tensors.items()}, file, metadata)
+    except SafetensorError as error:
+        number = int(found[1]) if (found := re.search(r"os error (\d+)", str(error))) else errno.EIO
+        raise OSError(number, os.strerror(number) if found else first_line(error), str(file)) from error
+
+
+def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
+    """`model.safetensors`, or shards with their index. Only the first rank holds tensors, and only one shard's."""
+    shards: list[dict[str, int]] = [{}]
+    held: Params = {}
+    for name, tensor in tensors:
+        if shards[-1] and sum(shards[-1].values()) + tensor.nbytes > shard_bytes:
+            write_tensors(folder / f".{len(shards)}", held, {"format": "pt"})
+            shards, held = [*shards, {}], {}
+        shards[-1][name] = tensor.nbytes
+        held |= {name: tensor} if parallel.rank() == 0 else {}
+    write_tensors(folder / f".{len(shards)}", held, {"format": "pt"})
+    _name_shards(folder, shards)
+
+
+@parallel.once
+def _name_shards(folder: Path, shards: list[dict[str, int]]) -> None:
+    files: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        (folder / f".{number}").rename(folder / file)
+        files |= dict.fromkeys(shard, file)
+    if len(shards) > 1:
+        size = sum(sum(shard.values()) for shard in shards)
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
+
+
+def write_state(folder: Path, tensors: Params) -> None:
+    """One process writes one file. Many write their own parts, with each part's place in the file's header."""
+    if parallel.size() == 1:
+        write_tensors(folder / STATE, tensors)
+        return
+    from torch.distributed import checkpoint
+
+    ends = accumulate(leaf.nbytes // parallel.size() for leaf in tensors.values())
+    parts = {name: 1 + end // _PART for name, end in zip(tensors, ends, strict=True)}
+    writer = checkpoint.HuggingFaceStorageWriter(str(folder), parts, save_distributed=True)
+    try:
+        checkpoint.save({name: leaf.detach().contiguous() for name, leaf in tensors.items()}, storage_writer=writer)
+    except checkpoint.CheckpointException as error:  # no `Exception`, and it wraps the cause that each rank met
+        raise next(iter(error.failures.values()))[0] from None
+
+
+def read_state(folder: Path, names: Collection[str], device: torch.device | str, shard: bool) -> Params:
+    """These tensors, however many ranks wrote them. With `shard`, each rank reads only its own rows."""
+    if (folder / STATE).exists():
+        # Copies, since a tensor mapped from the file may be aligned another way, and that changes a matmul's last bits.
+        mapped, place = load_file(folder / STATE), placer(device, shard)
+        return {name: place(mapped[name]).clone() for name in names}
+    from torch.distributed import checkpoint
+
+    def room_for(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        if len(shape) < 2 or not shard or parallel.size() == 1:
+            return torch.empty(shape, dtype=dtype, device=device)
+        span = own_span(shape[0])
+        return from_own(torch.empty(span.stop - span.start, *shape[1:], dtype=dtype, device=device), shape)
+
+    reader = checkpoint.HuggingFaceStorageReader(str(folder))
+    stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    tensors = {name: room_for(stored[name].size, stored[name].properties.dtype) for name in names}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        checkpoint.load(tensors, storage_reader=reader, no_dist=True)
+    return tensors

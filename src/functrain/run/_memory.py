@@ -1,0 +1,62 @@
+"""How much memory a training run will need, from shapes alone."""
+
+from typing import NamedTuple
+
+from functrain import tree
+from functrain.losses._cross_entropy import LOGITS_AT_ONCE
+from functrain.models import Decoder
+from functrain.models._decoder import block_leaves
+from functrain.train import TrainState
+from functrain.tree import Params, Tree
+
+# Measured on Linux: Python with torch and a tokenizer, and what the allocator keeps beyond the live activations.
+_PROCESS, _SLACK = 550e6, 1.25
+
+
+class Memory(NamedTuple):
+    """Bytes on each rank."""
+
+    state: int
+    peak: int
+
+
+def estimate_memory(
+    model: Decoder,
+    state: TrainState,
+    rows: int,
+    length: int,
+    *,
+    ranks: int = 1,
+    shard: bool = False,
+    teacher: Params | None = None,
+) -> Memory:
+    """For steps of `rows` x `length` tokens in each forward pass of a rank. The tensors may be on the meta device.
+
+    The peak adds the process, the state, the teacher, and the larger of two moments: the loss, when all activations
+    are stored, and the end of the backward pass, when all gradients are. Probes that differentiate need more.
+    """
+    params, parts = state.params, ranks if shard else 1
+
+    def held(leaves: Tree) -> int:
+        return sum(x.nbytes if x.ndim < 2 else -(-len(x) // parts) * (x.nbytes // len(x)) for x in tree.leaves(leaves))
+
+    tokens, embedding, layers = rows * length, params["embed.weight"], model.config.layers
+    block = block_leaves(params, 0)
+    stream, stored = tokens * embedding.shape[1] * 4, tokens * _stored_for_each_token(model, block)
+    weights = sum(leaf.nbytes for leaf in block.values())
+    casts = weights // 2 if model.dtype else 0
+    activations = layers * stream + stored if model.remat or parts > 1 else layers * (stored + casts)
+    logits = 4 * min(LOGITS_AT_ONCE, tokens * len(embedding)) * (3 if teacher else 1)
+    # Whole, for the head: its gradient, and under `shard` the matrix itself and the message that sums that gradient.
+    head = embedding.nbytes * (3 if parts > 1 else 1)
+    at_the_loss = _SLACK * activations + logits + head
+    at_the_end = held(params) + (_SLACK - 1) * activations + max(head, 4 * weights if parts > 1 else 0)
+    return Memory(held(state), int(_PROCESS + held((state, teacher)) + max(at_the_loss, at_the_end)))
+
+
+def _stored_for_each_token(model: Decoder, block: Params) -> int:
+    """The bytes that a block keeps for its backward pass: the stream twice, and each matmul's input or output."""
+    width, mlp = block["blocks.0.down.weight"].shape
+    queries, keys = (len(block[f"blocks.0.{name}.weight"]) for name in "qk")
+    computed = 2 * width + 3 * queries + 2 * keys + (3 if model.config.gated else 2) * mlp
+    return 2 * width * 4 + computed * (model.dtype.itemsize if model.dtype else 4)

@@ -1,0 +1,93 @@
+"""What the ranks run in test_ranks.py. Starting them takes seconds, so one job does many things."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import torch
+
+import functrain as ft
+from functrain_recipes.cli import main
+from helpers import FAMILIES, batch, bundle_of
+
+SETUPS = [(family, "adamw") for family in FAMILIES] + [("llama", "muon"), ("llama", "own")]
+
+
+def normalized(lr):
+    """A user's optimizer, written with no thought of shards."""
+
+    def update(grads, state, params, *, step, key):
+        state = ft.tree.map(lambda size, g: 0.5 * size + g.square().sum().sqrt(), state, grads)
+        return ft.tree.map(lambda g, size: -lr * g / (size + 1e-6), grads, state), state
+
+    return ft.Transform(lambda params: ft.tree.map(lambda x: x.new_zeros(()), params), update)
+
+
+def trained(family, optimizer, *, shard=False, donate=True):
+    """Four fp64 steps with dropout and a cut. The last rows have few targets, and at step 2 one of them is NaN."""
+    base = bundle_of(family, torch.float64, dropout=0.1).to("cpu", shard=shard)
+    muon = ft.optim.partition(ft.optim.block_matrices, ft.optim.muon(0.02), ft.optim.sgdm(0.1))
+    adamw = ft.optim.random_scale(ft.optim.adamw(0.01, eps=1e-4, weight_decay=0.1))
+    probes = {"ema": ft.probes.grad_ema(), "peak": ft.probes.probe(lambda v: {"peak": v.grads["embed.weight"].max()})}
+    if (family, optimizer) == ("llama", "adamw"):
+        probes |= {name: make(3) if "sharp" in name else make() for name, make in ft.probes.KNOWN.items()}
+    step = ft.make_step(
+        ft.losses.next_token(base.model), {"adamw": adamw, "muon": muon, "own": normalized(0.1)}[optimizer],
+        clip=1.0, axes=base.axes, probes=probes, micro_batch_size=2,
+    )  # fmt: skip
+    edit = ft.prune.gradual(base.axes, [ft.prune.plan(base.axes, base.params, "mlp", 0.3, steps=6)], slice_at=0.25)
+    state, history = step.init(base.params), []
+    for number in range(4):
+        rows = batch(number, rows=6)
+        rows["weights"][3:, 2 * (number < 3) :] = 0
+        rows["weights"][5, 0] *= torch.nan if number == 1 else 1
+        state, metrics = step(state, rows, donate=donate, due=["peak", *probes] if number == 2 else ["peak"])
+        state = edit(state)
+        history.append(metrics)
+    held = sum(leaf.nbytes for leaf in ft.tree.leaves(ft.parallel.local(state)))
+    return ft.tree.named((ft.parallel.whole(state), history)), held
+
+
+def steps(folder):
+    found = {
+        (*setup, shard, donate): trained(*setup, shard=shard, donate=donate)
+        for setup in SETUPS
+        for shard in (False, True)
+        for donate in ((True, False) if setup[0] == "llama" else (True,))
+    }
+    torch.save(found, Path(folder, f"steps-{ft.parallel.rank()}.pt"))
+
+
+def commands(folder):
+    """Each command of commands.json. What it prints and its status go to a file for each rank."""
+    for name, words in json.loads(Path(folder, "commands.json").read_text()).items():
+        words = [word.replace("RANK", str(ft.parallel.rank())) for word in words]
+        log = Path(folder, f"{name}-{ft.parallel.rank()}.log")
+        with log.open("w") as stream, redirect_stdout(stream), redirect_stderr(stream):
+            try:
+                main(words)
+            except SystemExit as stop:
+                print("status", stop.code)
+
+
+@ft.probes.probe
+def sigterm(view):
+    if ft.parallel.rank() == 1 and view.step == 3:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return {}
+
+
+@ft.probes.probe
+def crash(view):
+    if ft.parallel.rank() == 1 and view.step == 2:
+        raise ZeroDivisionError("a fault of rank one's own")
+    return {}
+
+
+if __name__ == "__main__":
+    with ft.parallel.ranks():
+        for job in sys.argv[2:]:
+            globals()[job](sys.argv[1])
