@@ -51,7 +51,7 @@ class Command(Generic[Options]):
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
-            with self._among_ranks(logger):
+            with self._among_ranks():
                 options = self.parse(sys.argv[1:] if arguments is None else arguments)
                 if launched_ranks() > 1:
                     flags = {"--" + name.replace("_", "-"): value for name, value in vars(options).items()}
@@ -73,7 +73,7 @@ class Command(Generic[Options]):
         raise SystemExit(2) from None
 
     @contextmanager
-    def _among_ranks(self, logger: logging.Logger) -> Iterator[None]:
+    def _among_ranks(self) -> Iterator[None]:
         """Under torchrun, join the other ranks, and leave the talking to the first. Errors show on all."""
         if launched_ranks() == 1:
             yield
@@ -81,7 +81,6 @@ class Command(Generic[Options]):
         with ft.parallel.ranks(), redirect_stdout(io.StringIO() if ft.parallel.rank() else sys.stdout):
             if "shard" not in self._hints:
                 raise InputError("This command is one process. Run it without torchrun.")
-            logger.setLevel(logging.ERROR if ft.parallel.rank() else logging.INFO)
             yield
 
     def parse(self, arguments: Sequence[str]) -> Options:

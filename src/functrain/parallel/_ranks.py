@@ -1,5 +1,6 @@
 """Joining the processes that torchrun started."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ def ranks() -> Iterator[None]:
     """Work together with the other processes of a torchrun job, or of a process group that is already set up.
 
     Tensors travel by gloo on a CPU and by NCCL on a GPU. An exception on one rank ends all of them, with its message.
+    Only the first rank logs.
     """
     global _joined
     set_up = distributed.is_available() and distributed.is_initialized()
@@ -48,6 +50,7 @@ def ranks() -> Iterator[None]:
     else:
         store = distributed.distributed_c10d._get_default_store()
     _joined = True
+    logging.getLogger("functrain").addFilter(_on_first_rank)
     try:
         if local_rank() < torch.cuda.device_count():
             torch.cuda.set_device(local_rank())
@@ -69,6 +72,10 @@ def alone() -> Iterator[None]:
         yield
     finally:
         _joined = before
+
+
+def _on_first_rank(record: logging.LogRecord) -> bool:
+    return rank() == 0
 
 
 def mesh(device_type: str) -> Any:

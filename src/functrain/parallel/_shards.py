@@ -110,7 +110,12 @@ class _Gather(torch.autograd.Function):
         shares = [_share(leaf.shape) for leaf in leaves]
         own = _joined([_padded(local(leaf), n) for leaf, n in zip(leaves, shares, strict=True)], 0)
         everyones = own.new_empty(size(), len(own))
-        _collective("all_gather_single", "all_gather_into_tensor")(everyones.view(-1), own)
+        if own.is_cpu:  # gloo's own gather goes through a second copy, and takes three times as long
+            everyones[rank()] = own
+            for source, part in enumerate(everyones):
+                distributed.broadcast(part, source)
+        else:
+            _collective("all_gather_single", "all_gather_into_tensor")(everyones.view(-1), own)
         parts = zip(everyones.split(shares, 1), leaves, strict=True)
         return tuple(part.reshape(-1)[: leaf.numel()].view(leaf.shape) for part, leaf in parts)
 

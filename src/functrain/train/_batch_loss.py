@@ -83,7 +83,8 @@ class BatchLoss:
         return torch.div(loss, _safe(weight))
 
     def gradient(self, params: Tree) -> Gradient:
-        grads, buffers, sums = None, self.buffers, []
+        # Made one by one between the gathered blocks, a rank's gradients would pin down the heap that those leave.
+        grads, buffers, sums = tree.zeros_like(params) if parallel.is_sharded(params) else None, self.buffers, []
         for batch, key in self.micro_batches():
             piece = partial(self._with_aux, batch=batch, key=key, buffers=buffers)
             loss, (weight, aux), grads = autodiff.value_and_grad(
