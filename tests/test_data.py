@@ -1,7 +1,9 @@
 """Readers, packing, the held-out part and sources."""
 
+import bz2
 import gzip
 import json
+import lzma
 import socket
 
 import pyarrow
@@ -62,6 +64,15 @@ FILES = {
     "excel.csv": csv(";", " Text").replace("\n", "\r\n").encode("utf-8-sig"),
     "titled.csv": ("My export, 2026\n\n" + csv(header="content") + ",\n\n  \n").encode(),
     "a.tsv": csv("\t").encode(),
+    "padded title.csv": ("Text;\n;\n" + csv(";")).encode(),
+    "tabs.csv ": csv("\t", "TEXT ").rstrip("\n").encode(),
+    "A.CSV.GZ": gzip.compress(csv().encode(), mtime=0),
+    "a.csv.xz": lzma.compress(csv().encode()),
+    "a.json.bz2": bz2.compress(b"\n " + json.dumps(ROWS).encode()),
+    "a.jsonl.zst": pyarrow.compress(jsonl(ROWS).encode(), "zstd", asbytes=True),
+    "joined.jsonl": jsonl(
+        [{"id": "x"}, *ROWS[:3], {"text": float("nan")}, *({"Text ": t} for t in TEXTS[3:])]
+    ).encode(),
 }
 
 
@@ -73,6 +84,23 @@ def test_a_file_as_people_save_it_gives_its_text_offline(name, tmp_path, monkeyp
     (tmp_path / name).write_bytes(FILES[name])
     assert read(tmp_path / name) == TEXTS
     assert not attempts
+
+
+@pytest.mark.parametrize("block", [1, 7, 50])
+@pytest.mark.parametrize("dump", [jsonl, json.dumps, lambda rows: json.dumps(rows, indent=1)])
+def test_json_is_the_same_wherever_a_block_ends(dump, block, tmp_path, monkeypatch):
+    monkeypatch.setattr("functrain.data._json._BLOCK", block)
+    texts = [*TEXTS, "2020-01-02", "😀" * 9]
+    (tmp_path / "a.json").write_text(dump([{"n": [-float("inf"), 1.5e-9, True], "text": t} for t in texts]), "utf-16")
+    assert read(tmp_path / "a.json", encoding="utf-16") == texts
+
+
+def test_brackets_in_a_folder_are_literal_before_a_glob(tmp_path):
+    for folder in ("export [1]", "export 1"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.jsonl").write_text(jsonl([{"text": folder}]))
+    assert read(tmp_path / "export [1]/*.jsonl") == ["export [1]"]
+    assert read(tmp_path / "export [0-9]/*.jsonl") == ["export 1"]
 
 
 def test_parquet_folders_globs_and_filters(tmp_path):
@@ -110,8 +138,12 @@ def test_a_large_file_goes_in_pieces_and_stays_one_document(tmp_path, monkeypatc
     text = "".join(f"line {i}\n" for i in range(3000))
     (tmp_path / "big.txt").write_text(text)
     monkeypatch.setattr("functrain.data._readers.PIECE", 1000)
-    assert len(read(tmp_path / "big.txt")) == 3
+    pieces = read(tmp_path / "big.txt")
+    assert len(pieces) == 29 and all(piece.endswith("\n") for piece in pieces)
     assert strings(ft.data.windows(str(tmp_path / "big.txt"), BYTES, length=len(text))) == [text[:-1]]
+    (tmp_path / "one line.txt").write_text(line := text.replace("\n", " "))
+    pieces = read(tmp_path / "one line.txt")
+    assert "".join(pieces) == line and len(pieces) == 29 and all(piece.startswith(" ") for piece in pieces[1:])
 
 
 @pytest.mark.parametrize(
@@ -119,7 +151,13 @@ def test_a_large_file_goes_in_pieces_and_stays_one_document(tmp_path, monkeypatc
     [
         ("a.jsonl", "", {}, "holds no text"),
         ("a.jsonl", "\n", {}, "a.jsonl"),
-        ("a.jsonl", '{"text": "a"}\n{"text": "b', {}, "Cannot read .*a.jsonl"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', {}, "a.jsonl, line 2: this is not valid JSON"),
+        ("a.json", '[{"text": "a"}\n{"text": "b"}]', {}, "line 2: this is not valid JSON"),
+        ("a.json", '[{"text": "a"},\n{"text":\n b}]', {}, "line 3: this is not valid JSON"),
+        ("a.json", '[{"text": "a"}', {}, "not valid JSON"),
+        ("a.jsonl", '{"text": "a \\ud83d"}', {}, "row 1.*half of a character"),
+        ("a.jsonl", '{"input_ids": [99999999999999999999]}', {}, "row 1.*not as text or token ids"),
+        ("a.csv.gz", "text\nnot gzip", {}, "Cannot read .*a.csv.gz"),
         ("a.jsonl", '{"body": "a"}', {}, "no column .*'text'.* It has 'body'.*--text-column"),
         ("a.jsonl", '{"text": 7}', {}, "row 1.*read as int"),
         ("a.jsonl", '{"text": "a"}', {"where": {"lang": "py"}}, "no column 'lang'.*--where"),

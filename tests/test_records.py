@@ -47,6 +47,9 @@ def texts(row):
         ("a.json", LINES.replace('""', "null", 1).replace('"output"', '" Output"')),
         ("a.jsonl.gz", gzip.compress(LINES.encode())),
         ("a.csv", "My records\r\nInstruction; input ;OUTPUT\r\n" + CSV),
+        ("a b.Csv.GZ", gzip.compress(("Instruction;;\ninstruction;input;output\n" + CSV).encode("utf-8-sig"))),
+        ("a.tsv", ("instruction;input;output\n" + CSV).replace(";", "\t")),
+        ("a.csv", ("instruction;input;output\n" + CSV).replace(";", ",")),
     ],
 )
 def test_files_as_people_save_them_give_the_alpaca_rows(name, content, tmp_path):

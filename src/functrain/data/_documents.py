@@ -1,6 +1,7 @@
 """From the rows of a table to documents."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -8,11 +9,13 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from functrain import limits
 from functrain.errors import InputError
 
 log = logging.getLogger("functrain")
 
 IGNORED = -100
+_COLUMNS_WITHIN = 1000  # rows
 
 
 class Document(NamedTuple):
@@ -36,6 +39,18 @@ def match_column(wanted: Sequence[str], columns: Iterable[str]) -> str | None:
     )
 
 
+def cell(row: Mapping[str, Any], column: str) -> Any:
+    """None if the row has no such column, in any letter case."""
+    return row[column] if column in row else row.get(match_column([column], row) or column)
+
+
+def require_text(place: str, text: str) -> None:
+    if len(text) > limits.RECORD:
+        raise limits.record_too_long(place)
+    if not text.isascii() and (half := re.search("[\\ud800-\\udfff]", text)):
+        raise InputError(f"{place}: {half[0]!a} is half of a character, as when an emoji is cut. Remove it.")
+
+
 def missing_column(name: str, wanted: Sequence[str], columns: Iterable[str], mend: str) -> InputError:
     return InputError(
         f"{name} has no column {' or '.join(map(repr, wanted))}. It has {', '.join(map(repr, columns))}. {mend}."
@@ -45,22 +60,27 @@ def missing_column(name: str, wanted: Sequence[str], columns: Iterable[str], men
 def from_rows(
     name: str, rows: Iterable[Mapping[str, Any]], column: str | None, where: Mapping[str, str]
 ) -> Iterator[Document]:
-    def find(wanted: Sequence[str], row: Mapping[str, Any], option: str) -> str:
-        if (found := match_column(wanted, row)) is None:
-            raise missing_column(name, wanted, row, f"Name one of them with {option}")
-        return found
-
-    chosen, filters, empty = None, {}, 0
+    needed = [(wanted_columns(column), "--text-column"), *(([other], "--where") for other in where)]
+    seen: dict[str, None] = {}
+    chosen, number, empty = None, 0, 0
     for number, row in enumerate(rows, 1):
         if chosen is None:
-            chosen = find(wanted_columns(column), row, "--text-column")
-            filters = {find([other], row, "--where"): value for other, value in where.items()}
-        if not all(matches(row[other], value) for other, value in filters.items()):
+            # A row of JSON may leave out a column, so the first need not tell them all.
+            seen |= dict.fromkeys(row)
+            if all(match_column(wanted, seen) for wanted, _ in needed):
+                chosen = match_column(wanted_columns(column), seen)
+            elif number == _COLUMNS_WITHIN:
+                break
+        if not all(matches(cell(row, other), value) for other, value in where.items()):
             continue
-        if row[chosen] in (None, "", []):
+        content = cell(row, chosen) if chosen else None
+        if chosen is None or content in (None, "", []) or content != content:  # pandas writes NaN for an empty cell
             empty += 1
         else:
             yield _document(row, chosen, f"{name}, row {number}")
+    for wanted, option in needed if number else ():
+        if not match_column(wanted, seen):
+            raise missing_column(name, wanted, list(seen)[:40], f"Name one of them with {option}")
     if empty:
         log.info(f"{name}: left out {empty:,} rows with nothing in the column {chosen!r}.")
 
@@ -68,7 +88,7 @@ def from_rows(
 def matches(value: Any, wanted: str) -> bool:
     if isinstance(value, bool):
         return str(value).lower() == wanted.lower()
-    if isinstance(value, datetime):  # JSON's date strings arrive as timestamps
+    if isinstance(value, datetime):  # on the Hub, JSON's date strings arrive as timestamps
         return any(matches(text, wanted) for text in (value.isoformat(), str(value), str(value.date())))
     if isinstance(value, float) and value.is_integer() and str(int(value)) == wanted:
         return True
@@ -76,17 +96,18 @@ def matches(value: Any, wanted: str) -> bool:
 
 
 def _document(row: Mapping[str, Any], column: str, place: str) -> Document:
-    content = row[column]
+    content = cell(row, column)
     if isinstance(content, str):
-        if column == "input_ids":
+        if match_column(["input_ids"], [column]):
             raise InputError(f"{place}: input_ids holds a string, not a list of ids. Save the ids as JSONL or parquet.")
+        require_text(place, content)
         return Document(content)
     if not _are_ids(content):
         raise InputError(
             f"{place}: the column {column!r} was read as {type(content).__name__}, not as text or token ids. "
             "Name another with --text-column, or save this one as strings in CSV or parquet."
         )
-    labels, mask = row.get("labels"), row.get("attention_mask")
+    labels, mask = cell(row, "labels"), cell(row, "attention_mask")
     for other, values in (("labels", labels), ("attention_mask", mask)):
         if values is not None and not (_are_ids(values) and len(values) == len(content)):
             raise InputError(f"{place}: {other} must be a list of {len(content)} integers, one for each of {column}.")
@@ -98,4 +119,4 @@ def _document(row: Mapping[str, Any], column: str, place: str) -> Document:
 
 
 def _are_ids(values: Any) -> bool:
-    return isinstance(values, list) and all(type(value) is int for value in values)
+    return isinstance(values, list) and all(type(value) is int and abs(value) < 2**63 for value in values)

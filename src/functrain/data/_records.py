@@ -1,14 +1,13 @@
 """Reading instruction records: Alpaca's, and conversations. A malformed one is named by its file and place."""
 
-import json
 import logging
-import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from functrain.data import _readers as readers
-from functrain.data._documents import match_column, matches
+from functrain.data._documents import cell, match_column, matches, require_text
+from functrain.data._json import NotJson, json_rows
+from functrain.data._local import format_of
 from functrain.data._text import Text
 from functrain.errors import InputError
 
@@ -24,11 +23,6 @@ _WITHOUT_INPUT = (
 )
 _COLUMNS = ("instruction", "messages")
 _SHAPE = "A record has an instruction, an output and perhaps an input; or else messages"
-
-
-class _NotJson(InputError):
-    start = ""
-    """How the value begins."""
 
 
 class Instruction(NamedTuple):
@@ -60,7 +54,7 @@ def read_records(text: Text | str, splits: tuple[str, ...] = ("train",)) -> list
     text = text if isinstance(text, Text) else Text(text)
     rows = [(place, row) for place, row in _rows(text, splits) if _wanted(place, row, text.where)]
     records = [_record(place, row) for place, row in rows]
-    if any(_field(row, "context") and _field(row, "input") is None for _, row in rows):
+    if any(cell(row, "context") and cell(row, "input") is None for _, row in rows):
         log.warning(f"{text.path} has a context, which no prompt shows. If the answers need it, rename it to input.")
     roles = {turn["role"] for record in records if isinstance(record, Conversation) for turn in record.messages}
     if roles and "assistant" not in roles:
@@ -74,7 +68,7 @@ def holds_records(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
     """Whether the first row is a record. Naming a text column says that the data is text."""
     try:
         row = None if text.column else next(_rows(text, splits))[1]
-    except _NotJson as error:
+    except NotJson as error:
         return any(f'"{column}"' in error.start.lower() for column in _COLUMNS)
     except (InputError, StopIteration):
         return False
@@ -85,59 +79,33 @@ def _rows(text: Text, splits: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     if not (files := text.files()):
         yield from ((f"{text.path}, record {n}", row) for n, row in enumerate(text.remote_rows(splits), 1))
     for file in files:
-        kind = readers.format_of(file.name)
+        kind = format_of(file.name)
         if kind in (None, "text"):
             raise InputError(f"{file} is not a table of records. Give JSON, JSONL, CSV or parquet. {_SHAPE}.")
         if kind == "json":
-            yield from _json_rows(file, text.encoding)
+            yield from json_rows(file, text.encoding)
         else:
             rows = readers.table(file, text.encoding, _COLUMNS, mend=_SHAPE)
             yield from ((f"{file}, record {n}", row) for n, row in enumerate(rows, 1))
 
 
-def _json_rows(file: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    """An array, or values one after another. Not through `datasets`, which tells no lines and reads dates as times."""
-    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
-    with readers.opened(file, encoding) as stream:
-        content, end, line = stream.read(), 0, 1
-    while (start := space.match(content, end).end()) < len(content):  # type: ignore[union-attr]
-        line += content.count("\n", end, start)
-        try:
-            value, end = decoder.raw_decode(content, start)
-        except json.JSONDecodeError as error:
-            # A line that is cut short only shows on the next one.
-            wrong = error.lineno if content[start] == "[" else line
-            broken = _NotJson(f"{file}, line {wrong}: this is not valid JSON ({error.msg}).")
-            broken.start = content[start : start + 1000]
-            raise broken from None
-        if isinstance(value, list):
-            yield from ((f"{file}, index {index}", row) for index, row in enumerate(value))
-        else:
-            yield f"{file}, line {line}", value
-        line += content.count("\n", start, end)
-
-
 def _wanted(place: str, row: Any, where: Mapping[str, str]) -> bool:
     if not isinstance(row, Mapping):
         raise InputError(f"{place}: this is {type(row).__name__}, not a record. {_SHAPE}.")
-    blank = row and all(isinstance(cell, str) and not cell.strip() for cell in row.values())  # as spreadsheets leave
-    return not blank and all(matches(_field(row, column), value) for column, value in where.items())
-
-
-def _field(row: Mapping[str, Any], name: str) -> Any:
-    return row.get(match_column([name], row) or name)
+    blank = row and all(isinstance(text, str) and not text.strip() for text in row.values())  # as spreadsheets leave
+    return not blank and all(matches(cell(row, column), value) for column, value in where.items())
 
 
 def _record(place: str, row: Mapping[str, Any]) -> Record:
-    if (messages := _field(row, "messages")) is not None:
+    if (messages := cell(row, "messages")) is not None:
         if not isinstance(messages, list) or not messages:
             raise InputError(f"{place}: messages must be a list of turns, each with a role and a content.")
         for number, turn in enumerate(messages):
             if not isinstance(turn, Mapping) or not all(isinstance(turn.get(key), str) for key in ("role", "content")):
                 raise InputError(f"{place}: messages[{number}] needs a role and a content, both strings.")
-            _require_whole(place, turn["content"])
+            require_text(place, turn["content"])
         return Conversation(place, [dict(turn) for turn in messages])
-    fields = {name: _field(row, name) for name in ("instruction", "input", "output")}
+    fields = {name: cell(row, name) for name in ("instruction", "input", "output")}
     if fields["input"] is None or fields["input"] != fields["input"]:  # pandas writes NaN for an empty cell
         fields["input"] = ""
     for name, value in fields.items():
@@ -147,10 +115,5 @@ def _record(place: str, row: Mapping[str, Any]) -> Record:
             )
         if not isinstance(value, str):
             raise InputError(f"{place}: its {name} is {type(value).__name__}, not a string. Put it in quotes.")
-        _require_whole(place, value)
+        require_text(place, value)
     return Instruction(place, **fields)
-
-
-def _require_whole(place: str, text: str) -> None:
-    if half := re.search("[\\ud800-\\udfff]", text):
-        raise InputError(f"{place}: {half[0]!a} is half of a character, as when an emoji is cut. Remove it.")

@@ -60,7 +60,11 @@ class StreamedRows:
     def __call__(self, position: int) -> Tokens:
         if position < self._position:
             self._rows, self._position = self._endless(), 0
-        row = next(islice(self._rows, position - self._position, None))
+        try:
+            row = next(islice(self._rows, position - self._position, None))
+        except BaseException:
+            self._rows, self._position = self._endless(), 0  # a generator that has raised is finished
+            raise
         self._position = position + 1
         return row
 

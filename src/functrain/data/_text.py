@@ -7,11 +7,11 @@ import sysconfig
 import tokenize
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from pathlib import Path
 
 from functrain.data import _readers as readers
 from functrain.data._documents import Document, from_rows, wanted_columns
+from functrain.data._local import format_of
 from functrain.data._shards import Shard, open_shards, validation_apart
 from functrain.errors import InputError
 
@@ -98,18 +98,14 @@ class Text:
     def _is_dataset(self, name: str, path: Path) -> bool:
         if path.exists():
             return path.is_dir() and bool(self.config or self.split or readers.saved_to_disk(path))
-        names_a_file = readers.format_of(name) is not None or (len(path.parts) > 1 and path.parent.is_dir())
+        names_a_file = format_of(name) is not None or (len(path.parts) > 1 and path.parent.is_dir())
         return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not names_a_file
 
     def _files(self, files: list[Path]) -> Iterator[Document]:
         if not any(map(_is_table, files)):
             self._refuse("column", "where")
-        for tables, group in groupby(files, _is_table):
-            if tables:
-                for file in group:
-                    yield from self._table(file)
-            else:
-                yield from readers.plain_text(list(group), self.encoding)
+        for file in files:
+            yield from self._table(file) if _is_table(file) else readers.plain_text(file, self.encoding)
 
     def _table(self, file: Path) -> Iterator[Document]:
         return self._rows(str(file), readers.table(file, self.encoding, wanted_columns(self.column)))
@@ -126,17 +122,24 @@ class Text:
 
 
 def _is_table(file: Path) -> bool:
-    return readers.format_of(file.name) not in (None, "text")
+    return format_of(file.name) not in (None, "text")
 
 
 def _files(name: str, path: Path) -> list[Path]:
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    matches = [path] if path.exists() else _matches(path)
     if not name or not matches:
         raise InputError(f"No file or folder matches {name!r}. A Hub id has the form owner/name.")
     files = list(dict.fromkeys(file for match in matches for file in (_inside(match) if match.is_dir() else [match])))
     if not files:
         raise InputError(f"{name} holds no files.")
     return files
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """The leading folders that exist are literal, as in `export [1]/*.csv`."""
+    root = next((folder for folder in pattern.parents if folder.is_dir()), Path())
+    found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    return sorted(root / match for match in found)
 
 
 def _inside(folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from functrain import limits
 from functrain.data._documents import IGNORED
 from functrain.data._shards import FORMATS, HEADER_WORDS
 from functrain.data._text import Text
@@ -34,6 +35,8 @@ def write_shards(
     tokenize, by default one a core and at most 8; the files are the same for any number.
     """
     text, out = text if isinstance(text, Text) else Text(text), Path(out)
+    if not 0 < shard_tokens <= limits.SHARD_TOKENS:
+        raise InputError(f"--shard-tokens is {shard_tokens:,}. Give a number from 1 to {limits.SHARD_TOKENS:,}.")
     if out.is_file() or (out.exists() and any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
     (magic, version), dtype = next(item for item in FORMATS.items() if tokenizer.size <= np.iinfo(item[1]).max + 1)

@@ -1,0 +1,106 @@
+"""The rows of a CSV file. Every cell is a string, so `NA` and `007` stay as they are."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from functrain import limits
+from functrain.data._documents import match_column, missing_column
+from functrain.data._local import opened
+from functrain.errors import InputError
+
+_HEADER_WITHIN, _LONGEST_HEADER = 50, 100_000
+
+
+def csv_rows(file: Path, encoding: str, wanted: Sequence[str], mend: str) -> Iterator[dict[str, str]]:
+    """Without the blank ones. The header is the first line that holds one of the `wanted` columns."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD))
+    with opened(file, encoding) as stream:
+        leading = [line[:_LONGEST_HEADER] for line in islice(_Lines(file, stream).each_a_row(), _HEADER_WITHIN)]
+    if not any(line.strip() for line in leading) and len(leading) < _HEADER_WITHIN:
+        return
+    skip, separator = _header(file, leading, wanted, mend)
+    with opened(file, encoding) as stream:
+        lines = _Lines(file, stream)
+        for _ in islice(lines.each_a_row(), skip):
+            pass
+        rows = _cells(lines, separator)
+        header = next(rows)
+        for cells in rows:
+            if len(cells) != len(header):
+                raise InputError(
+                    f"{lines.place} has {len(cells)} cells: {separator.join(cells)[:80]!r}. Each row needs "
+                    f"{len(header)}, and a cell that holds {separator!r} needs double quotes around it."
+                )
+            yield dict(zip(header, cells, strict=True))
+
+
+class _Lines:
+    """A file's lines, of which those of one row may not pass the limit together."""
+
+    def __init__(self, file: Path, stream: TextIO) -> None:
+        self._file, self._stream, self._read = file, stream, 0
+        self.start_row()
+
+    def start_row(self) -> None:
+        self._first, self._room = self._read + 1, limits.RECORD + 1  # and the line end
+
+    @property
+    def place(self) -> str:
+        return f"{self._file}, line {self._first}"
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._stream.readline(self._room + 1):
+            self._read, self._room = self._read + 1, self._room - len(line)
+            if self._room < 0:
+                open_quote = ", where a double quote may be left open," * (self._read > self._first)
+                raise limits.record_too_long(f"The row at {self.place}{open_quote}")
+            yield line
+
+    def each_a_row(self) -> Iterator[str]:
+        for line in self:
+            self.start_row()
+            yield line
+
+
+def _cells(lines: _Lines, separator: str) -> Iterator[list[str]]:
+    try:
+        # Unless it is strict, a quote that is never closed swallows the rows after it.
+        for cells in csv.reader(lines, delimiter=separator, strict=True):
+            if any(cell.strip() for cell in cells):
+                yield cells
+            lines.start_row()
+    except csv.Error:
+        raise InputError(
+            f"A cell in {lines.place} opens with a double quote and does not end with one. Put quotes around the "
+            "whole cell, and double those inside it."
+        ) from None
+
+
+def _header(file: Path, lines: list[str], wanted: Sequence[str], mend: str) -> tuple[int, str]:
+    """The line that holds a wanted column tells where the table starts, and what separates its cells."""
+    separators = "\t,;|" if ".tsv" in file.name.lower() else ",;\t|"
+
+    def split(line: str, separator: str) -> list[str]:
+        return next(csv.reader([line], delimiter=separator), [])
+
+    def readings(line: str) -> list[tuple[str, list[str]]]:
+        return sorted(((sep, split(line, sep)) for sep in separators), key=lambda reading: -len(reading[1]))
+
+    def is_title(number: int, separator: str, cells: list[str]) -> bool:
+        """A spreadsheet pads a title such as `Text` with empty cells, to the width of the true header below it."""
+        below = (split(line, separator) for line in lines[number + 1 :])
+        return sum(map(bool, cells)) == 1 and any(
+            len(row) == len(cells) and sum(map(bool, row)) > 1 and match_column(wanted, row) for row in below
+        )
+
+    for number, line in enumerate(lines):
+        for separator, cells in readings(line):
+            if (column := match_column(wanted, cells)) and not is_title(number, separator, cells):
+                if cells.count(column) > 1:
+                    raise InputError(f"{file} has two columns called {column!r}. Rename one of them.")
+                return number, separator
+    first = next((line for line in lines if line.strip()), "")
+    raise missing_column(str(file), wanted, [cell[:40] for cell in readings(first)[0][1][:40]], mend)

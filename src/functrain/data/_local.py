@@ -1,0 +1,69 @@
+"""Opening a local file as text, and naming it in whatever goes wrong."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from typing import Any
+
+from functrain.errors import InputError, first_line
+
+_FORMATS = {
+    ".txt": "text", ".md": "text", ".py": "text", ".json": "json", ".jsonl": "json", ".ndjson": "json",
+    ".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".tsv": "csv",
+}  # fmt: skip
+
+
+def _zstandard(file: Path, mode: str) -> Any:
+    import pyarrow
+
+    return pyarrow.input_stream(file, "zstd")
+
+
+_COMPRESSED: dict[str, Callable[[Path, str], Any]] = {
+    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _zstandard,
+}  # fmt: skip
+
+
+def _plain_name(name: str) -> PurePath:
+    return PurePath(name.lower().replace(" ", ""))
+
+
+def format_of(name: str) -> str | None:
+    path = _plain_name(name)
+    return _FORMATS.get((path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix)
+
+
+@contextmanager
+def blaming(name: object) -> Iterator[None]:
+    """Readers raise a dozen kinds of error for a bad file. Turn each into one message that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except UnicodeError as error:
+        raise InputError(
+            f"{name} is not {getattr(error, 'encoding', 'readable')} text. Name its encoding, as in --encoding utf-16 "
+            "or --encoding cp1252; if it is not text at all, leave it out with a glob."
+        ) from error
+    except Exception as error:
+        raise InputError(f"Cannot read {name}: {first_line(error)}.") from error
+
+
+def codec(encoding: str) -> str:
+    try:
+        return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    except LookupError:
+        raise InputError(f"There is no encoding called {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+
+
+@contextmanager
+def opened(file: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
+    """As text with `\\n` for each line end, decompressed if its name says so."""
+    open_bytes = _COMPRESSED.get(_plain_name(file.name).suffix, open)
+    with blaming(file), open_bytes(file, "rb") as raw, io.TextIOWrapper(raw, codec(encoding)) as stream:
+        yield stream
