@@ -16,7 +16,7 @@ LAYERS = 1024
 DIMENSION = 1 << 27
 """Any other size in a model's config. The largest in use is a number of positions, at about ten million."""
 PARAMETERS = 4 * 10**12
-SHARD_TOKENS = 2 * 10**9
+SHARD_TOKENS = 1 << 30
 """In a shard that we write, whose header counts in int32. One that we read must hold just what its header claims."""
 
 

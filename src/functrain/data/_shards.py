@@ -59,6 +59,8 @@ def _open(file: Path) -> Shard:
     magic, version, count, *rest = np.frombuffer(start.ljust(4 * HEADER_WORDS, b"\0"), "<i4").tolist()
     if (magic, version) in FORMATS:
         shard = Shard(file, FORMATS[magic, version], 4 * HEADER_WORDS, count)
+        if count < 0:
+            raise InputError(f"{file} is damaged: its header claims {count:,} tokens. Make it again.")
         if size != (expected := shard.offset + count * shard.dtype.itemsize):
             fault = "is cut short" if size < expected else "is too long"
             raise InputError(f"{file} {fault}: its header's {count:,} tokens take {expected:,} bytes, not {size:,}.")

@@ -1,13 +1,17 @@
 """A connectome in one safetensors file: a bit for each weight's place, and one more for each live weight's sign."""
 
 import json
+import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from functrain import axes, models, sparse
+from functrain import axes, limits, models, sparse
 from functrain.errors import InputError, first_line
 from functrain.io._bits import pack, unpack
 from functrain.io._bundle import Bundle
@@ -45,23 +49,51 @@ def read_connectome(file: Path) -> Bundle | None:
     """None for a safetensors file of another kind."""
     try:
         with safe_open(file, "pt") as opened:
-            if not (header := json.loads((opened.metadata() or {}).get(_HEADER, "{}"))):
+            if (written := (opened.metadata() or {}).get(_HEADER)) is None:
                 return None
-        require_format(file, header, FORMAT)
-        model, tensors = models.decoder(header["config"]), load_file(file)
-        params, live, size_of = {}, {}, fresh_sizes(model.config)
+        config = _config(file, written)
+        try:
+            model = models.decoder(config)
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from None
+        unread, params, live, size_of = load_file(file), {}, {}, fresh_sizes(model.config)
         for name in model.axes.patterns:
-            shape = axes.shape(model.axes, name, size_of)
-            places = torch.ones(shape, dtype=torch.bool)
-            if f"mask/{name}" in tensors:
-                places = live[name] = unpack(tensors[f"mask/{name}"], shape)
-            values = tensors.get(f"values/{name}")
-            if values is None:
-                negative = unpack(tensors[f"negative/{name}"], (int(places.sum()),))
-                values = torch.where(negative, -sparse.MAGNITUDE, sparse.MAGNITUDE)
-            params[name] = torch.zeros(shape).masked_scatter_(places, values.float())
+            params[name], places = _leaf(unread, name, axes.shape(model.axes, name, size_of))
+            live |= {} if places is None else {name: places}
+        if unread:
+            raise ValueError(f"its config has no place for {min(unread)}")
     except InputError:
         raise
-    except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
+    except (SafetensorError, ValueError) as error:
         raise InputError(f"{file} is cut short or damaged: {first_line(error)}.") from error
-    return Bundle(model, params, header["config"], masks=live)
+    return Bundle(model, params, config, masks=live)
+
+
+def _config(file: Path, written: str) -> dict[str, Any]:
+    header = limits.parse_json(file, written.encode())
+    require_format(file, header if isinstance(header, dict) else {}, FORMAT)
+    config = header.get("config")
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise ValueError("its header holds no model's config")
+    return config
+
+
+def _leaf(unread: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+    """A leaf and its mask. The config may claim any shape, so nothing is allocated that the file has no bits for."""
+
+    def taken(kind: str, count: int, dtype_fits: Callable[[torch.dtype], bool]) -> Tensor:
+        found = unread.pop(f"{kind}/{name}", None)
+        if found is None or found.shape != (count,) or not dtype_fits(found.dtype):
+            raise ValueError(f"its config gives {name} the shape {shape}, which the file's tensors do not fill")
+        return found
+
+    def flags(kind: str, shape: tuple[int, ...]) -> Tensor:
+        return unpack(taken(kind, (math.prod(shape) + 7) // 8, lambda dtype: dtype == torch.uint8), shape)
+
+    places = flags("mask", shape) if f"mask/{name}" in unread else None
+    count = math.prod(shape) if places is None else int(places.count_nonzero())
+    if f"values/{name}" in unread:
+        values = taken("values", count, lambda dtype: dtype.is_floating_point).to(torch.float32, copy=True)
+    else:
+        values = torch.where(flags("negative", (count,)), -sparse.MAGNITUDE, sparse.MAGNITUDE).float()
+    return (values.view(shape) if places is None else values.new_zeros(shape).masked_scatter_(places, values)), places

@@ -66,10 +66,18 @@ def weight_files(name: str | Path, folder: Path) -> list[Path]:
         if (folder / single).exists():
             return [folder / single]
         if (index := folder / f"{single}.index.json").exists():
-            return [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+            return _shards(index)
     raise InputError(
         f"{name} holds no weights: there is no model.safetensors, no index of shards, no pytorch_model.bin."
     )
+
+
+def _shards(index: Path) -> list[Path]:
+    places = read_json(index).get("weight_map")
+    names = list(places.values()) if isinstance(places, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise InputError(f"{index} is damaged: its weight_map must give each weight the name of a file beside it.")
+    return [index.parent / name for name in sorted(set(names))]
 
 
 def _fetch(repository: str, patterns: list[str]) -> None:

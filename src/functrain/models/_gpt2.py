@@ -4,7 +4,7 @@ from typing import Any
 
 from functrain.models._config import Config
 from functrain.models._layers import ACTIVATIONS
-from functrain.models._stock import Family, StockConfig, Stored, count, setting, width_and_heads
+from functrain.models._stock import Family, StockConfig, Stored, count, number, setting, width_and_heads
 
 
 def _read_config(stock: StockConfig) -> Config:
@@ -25,13 +25,13 @@ def _read_config(stock: StockConfig) -> Config:
         gated=False,
         activation=setting(stock, "activation_function", list(dict.fromkeys(["gelu_new", *ACTIVATIONS]))),
         norm="layer",
-        eps=stock.get("layer_norm_epsilon", 1e-5),
+        eps=number(stock, "layer_norm_epsilon", 1e-5),
         rotary=None,
         qkv_bias=True,
         o_bias=True,
         mlp_bias=True,
         tied=bool(stock.get("tie_word_embeddings", True)),
-        init_std=stock.get("initializer_range", 0.02),
+        init_std=number(stock, "initializer_range", 0.02),
         depth_scaled_init=True,
     )
 

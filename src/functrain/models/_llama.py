@@ -5,7 +5,7 @@ from typing import Any
 from functrain.errors import InputError
 from functrain.models._config import Config
 from functrain.models._layers import ACTIVATIONS
-from functrain.models._stock import Family, StockConfig, Stored, count, read_rotary, setting
+from functrain.models._stock import Family, StockConfig, Stored, count, nested, number, read_rotary, setting
 
 _QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768, "intermediate_size": 22016, "num_key_value_heads": 32}
 _DEFAULTS: dict[str, dict[str, int]] = {
@@ -23,7 +23,7 @@ def _read_config(given: StockConfig) -> Config:
     stock = {**_DEFAULTS[family], **given}
     for name in ("rope_interleaved", "use_sliding_window", "use_mrope"):
         setting(stock, name, [False])
-    for kind in stock.get("layer_types") or ():
+    for kind in nested(stock, "layer_types", list):
         setting({"layer_types": kind}, "layer_types", [None] if family == "mistral" else ["full_attention"])
     width, heads = count(stock, "hidden_size", 4096), count(stock, "num_attention_heads", 32)
     kv_heads = count(stock, "num_key_value_heads", heads)
@@ -31,6 +31,7 @@ def _read_config(given: StockConfig) -> Config:
         raise InputError(
             f"The model's config has num_key_value_heads = {kv_heads}, which does not divide {heads} heads."
         )
+    sliding = family == "mistral" and stock["sliding_window"] is not None
     biased = family in ("llama", "qwen3") and bool(stock.get("attention_bias"))
     return Config(
         family=family,
@@ -45,15 +46,15 @@ def _read_config(given: StockConfig) -> Config:
         gated=True,
         activation=setting(stock, "hidden_act", list(ACTIVATIONS)),
         norm="rms",
-        eps=stock.get("rms_norm_eps", 1e-6),
+        eps=number(stock, "rms_norm_eps", 1e-6),
         rotary=read_rotary(stock),
         qk_norm=family == "qwen3",
-        window=stock["sliding_window"] if family == "mistral" else None,
+        window=count(stock, "sliding_window", 1) if sliding else None,
         qkv_bias=biased or family == "qwen2",
         o_bias=biased,
         mlp_bias=family == "llama" and bool(stock.get("mlp_bias")),
         tied=bool(stock.get("tie_word_embeddings")),
-        init_std=stock.get("initializer_range", 0.02),
+        init_std=number(stock, "initializer_range", 0.02),
     )
 
 

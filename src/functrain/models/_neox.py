@@ -5,7 +5,7 @@ from typing import Any
 from functrain.errors import InputError
 from functrain.models._config import Config
 from functrain.models._layers import ACTIVATIONS
-from functrain.models._stock import Family, StockConfig, Stored, count, read_rotary, setting, width_and_heads
+from functrain.models._stock import Family, StockConfig, Stored, count, number, read_rotary, setting, width_and_heads
 
 
 def _read_config(stock: StockConfig) -> Config:
@@ -27,14 +27,14 @@ def _read_config(stock: StockConfig) -> Config:
         gated=False,
         activation=setting(stock, "hidden_act", list(dict.fromkeys(["gelu", *ACTIVATIONS]))),
         norm="layer",
-        eps=stock.get("layer_norm_eps", 1e-5),
+        eps=number(stock, "layer_norm_eps", 1e-5),
         rotary=rotary,
         parallel=bool(stock.get("use_parallel_residual", True)),
         qkv_bias=biased,
         o_bias=biased,
         mlp_bias=True,
         tied=bool(stock.get("tie_word_embeddings")),
-        init_std=stock.get("initializer_range", 0.02),
+        init_std=number(stock, "initializer_range", 0.02),
     )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from functrain.models._config import Config
 from functrain.models._layers import ACTIVATIONS
-from functrain.models._stock import Family, StockConfig, Stored, count, setting, width_and_heads
+from functrain.models._stock import Family, StockConfig, Stored, count, number, setting, width_and_heads
 
 
 def _read_config(stock: StockConfig) -> Config:
@@ -34,7 +34,7 @@ def _read_config(stock: StockConfig) -> Config:
         o_bias=biased,
         mlp_bias=biased,
         tied=bool(stock.get("tie_word_embeddings", True)),
-        init_std=stock.get("init_std", 0.02),
+        init_std=number(stock, "init_std", 0.02),
     )
 
 

@@ -1,9 +1,12 @@
 """How a family is described: a mapping from its stock config, and a table of its stock weight names."""
 
+import reprlib
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from functrain import limits
 from functrain.errors import InputError
 from functrain.models._config import Config, Rotary
 
@@ -23,7 +26,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    read_config: Callable[[StockConfig], Config]
+    map_config: Callable[[StockConfig], Config]
     write_config: Callable[[StockConfig, Config], dict[str, Any]]
     """The source's stock config, changed to the widths of a `Config`."""
     modules: tuple[Stored, ...]
@@ -32,6 +35,25 @@ class Family:
     """The prefix that a model saved without its head lacks."""
     ignored: str
     """A regular expression for stored tensors that are constants, not weights."""
+
+    def read_config(self, stock: StockConfig) -> Config:
+        config = self.map_config(stock)
+        _require_within_limits(config)
+        if config.rotary and config.rotary.share == 1 and config.head_dim % 2:
+            raise InputError(f"The model's config gives heads of size {config.head_dim}, and rotary ones must be even.")
+        return config
+
+
+def _require_within_limits(config: Config) -> None:
+    """Before anything is built for each layer, or allocated."""
+    if config.layers > limits.LAYERS:
+        raise InputError(f"The model's config claims {config.layers:,} layers, and the limit is {limits.LAYERS:,}.")
+    block = 2 * (config.heads + config.kv_heads) * config.head_dim + (2 + config.gated) * config.mlp
+    tables = (2 - config.tied) * config.vocab + (0 if config.rotary else config.positions)
+    if (weights := config.width * (config.layers * block + tables)) > limits.PARAMETERS:
+        raise InputError(
+            f"The sizes in the model's config come to {weights:,} parameters, and the limit is {limits.PARAMETERS:,}."
+        )
 
 
 def setting(stock: StockConfig, name: str, supported: Collection[Any]) -> Any:
@@ -47,9 +69,29 @@ def setting(stock: StockConfig, name: str, supported: Collection[Any]) -> Any:
 
 def count(stock: StockConfig, name: str, default: int) -> int:
     value = default if stock.get(name) is None else stock[name]
-    if not isinstance(value, int) or value < 1:
-        raise InputError(f"The model's config has {name} = {value!r}; it must be a positive whole number.")
+    if type(value) is not int or not 1 <= value <= limits.DIMENSION:
+        raise _wrong(name, value, f"a positive whole number, of at most {limits.DIMENSION:,}")
     return value
+
+
+def number(stock: StockConfig, name: str, default: float | None = None) -> float:
+    """One that is finite and not negative."""
+    value = default if stock.get(name) is None else stock[name]
+    if not isinstance(value, int | float) or not 0 <= value <= sys.float_info.max:
+        raise _wrong(name, value, "a finite number that is not negative")
+    return float(value)
+
+
+def nested(stock: StockConfig, name: str, kind: type[list[Any] | dict[str, Any]]) -> Any:
+    """A list or an object, which is empty if it is missing."""
+    value = stock.get(name) or kind()
+    if not isinstance(value, list | tuple if kind is list else Mapping):
+        raise _wrong(name, value, "a list" if kind is list else "an object")
+    return value
+
+
+def _wrong(name: str, value: Any, wanted: str) -> InputError:
+    return InputError(f"The model's config has {name} = {reprlib.repr(value)}; it must be {wanted}.")
 
 
 def width_and_heads(stock: StockConfig, width_name: str, width: int, heads_name: str, heads: int) -> tuple[int, int]:
@@ -62,17 +104,27 @@ def width_and_heads(stock: StockConfig, width_name: str, width: int, heads_name:
 
 def read_rotary(stock: StockConfig, *, partial: bool = False) -> Rotary:
     # transformers 5 writes `rope_parameters`; version 4 wrote `rope_theta` and `rope_scaling`, and once `type`.
-    given = stock.get("rope_scaling") or stock.get("rope_parameters") or {}
+    given = nested(stock, "rope_scaling", dict) or nested(stock, "rope_parameters", dict)
     rope = {**stock, "rope_type": given.get("type"), **given}
-    share = rope["partial_rotary_factor"] if partial else setting(rope, "partial_rotary_factor", [1.0])
-    kind, base = setting(rope, "rope_type", ["default", "linear", "llama3"]), float(rope.get("rope_theta", 10_000))
+    kind = setting(rope, "rope_type", ["default", "linear", "llama3"])
+
+    def positive(name: str, default: float | None = None) -> float:
+        if default is None and name not in rope:
+            raise InputError(f"The model's config has rope_type = {kind!r}, but not its {name!r}.")
+        if not (value := number(rope, name, default)):
+            raise _wrong(name, value, "above zero")
+        return value
+
+    share = number(rope, "partial_rotary_factor") if partial else setting(rope, "partial_rotary_factor", [1.0])
+    if share > 1:
+        raise _wrong("partial_rotary_factor", share, "at most 1")
+    base = positive("rope_theta", 10_000)
     if kind == "default":
         return Rotary(base, share=share)
-    try:
-        if kind == "linear":
-            return Rotary(base, rope["factor"], share=share)
-        context = rope["original_max_position_embeddings"]
-        band = context / rope["high_freq_factor"], context / rope["low_freq_factor"]
-        return Rotary(base, rope["factor"], band, share)
-    except KeyError as missing:
-        raise InputError(f"The model's config has rope_type = {kind!r}, but not its {missing}.") from None
+    if kind == "linear":
+        return Rotary(base, positive("factor"), share=share)
+    context = positive("original_max_position_embeddings")
+    high, low = positive("high_freq_factor"), positive("low_freq_factor")
+    if high <= low:
+        raise _wrong("high_freq_factor", high, "above low_freq_factor")
+    return Rotary(base, positive("factor"), (context / high, context / low), share)
