@@ -7,11 +7,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import functrain as ft
+
 
 class Hub(BaseHTTPRequestHandler):
     def answer(self):
         server, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         status, reply = 200, {}
+        if dropped := next((part for part in server.dropping if part in self.path), None):
+            server.dropping.remove(dropped)
+            return
         if self.headers.get("Authorization") != "Bearer good":
             status = 401
         elif self.path == "/api/repos/create":
@@ -42,6 +47,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.url, server.created, server.files, server.refusing = f"http://127.0.0.1:{server.server_port}", [], {}, False
+    server.dropping = []
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "no-token"))
@@ -63,6 +69,20 @@ def test_a_run_pushes_its_model_and_a_failed_push_loses_nothing(hub, cli, refuse
     assert '"push_to_hub": null' in cli("pretrain --config out/a --out variant --dry-run").out
     cli("export out/a --out again --push-to-hub me/b")
     assert hub.created[-1]["name"] == "b"
+
+
+def test_an_upload_that_drops_is_retried(hub, tmp_path, monkeypatch):
+    ft.save(tmp_path / "model", ft.load("tiny-llama"))
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.dropping = ["/preupload/"] * 3
+    assert ft.io.push(tmp_path / "model", "me/a") == f"{hub.url}/me/a"
+    assert not hub.dropping and hub.files == {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
+    hub.dropping = ["/commit/"] * 99
+    with pytest.raises(ft.InputError, match="The model is safe in"):
+        ft.io.push(tmp_path / "model", "me/a")
+    hub.dropping, hub.files = [], {}
+    ft.io.push(tmp_path / "model", "me/a")
+    assert "model.safetensors" in hub.files
 
 
 @pytest.mark.parametrize("command", ["prune-train", "diagnose", "pretrain", "connectome", "shrink -s 50"])

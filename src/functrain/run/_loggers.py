@@ -1,12 +1,16 @@
 """Copies of the metrics for Weights & Biases and TensorBoard. `metrics.jsonl` stays the record."""
 
+import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
 from functrain.errors import InputError, first_line
+
+log = logging.getLogger("functrain")
 
 
 class Logger(Protocol):
@@ -15,6 +19,44 @@ class Logger(Protocol):
 
     def write(self, row: Mapping[str, Any]) -> None: ...
     def close(self) -> None: ...
+
+
+class Guarded:
+    """A logger whose failures never end a run. The first one gets a warning.
+
+    One that did not open is left alone. One that failed on a row still gets the next, since an outage may pass.
+    """
+
+    def __init__(self, logger: Logger) -> None:
+        self._logger, self._is_open, self._warned = logger, False, False
+
+    def open(self, out: Path, options: Mapping[str, Any], step: int) -> None:
+        with self._survived("start"):
+            self._logger.open(out, options, step)
+            self._is_open = True
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        if self._is_open:
+            with self._survived("write"):
+                self._logger.write(row)
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            with self._survived("close"):
+                self._logger.close()
+
+    @contextmanager
+    def _survived(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                log.warning(
+                    f"The logger {type(self._logger).__name__} failed to {action}: {first_line(error)}. "
+                    "The run goes on, and metrics.jsonl has every row."
+                )
+            self._warned = True
 
 
 def _require(package: str) -> None:
