@@ -31,7 +31,7 @@ _UNPLOTTED = {
     "validation/loss",
 }  # fmt: skip
 _STYLES = ("-", "--", ":")
-_MARKERS_UP_TO, _MAP_COLUMNS = 30, 300
+_MARKERS_UP_TO, _MAP_COLUMNS, _LONGEST_LABEL = 30, 300, 60
 
 
 class Plot(NamedTuple):
@@ -110,7 +110,7 @@ def _heat_map(run: Mapping[str, NDArray[Any]], names: Sequence[str], prefix: int
         mesh = axes.pcolormesh(run["step"][known], np.arange(len(names)), values[:, known], rasterized=True)
         axes.figure.colorbar(mesh)
     ticks = range(0, len(names), -(-len(names) // 16))
-    axes.set_yticks(ticks, [names[tick][prefix:] for tick in ticks], fontsize=7)
+    axes.set_yticks(ticks, [as_label(names[tick][prefix:]) for tick in ticks], fontsize=7)
     axes.set_xlabel("step")
 
 
@@ -119,7 +119,18 @@ def finish(axes: "Axes", x_label: str, handles: Sequence[Any], labels: Sequence[
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.25)
     if len(handles) > 1:
-        axes.legend(handles, labels, fontsize=7)
+        axes.legend(handles, list(map(as_label, labels)), fontsize=7)
+
+
+def visible(text: str) -> str:
+    """With escapes for what SVG or UTF-8 cannot hold: control characters, and a path's bytes that are not text."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def as_label(text: str) -> str:
+    """Without its middle, if it would leave no room for the plot."""
+    text, half = visible(text), _LONGEST_LABEL // 2
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[-half:]}"
 
 
 def by_number(name: str) -> str:

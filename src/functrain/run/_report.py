@@ -9,11 +9,13 @@ from typing import Any
 from functrain.errors import InputError
 from functrain.io._files import read_json, write_text
 from functrain.run._metrics import load_metrics
-from functrain.run._plots import plots
+from functrain.run._plots import plots, visible
 from functrain.run._stage_plots import stage_plots
 
 _HEAD = """<!doctype html>
 <meta charset="utf-8"><meta name="generator" content="functrain">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
 body { font: 14px/1.4 system-ui, sans-serif; margin: 2em auto; max-width: 1500px; padding: 0 1em; color: #222 }
@@ -50,7 +52,7 @@ def report(runs: Sequence[str | Path] | str | Path, out: str | Path | None = Non
     )
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>", _summaries(summaries), '<div class="plots">', *figures]
     page.parent.mkdir(parents=True, exist_ok=True)
-    write_text(page, "\n".join([*parts, "</div>", _options(by_label)]))
+    write_text(page, visible("\n".join([*parts, "</div>", _options(by_label)])))
     return page
 
 

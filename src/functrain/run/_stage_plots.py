@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from functrain.run._plots import Plot, by_number, drawn, finish
+from functrain.run._plots import Plot, as_label, by_number, drawn, finish
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -54,8 +54,11 @@ def _densities(stages: Sequence[Mapping[str, Any]], axes: "Axes") -> None:
     image = axes.imshow(values, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     axes.figure.colorbar(image)
     ticks = range(0, len(names), -(-len(names) // _NAMED_ROWS))
-    axes.set_yticks(ticks, [names[tick].removeprefix("density/").removesuffix(".weight") for tick in ticks], fontsize=6)
-    axes.set_xticks(range(len(stages)), [f"stage {s['stage']}" if "stage" in s else "" for s in stages], fontsize=7)
+    labels = [as_label(names[tick].removeprefix("density/").removesuffix(".weight")) for tick in ticks]
+    axes.set_yticks(ticks, labels, fontsize=6)
+    axes.set_xticks(
+        range(len(stages)), [as_label(f"stage {s['stage']}") if "stage" in s else "" for s in stages], fontsize=7
+    )
 
 
 def _errors(stage: Mapping[str, Any], axes: "Axes") -> None:
