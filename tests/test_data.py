@@ -95,6 +95,11 @@ def test_json_is_the_same_wherever_a_block_ends(dump, block, tmp_path, monkeypat
     assert read(tmp_path / "a.json", encoding="utf-16") == texts
 
 
+def test_a_header_after_an_unnamed_index_is_no_title(tmp_path):
+    (tmp_path / "a.csv").write_text(",text\n0,code\n1,b\n")
+    assert read(tmp_path / "a.csv") == ["code", "b"]
+
+
 def test_brackets_in_a_folder_are_literal_before_a_glob(tmp_path):
     for folder in ("export [1]", "export 1"):
         (tmp_path / folder).mkdir()

@@ -31,8 +31,8 @@ def csv_rows(file: Path, encoding: str, wanted: Sequence[str], mend: str) -> Ite
         for cells in rows:
             if len(cells) != len(header):
                 raise InputError(
-                    f"{lines.place} has {len(cells)} cells: {separator.join(cells)[:80]!r}. Each row needs "
-                    f"{len(header)}, and a cell that holds {separator!r} needs double quotes around it."
+                    f"{lines.place} does not have the header's {len(header)} cells: {separator.join(cells)[:80]!r}. "
+                    f"A cell that holds {separator!r} needs double quotes around it."
                 )
             yield dict(zip(header, cells, strict=True))
 
@@ -91,10 +91,10 @@ def _header(file: Path, lines: list[str], wanted: Sequence[str], mend: str) -> t
 
     def is_title(number: int, separator: str, cells: list[str]) -> bool:
         """A spreadsheet pads a title such as `Text` with empty cells, to the width of the true header below it."""
-        below = (split(line, separator) for line in lines[number + 1 :])
-        return sum(map(bool, cells)) == 1 and any(
-            len(row) == len(cells) and sum(map(bool, row)) > 1 and match_column(wanted, row) for row in below
-        )
+        rows = (split(line, separator) for line in lines[number + 1 :])
+        below = next((row for row in rows if any(row)), [])
+        padded = not any(cells[1:]) and len(below) == len(cells)
+        return padded and any(below[1:]) and match_column(wanted, below) is not None
 
     for number, line in enumerate(lines):
         for separator, cells in readings(line):

@@ -119,9 +119,8 @@ class Corpus:
                 digest.update(tokens.data)
                 file.write(tokens.data)
             file.flush()
-            self.tokens: Tokens = (
-                np.memmap(file, np.int32, "r", shape=(size, 2)) if size else np.empty((0, 2), np.int32)
-            )
+            mapped = np.memmap(file, np.int32, "r", shape=(size, 2)) if size else np.empty((0, 2), np.int32)
+        self.tokens: Tokens = mapped.view(np.ndarray)  # slices of a plain array are quicker to make
         self.bounds = np.array([*starts, size])
         self.fingerprint = digest.hexdigest()[:16]
 

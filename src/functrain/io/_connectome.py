@@ -56,7 +56,7 @@ def read_connectome(file: Path) -> Bundle | None:
             model = models.decoder(config)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
-        unread, params, live, size_of = load_file(file), {}, {}, fresh_sizes(model.config)
+        unread, params, live, size_of = load_file(file), {}, dict[str, Tensor](), fresh_sizes(model.config)
         for name in model.axes.patterns:
             params[name], places = _leaf(unread, name, axes.shape(model.axes, name, size_of))
             live |= {} if places is None else {name: places}
