@@ -95,7 +95,7 @@ def test_an_export_has_the_sources_type_unless_told_otherwise(tmp_path):
     ft.save(tmp_path / "again", base)
     assert stock(tmp_path / "again").dtype == torch.bfloat16
     with pytest.raises(ft.InputError, match="not an empty folder"):
-        ft.save(tmp_path / "again", base)
+        ft.save(tmp_path / "again", base, dtype="float32")
     with pytest.raises(ft.InputError, match="not finite in float16"):
         ft.save(tmp_path / "big", replace(base, params=ft.tree.scale(1e6, base.params)), dtype="float16")
 

@@ -117,7 +117,7 @@ def test_tokenize_keeps_every_token_in_order_with_any_number_of_workers(size, cl
         assert all(len(part) == size for part in parts[:-1]) and min(size, 150) <= len(parts[-1]) < size + min(
             size, 150
         )
-    assert "not an empty folder" in refused(*flags, tmp_path / "1")
+    assert "not an empty folder" in refused(*flags, tmp_path / "1", "--shard-tokens", 77)
 
 
 def test_a_large_id_round_trips_and_a_failure_leaves_nothing(tmp_path):

@@ -1,7 +1,6 @@
 """From a command line to a recipe's options, and from a user's mistake to one message and exit status 2."""
 
 import io
-import json
 import logging
 import math
 import os
@@ -9,14 +8,15 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar, get_args, get_type_hints
+from typing import Any, Generic, TextIO, TypeVar, cast, get_args, get_type_hints
 
 import tyro
 
 import functrain as ft
 from functrain import InputError
+from functrain_recipes.messages import TextOnly, explained
 
 Options = TypeVar("Options")
 
@@ -47,38 +47,34 @@ class Command(Generic[Options]):
     """For spellings that are more than another name."""
 
     def run(self, arguments: Sequence[str] | None = None) -> None:
-        logger, handler = logging.getLogger("functrain"), logging.StreamHandler(sys.stderr)
+        out, err = (cast(TextIO, TextOnly(stream)) for stream in (sys.stdout, sys.stderr))
+        logger, handler = logging.getLogger("functrain"), logging.StreamHandler(err)
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
             with self._among_ranks():
                 options = self.parse(sys.argv[1:] if arguments is None else arguments)
-                if launched_ranks() > 1:
-                    flags = {"--" + name.replace("_", "-"): value for name, value in vars(options).items()}
-                    ft.parallel.require_same({"the command": self.name, **flags, "--device": None}, "options")
-                self.main(options)
-        except InputError as error:
-            self._fail(str(error))
-        except OSError as error:
-            if not error.filename:
+                flags = {"--" + name.replace("_", "-"): value for name, value in vars(options).items()}
+                ft.parallel.require_same({"the command": self.name, **flags, "--device": None}, "options")
+                with redirect_stdout(io.StringIO() if ft.parallel.rank() else out):
+                    self.main(options)
+        except Exception as error:
+            if (message := explained(error, self._hints)) is None:
                 raise
-            self._fail(f"Cannot use {error.filename}: {error.strerror}.")
+            err.write(f"functrain {self.name}: {message}\n")  # in one write, since ranks share the stream
+            raise SystemExit(2) from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
         finally:
             logger.removeHandler(handler)
 
-    def _fail(self, message: str) -> NoReturn:
-        sys.stderr.write(f"functrain {self.name}: {message}\n")  # in one write, since ranks share the stream
-        raise SystemExit(2) from None
-
     @contextmanager
     def _among_ranks(self) -> Iterator[None]:
-        """Under torchrun, join the other ranks, and leave the talking to the first. Errors show on all."""
+        """Under torchrun, join the other ranks before the options are parsed, so that all hear of a mistake."""
         if launched_ranks() == 1:
             yield
             return
-        with ft.parallel.ranks(), redirect_stdout(io.StringIO() if ft.parallel.rank() else sys.stdout):
+        with ft.parallel.ranks():
             if "shard" not in self._hints:
                 raise InputError("This command is one process. Run it without torchrun.")
             yield
@@ -87,7 +83,7 @@ class Command(Generic[Options]):
         """Later sources win: the defaults, `--config`, `--preset`, then the other flags."""
         words, start = self.rewrite(list(self._normalized(arguments))), dict[str, Any]()
         if "config" in self._hints and (file := value_of(words, "--config")):
-            start |= self._saved_options(Path(file))
+            start |= self._saved_options(Path(file), own_probes="--probes" in words)
         start |= self.presets.get(value_of(words, "--preset") or "", {})
         also = "".join(f"\n{alias} is {flag}." for alias, flag in self.aliases.items())
         with _in_one_line(self.name):
@@ -130,19 +126,21 @@ class Command(Generic[Options]):
             else:
                 yield flag + equals + value
 
-    def _saved_options(self, file: Path) -> dict[str, Any]:
+    def _saved_options(self, file: Path, own_probes: bool) -> dict[str, Any]:
         file = file / "config.json" if file.is_dir() else file
-        try:
-            saved = json.loads(file.read_bytes())
-            options, command = dict(saved["options"]), saved.get("command")
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{file} is not the config.json of a run.") from None
+        saved = ft.run.read_config(file)
+        options, command = saved["options"], saved.get("command")
         if command != self.name:
             raise InputError(f"{file} belongs to {f'functrain {command}' if command else 'a script'}.")
-        if unknown := options.keys() - {option.name for option in fields(self.options)}:  # type: ignore[arg-type]
+        if unknown := options.keys() - self._hints.keys():
             raise InputError(f"{file} has the option {min(unknown)!r}, which this command lacks.")
+        if ".py:" in str(options.get("probes")) and not own_probes:
+            raise InputError(
+                f"{file} names code to run, {options['probes']}. If you trust it, repeat it after --probes."
+            )
         # What was derived is derived again, so that it follows a new --steps. A variant must not push over its source.
         dropped = {*saved.get("derived", ()), "config", "preset", "stop_at", "dry_run", "push_to_hub", "mode", "ranks"}
+        options |= {"out": str(file.parent)} if file.with_name("metrics.jsonl").exists() else {}  # it may have moved
         return {k: tuple(v) if isinstance(v, list) else v for k, v in options.items() if k not in dropped}
 
 

@@ -41,7 +41,7 @@ def main(given: Options) -> ft.run.Result | None:
     base = pretraining.load_model(given)
     pretraining.require_unquantized(base)
     options, last = pretraining.resolve(given, base, from_scratch=True), given.num_generations
-    config = training.identify("connectome", given, options, pretraining.ADJUSTABLE)
+    config = training.identify("connectome", given, options, pretraining.ADJUSTABLE, extensible=())
     if options.dry_run:
         live = [f"{(1 - options.prune_pct) ** generation:.1%}" for generation in range(1, last + 1)]
         masks = {name: leaf != 0 for name, leaf in base.params.items() if leaf.ndim >= 2}
@@ -64,10 +64,7 @@ def main(given: Options) -> ft.run.Result | None:
         if result.summary["eval/loss"] is None:  # setting the weights to their signs would hide it
             raise ft.InputError(f"Generation {generation} diverged: its loss is not finite. Lower --lr.")
         base = base.at(result.state)
-        ft.parallel.once(ft.io.save_connectome)(
-            Path(options.out, "connectome.safetensors"),
-            replace(base, params=ft.parallel.whole(base.params), masks=ft.parallel.whole(base.masks)),
-        )
+        ft.io.save_connectome(Path(options.out, "connectome.safetensors"), base)
     else:
         shown = {"eval/loss": "held-out loss, as trained", "nonzeros": "non-zeros, once pruned"}
         stages = result.summary["stages"]

@@ -68,13 +68,14 @@ def resolve(given: Options, base: ft.Bundle, rows: int) -> Options:
         raise ft.InputError("--epochs is 0, and no --steps are given.")
     epoch = rows / given.batch_size
     steps = given.steps or math.ceil(round(given.epochs * epoch, 9))
+    begun = training.first_steps(replace(given, steps=steps))
     settled = replace(
         given,
         steps=steps,
         train_embeddings=given.train_embeddings or bool(given.add_tokens),
         eval_every=math.ceil(epoch) if "eval" in given.each_epoch else given.eval_every,
         save_every=math.ceil(epoch) if "save" in given.each_epoch else given.save_every,
-        warmup=given.warmup if given.warmup or given.warmup_ratio is None else math.ceil(given.warmup_ratio * steps),
+        warmup=given.warmup if given.warmup or given.warmup_ratio is None else math.ceil(given.warmup_ratio * begun),
     )
     return training.resolve(
         settled, base, length=512, lr=training.usual_lr(given, adam=2e-4, sgdm=0.03), eval_every=None

@@ -19,6 +19,8 @@ ADJUSTABLE = (
     "push_to_hub", "shard", "ranks",
 )  # fmt: skip
 """What may change when a run resumes: none of it changes more than rounding."""
+MOVABLE = ("model", "tokenizer", "data", "eval_data", "teacher", "init_from", "modelopt_restore_path")
+"""Paths. What they hold has a fingerprint, so they may move."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,7 +60,9 @@ def main(given: Options) -> ft.run.Result | None:
     axes = base.decoder.axes
     ft.prune.require_sliceable(base.decoder, base.masks)
     rate = training.usual_lr(given, adam=2e-4, sgdm=0.1)
-    options = training.resolve(given, base, length=256, lr=rate, pruning_warmup_steps=min(100, given.steps // 10))
+    options = training.resolve(
+        given, base, length=256, lr=rate, pruning_warmup_steps=min(100, training.first_steps(given) // 10)
+    )
     neurons, residual = plan(options, base, "neuron", "mlp"), plan(options, base, "residual", "residual")
     options = replace(
         options,
@@ -112,9 +114,9 @@ def plan(options: Options, base: ft.Bundle, label: str, kind: str) -> ft.prune.P
     sparsity, interval, number = (getattr(options, f"{label}_{x}") for x in ("sparsity", "prune_steps", "prune_number"))
     try:
         return ft.prune.plan(
-            base.decoder.axes, base.params, kind, 0.0 if interval == -1 else sparsity, steps=options.steps,
-            warmup=options.pruning_warmup_steps or 0, interval=None if interval == -1 else interval, number=number,
-            scope=options.scope, round_to=options.round_to,
+            base.decoder.axes, base.params, kind, 0.0 if interval == -1 else sparsity, number=number,
+            steps=training.first_steps(options), warmup=options.pruning_warmup_steps or 0,
+            interval=None if interval == -1 else interval, scope=options.scope, round_to=options.round_to,
         )  # fmt: skip
     except ft.InputError as error:
         flags = f"--{label}-sparsity (0 turns it off), --{label}-prune-steps and --{label}-prune-number"

@@ -80,10 +80,8 @@ def memory(
     teacher = (
         bundle if options.teacher == "self" else options.teacher and ft.load(options.teacher, wrap=True, weights="meta")
     )
-    found = ft.run.estimate_memory(
-        bundle.model, step.init(bundle.params, masks=bundle.masks), training.rows_at_once(options), options.length or 0,
-        ranks=options.ranks or ft.parallel.size(), shard=options.shard, teacher=teacher.params if teacher else None,
-    )  # fmt: skip
+    state = step.init(bundle.params, masks=bundle.masks)
+    found = training.estimate_memory(options, bundle.model, state, teacher.params if teacher else None)
     return {"state GB/rank": f"{found.state / 1e9:.2f}", "peak GB/rank": f"{found.peak / 1e9:.2f}"}
 
 

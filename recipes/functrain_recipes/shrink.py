@@ -8,7 +8,7 @@ import logging
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import functrain as ft
 from functrain_recipes import loading, results, training
@@ -35,7 +35,7 @@ def main(given: Options) -> ft.run.Result | None:
     first = ft.run.current_stage(options.out)
     # Until the fine-tune has begun its length is open, and under --mode ft so are its data and optimizer.
     untouched = ("ft_tokens", "steps", *(asdict(options).keys() - set(CUTTING) if given.mode == "ft" else ()))
-    config = training.identify("shrink", given, options, ("mode", *(untouched if first <= shots else ())))
+    config = training.identify("shrink", given, options, ["mode"], extensible=(), unspent=untouched * (first <= shots))
     if options.dry_run:
         narrowed = [replace(base, params=shapes(base, part.widths), masks={}) for part in parts]
         rows = [{"": p.name, **results.planned(p.options, own)} for p, own in zip(parts, narrowed, strict=True)]
@@ -91,13 +91,16 @@ def plan(given: Options, base: ft.Bundle) -> list[Part]:
     def steps_for(tokens: int) -> int:
         return max(1, tokens // (given.batch_size * length)) if tokens else 0
 
+    def resolved(own: Options, **defaults: Any) -> Options:
+        return training.resolve(own, base, length=length, warmup=min(10_000, own.steps // 10), **defaults)
+
     parts, shots = [], ft.prune.shots(now, target, head_dim, given.prune_shots, token_count(given.prune_tokens))
     for number, shot in enumerate(shots, 1):
         steps, muon = steps_for(shot.tokens), given.muon_lr and given.muon_lr * shot.lr_factor
         own = replace(given, steps=steps, lr=rate * shot.lr_factor, muon_lr=muon)
-        parts.append(Part(f"shot {number}", shot.widths, training.resolve(own, base, length=length, eval_every=None)))
+        parts.append(Part(f"shot {number}", shot.widths, resolved(own, eval_every=None)))
     own = replace(given, steps=given.steps or steps_for(token_count(given.ft_tokens)))
-    own = training.resolve(own, base, length=length, lr=rate, save_every=max(1, own.steps // 10))
+    own = resolved(own, lr=rate, save_every=max(1, own.steps // 10))
     return [*parts, Part("fine-tune", target, own)]
 
 

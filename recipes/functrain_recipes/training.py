@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
@@ -10,7 +11,8 @@ from typing import Any, TypeVar
 import functrain as ft
 from functrain import InputError
 from functrain_recipes import loading
-from functrain_recipes.options import ADJUSTABLE, RunOptions, TrainOptions
+from functrain_recipes.messages import to_save_memory
+from functrain_recipes.options import ADJUSTABLE, MOVABLE, RunOptions, TrainOptions
 
 log = logging.getLogger("functrain")
 
@@ -20,6 +22,12 @@ Options = TypeVar("Options", bound=TrainOptions)
 def usual_lr(options: TrainOptions, *, adam: float, sgdm: float) -> float:
     """A command's default rate. sgd's sum of gradients is 1 / (1 - beta) times sgdm's average."""
     return {"sgdm": sgdm, "sgd": round(sgdm * (1 - options.beta), 12)}.get(options.optimizer, adam)
+
+
+def first_steps(options: TrainOptions) -> int:
+    """The steps that the run began with. If it goes on for more, its warm-up and its cuts stay where they were."""
+    begun = ft.run.first_options(options.out).get("steps")
+    return min(options.steps, begun) if isinstance(begun, int) and begun else options.steps
 
 
 def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any) -> Options:
@@ -40,7 +48,7 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
         "dtype": loading.choose_device(options)[1],
         "export_dtype": bundle.stored_dtype,
         "muon_lr": round(10 * lr, 12) if options.optimizer == "muon" and lr is not None else None,
-        "warmup": min(10_000, steps // 10),
+        "warmup": min(10_000, first_steps(options) // 10),
         "warmdown": steps // 4,
         "weight_decay": 0.0,
         "log_every": max(1, steps // 1000),
@@ -53,12 +61,18 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
 
 
 def identify(
-    command: str, given: RunOptions, resolved: RunOptions, adjustable: Collection[str] = ()
+    command: str,
+    given: RunOptions,
+    resolved: RunOptions,
+    adjustable: Collection[str] = (),
+    extensible: Collection[str] = ("steps", "epochs", "warmdown"),
+    unspent: Collection[str] = (),
 ) -> ft.run.RunConfig:
     """What tells this run from another. Raises if `--out` holds another."""
     options = asdict(resolved)
     derived = [name for name, value in asdict(given).items() if value != options[name]]
-    config = ft.run.RunConfig(options, command, (*ADJUSTABLE, *adjustable), derived)
+    extensible = [name for name in extensible if name != "warmdown" or name in derived]
+    config = ft.run.RunConfig(options, command, (*ADJUSTABLE, *adjustable), derived, {}, extensible, MOVABLE, unspent)
     ft.run.check_folder(resolved.out, config)
     return config
 
@@ -152,9 +166,11 @@ class Run:
         key = ft.random.fold_in(key, f"stage {stage.number}") if stage and stage.number > 1 else key
         more.setdefault("evaluate", lambda state: self.evaluate(bundle, state))
         params = ft.quant.dithered(bundle.model, bundle.params, ft.random.fold_in(key, "dither"))
+        state = step.init(params, key, masks=bundle.masks, buffers=bundle.buffers)
+        warn_of_memory(options, bundle, state)
         return ft.fit(
             step,
-            step.init(params, key, masks=bundle.masks, buffers=bundle.buffers),
+            state,
             self.data.source,
             steps=options.steps,
             out=options.out,
@@ -171,6 +187,22 @@ class Run:
             donate=True,
             **more,
         )
+
+
+def estimate_memory(
+    options: TrainOptions, model: ft.models.Decoder, state: ft.TrainState, teacher: ft.tree.Params | None = None
+) -> ft.run.Memory:
+    how: dict[str, Any] = {"ranks": options.ranks or ft.parallel.size(), "shard": options.shard, "teacher": teacher}
+    return ft.run.estimate_memory(model, state, rows_at_once(options), options.length or 0, **how)
+
+
+def warn_of_memory(options: TrainOptions, bundle: ft.Bundle, state: ft.TrainState) -> None:
+    """Linux ends a process that outgrows its memory without a word, so the word must come first."""
+    if options.steps and state.step.is_cpu and isinstance(bundle.model, ft.models.Decoder) and os.name == "posix":
+        needed = estimate_memory(options, bundle.model, state).peak * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            sizes = f"about {needed / 1e9:.0f} GB, and this machine has {memory / 1e9:.0f}"
+            log.warning(f"This run needs {sizes}. {to_save_memory(vars(options))}")
 
 
 def prepare(

@@ -1,9 +1,8 @@
 """Any text to token shards."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from functrain.data._shards import FORMATS, HEADER_WORDS
 from functrain.data._text import Text
 from functrain.data._tokens import Encoder, Piece, separated, tokenized
 from functrain.errors import InputError
+from functrain.io._files import is_taken, replacing, taken
 
 _SHORTEST_TAIL = 1 << 16
 
@@ -37,19 +37,17 @@ def write_shards(
     text, out = text if isinstance(text, Text) else Text(text), Path(out)
     if not 0 < shard_tokens <= limits.SHARD_TOKENS:
         raise InputError(f"--shard-tokens is {shard_tokens:,}. Give a number from 1 to {limits.SHARD_TOKENS:,}.")
-    if out.is_file() or (out.exists() and any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder. Name a new one.")
     (magic, version), dtype = next(item for item in FORMATS.items() if tokenizer.size <= np.iinfo(item[1]).max + 1)
     pieces = tokenized(
         str(text.path), text.documents(), tokenizer, tokenizer.size, workers or min(8, os.cpu_count() or 1)
     )
     ids = (_ids(piece, text, dtype) for piece in separated(pieces, tokenizer.eos))
 
-    scratch = out.resolve().with_name(f".{out.resolve().name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
-    try:
-        for number, parts in groupby(_by_shard(ids, shard_tokens), lambda part: part[0]):
+    first = next(ids)
+    if is_taken(out) and not _starts_with(out / "shard_000000.bin", first[:shard_tokens]):
+        raise taken(out)
+    with replacing(out, overwrite=False) as scratch:
+        for number, parts in groupby(_by_shard(chain([first], ids), shard_tokens), lambda part: part[0]):
             with (scratch / f"shard_{number:06d}.bin").open("wb") as stream:
                 header = np.zeros(HEADER_WORDS, "<i4")
                 stream.seek(header.nbytes)
@@ -60,10 +58,12 @@ def write_shards(
                 header[:2] = magic, version
                 stream.seek(0)
                 stream.write(header.data)
-        scratch.replace(out)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    return sorted(out.iterdir())
+    return sorted(out.glob("shard_*.bin"))
+
+
+def _starts_with(shard: Path, ids: NDArray[Any]) -> bool:
+    """Whether this may be the same job's result. If not, that shows before the long work."""
+    return shard.is_file() and np.array_equal(np.fromfile(shard, ids.dtype, len(ids), offset=4 * HEADER_WORDS), ids)
 
 
 def _ids(piece: Piece, text: Text, dtype: np.dtype[Any]) -> NDArray[Any]:

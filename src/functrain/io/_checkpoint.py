@@ -1,6 +1,7 @@
 """Checkpoints: a whole state, the cursor, and all that an export needs, behind a manifest that is written last."""
 
 import hashlib
+import json
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -14,7 +15,7 @@ from functrain import models, parallel, quant
 from functrain.errors import InputError
 from functrain.io import _wrapped
 from functrain.io._bundle import Bundle
-from functrain.io._files import read_json, replacing, require_format, write_files, write_json
+from functrain.io._files import read_json, replacing, require_format, strict, write_files, write_json
 from functrain.io._load import companions
 from functrain.io._structure import describe, leaf_names, rebuild
 from functrain.io._tensors import STATE, read_state, write_state
@@ -67,7 +68,7 @@ def save_checkpoint(
             files = {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})}
             parallel.once(write_files)(scratch / "files", files)
         manifest["files"] = _digests(scratch, _files_in(scratch))
-        parallel.once(write_json)(scratch / MANIFEST, manifest)
+        parallel.once(write_json)(scratch / MANIFEST, manifest | {"sha256": _seal(manifest)})
 
 
 @parallel.once
@@ -156,12 +157,20 @@ def _digests(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
     return dict(sorted(item for found in parallel.from_each(own) for item in found.items()))
 
 
+def _seal(manifest: Mapping[str, Any]) -> str:
+    """The manifest holds the cursor and the state's structure, so it has a hash too."""
+    return hashlib.sha256(json.dumps(strict(manifest), sort_keys=True).encode()).hexdigest()
+
+
 def _checked_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = parallel.once(read_json)(folder / MANIFEST)
     except InputError:
         raise DamagedError(f"The checkpoint {folder} is damaged: its manifest is missing or cut short.") from None
-    require_format(folder / MANIFEST, manifest, FORMAT)
+    if isinstance(manifest.get("format"), int):
+        require_format(folder / MANIFEST, manifest, FORMAT)
+    if manifest.pop("sha256", None) != _seal(manifest):
+        raise DamagedError(f"The checkpoint {folder} is damaged: its manifest was changed.")
     for name, digest in _digests(folder, manifest["files"]).items():
         # No crash loses a whole shard. It is on another node's disk, or was not copied, so it can still be fetched.
         if digest is None and name.startswith("shard-"):

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
-from functrain import axes, limits, models, sparse
+from functrain import axes, limits, models, parallel, sparse
 from functrain.errors import InputError, first_line
 from functrain.io._bits import pack, unpack
 from functrain.io._bundle import Bundle
-from functrain.io._files import require_format
+from functrain.io._files import replacing_file, require_format
+from functrain.io._tensors import write_tensors
 from functrain.models._config import fresh_sizes
 from functrain.models._export import to_stock
 from functrain.models._families import stock_config
@@ -31,18 +32,23 @@ def save_connectome(file: str | Path, bundle: Bundle) -> None:
     """
     file, stock, tensors = Path(file), to_stock(bundle.decoder, bundle.params, bundle.masks), {}
     live = axes.pad(stock.model.axes, stock.masks, fresh_sizes(stock.model.config))
-    for name, leaf in stock.params.items():
-        values = leaf[live[name]] if name in live else leaf.flatten()
-        if name in live:
-            tensors[f"mask/{name}"] = pack(live[name])
+    for name in stock.params:
+        leaf, places = parallel.whole((stock.params[name], live.get(name)))
+        values = leaf.flatten() if places is None else leaf[places]
+        if places is not None:
+            tensors[f"mask/{name}"] = pack(places)
         if (values.abs() == sparse.MAGNITUDE).all():
             tensors[f"negative/{name}"] = pack(values < 0)
-        else:
+        elif parallel.rank() == 0:
             tensors[f"values/{name}"] = values.cpu()
     header = {"format": FORMAT, "config": stock_config(stock.model, bundle.config)}
-    partial = file.with_name(f".{file.name}.partial")
-    save_file(tensors, partial, {_HEADER: json.dumps(header)})
-    partial.replace(file)
+    _write(file, tensors, {_HEADER: json.dumps(header)})
+
+
+@parallel.once
+def _write(file: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    with replacing_file(file) as scratch:
+        write_tensors(scratch, tensors, metadata)
 
 
 def read_connectome(file: Path) -> Bundle | None:

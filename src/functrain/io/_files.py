@@ -1,5 +1,6 @@
 """JSON with a format version, and writes that are whole or absent."""
 
+import filecmp
 import json
 import math
 import os
@@ -9,15 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from functrain import parallel
-from functrain.errors import InputError, first_line
+from functrain import limits, parallel
+from functrain.errors import InputError
 
 
 def read_json(file: Path) -> dict[str, Any]:
     try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {file}: {getattr(error, 'strerror', None) or first_line(error)}.") from error
+        with file.open("rb") as stream:
+            content = limits.parse_json(file, stream.read(min(limits.JSON_BYTES, file.stat().st_size) + 1))
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     if not isinstance(content, dict):
         raise InputError(f"Cannot read {file}: it does not hold a JSON object.")
     return content
@@ -43,10 +45,21 @@ def strict(value: Any) -> Any:
     return value if value is None or isinstance(value, int | str) else str(value)
 
 
-def write_text(file: Path, text: str) -> None:
+@contextmanager
+def replacing_file(file: Path) -> Iterator[Path]:
+    """A scratch file that takes the place of `file` if the block succeeds."""
     partial = file.with_name(f".{file.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(file)
+    try:
+        yield partial
+        flush(partial)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(file: Path, text: str) -> None:
+    with replacing_file(file) as scratch:
+        scratch.write_text(text, encoding="utf-8")
 
 
 def write_json(file: Path, content: Any) -> None:
@@ -60,9 +73,12 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """A scratch folder, which all ranks share, that takes the place of `folder` if the block succeeds."""
-    folder = folder.resolve()
+def replacing(folder: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """A scratch folder, which all ranks share, that takes the place of `folder` if the block succeeds.
+
+    Without `overwrite`, a folder that has files must have these very ones, as when a killed command is run again.
+    """
+    given, folder = folder, folder.resolve()
     partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
 
     @parallel.once
@@ -75,6 +91,11 @@ def replacing(folder: Path) -> Iterator[Path]:
 
     @parallel.once
     def finish() -> None:
+        if not overwrite and is_taken(folder):
+            names = [path.relative_to(partial) for path in partial.rglob("*") if path.is_file()]
+            if len(filecmp.cmpfiles(partial, folder, names, shallow=False)[0]) < len(names):
+                raise taken(given)
+            return
         for path in (*partial.rglob("*"), partial):
             flush(path)
         if folder.exists():
@@ -90,6 +111,14 @@ def replacing(folder: Path) -> Iterator[Path]:
     finally:
         if parallel.rank() == 0:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def is_taken(folder: Path) -> bool:
+    return folder.is_file() or (folder.exists() and any(folder.iterdir()))
+
+
+def taken(folder: Path) -> InputError:
+    return InputError(f"{folder} exists and is not an empty folder. Name a new one.")
 
 
 def flush(path: Path) -> None:

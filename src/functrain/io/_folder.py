@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from functrain import axes
+from functrain import axes, limits
 from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.io import _quantized as quantized
@@ -42,7 +42,14 @@ def _side_file(folder: Path | None) -> dict[str, Any]:
         return {"widths": {}, "masks": False, "frozen": ()}
     side = read_json(folder / SIDE_FILE)
     require_format(folder / SIDE_FILE, side, FORMAT)
-    return side
+    match side, side.get("quantization") or {"name": "", "group_size": 1}:
+        case {"widths": dict(widths), "masks": bool(), "frozen": list(frozen)}, {
+            "name": str(), "group_size": int(), **others
+        } if not others:  # fmt: skip
+            sizes = (type(width) is int and 0 < width <= limits.DIMENSION for width in widths.values())
+            if all(sizes) and all(isinstance(name, str) for name in frozen):
+                return side
+    raise InputError(f"{folder / SIDE_FILE} is damaged. Delete it to load the weights whole.")
 
 
 def shapes(decoder: Decoder, config: Mapping[str, Any], folder: Path | None) -> Bundle:
@@ -64,7 +71,7 @@ def read(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[
     format = Format(**side["quantization"]) if side.get("quantization") else None
     steps, packed = quantized.stored_steps(folder) if format else {}, _packed_masks(folder) if side["masks"] else {}
     size_of, in_blocks = fresh_sizes(decoder.config), {f"{name}.weight" for names in decoder.matrices for name in names}
-    if any(not 0 < width <= size_of.get(axis, 0) for axis, width in side["widths"].items()):
+    if any(width > size_of.get(axis, 0) for axis, width in side["widths"].items()):
         raise stale
     take = axes.taker(Axes(decoder.axes.patterns, size_of), {}, {a: torch.arange(n) for a, n in side["widths"].items()})
 

@@ -52,6 +52,8 @@ def load(
     place = placer(device, shard)
     whole, found = _read_file(Path(init_from), place) if init_from is not None else (None, None)
     config, folder = (dict(whole.config), None) if whole else _config(model, init_from)
+    if not isinstance(config.get("model_type", ""), str):
+        raise InputError(f"The model's config has model_type = {config['model_type']!r}, which is not a name.")
     config = _folder.plain_config(config, folder)
     if weights == "stored" and folder is None and init_from is None:
         weights = "fresh"

@@ -8,6 +8,7 @@ import torch
 from functrain import masks, models, parallel, quant
 from functrain.errors import InputError
 from functrain.io._bundle import STORED_TYPES, Bundle
+from functrain.io._files import replacing_file
 from functrain.io._load import load
 from functrain.io._state_dict import MODELOPT_MASK, StateDict, read_state_dict
 from functrain.models._export import to_stock
@@ -36,10 +37,8 @@ def save_modelopt(file: str | Path, bundle: Bundle, *, like: str | Path, dtype: 
 
 @parallel.once
 def _write(file: Path, content: dict[str, Any]) -> None:
-    partial = file.with_name(f".{file.name}.partial")
-    with partial.open("wb") as stream:
+    with replacing_file(file) as scratch, scratch.open("wb") as stream:
         torch.save(content, stream)
-    partial.replace(file)
 
 
 def load_modelopt(file: str | Path, model: str | Path, **settings: Any) -> Bundle:

@@ -16,7 +16,8 @@ from functrain.io import _quantized as quantized
 from functrain.io import _wrapped
 from functrain.io._bits import pack
 from functrain.io._bundle import STORED_TYPES, Bundle
-from functrain.io._files import read_json, replacing, write_files, write_json
+from functrain.io._card import CARD, with_history_of
+from functrain.io._files import is_taken, read_json, replacing, taken, write_files, write_json
 from functrain.io._tensors import write_tensors, write_weights
 from functrain.io._tokenizer import StockTokenizer, is_tokenizer_file
 from functrain.models import Decoder
@@ -29,7 +30,7 @@ log = logging.getLogger("functrain")
 FORMAT = 1
 SIDE_FILE = "functrain.json"
 MASKS_FILE = "functrain.masks"  # in safetensors format, under a name that no other tool takes for weights
-_NO_STOCK_CLASS = """# A connectome GPT
+_NO_STOCK_CLASS = b"""# A connectome GPT
 
 transformers has no class for this architecture, so `from_pretrained` cannot load it. Use functrain: `functrain.load`,
 or `--model` with any command.
@@ -56,28 +57,32 @@ def save(
     for name, leaf in bundle.params.items():
         if not torch.stack(parallel.whole(leaf).aminmax()).to(STORED_TYPES[dtype]).isfinite().all():
             raise InputError(f"{name} is not finite in {dtype}. If the run has not diverged, export it as float32.")
-    with replacing(folder) as scratch:
+    with replacing(folder, overwrite=overwrite) as scratch:
         parallel.once(write_files)(scratch, {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
         if isinstance(bundle.model, Decoder):
             _save_decoder(scratch, bundle.model, bundle, dtype, shard_bytes)
         else:
             parallel.once(_wrapped.save)(scratch, bundle, STORED_TYPES[dtype])
-        _carry_over_additions(folder, scratch)
+        if overwrite:
+            _carry_over_additions(folder, scratch)
 
 
 @parallel.once
 def _require_room(folder: Path, overwrite: bool) -> None:
-    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not overwrite):
-        raise InputError(f"{folder} exists and is not an empty folder. Name a new one.")
+    if folder.is_file() or (is_taken(folder) and not overwrite and not any(folder.glob("model*.safetensors"))):
+        raise taken(folder)
 
 
 @parallel.once
 def _carry_over_additions(old: Path, new: Path) -> None:
     """Overwriting a model keeps what its owner put beside it, and their edits to its card."""
+    card = (new / CARD).read_bytes() if (new / CARD).exists() else b""
     for entry in old.iterdir() if old.is_dir() else ():
         ours = (new / entry.name).exists() or is_tokenizer_file(entry.name) or entry.match("model*.safetensors*")
-        if entry.name == "README.md" or not (ours or entry.name in (MASKS_FILE, quantized.STEPS_FILE)):
+        if entry.name == CARD or not (ours or entry.name in (MASKS_FILE, quantized.STEPS_FILE)):
             (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, new / entry.name)
+    if (new / CARD).exists():
+        (new / CARD).write_bytes(with_history_of(card, (new / CARD).read_bytes()))
 
 
 def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
@@ -120,8 +125,9 @@ def _describe(folder: Path, bundle: Bundle, config: dict[str, Any], side: dict[s
         # AutoTokenizer picks its class by the model's type, and another class may split text another way.
         write_files(folder, bundle.tokenizer.as_loaded)
     _stop_at_eos(folder / "generation_config.json", config, bundle.tokenizer.eos if bundle.tokenizer else None)
-    if config["model_type"] == MODEL_TYPE and not (folder / "README.md").exists():
-        (folder / "README.md").write_text(_NO_STOCK_CLASS, encoding="utf-8")
+    card = bundle.files.get(CARD, b"")
+    if config["model_type"] == MODEL_TYPE and _NO_STOCK_CLASS not in card:
+        (folder / CARD).write_bytes(card + b"\n" * bool(card) + _NO_STOCK_CLASS)
 
 
 def _stop_at_eos(file: Path, config: dict[str, Any], eos: int | None) -> None:

@@ -14,6 +14,10 @@ from functrain.train import TrainState
 from functrain.tree import Tree
 
 
+def count_parameters(params: Tree) -> int:
+    return tree.size(params) - tree.size([params[name] for name in quant.step_names(params)])
+
+
 def size_and_speed(state: TrainState, bundle: Bundle | None, batch: Tree, dtype: str | None) -> dict[str, Any]:
     decoder = bundle.model if bundle and isinstance(bundle.model, Decoder) else None
     weights = quant.unquantized(decoder, state.params)[1] if decoder else state.params

@@ -16,7 +16,7 @@ from functrain.io._checkpoint import Place, Whole
 from functrain.io._files import read_json, strict
 from functrain.run import _folder as folder
 from functrain.run._folder import RunConfig
-from functrain.run._loggers import Logger
+from functrain.run._loggers import Guarded, Logger
 from functrain.run._meter import Meter
 from functrain.run._metrics import METRICS, drop_rows_after
 from functrain.run._record import SUMMARY, Columns, Record
@@ -90,8 +90,8 @@ def fit(
         stack.enter_context(folder.locked(out))
         record = Record(
             out=out, stage=stage, bundle=bundle, sample=sample, columns=columns, evaluate=evaluate, meter=meter,
-            best=best, export_dtype=export_dtype, keep=keep, loggers=loggers if first else (),
-            totals=_totals(out, saved, stage),
+            best=best, export_dtype=export_dtype, keep=keep, config=config,
+            loggers=[Guarded(logger) for logger in loggers if first], totals=_totals(out, saved, stage),
         )  # fmt: skip
         cursor = saved.manifest["cursor"] if saved else cursor
         end = steps if stop_at is None else min(steps, stop_at - record.offset)
@@ -114,11 +114,11 @@ def fit(
         if meter:
             meter.start()
         if not steps and not resuming:
-            _open(record, config, start, stack)
+            _open(record, start, stack)
             record.save(state, cursor)
         for now in loop(step, state, source, end, cursor=cursor, edit=edit, donate=True):
             if now.step == start + 1:  # not before, so that a mistake that the first step shows leaves no trace
-                _open(record, config, start, stack)
+                _open(record, start, stack)
             state, cursor = now.state, now.cursor
             record.count(now)
             if evaluating := _falls_on(now.step, eval_every) or now.step == steps:
@@ -153,8 +153,9 @@ def _identified(
         "starting model": folder.fingerprint(state.params),
         "first batch": folder.fingerprint(batch),
     }
-    options = config.options if stage.number else {"steps": steps, **config.options}
-    return replace(config, options=options, fingerprints={**config.fingerprints, **own})
+    if not stage.number:
+        config = replace(config, options={"steps": steps, **config.options}, extensible={"steps", *config.extensible})
+    return replace(config, fingerprints={**config.fingerprints, **own})
 
 
 @parallel.once
@@ -191,14 +192,14 @@ def _begun(record: Record, state: TrainState) -> TrainState:
     return state
 
 
-def _open(record: Record, config: RunConfig, start: int, stack: ExitStack) -> None:
+def _open(record: Record, start: int, stack: ExitStack) -> None:
     """Bring the folder back to step `start`, so that no step is logged twice."""
-    for logger in record.loggers:
-        logger.open(record.out, strict(config.options), record.offset + start)
-        stack.callback(logger.close)
-    folder.write_config(record.out, config, record.offset + start)
+    folder.write_config(record.out, record.config, record.offset + start)
     folder.discard_checkpoints(record.out, after=Place(record.stage.number, start))
     parallel.once(drop_rows_after)(record.out / METRICS, record.offset + start)
+    for logger in record.loggers:
+        logger.open(record.out, strict(record.config.options), record.offset + start)
+        stack.callback(logger.close)
 
 
 def _falls_on(step: int, interval: int | None) -> bool:

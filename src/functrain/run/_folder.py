@@ -1,5 +1,6 @@
 """The run folder: whose it is, and its checkpoints."""
 
+import glob
 import hashlib
 import logging
 import platform
@@ -40,6 +41,23 @@ class RunConfig:
     derived: Collection[str] = ()
     """The options that were worked out from the others, not given."""
     fingerprints: Mapping[str, Any] = field(default_factory=dict)
+    extensible: Collection[str] = ()
+    """The options that may grow on resuming, such as the number of steps."""
+    movable: Collection[str] = ()
+    """The options that name files which a fingerprint covers, and which may therefore move."""
+    unspent: Collection[str] = ()
+    """The options that may still change, since only a later stage depends on them."""
+
+
+def read_config(file: str | Path) -> dict[str, Any]:
+    """A run's `config.json`."""
+    saved = read_json(Path(file))
+    if "format" in saved:
+        require_format(Path(file), saved, FORMAT)
+    kinds = {"options": dict, "derived": list, "fingerprints": dict, "machine": dict, "earlier": list}
+    if "options" not in saved or not all(isinstance(saved.get(name, kind()), kind) for name, kind in kinds.items()):
+        raise InputError(f"{file} is not the config.json of a run.")
+    return {"command": None, "fingerprints": {}} | saved
 
 
 @parallel.once
@@ -51,21 +69,42 @@ def check_folder(out: str | Path, config: RunConfig) -> None:
         raise InputError(f"{blocked} is a file, and a run needs a folder. {mend}.")
     if not out.exists() or all(entry.name.startswith(".") for entry in out.iterdir()):
         return
-    saved = read_json(out / CONFIG) if (out / CONFIG).exists() else {}
-    if "options" not in saved:
+    if not (out / CONFIG).exists() or "options" not in read_json(out / CONFIG):
         raise InputError(f"{out} is not empty, and is not a functrain run. {mend}.")
-    require_format(out / CONFIG, saved, FORMAT)
+    saved = read_config(out / CONFIG)
     if saved["command"] != config.command:
         raise InputError(f"{out} holds a different run, made by {saved['command'] or 'a script'}. {mend}.")
     # An option that a later release added is absent from an older run, and is no difference.
     now, then = strict(config.options), saved["options"]
-    changed = [name for name in now if name not in config.adjustable and then.get(name, now[name]) != now[name]]
+    changed = [name for name in now if not _is_harmless(config, name, then.get(name, now[name]), now[name])]
     if changed := [name for name in changed if name not in config.derived] or changed:
         differences = "; ".join(f"{name} is {then[name]} there and {now[name]} here" for name in changed[:3])
         raise InputError(f"{out} holds a different run: {differences}. {mend}, or repeat its options to resume it.")
     for name, value in strict(config.fingerprints).items():
-        if name not in config.adjustable and saved["fingerprints"].get(name, value) != value:
+        if name not in (*config.adjustable, *config.unspent) and saved["fingerprints"].get(name, value) != value:
             raise InputError(f"{out} holds a different run: the {name} changed since it began. {mend}.")
+
+
+def _is_harmless(config: RunConfig, name: str, then: Any, now: Any) -> bool:
+    if then == now or name in (*config.adjustable, *config.unspent):
+        return True
+    if None in (then, now):
+        return False
+    if name in config.movable:
+        return bool(glob.glob(str(now)) or Path(now).exists())  # noqa: PTH207
+    return name in config.extensible and now > then
+
+
+@parallel.once
+def first_options(out: str | Path) -> dict[str, Any]:
+    """The options that the run in `out` began with; none if there is no run."""
+    if not Path(out, CONFIG).is_file() or "options" not in read_json(Path(out, CONFIG)):
+        return {}
+    saved = read_config(Path(out, CONFIG))
+    options = dict(saved["options"])
+    for change in reversed(saved.get("earlier", ())):
+        options |= change["options"]
+    return options
 
 
 @parallel.once
@@ -156,4 +195,6 @@ def discard_checkpoints(out: Path, *, after: Place, keep: int | None = None) -> 
     saved = saved_places(out / "checkpoints")
     whole = [place for place in saved if place <= after]
     for place in saved.keys() - set(whole[-keep:] if keep else whole):
-        shutil.rmtree(saved[place])
+        saved[place].rename(saved[place].with_name(f".{place.name}.gone"))  # so that a kill leaves no half of it
+    for leftover in out.glob("checkpoints/.*step-*"):
+        shutil.rmtree(leftover)

@@ -9,8 +9,8 @@ from functrain.models._decoder import block_leaves
 from functrain.train import TrainState
 from functrain.tree import Params, Tree
 
-# Measured on Linux: Python with torch and a tokenizer, and what the allocator keeps beyond the live activations.
-_PROCESS, _SLACK = 550e6, 1.25
+# Measured on Linux: Python with torch and a tokenizer; what DTensor imports; the allocator's keep on activations.
+_PROCESS, _DTENSOR, _SLACK = 550e6, 150e6, 1.25
 
 
 class Memory(NamedTuple):
@@ -47,11 +47,13 @@ def estimate_memory(
     casts = weights // 2 if model.dtype else 0
     activations = layers * stream + stored if model.remat or parts > 1 else layers * (stored + casts)
     logits = 4 * min(LOGITS_AT_ONCE, tokens * len(embedding)) * (3 if teacher else 1)
-    # Whole, for the head: its gradient, and under `shard` the matrix itself and the message that sums that gradient.
-    head = embedding.nbytes * (3 if parts > 1 else 1)
-    at_the_loss = _SLACK * activations + logits + head
-    at_the_end = held(params) + (_SLACK - 1) * activations + max(head, 4 * weights if parts > 1 else 0)
-    return Memory(held(state), int(_PROCESS + held((state, teacher)) + max(at_the_loss, at_the_end)))
+    if parts > 1:
+        # All gradients are there from the start. The head is whole, with its gradient and the messages that sum that.
+        working = _DTENSOR + held(params) + _SLACK * activations + logits + 4 * max(embedding.nbytes, weights)
+    else:
+        at_the_loss, at_the_end = _SLACK * activations + logits, held(params) + (_SLACK - 1) * activations
+        working = embedding.nbytes + max(at_the_loss, at_the_end)
+    return Memory(held(state), int(_PROCESS + held((state, teacher)) + working))
 
 
 def _stored_for_each_token(model: Decoder, block: Params) -> int:

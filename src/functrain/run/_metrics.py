@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from functrain.errors import InputError
-from functrain.io._files import write_text
+from functrain.io._files import read_json, require_format, write_text
+from functrain.run._folder import CONFIG, FORMAT
 
 METRICS = "metrics.jsonl"
 
@@ -22,7 +23,7 @@ def read_rows(file: Path) -> list[dict[str, Any]]:
             if line.strip():
                 row = json.loads(line)
                 rows.append({"step": int(row["step"]), **row})
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             if line.endswith(b"\n"):
                 raise InputError(f"Line {number} of {file} is not a JSON object with a step.") from None
     return rows
@@ -46,6 +47,8 @@ def load_metrics(run: str | Path) -> dict[str, NDArray[Any]]:
     file = Path(run) if Path(run).is_file() else Path(run, METRICS)
     if not file.exists():
         raise InputError(f"{run} is not a run folder: it has no {METRICS}.")
+    if (config := file.with_name(CONFIG)).exists() and "format" in (saved := read_json(config)):
+        require_format(config, saved, FORMAT)
     rows = read_rows(file)
     names = dict.fromkeys(name for row in rows for name in row)
     columns = {name: _column([row.get(name) for row in rows]) for name in names}

@@ -68,13 +68,17 @@ def drawn(title: str, draw: Callable[["Axes"], None]) -> Plot:
     from matplotlib.figure import Figure
 
     # Names are the user's text: no maths between dollar signs, and the browser's fonts for any script.
-    with (
-        matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}),
-        warnings.catch_warnings(),
-    ):
+    style: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9, "axes.titley": 1.0}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure, svg = Figure(figsize=(5.6, 3.3), layout="constrained"), io.BytesIO()
-        draw(figure.subplots())
+        figure, svg = Figure(figsize=(5.6, 3.3)), io.BytesIO()
+        # Fixed margins, since measuring the labels takes twice as long as drawing. Only a map has long ones.
+        axes = figure.subplots(gridspec_kw={"left": 0.125, "right": 0.98, "bottom": 0.14, "top": 0.94})
+        axes.xaxis.set_label_coords(0.5, -0.11)
+        axes.yaxis.set_label_coords(-0.1, 0.5)
+        draw(axes)
+        if len(figure.axes) > 1:
+            figure.tight_layout()
         figure.savefig(svg, format="svg")
     return Plot(title, svg.getvalue())
 

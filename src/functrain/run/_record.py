@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 from functrain import io, parallel, quant
 from functrain.io import Bundle
 from functrain.io._bundle import STORED_TYPES
+from functrain.io._card import with_run
 from functrain.io._checkpoint import Place
-from functrain.io._files import read_json, strict, write_json
+from functrain.io._files import flush, read_json, strict, write_json
 from functrain.run import _folder as folder
-from functrain.run._figures import file_bytes, size_and_speed
+from functrain.run._figures import count_parameters, file_bytes, size_and_speed
 from functrain.run._loggers import Logger
 from functrain.run._meter import Meter
 from functrain.run._metrics import METRICS, append_row
@@ -30,6 +31,7 @@ SUMMARY = "summary.json"
 @dataclass(frozen=True, kw_only=True)
 class Record:
     out: Path
+    config: folder.RunConfig
     stage: Stage
     """Number 0 for a run without stages."""
     bundle: Bundle | None
@@ -83,13 +85,16 @@ class Record:
 
     def save(self, state: TrainState, cursor: Cursor) -> None:
         place = Place(self.stage.number, int(state.step))
-        io.save_checkpoint(self.out / "checkpoints" / place.name, state, cursor, bundle=self.bundle, totals=self.totals)
+        parallel.once(flush)(self.out / METRICS)
+        bundle = self.bundle and self._with_card(self.bundle, state, {})
+        io.save_checkpoint(self.out / "checkpoints" / place.name, state, cursor, bundle=bundle, totals=self.totals)
         folder.discard_checkpoints(self.out, after=place, keep=self.keep)
 
     def conclude(self, state: TrainState, finished: bool, facts: Mapping[str, Any]) -> dict[str, Any]:
         """Export a finished stage's result, and write the summary."""
         totals, stage = self.totals, self.stage
-        figures = (totals["latest"] if finished else {}) | self.figures(state)
+        # With no steps, what the first edit found still stands, also after a resume that did not repeat it.
+        figures = ({} if state.step else totals["start"]) | (totals["latest"] if finished else {}) | self.figures(state)
         for name, wanted in ((f"stages/{stage.number}", stage.own_folder), ("model", stage.last)):
             if finished and wanted and self.bundle:
                 figures["bytes"] = file_bytes(self._export(name, state))
@@ -146,5 +151,15 @@ class Record:
 
     def _export(self, name: str, state: TrainState) -> Path:
         assert self.bundle
-        io.save(self.out / name, self.bundle.at(state), dtype=self.export_dtype, overwrite=True)
+        bundle = self._with_card(self.bundle.at(state), state, self.totals["latest"])
+        io.save(self.out / name, bundle, dtype=self.export_dtype, overwrite=True)
         return self.out / name
+
+    def _with_card(self, bundle: Bundle, state: TrainState, evaluation: Mapping[str, Any]) -> Bundle:
+        config, before = self.config, self.totals["before"]
+        figures = {**self._staged, "steps": self.offset + int(state.step), "tokens": self.totals["tokens"]}
+        figures |= {"parameters before": before["parameters"], "parameters": count_parameters(state.params)}
+        if "eval/loss" in evaluation:
+            figures |= {"held-out loss before": before.get("eval/loss"), "held-out loss": evaluation["eval/loss"]}
+        options = {name: value for name, value in config.options.items() if name not in config.adjustable}
+        return with_run(bundle, config.command, options, figures)

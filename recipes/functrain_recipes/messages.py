@@ -1,0 +1,56 @@
+"""What the terminal shows of a failure, and of users' text."""
+
+import errno
+import re
+from collections.abc import Collection
+from typing import Any, TextIO
+
+from functrain import InputError
+
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?!\n)")
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
+_SAVING_MEMORY = {
+    "micro_batch_size": "a lower --micro-batch-size",
+    "remat": "--remat",
+    "batch_size": "a lower --batch-size",
+    "length": "a lower --length",
+    "calib_size": "a lower --calib-size",
+    "max_new_tokens": "a lower --max-new-tokens",
+    "workers": "fewer --workers",
+    "dtype": "--dtype bfloat16",
+    "shard": "--shard under torchrun",
+}
+
+
+class TextOnly:
+    """A stream that spells out control characters, so that no name, path or sample can command the terminal."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def explained(error: Exception, options: Collection[str]) -> str | None:
+    """One plain message, unless the error is a fault of our own."""
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))):
+        return f"Out of memory. {to_save_memory(options)}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"Cannot write{f' {error.filename}' if error.filename else ''}: {error.strerror}. What was saved before is "
+            "whole. Make room, in --out and in TMPDIR, and run the same command again."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot use {error.filename}: {error.strerror}."
+    return None
+
+
+def to_save_memory(options: Collection[str]) -> str:
+    ways = [way for name, way in _SAVING_MEMORY.items() if name in options]
+    return f"What helps: {', '.join(ways) or 'a machine with more'}."
