@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 import functrain as ft
-from language_steps import CLIP, adamw, through_the_loop, transformers_step
 from side_by_side import race, verdict
+from speed_sides import CLIP, Work, adamw, their_step, through_the_loop
 
 MODEL = "distilbert/distilgpt2"
 
@@ -14,15 +14,13 @@ MODEL = "distilbert/distilgpt2"
 def our_step() -> Callable[[], float]:
     base, probes = ft.load(MODEL), {"diagnostics": ft.probes.diagnostics()}
     step = ft.make_step(ft.losses.next_token(base.model), ft.optim.random_scale(adamw()), clip=CLIP, probes=probes)
-    return through_the_loop(step, step.init(base.params))
+    return through_the_loop(Work(MODEL), base.model.vocab, step, step.init(base.params))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=10)
-    found = race(
-        {"transformers": partial(transformers_step, MODEL), "14 metrics": our_step}, parser.parse_args().rounds
-    )
+    found = race({"transformers": partial(their_step, Work(MODEL)), "14 metrics": our_step}, parser.parse_args().rounds)
     stock, ours = found["transformers"], found["14 metrics"]
     met = [
         verdict("Time", stock.times_as_fast_as(ours), at_most=1.25),

@@ -5,27 +5,23 @@ Run: torchrun --standalone --nproc-per-node 2 benchmarks/ranks_speed.py
 
 import statistics
 import time
-from collections.abc import Callable
 
 import torch
 
 import functrain as ft
-from language_steps import CLIP, adamw, batches, through_the_loop, transformers_step
 from side_by_side import verdict
+from speed_sides import Work, our_step, their_model, training
 
-MODEL, WARMUP, ROUNDS = "HuggingFaceTB/SmolLM2-135M", 2, 5
-
-
-def our_step(shard: bool) -> Callable[[], float]:
-    base = ft.load(MODEL, shard=shard)
-    step = ft.make_step(ft.losses.next_token(base.model), adamw(), clip=CLIP)
-    return through_the_loop(step, step.init(base.params))
+WARMUP, ROUNDS = 2, 5
 
 
 def main() -> None:
-    own_rows = (tokens.chunk(ft.parallel.size())[ft.parallel.rank()] for tokens in batches())
-    pairs = ((tokens[:, :-1], tokens[:, 1:].contiguous()) for tokens in own_rows)
-    sides = {"DDP": transformers_step(MODEL, pairs, ddp=True), "replicated": our_step(False), "sharded": our_step(True)}
+    work, model = Work(), their_model(Work())
+    pairs = (
+        tuple(x.chunk(ft.parallel.size())[ft.parallel.rank()] for x in xs) for xs in work.pairs(model.config.vocab_size)
+    )
+    ddp = training(work, torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), pairs)
+    sides = {"DDP": ddp, "replicated": our_step(work), "sharded": our_step(work, shard=True)}
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(WARMUP + ROUNDS):
         for name, step in sides.items():

@@ -24,7 +24,9 @@ class Measured:
 
 
 def peak_bytes() -> int:
-    """This process's peak resident size so far."""
+    """This process's peak resident size so far; if it uses a GPU, its peak there."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -63,7 +65,7 @@ def race(sides: Mapping[str, Setup], rounds: int, warmup: int = 2) -> dict[str, 
     measured = {name: Measured([row[0] for row in rows[warmup:]], *rows[-1][1:]) for name, rows in results.items()}
     for name, side in measured.items():
         seconds, gigabytes = statistics.median(side.seconds), side.peak_bytes / 1e9
-        print(f"{name:<28}{seconds:8.3f} s {gigabytes:6.2f} GB   last result {side.loss:.6g}")
+        print(f"{name:<28}{seconds:8.4f} s {gigabytes:6.2f} GB   last result {side.loss:.6g}")
     return measured
 
 

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 
 import functrain as ft
-from language_steps import CLIP, adamw, transformers_step
 from side_by_side import race, verdict
+from speed_sides import CLIP, Work, adamw, their_model, training
 
 MODEL, LENGTH, RECORDS = "HuggingFaceTB/SmolLM2-135M", 512, 8
 
@@ -33,7 +33,9 @@ def padded_step(file: str, length: int | None) -> Callable[[], float]:
             labels = batch["targets"].masked_fill(batch["weights"] == 0, -100)
             yield torch.nn.functional.pad(batch["inputs"], margin), torch.nn.functional.pad(labels, margin, value=-100)
 
-    return transformers_step(MODEL, batches(), frozen_embeddings=True)
+    model = their_model(Work(MODEL))
+    model.get_input_embeddings().requires_grad_(False)
+    return training(Work(MODEL), model, batches())
 
 
 def our_step(file: str) -> Callable[[], float]:
