@@ -181,7 +181,7 @@ def test_an_out_that_holds_a_different_run_is_left_alone(cli, refused, corpus, t
     flags = ("--model", model, "--data", data, "--steps", 4, "--out", tmp_path / "run")
     cli("prune-train", *flags, "--stop-at", 2)
     before = snapshot(tmp_path / "run")
-    assert "steps is 4 there and 40 here" in refused("prune-train", *flags, "--steps", 40)
+    assert "steps is 4 there and 3 here" in refused("prune-train", *flags, "--steps", 3)
     assert "made by prune-train" in refused("diagnose", *flags)
     ft.save(model, ft.load("tiny-llama", key=1), overwrite=True)
     assert "the starting model changed" in refused("prune-train", *flags)

@@ -7,7 +7,7 @@ import torch
 
 import functrain as ft
 from functrain.losses._cross_entropy import cross_entropy, head_cross_entropy
-from functrain.models import _kernels
+from functrain.models import _kernels, _layers
 from helpers import CONFIGS, FAMILIES, assert_close, batch, bundle_of, stock, tokens
 
 
@@ -131,7 +131,7 @@ def test_every_fast_path_at_once_matches_the_formulas(family, kernel, monkeypatc
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(_kernels, "_ONEDNN_CHOSEN", kernel == "onednn")
     monkeypatch.setattr(_kernels, "_WORTHWHILE", 1)
-    monkeypatch.setattr(ft.autodiff, "_WORTH_RECOMPUTING", 1)
+    monkeypatch.setattr(_layers, "_LARGE_TABLE", 1)
     base = bundle_of(CONFIGS[family] | {"vocab_size": 9000, "n_positions": 200})
     data = ft.losses.token_batch(tokens(2, 151, vocab=9000))
     data["weights"] = torch.rand(2, 150).round(decimals=1)
@@ -139,7 +139,7 @@ def test_every_fast_path_at_once_matches_the_formulas(family, kernel, monkeypatc
 
 
 def test_the_chunked_head_has_the_formulas_first_and_second_derivatives(monkeypatch):
-    monkeypatch.setattr("functrain.losses._cross_entropy._LOGITS_AT_ONCE", 5000)
+    monkeypatch.setattr("functrain.losses._cross_entropy.LOGITS_AT_ONCE", 5000)
     monkeypatch.setattr("functrain.losses._cross_entropy._CPU_TILE", 1)
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((20, 6), (700, 6))]
     targets, weights = torch.tensor([0, 255, 256, 699] * 5), torch.rand(20, dtype=torch.float64)
@@ -152,14 +152,37 @@ def test_the_chunked_head_has_the_formulas_first_and_second_derivatives(monkeypa
     chunked = head_cross_entropy(*inputs, targets, weights)
     assert "ChunkedHead" in chunked.grad_fn.name()
     assert_close(derivatives(chunked), derivatives(cross_entropy(inputs[0] @ inputs[1].T, targets, weights)))
-    with pytest.raises(ft.InputError, match="vocabulary of 700"):
-        head_cross_entropy(*inputs, targets + 1, weights)
 
 
-def test_recompute_and_the_onednn_product_have_true_second_derivatives(monkeypatch):
-    monkeypatch.setattr(ft.autodiff, "_WORTH_RECOMPUTING", 1)
+def test_a_target_outside_the_vocabulary_is_refused():
+    base, data = bundle_of("llama"), ft.losses.token_batch(torch.tensor([[1, 2, 256]]))
+    with pytest.raises(ft.InputError, match="vocabulary of 256"):
+        ft.losses.next_token(base.model)(base.params, data)
+
+
+@pytest.mark.parametrize("rows", [(1, 1), (3, 2)])
+def test_the_product_in_bands_is_the_plain_one(rows, monkeypatch):
+    monkeypatch.setattr(_kernels, "_MKL_ON_AMD", True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    x, weight, bias = torch.randn(*rows, 256), torch.randn(259, 256), torch.randn(259)
+    with torch.no_grad():
+        assert _kernels._suits_bands(x, weight)
+        assert_close(_kernels.affine(x, weight, bias), x @ weight.T + bias, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "connectome_gpt"])
+def test_the_kernels_have_true_first_and_second_derivatives(family):
+    config = bundle_of(family).model.config
+    x, up, gain = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3), (2, 3), (3,)))
+
+    def both(x, up, gain):
+        return _layers.gated(torch.nn.functional.silu, _layers.norm(config, {"n.weight": gain}, "n", x), up + gain)
+
+    assert torch.autograd.gradcheck(both, (x, up, gain)) and torch.autograd.gradgradcheck(both, (x, up, gain))
+
+
+def test_the_onednn_product_has_true_second_derivatives():
     x = torch.randn(3, 3, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradgradcheck(lambda x: ft.autodiff.recompute(lambda a, b: a.sin() * b, x, x.exp()), x)
 
     def second(product):
         y = x.detach().float().requires_grad_()

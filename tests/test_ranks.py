@@ -144,6 +144,8 @@ def test_3_two_ranks_follow_one(name, way, one, two):
     assert "Model:" in (two / f"{name}-{way}-0.log").read_text()
     assert (two / f"{name}-{way}-1.log").read_text() == ""
     assert_follows(run, one(name))
+    parts = [load_file(file) for file in ft.load_checkpoint(run).folder.glob("shard-*")]
+    assert sum("params/embed.weight" in part for part in parts) == (2 if way == "sharded" else 1)
     assert sorted(file.name for file in run.iterdir()) == sorted(file.name for file in one(name).iterdir())
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from collections import OrderedDict, deque
+from pathlib import Path
 
 import pytest
 import torch
@@ -153,3 +154,15 @@ def test_a_stored_run_of_format_1_opens_exports_and_resumes(cli, tmp_path, monke
         assert found["loss"] == pytest.approx(expected["loss_at_step_2"], abs=1e-5)
     assert "from step 2" in cli("prune-train", "--config", "run/config.json").err
     assert ft.load_metrics("run")["loss"].tolist() == pytest.approx(expected["losses"], abs=1e-5)
+
+
+def test_the_other_stored_files_of_format_1_open(cli, tmp_path, monkeypatch):
+    """A run in stages that two ranks saved in shards, its 2:4 int4 model, and a token shard."""
+    monkeypatch.chdir(shutil.copytree(REFERENCE / "format-1", tmp_path / "copy"))
+    expected = json.loads(Path("expected-of-two-ranks.json").read_text())
+    cli("export two-ranks --out exported")
+    for model in ("exported", "two-ranks/model"):
+        assert ft.quant.format_of(ft.load(model).model).name == "INT4_AWQ_CFG" and len(ft.load(model).masks) == 14
+        found = json.loads(cli("eval --model", model, "--data shards").out)
+        assert found == pytest.approx(expected, rel=1e-5)
+    assert "Resuming" in cli("compress --config two-ranks").err

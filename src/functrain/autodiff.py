@@ -1,8 +1,9 @@
 """All differentiation: gradients, Hessian-vector products and rematerialization."""
 
-from collections.abc import Callable
-from itertools import compress
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import optree
 import torch
@@ -17,14 +18,29 @@ __all__ = ["hvp", "remat", "transforms_active", "value_and_grad"]
 
 Result = TypeVar("Result")
 
-_WORTH_RECOMPUTING = 1 << 19  # entries
-
-_differentiating_twice = False
+_order = 0
+"""How often plain autograd is about to differentiate, where this module drives it."""
 
 
 def transforms_active() -> bool:
     """Whether this call runs under `hvp`, `torch.func.grad`, `vmap` or `jvp`, where kernels give way to formulas."""
-    return _differentiating_twice or torch._C._are_functorch_transforms_active()
+    return _order == 2 or torch._C._are_functorch_transforms_active()
+
+
+def first_order_active() -> bool:
+    """Whether this call runs under `value_and_grad(first_order=True)`, which also takes sparse gradients."""
+    return _order == 1 and not transforms_active()
+
+
+@contextmanager
+def _differentiating(order: int) -> Iterator[None]:
+    global _order
+    before, _order = _order, order
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        _order = before
 
 
 def value_and_grad(
@@ -47,12 +63,12 @@ def value_and_grad(
     if onto is not None:
         for leaf, so_far in zip(leaves, tree.leaves(onto), strict=True):
             leaf.grad = so_far
-    with torch.enable_grad():
+    with _differentiating(1):
         value, aux = fn(structure.unflatten(leaves))
     if value.requires_grad:
         # Unlike `autograd.grad`, this adds in place, and gives each leaf a buffer of its own in the leaf's layout.
         value.backward(inputs=leaves)
-    grads = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+    grads = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense() for leaf in leaves]
     return value.detach(), tree.map(Tensor.detach, aux), structure.unflatten(grads)
 
 
@@ -68,15 +84,10 @@ def hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
 
 
 def _sharded_hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
-    global _differentiating_twice
     leaves, structure = optree.tree_flatten(params)
-    leaves, _differentiating_twice = [leaf.detach().requires_grad_() for leaf in leaves], True
-    try:
-        with torch.enable_grad():
-            value = fn(structure.unflatten(leaves))
-            grads = torch.autograd.grad(value, leaves, create_graph=True, materialize_grads=True)
-    finally:
-        _differentiating_twice = False
+    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+    with _differentiating(2):
+        grads = torch.autograd.grad(fn(structure.unflatten(leaves)), leaves, create_graph=True, materialize_grads=True)
     return structure.unflatten(torch.autograd.grad(grads, leaves, tree.leaves(vector), materialize_grads=True))
 
 
@@ -92,34 +103,38 @@ def remat(fn: Callable[..., Result]) -> Callable[..., Result]:
     return rematerialized
 
 
-def recompute(formula: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """`formula(*inputs)`, storing only its inputs: `remat` for a few cheap operations, without its overhead.
+class Kernel(NamedTuple):
+    """A formula of a few cheap operations, with a faster way there and back that stores only the inputs.
 
-    `formula` must close over no tensor, whose gradient would be lost.
+    Each function takes `settings` and then the inputs; `backward` takes the output's gradient between them.
     """
-    plain = transforms_active() or torch.compiler.is_compiling() or not torch.is_grad_enabled()
-    if plain or inputs[0].numel() < _WORTH_RECOMPUTING:
-        return formula(*inputs)
-    output: Tensor = _Recompute.apply(formula, *inputs)  # type: ignore[no-untyped-call]
-    return output
+
+    formula: Callable[..., Tensor]
+    forward: Callable[..., Tensor]
+    backward: Callable[..., tuple[Tensor, ...]]
+
+    def __call__(self, settings: Any, *inputs: Tensor) -> Tensor:
+        if transforms_active() or torch.compiler.is_compiling():
+            return self.formula(settings, *inputs)
+        if not torch.is_grad_enabled():
+            return self.forward(settings, *inputs)
+        output: Tensor = _ByKernel.apply(self, settings, *inputs)  # type: ignore[no-untyped-call]
+        return output
 
 
-class _Recompute(torch.autograd.Function):
+class _ByKernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, formula: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        ctx.formula = formula
+    def forward(ctx: Any, kernel: Kernel, settings: Any, *inputs: Tensor) -> Tensor:
+        ctx.kernel, ctx.settings = kernel, settings
         ctx.save_for_backward(*inputs)
-        return formula(*inputs)
+        return kernel.forward(settings, *inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        higher_order, needed = torch.is_grad_enabled(), ctx.needs_input_grad[1:]
-        with torch.enable_grad():
-            # Views, so that the gradient for one input never flows on to another that it was computed from.
-            inputs = [x.view_as(x) for x in ctx.saved_tensors]
-            output = ctx.formula(*inputs)
-        found = iter(torch.autograd.grad(output, list(compress(inputs, needed)), grad, create_graph=higher_order))
-        return None, *(next(found) if wanted else None for wanted in needed)
+        if not torch.is_grad_enabled():
+            return None, None, *ctx.kernel.backward(ctx.settings, grad, *ctx.saved_tensors)
+        # Under `create_graph`, autograd must see through the result.
+        return None, None, *torch.func.vjp(partial(ctx.kernel.formula, ctx.settings), *ctx.saved_tensors)[1](grad)
 
 
 def _refuse_inference_mode() -> None:

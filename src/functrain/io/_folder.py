@@ -40,7 +40,7 @@ def plain_config(config: dict[str, Any], folder: Path | None) -> dict[str, Any]:
 def _side_file(folder: Path | None) -> dict[str, Any]:
     if folder is None or not (folder / SIDE_FILE).exists():
         return {"widths": {}, "masks": False, "frozen": ()}
-    side = read_json(folder / SIDE_FILE)
+    side = {"masks": False, "frozen": []} | read_json(folder / SIDE_FILE)
     require_format(folder / SIDE_FILE, side, FORMAT)
     match side, side.get("quantization") or {"name": "", "group_size": 1}:
         case {"widths": dict(widths), "masks": bool(), "frozen": list(frozen)}, {

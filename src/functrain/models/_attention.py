@@ -47,12 +47,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, drop: Callab
         return scaled_dot_product_attention(grouped, k, v, visible).reshape(len(q), 1, -1, q.shape[3])
     in_blocks = q.is_cpu and q.shape[2] == k.shape[2] and _QUERY_BLOCK < q.shape[2] <= _BLOCKS_PAY_UP_TO
     if visible is None and (plain or in_blocks):
-        visible = visibility(q.shape[2], k.shape[2], None, None, q.device)
+        visible = visibility(q.shape[2], k.shape[2], None, None, q.device) if plain else _causal(q.shape[2], q.dtype)
     if visible is not None and plain:
         return _formula(q, k, v, visible, drop).transpose(1, 2)
     if visible is not None and in_blocks:
         return _in_blocks(q, k, v, visible)
     return scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, enable_gqa=True).transpose(1, 2)
+
+
+def _causal(time: int, dtype: torch.dtype) -> Tensor:
+    """As the kernel takes a mask: to add to the scores. It would make one of these from flags at every call."""
+    return torch.full((time, time), -torch.inf, dtype=dtype).triu_(1)
 
 
 def _formula(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, drop: Callable[[Tensor], Tensor] | None) -> Tensor:

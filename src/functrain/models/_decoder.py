@@ -150,11 +150,10 @@ class Decoder:
         return Context(positions, rotation, visible, key)
 
     def embed(self, params: Params, tokens: Tensor, context: Context) -> Tensor:
-        x = torch.nn.functional.embedding(tokens, parallel.whole(params["embed.weight"]))
+        x = layers.embedding(parallel.whole(params["embed.weight"]), tokens)
         if self.config.rotary is None:
-            x = x + torch.nn.functional.embedding(
-                context.positions + self.config.position_offset, parallel.whole(params["positions.weight"])
-            )
+            places = context.positions + self.config.position_offset
+            x = x + layers.embedding(parallel.whole(params["positions.weight"]), places)
         return self._drop(context, -1, x)
 
     def block(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:

@@ -16,13 +16,17 @@ from functrain.errors import InputError
 
 # Below this many multiplications, oneDNN's call overhead outweighs its speed.
 _WORTHWHILE = 1 << 23
+_FEW_ROWS, _LARGE_WEIGHT = 16, 1 << 16
+
+
+def _is_amd() -> bool:
+    return hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def matmul_kernel() -> str:
     """`"onednn"` or `"default"`. The environment variable `FUNCTRAIN_MATMUL` overrides the choice."""
-    processor = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     both_built_in = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    suited = both_built_in and "AMD" in processor and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    suited = both_built_in and _is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     choice = os.environ.get("FUNCTRAIN_MATMUL") or ("onednn" if suited else "default")
     if choice not in ("onednn", "default"):
         raise InputError(f"FUNCTRAIN_MATMUL is {choice!r}. Set it to onednn or default, or unset it.")
@@ -30,6 +34,7 @@ def matmul_kernel() -> str:
 
 
 _ONEDNN_CHOSEN = matmul_kernel() == "onednn"
+_MKL_ON_AMD = torch.backends.mkl.is_available() and _is_amd()
 
 
 def _suits_onednn(x: Tensor, outputs: int) -> bool:
@@ -78,9 +83,27 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return product
 
 
+def _suits_bands(x: Tensor, weight: Tensor) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not (_MKL_ON_AMD and x.is_cpu):
+        return False
+    return x.numel() <= _FEW_ROWS * x.shape[-1] and weight.numel() >= _LARGE_WEIGHT and x.dtype == torch.float32
+
+
+def _in_bands(x: Tensor, weight: Tensor) -> Tensor:
+    """W x' with a band of W's rows for each thread. Left to itself, MKL reads W with one thread, or first copies it."""
+    bands, columns = min(torch.get_num_threads(), len(weight)), x.reshape(-1, x.shape[-1]).T
+    even = len(weight) - len(weight) % bands
+    y = torch.bmm(weight[:even].unflatten(0, (bands, -1)), columns.expand(bands, -1, -1)).flatten(0, 1)
+    y = y if even == len(weight) else torch.cat([y, weight[even:] @ columns])
+    return y.T.contiguous().view(*x.shape[:-1], -1)
+
+
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear`, on the faster kernel."""
-    if not _suits_onednn(x, weight.shape[0]):
+    if _suits_bands(x, weight):
+        y = _in_bands(x, weight)
+    elif _suits_onednn(x, weight.shape[0]):
+        y = matmul(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
+    else:
         return torch.nn.functional.linear(x, weight, bias)
-    y: Tensor = matmul(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
     return y if bias is None else y + bias

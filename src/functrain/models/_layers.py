@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from functrain.autodiff import recompute, transforms_active
+from functrain.autodiff import Kernel, first_order_active, transforms_active
 from functrain.models._config import Config, Rotary
 from functrain.models._kernels import affine
 from functrain.tree import Params
@@ -23,6 +23,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
 }
 
+_LARGE_TABLE = 1 << 22  # entries
+
 
 def linear(params: Params, name: str, x: Tensor) -> Tensor:
     """x W' + b, with `name.weight` and `name.bias` cast to the type of `x`, which is the compute type."""
@@ -30,22 +32,49 @@ def linear(params: Params, name: str, x: Tensor) -> Tensor:
     return affine(x, params[f"{name}.weight"].to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
+def embedding(table: Tensor, ids: Tensor) -> Tensor:
+    # A dense gradient would be a fresh table of zeros, and on a CPU fresh memory costs more than the sum.
+    sparse = first_order_active() and table.is_cpu and table.is_leaf and table.numel() >= _LARGE_TABLE
+    return functional.embedding(ids, table, sparse=sparse)
+
+
 def norm(config: Config, params: Params, name: str, x: Tensor) -> Tensor:
-    if not config.gains:
-        return recompute(partial(_rms_norm, config), x)
-    gain = params[f"{name}.weight"]
-    if config.norm == "layer":
-        bias = params[f"{name}.bias"]
-        if transforms_active():  # the kernel's second derivative is wrong under `torch.func.hessian`
-            return _rms_norm(config, x - x.mean(-1, keepdim=True), gain) + bias
-        return functional.layer_norm(x, gain.shape, gain, bias, config.eps)
-    return recompute(partial(_rms_norm, config), x, gain)
+    gains = [params[f"{name}.weight"]] if config.gains else []
+    if config.norm == "rms":
+        return _RMS_NORM(config, x, *gains)
+    bias = params[f"{name}.bias"]
+    if transforms_active():  # the kernel's second derivative is wrong under `torch.func.hessian`
+        return _rms_norm(config, x - x.mean(-1, keepdim=True), *gains) + bias
+    return functional.layer_norm(x, x.shape[-1:], gains[0], bias, config.eps)
 
 
 def _rms_norm(config: Config, x: Tensor, gain: Tensor | None = None) -> Tensor:
     # Dividing by the config's width, not by x's, makes a sliced dimension the same as a zero one.
     x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) / config.width + config.eps)
     return x if gain is None else x * gain
+
+
+def _inverse_rms(config: Config, x: Tensor) -> Tensor:
+    length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.full_like(length, config.eps).addcmul_(length, length, value=1 / config.width).rsqrt_()
+
+
+def _rms_forward(config: Config, x: Tensor, gain: Tensor | None = None) -> Tensor:
+    unit = x * _inverse_rms(config, x)
+    return unit if gain is None else unit.mul_(gain)
+
+
+def _rms_backward(config: Config, grad: Tensor, x: Tensor, gain: Tensor | None = None) -> tuple[Tensor, ...]:
+    """With r = 1 / rms and u = gain x grad: dx = r u - r^3 x <u, x> / width."""
+    inverse, product = _inverse_rms(config, x), grad * x
+    if gain is None:
+        return ((grad * inverse).addcmul_(x, product.sum(-1, keepdim=True) * inverse**3, value=-1 / config.width),)
+    along, for_gain = (product @ gain)[..., None], inverse.flatten() @ product.flatten(0, -2)
+    for_x = torch.mul(grad, gain, out=product).mul_(inverse)
+    return for_x.addcmul_(x, along * inverse**3, value=-1 / config.width), for_gain
+
+
+_RMS_NORM = Kernel(_rms_norm, _rms_forward, _rms_backward)
 
 
 def head_norm(config: Config, x: Tensor, gain: Tensor) -> Tensor:
@@ -55,7 +84,17 @@ def head_norm(config: Config, x: Tensor, gain: Tensor) -> Tensor:
 
 
 def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
-    return recompute(lambda gate, up: activation(gate) * up, gate, up)
+    return _SWIGLU(None, gate, up) if activation is functional.silu else activation(gate) * up
+
+
+def _swiglu_backward(_: None, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    through = grad * up
+    return torch.ops.aten.silu_backward.grad_input(through, gate, grad_input=through), functional.silu(gate).mul_(grad)
+
+
+_SWIGLU = Kernel(
+    lambda _, gate, up: functional.silu(gate) * up, lambda _, gate, up: functional.silu(gate).mul_(up), _swiglu_backward
+)
 
 
 def rotation(rotary: Rotary, head_dim: int, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

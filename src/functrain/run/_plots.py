@@ -73,7 +73,8 @@ def drawn(title: str, draw: Callable[["Axes"], None]) -> Plot:
         warnings.filterwarnings("ignore", "Glyph")
         figure, svg = Figure(figsize=(5.6, 3.3)), io.BytesIO()
         # Fixed margins, since measuring the labels takes twice as long as drawing. Only a map has long ones.
-        axes = figure.subplots(gridspec_kw={"left": 0.125, "right": 0.98, "bottom": 0.14, "top": 0.94})
+        axes = figure.subplots()
+        figure.subplots_adjust(left=0.125, right=0.98, bottom=0.14, top=0.94)
         axes.xaxis.set_label_coords(0.5, -0.11)
         axes.yaxis.set_label_coords(-0.1, 0.5)
         draw(axes)
