@@ -18,6 +18,8 @@ __all__ = ["hvp", "remat", "transforms_active", "value_and_grad"]
 
 Result = TypeVar("Result")
 
+_WORTH_A_KERNEL = 1 << 15  # entries. Below, a backward pass in Python costs more than it saves.
+
 _order = 0
 """How often plain autograd is about to differentiate, where this module drives it."""
 
@@ -118,6 +120,8 @@ class Kernel(NamedTuple):
             return self.formula(settings, *inputs)
         if not torch.is_grad_enabled():
             return self.forward(settings, *inputs)
+        if inputs[0].numel() < _WORTH_A_KERNEL:
+            return self.formula(settings, *inputs)
         output: Tensor = _ByKernel.apply(self, settings, *inputs)  # type: ignore[no-untyped-call]
         return output
 

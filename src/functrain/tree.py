@@ -48,6 +48,8 @@ def map_named(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 def named(tree: Tree) -> dict[str, Tensor]:
     """Leaves by name: the keys, fields and indices that lead to each, joined by `/`."""
+    if type(tree) is dict and all(type(key) is str and isinstance(leaf, Tensor) for key, leaf in tree.items()):
+        return dict(sorted(tree.items()))  # the usual case, without the cost of accessors
     paths, found, _ = optree.tree_flatten_with_accessor(tree)
     return {_name(path): leaf for path, leaf in zip(paths, found, strict=True)}
 
@@ -134,10 +136,11 @@ def _safe_sqrt(x: Tensor) -> Tensor:
 
 
 def _dot(x: Tensor, y: Tensor) -> Tensor:
-    dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
     if x.shape != y.shape:
         raise ValueError(f"an inner product needs leaves of one shape, not {tuple(x.shape)} and {tuple(y.shape)}")
-    x, y = (v if v.dtype == dtype else v.to(dtype) for v in (x, y))
+    if not x.dtype == y.dtype == torch.float32:
+        dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
+        x, y = x.to(dtype), y.to(dtype)
     if x.numel() <= _SMALL_LEAF:
         return (x * y).sum()
     chunks = zip(x.flatten().split(_DOT_CHUNK), y.flatten().split(_DOT_CHUNK), strict=True)

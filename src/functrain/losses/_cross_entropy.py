@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from functrain.autodiff import transforms_active
-from functrain.models._kernels import matmul
+from functrain.models._kernels import matmul, matmul_into
 
 LOGITS_AT_ONCE = 1 << 26
 _CPU_TILE = 1 << 21  # entries: small enough to stay in cache, and for the allocator to reuse without page faults
@@ -93,7 +93,7 @@ def _chunk(
         slope = exponentials.mul_(weights * (peak - log_total).exp()).scatter_add_(1, column, -weights * here)
         slope = slope.to(features.dtype)
         if to_features is not None:
-            to_features += matmul(slope, head[span])
+            matmul_into(to_features, slope, head[span], add=True)
         if to_head is not None:
-            (to_head[span].copy_ if first else to_head[span].add_)(matmul(slope.T, features))
+            matmul_into(to_head[span], slope.T, features, add=not first)
     return (weights * (log_total - torch.stack(target_logits).sum(0))).sum()

@@ -83,6 +83,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return product
 
 
+def matmul_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
+    """Write or add `a @ b` to `out`, if possible with no copy between."""
+    if a.dtype == out.dtype and not _suits_onednn(a, b.shape[1]):
+        out.addmm_(a, b, beta=add)
+    else:
+        (out.add_ if add else out.copy_)(matmul(a, b))
+
+
 def _suits_bands(x: Tensor, weight: Tensor) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not (_MKL_ON_AMD and x.is_cpu):
         return False

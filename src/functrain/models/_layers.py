@@ -28,8 +28,10 @@ _LARGE_TABLE = 1 << 22  # entries
 
 def linear(params: Params, name: str, x: Tensor) -> Tensor:
     """x W' + b, with `name.weight` and `name.bias` cast to the type of `x`, which is the compute type."""
-    bias = params.get(f"{name}.bias")
-    return affine(x, params[f"{name}.weight"].to(x.dtype), None if bias is None else bias.to(x.dtype))
+    weight, bias = params[f"{name}.weight"], params.get(f"{name}.bias")
+    return affine(
+        x, weight if weight.dtype == x.dtype else weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    )
 
 
 def embedding(table: Tensor, ids: Tensor) -> Tensor:

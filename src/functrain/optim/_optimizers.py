@@ -32,9 +32,10 @@ def adamw(
         _add_decay(onto, params, rate, float(weight_decay) - in_kernel, decay)
         count, skipped = adam.updates.add_(ok).float(), (~ok).float()
         decays = [bool(in_kernel) and decay(name, x) for name, x in tree.named(params).items()]
+        every = [tree.leaves(part) for part in (onto, grads, adam.mu, adam.nu)]
         for chosen in set(decays):
             flags = [own == chosen for own in decays]
-            group = [list(compress(tree.leaves(part), flags)) for part in (onto, grads, adam.mu, adam.nu)]
+            group = [list(compress(leaves, flags)) for leaves in every]
             torch._fused_adamw_(
                 *group, [], [count] * sum(flags), lr=rate if rate.is_cpu else rate.float(), beta1=float(b1),
                 beta2=float(b2), eps=float(eps), weight_decay=in_kernel * chosen, amsgrad=False, maximize=False,

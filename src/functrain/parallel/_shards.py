@@ -14,7 +14,7 @@ from functrain.parallel._ranks import mesh, rank, size
 def is_sharded(tree: Any) -> bool:
     """Whether any leaf is a DTensor. It goes by an attribute, since importing that class takes seconds."""
     if isinstance(tree, Tensor):
-        return hasattr(tree, "placements")
+        return type(tree) is not Tensor and hasattr(tree, "placements")
     return size() > 1 and any(hasattr(leaf, "placements") for leaf in optree.tree_leaves(tree))
 
 

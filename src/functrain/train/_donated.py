@@ -37,15 +37,21 @@ class Donated(Tensor):
 
 def retire(tensor: Tensor) -> None:
     """Make a tensor object unusable, and release its hold on its memory."""
-    if isinstance(tensor, Donated) or type(tensor).__name__ == "DonatedShards":
+    if type(tensor).__name__ in ("Donated", "DonatedShards"):
         return
     if parallel.is_sharded(tensor):
         with torch.no_grad():
             retire(parallel.local(tensor))
         tensor.__class__ = _donated_kind_of(type(tensor))
     else:
-        tensor.data = tensor.new_empty(0)
+        tensor.data = _nothing(tensor.dtype, tensor.device)
         tensor.__class__ = Donated
+
+
+@cache
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 @cache
@@ -71,10 +77,15 @@ def take_over(state: Tree) -> Tree:
     def own(leaf: Tensor) -> Tensor:
         if parallel.is_sharded(leaf):
             return from_own(own(parallel.local(leaf)), leaf.shape)
-        whole = leaf.is_contiguous() and leaf.nbytes == leaf.untyped_storage().nbytes()
-        if not whole or _storage(leaf) in seen or type(leaf) is not Tensor:
+        storage = leaf.untyped_storage()
+        if (
+            not leaf.is_contiguous()
+            or leaf.nbytes != storage.nbytes()
+            or id(storage) in seen
+            or type(leaf) is not Tensor
+        ):
             return leaf.detach().clone(memory_format=torch.contiguous_format)
-        seen.add(_storage(leaf))
+        seen.add(id(storage))
         return leaf.detach()
 
     taken = tree.map(own, state)

@@ -11,6 +11,7 @@ from functrain import tree
 from functrain.errors import InputError
 from functrain.losses._objectives import TokenObjective
 from functrain.models._device import sent
+from functrain.train._heap import kept_heap
 from functrain.train._state import TrainState
 from functrain.train._step import Step
 from functrain.tree import Tree
@@ -50,22 +51,23 @@ def loop(
         state = tree.map(torch.clone, state)
     device, skipped, streak = state.step.device, int(state.skipped), 0
     fetched = None
-    for number in range(int(state.step) + 1, steps + 1):
-        batch, cursor = fetched or _fetch(source, cursor, step, device)
-        start = time.perf_counter()
-        due = [name for name, probe in step.probes.items() if number % probe.interval == 0]
-        state, measured = step(state, batch, donate=True, due=due)
-        # A GPU is still at work on the step, so the next batch costs no time now.
-        fetched = _fetch(source, cursor, step, device) if device.type != "cpu" and number < steps else None
-        if edit:
-            state = edit(state)
-        metrics: dict[str, Any] = {name: value.tolist() for name, value in measured.items()}
-        metrics["step_seconds"] = time.perf_counter() - start
+    with kept_heap(device):
+        for number in range(int(state.step) + 1, steps + 1):
+            batch, cursor = fetched or _fetch(source, cursor, step, device)
+            start = time.perf_counter()
+            due = [name for name, probe in step.probes.items() if number % probe.interval == 0]
+            state, measured = step(state, batch, donate=True, due=due)
+            # A GPU is still at work on the step, so the next batch costs no time now.
+            fetched = _fetch(source, cursor, step, device) if device.type != "cpu" and number < steps else None
+            if edit:
+                state = edit(state)
+            metrics: dict[str, Any] = {name: value.tolist() for name, value in measured.items()}
+            metrics["step_seconds"] = time.perf_counter() - start
 
-        streak, skipped = streak + 1 if metrics["skipped"] > skipped else 0, metrics["skipped"]
-        if streak >= _SKIPS_IN_A_ROW or skipped == steps:
-            raise InputError(_why_stuck(number, streak, metrics))
-        yield Progress(number, state, cursor, metrics)
+            streak, skipped = streak + 1 if metrics["skipped"] > skipped else 0, metrics["skipped"]
+            if streak >= _SKIPS_IN_A_ROW or skipped == steps:
+                raise InputError(_why_stuck(number, streak, metrics))
+            yield Progress(number, state, cursor, metrics)
 
 
 def _fetch(source: Source, cursor: Cursor, step: Step, device: torch.device) -> tuple[Tree, Cursor]:
