@@ -1,6 +1,7 @@
 """The one decoder."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -118,6 +119,8 @@ class Decoder:
     ) -> Tensor:
         """The residual stream after the last block."""
         context = self.context(params, tokens, key=key, positions=positions, segments=segments)
+        if self._recomputes_leanly(params):
+            autodiff.reserve_gradients([leaf for name, leaf in params.items() if name.startswith("blocks.")])
         x = self.embed(params, tokens, context)
         for index in range(self.config.layers):
             x = self.block(params, index, x, context)
@@ -165,8 +168,10 @@ class Decoder:
             if not self.compile or autodiff.transforms_active():
                 return self._block(params, prefix, x, context)
             own = {name.removeprefix(prefix): leaf for name, leaf in params.items() if name.startswith(prefix)}
-            return _compiled_block()(self, own, "", x, context)
+            return _compiled_block()(self, own, x, context)
 
+        if self._recomputes_leanly(params):
+            return autodiff.lean_remat(lambda own: run(own[0], own[1], context), (block_leaves(params, index), x))
         # Stored for the backward pass, the gathered blocks would add up to the whole model.
         recomputed = self.remat or _is_sharded(params, index)
         return (autodiff.remat(run) if recomputed else run)(params, x, context)
@@ -202,6 +207,11 @@ class Decoder:
             x = self._after_attention(own, prefix, x, self._attention(own, prefix, x, context, cache), context)
         cache.length += time
         return self.head(params, x[:, -1])
+
+    def _recomputes_leanly(self, params: Params) -> bool:
+        # Another `linear` may read more than one block's leaves.
+        plain = self.linear is layers.linear and not (self.compile or _is_sharded(params, 0))
+        return self.remat and plain and params["embed.weight"].is_cpu and autodiff.first_order_active()
 
     def _block(self, params: Params, prefix: str, x: Tensor, context: Context) -> Tensor:
         return self._after_attention(params, prefix, x, self._attention(params, prefix, x, context), context)
@@ -257,5 +267,18 @@ def with_whole_block(params: Params, index: int) -> Params:
 
 @cache
 def _compiled_block() -> Callable[..., Tensor]:
+    def block(model: Decoder, params: Params, x: Tensor, context: Context) -> Tensor:
+        # With the heads' number and size left open, the copies around attention are not vectorized.
+        operator.index(model.config.head_dim)
+        for tensor, dim in [(params[f"{name}.weight"], int(name == "o")) for name in "qkvo"]:
+            torch._dynamo.mark_static(tensor, dim)
+        for table in context.rotation or ():
+            torch._dynamo.mark_static(table, -1)
+        return model._block(params, "", x, context)
+
     # Pruning changes widths all the time. One graph for any width also gives a resumed run the kernels of the first.
-    return torch.compile(Decoder._block, dynamic=True)
+    # Each number of heads has its own graphs, and past its limit the compiler would fall back to eager.
+    compiled: Callable[..., Tensor] = torch._dynamo.config.patch(recompile_limit=256)(
+        torch.compile(block, dynamic=True)
+    )
+    return compiled
