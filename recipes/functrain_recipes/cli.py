@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 import functrain as ft
 
@@ -23,17 +24,32 @@ COMMANDS = {
 }
 
 
+_MORE = """Start with `functrain demo`. `functrain COMMAND --help` gives an example, and lists the options.
+`functrain --completion SHELL` prints a completion script, and `functrain --version` the version."""
+
+
+def _command(name: str) -> Any:
+    script = "tokenize_text" if name == "tokenize" else name.replace("-", "_")
+    return import_module(f"functrain_recipes.{script}").COMMAND
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     command = name.replace("_", "-")
     if name in ("-h", "--help"):
         lines = "\n".join(f"  {command:<13}{job}" for command, job in COMMANDS.items())
-        print(f"usage: functrain COMMAND [OPTIONS]\n\n{lines}\n\n`functrain COMMAND --help` lists a command's options.")
+        print(f"usage: functrain COMMAND [OPTIONS]\n\n{lines}\n\n{_MORE}")
     elif name == "--version":
         print(ft.__version__)
+    elif name == "--completion":
+        if rest not in (["bash"], ["zsh"], ["tcsh"]):
+            print("functrain: --completion takes a shell: bash, zsh or tcsh.", file=sys.stderr)
+            raise SystemExit(2)
+        from functrain_recipes.helping import print_completion
+
+        print_completion(rest[0], {command: _command(command).options for command in COMMANDS})
     elif command in COMMANDS:
-        script = "tokenize_text" if command == "tokenize" else command.replace("-", "_")
-        import_module(f"functrain_recipes.{script}").COMMAND.run(rest)
+        _command(command).run(rest)
     else:
         print(f"functrain: There is no command {name!r}. There are: {', '.join(COMMANDS)}.", file=sys.stderr)
         raise SystemExit(2)

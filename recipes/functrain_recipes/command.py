@@ -16,6 +16,7 @@ import tyro
 
 import functrain as ft
 from functrain import InputError
+from functrain_recipes.helping import print_help
 from functrain_recipes.messages import TextOnly, explained
 
 Options = TypeVar("Options")
@@ -45,15 +46,21 @@ class Command(Generic[Options]):
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     rewrite: Callable[[list[str]], list[str]] = list
     """For spellings that are more than another name."""
+    example: str = ""
+    """Its arguments, for `--help`."""
 
     def run(self, arguments: Sequence[str] | None = None) -> None:
+        arguments = sys.argv[1:] if arguments is None else arguments
+        if {"-h", "--help"} & set(arguments):
+            print_help(self.name, self.options, self.example, self.aliases)
+            return
         out, err = (cast(TextIO, TextOnly(stream)) for stream in (sys.stdout, sys.stderr))
         logger, handler = logging.getLogger("functrain"), logging.StreamHandler(err)
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
             with self._among_ranks():
-                options = self.parse(sys.argv[1:] if arguments is None else arguments)
+                options = self.parse(arguments)
                 flags = {"--" + name.replace("_", "-"): value for name, value in vars(options).items()}
                 ft.parallel.require_same({"the command": self.name, **flags, "--device": None}, "options")
                 with redirect_stdout(io.StringIO() if ft.parallel.rank() else out):
@@ -85,15 +92,9 @@ class Command(Generic[Options]):
         if "config" in self._hints and (file := value_of(words, "--config")):
             start |= self._saved_options(Path(file), own_probes="--probes" in words)
         start |= self.presets.get(value_of(words, "--preset") or "", {})
-        also = "".join(f"\n{alias} is {flag}." for alias, flag in self.aliases.items())
         with _in_one_line(self.name):
-            options: Options = tyro.cli(
-                self.options,
-                args=words,
-                prog=f"functrain {self.name}",
-                description=(self.options.__doc__ or "") + (also and f"\n\nOther spellings:{also}"),
-                default=self.options(**start) if start else tyro.MISSING_NONPROP,
-            )
+            default = self.options(**start) if start else tyro.MISSING_NONPROP
+            options: Options = tyro.cli(self.options, args=words, prog=f"functrain {self.name}", default=default)
         for name, hint in self._hints.items():
             for limit in _ranges(hint):
                 if getattr(options, name) is not None:

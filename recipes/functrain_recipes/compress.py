@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import functrain as ft
 from functrain_recipes import compressing, loading, records, results, training
 from functrain_recipes.command import Command
-from functrain_recipes.compressing import CompressOptions
+from functrain_recipes.compressing import MOST_ROWS, CompressOptions
 from functrain_recipes.options import Count, RunOptions
 
-MOST_ROWS, MOST_TOKENS = 512, 65_536
+MOST_TOKENS = 65_536
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ def main(given: Options) -> ft.run.Result | None:
     base = compressing.with_format(options, base)
     data, windows = load_data(options, base, length)
     stage, columns = compressing.stage(options, base.decoder, windows, last=True)
-    idle = ft.make_step(ft.losses.next_token(base.model), ft.optim.chain(), frozen=base.frozen)
+    idle = compressing.idle_step(base)
     result = ft.fit(
         idle,
         idle.init(base.params, options.seed, masks=base.masks),
@@ -81,7 +81,14 @@ def load_data(options: Options, base: ft.Bundle, length: int) -> tuple[ft.data.D
 
 PUBLISHED = {"model": "meta-llama/Llama-2-7b-hf", "sparse_fmt": "sparsegpt", "length": 1024, "calib_size": 512}
 
-COMMAND = Command("compress", Options, main, compressing.ALIASES, {"published": PUBLISHED})
+COMMAND = Command(
+    "compress",
+    Options,
+    main,
+    compressing.ALIASES,
+    {"published": PUBLISHED},
+    example="--data my_text/ --quant-cfg INT4_AWQ_CFG --out runs/small",
+)
 
 if __name__ == "__main__":
     COMMAND.run()

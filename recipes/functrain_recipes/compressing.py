@@ -34,6 +34,9 @@ class CompressOptions(RestoreOptions):
     """Evenly spaced windows or records to calibrate on. By default up to 512, or 65,536 tokens of text."""
 
 
+MOST_ROWS = 512
+"""To calibrate on, by default."""
+
 ALIASES = {"--sparsity-fmt": "--sparse-fmt", "--model-name-or-path": "--model", "--output-dir": "--out"}
 ALIASES |= {"--model-max-length": "--length"}
 
@@ -88,6 +91,11 @@ def with_format(options: CompressOptions, base: ft.Bundle) -> ft.Bundle:
     model, params = ft.quant.unquantized(base.decoder, base.params)
     format = ft.quant.Format(options.quant_cfg, options.group_size or 128)
     return replace(base, model=replace(model, linear=format), params=params)
+
+
+def idle_step(base: ft.Bundle) -> ft.train.Step:
+    """For a stage that takes no steps, and so needs no moments."""
+    return ft.make_step(ft.losses.next_token(base.model), ft.optim.chain(), frozen=base.frozen)
 
 
 def stage(

@@ -87,7 +87,13 @@ def select(options: Options, state: ft.TrainState) -> ft.TrainState:
 PUBLISHED = pretraining.PUBLISHED | {"steps": 7001, "warmdown": 1800}
 
 COMMAND = Command(
-    "connectome", Options, main, pretraining.ALIASES, {"published": PUBLISHED}, pretraining.original_spellings
+    "connectome",
+    Options,
+    main,
+    pretraining.ALIASES,
+    {"published": PUBLISHED},
+    pretraining.original_spellings,
+    example="--data large_corpus/ --out runs/outer",
 )
 
 if __name__ == "__main__":

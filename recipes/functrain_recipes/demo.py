@@ -41,7 +41,7 @@ def main(options: Options) -> None:
     print(f'Try:    functrain generate --model {pruned} --prompt "def " --temperature 0.7')
 
 
-COMMAND = Command("demo", Options, main)
+COMMAND = Command("demo", Options, main, example="--out runs/demo")
 
 if __name__ == "__main__":
     COMMAND.run()

@@ -62,7 +62,13 @@ PUBLISHED = {
     "batch_size": 4, "length": 1024, "clip": 10.0, "schedule": "linear",
 }  # fmt: skip
 
-COMMAND = Command("diagnose", Options, main, presets={"published": PUBLISHED})
+COMMAND = Command(
+    "diagnose",
+    Options,
+    main,
+    presets={"published": PUBLISHED},
+    example="--random-scaling --probes sharpness@100 --out runs/scaled",
+)
 
 if __name__ == "__main__":
     COMMAND.run()

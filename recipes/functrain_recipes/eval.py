@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import functrain as ft
 from functrain_recipes import loading, results
 from functrain_recipes.command import Command
 from functrain_recipes.options import Count, ModelOptions, RestoreOptions, ShardOptions, TextOptions, Whole
+from functrain_recipes.records import tokenized
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ def main(options: Options) -> None:
     if options.answers and (Path(options.answers).exists() or not Path(options.answers).parent.is_dir()):
         raise ft.InputError(f"--answers {options.answers} must be a new file in a folder that exists.")
     base = loading.load_model(options, wrap=True)
+    base = replace(base, params=ft.quant.rounded(base.model, base.params))  # once, and not in every forward pass
     length = loading.choose_length(options, base, 512)
     found = of_records(options, base, length, records) if records else of_text(options, base, length, text)
     print(json.dumps({name: value if math.isfinite(value) else None for name, value in found.items()}))
@@ -61,8 +63,7 @@ def of_text(options: Options, base: ft.Bundle, length: int, text: ft.data.Text) 
 
 def of_records(options: Options, base: ft.Bundle, length: int, records: list[ft.data.Record]) -> dict[str, float]:
     tokenizer, size = loading.tokenizer_of(base), options.batch_size or 16
-    examples = ft.data.tokenize_records(records, tokenizer, length=length, vocab=base.model.vocab)
-    found = {"records": len(records), "truncated_records": examples.truncated, "dropped_records": examples.dropped}
+    examples, found = tokenized(records, base, length)
     if not options.rouge:
         return perplexity(base, examples.batches(size)) | found
     if (room := min(length, base.decoder.positions - options.max_new_tokens)) < 1:
@@ -89,23 +90,18 @@ def of_records(options: Options, base: ft.Bundle, length: int, records: list[ft.
 
 
 def perplexity(base: ft.Bundle, batches: Iterable[ft.losses.Batch]) -> dict[str, float]:
-    from rich.console import Console
-    from rich.progress import track
+    def shown() -> Iterator[ft.losses.Batch]:
+        with results.progress("Evaluating", len(batches) if isinstance(batches, list) else None) as advance:
+            for batch in batches:
+                yield batch
+                advance()
 
-    console = Console(stderr=True)
-    shown = track(
-        batches,
-        "Evaluating",
-        console=console,
-        transient=True,
-        disable=not console.is_terminal or ft.parallel.rank() > 0,
-    )
-    return ft.evaluate.perplexity(base.model, ft.quant.rounded(base.model, base.params) | base.buffers, shown)
+    return ft.evaluate.perplexity(base.model, base.params | base.buffers, shown())
 
 
 ALIASES = {"--beam-size": "--num-beams", "--model-name-or-path": "--model", "--model-max-length": "--length"}
 
-COMMAND = Command("eval", Options, main, ALIASES)
+COMMAND = Command("eval", Options, main, ALIASES, example="--model runs/small --data test.txt --length 512")
 
 if __name__ == "__main__":
     COMMAND.run()

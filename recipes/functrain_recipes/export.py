@@ -39,7 +39,7 @@ def main(options: Options) -> None:
         print(f"Pushed: {ft.io.push(options.out, options.push_to_hub)}")
 
 
-COMMAND = Command("export", Options, main)
+COMMAND = Command("export", Options, main, example="runs/narrow --out my_model")
 
 if __name__ == "__main__":
     COMMAND.run()

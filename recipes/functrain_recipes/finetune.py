@@ -86,16 +86,21 @@ def compressed(options: Options, base: ft.Bundle, run: training.Run) -> ft.Bundl
     """The model after the run's first stage. Once the second has begun, any state of the same form will do."""
     if ft.run.current_stage(options.out) > 1:
         return loading.saved_model(options, base)
-    stage, columns = compressing.stage(
-        options, base.decoder, run.data.calibration(options.calib_size or 512), last=False
-    )
-    idle = replace(options, steps=0, probes=())
-    return base.at(
-        run.fit(idle, base, replace(run, probes={}).step(idle, base, ft.optim.chain()), stage, columns=columns).state
-    )
+    windows = run.data.calibration(options.calib_size or compressing.MOST_ROWS)
+    stage, columns = compressing.stage(options, base.decoder, windows, last=False)
+    idle = compressing.idle_step(base)
+    return base.at(run.fit(replace(options, steps=0), base, idle, stage, columns=columns).state)
 
 
-COMMAND = Command("finetune", Options, main, own.ALIASES, {"published": own.PUBLISHED}, own.trainer_spellings)
+COMMAND = Command(
+    "finetune",
+    Options,
+    main,
+    own.ALIASES,
+    {"published": own.PUBLISHED},
+    own.trainer_spellings,
+    example="--model runs/small --data train.json --out runs/tuned",
+)
 
 if __name__ == "__main__":
     COMMAND.run()

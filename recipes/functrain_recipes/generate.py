@@ -50,7 +50,7 @@ def main(options: Options) -> None:
     print(options.prompt + tokenizer.decode(prompt + written)[len(tokenizer.decode(prompt)) :])
 
 
-COMMAND = Command("generate", Options, main)
+COMMAND = Command("generate", Options, main, example="--model runs/narrow --prompt 'def ' --temperature 0.7")
 
 if __name__ == "__main__":
     COMMAND.run()

@@ -87,7 +87,13 @@ def start(options: Options, base: ft.Bundle) -> ft.sparse.Wiring:
 PUBLISHED = pretraining.PUBLISHED | {"steps": 2001, "warmdown": 1750}
 
 COMMAND = Command(
-    "pretrain", Options, main, pretraining.ALIASES, {"published": PUBLISHED}, pretraining.original_spellings
+    "pretrain",
+    Options,
+    main,
+    pretraining.ALIASES,
+    {"published": PUBLISHED},
+    pretraining.original_spellings,
+    example="--init-from runs/outer --data small_corpus.txt --out runs/inner",
 )
 
 if __name__ == "__main__":

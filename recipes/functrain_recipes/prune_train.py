@@ -185,7 +185,15 @@ PUBLISHED = {
     "residual_sparsity": 0.8, "residual_prune_steps": 18, "residual_prune_number": 1, "ema_alpha": 0.99,
 }  # fmt: skip
 
-COMMAND = Command("prune-train", Options, main, ALIASES, {"published": PUBLISHED}, accumulations_to_batch_size)
+COMMAND = Command(
+    "prune-train",
+    Options,
+    main,
+    ALIASES,
+    {"published": PUBLISHED},
+    accumulations_to_batch_size,
+    example="--model HuggingFaceTB/SmolLM2-135M --data my_code/ --out runs/narrow",
+)
 
 if __name__ == "__main__":
     COMMAND.run()

@@ -23,20 +23,18 @@ class Records(NamedTuple):
         self, options: RunOptions, bundle: ft.Bundle, length: int, **settings: Any
     ) -> tuple[ft.data.Data, dict[str, int]]:
         """The batches, and how many records were read, truncated and dropped."""
-        found, counts = [], dict[str, int]()
-        for prefix, records in (
-            ("", self.training),
-            ("eval/", self.held_out and self.held_out[: options.eval_windows]),
-        ):
-            if records:
-                own = ft.data.tokenize_records(
-                    records, loading.tokenizer_of(bundle), length=length, vocab=bundle.model.vocab
-                )
-                figures = {"records": len(records), "truncated_records": own.truncated, "dropped_records": own.dropped}
-                counts |= {prefix + name: count for name, count in figures.items()}
-                found.append(own)
+        training, counts = tokenized(self.training, bundle, length)
+        held_out, more = (
+            tokenized(self.held_out[: options.eval_windows], bundle, length) if self.held_out else (None, {})
+        )
+        counts |= {f"eval/{name}": count for name, count in more.items()}
         settings |= {"batch_size": options.batch_size, "seed": options.seed, "eval_records": options.eval_windows}
-        return ft.data.prepare_records(*found, **settings), counts
+        return ft.data.prepare_records(training, held_out, **settings), counts
+
+
+def tokenized(records: list[ft.data.Record], bundle: ft.Bundle, length: int) -> tuple[ft.data.Examples, dict[str, int]]:
+    found = ft.data.tokenize_records(records, loading.tokenizer_of(bundle), length=length, vocab=bundle.model.vocab)
+    return found, {"records": len(records), "truncated_records": found.truncated, "dropped_records": found.dropped}
 
 
 def read(options: RunOptions) -> Records:

@@ -22,7 +22,7 @@ def main(options: Options) -> None:
     print(ft.run.report(options.runs, options.out))
 
 
-COMMAND = Command("report", Options, main)
+COMMAND = Command("report", Options, main, example="runs/scaled runs/plain")
 
 if __name__ == "__main__":
     COMMAND.run()

@@ -147,7 +147,15 @@ def print_stages(parts: list[Part], result: ft.run.Result) -> None:
 
 ALIASES = {"--eval-samples": "--eval-windows"}
 
-COMMAND = Command("shrink", Options, main, ALIASES, {"published": PUBLISHED}, original_spellings)
+COMMAND = Command(
+    "shrink",
+    Options,
+    main,
+    ALIASES,
+    {"published": PUBLISHED},
+    original_spellings,
+    example="--sparsity 0.25 --data my_text/ --teacher self --out runs/small",
+)
 
 if __name__ == "__main__":
     COMMAND.run()

@@ -43,7 +43,13 @@ def main(options: Options) -> None:
     print(f"Wrote {bar.tasks[0].completed:,.0f} tokens (vocabulary {tokenizer.size:,}) to {shards} in {options.out}")
 
 
-COMMAND = Command("tokenize", Options, main, {"--model": "--tokenizer"})
+COMMAND = Command(
+    "tokenize",
+    Options,
+    main,
+    {"--model": "--tokenizer"},
+    example="--data large_corpus/ --tokenizer openai-community/gpt2 --out shards",
+)
 
 if __name__ == "__main__":
     COMMAND.run()

@@ -30,6 +30,8 @@ __all__ = ["Axes", "expand", "reduce", "sizes", "take"]
 
 @dataclass(frozen=True)
 class Axes:
+    """The axes of a tree's leaves. A decoder's are `model.axes`."""
+
     patterns: Mapping[str, str]
     """Leaf name to pattern, such as `"(kv_heads.3 group.3 head_dim) residual"`."""
     known: Mapping[str, int] = field(default_factory=dict)

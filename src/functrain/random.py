@@ -76,6 +76,7 @@ def uniform(key: Key, shape: Sequence[int] = ()) -> Tensor:
 
 
 def normal(key: Key, shape: Sequence[int] = ()) -> Tensor:
+    """fp32 draws with mean 0 and variance 1."""
     return torch.erfinv(2 * uniform(key, shape) - 1) * math.sqrt(2)
 
 

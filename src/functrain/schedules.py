@@ -22,14 +22,17 @@ Schedule: TypeAlias = Callable[[Tensor], Scalar]
 
 
 def constant(peak: Scalar, *, warmup: int = 0) -> Schedule:
+    """The peak, from the end of the warm-up on."""
     return _warm_then(torch.ones_like, peak, 1, warmup, 0.0)
 
 
 def linear(peak: Scalar, steps: int, *, warmup: int = 0, end: Scalar = 0.0) -> Schedule:
+    """end + (peak - end) (1 - d), where d is the share of the decay that is done."""
     return _warm_then(lambda done: 1 - done, peak, steps, warmup, end)
 
 
 def cosine(peak: Scalar, steps: int, *, warmup: int = 0, end: Scalar = 0.0) -> Schedule:
+    """end + (peak - end) (1 + cos(pi d)) / 2, where d is the share of the decay that is done."""
     return _warm_then(lambda done: (1 + torch.cos(math.pi * done)) / 2, peak, steps, warmup, end)
 
 

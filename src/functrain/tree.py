@@ -38,6 +38,7 @@ def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 
 def leaves(tree: Tree) -> list[Tensor]:
+    """In the order of the sorted keys."""
     return list(optree.tree_leaves(tree))
 
 
@@ -81,6 +82,7 @@ def size(tree: Tree) -> int:
 
 
 def zeros_like(tree: Tree) -> Tree:
+    """Zeros of each leaf's shape and type."""
     return map(torch.zeros_like, tree)
 
 
@@ -90,14 +92,17 @@ def stack(trees: list[Tree]) -> Tree:
 
 
 def add(x: Tree, y: Tree) -> Tree:
+    """x + y"""
     return map(torch.add, x, y)
 
 
 def sub(x: Tree, y: Tree) -> Tree:
+    """x - y"""
     return map(torch.sub, x, y)
 
 
 def mul(x: Tree, y: Tree) -> Tree:
+    """x y, entry by entry"""
     return map(torch.mul, x, y)
 
 
@@ -126,6 +131,7 @@ def lerp(x: Tree, y: Tree, share: Scalar) -> Tree:
 
 
 def where(condition: Tensor, x: Tree, y: Tree) -> Tree:
+    """x if `condition`, else y, with no branch."""
     return map(lambda u, v: torch.where(condition, u, v), x, y)
 
 
@@ -160,10 +166,12 @@ def _over_all_rows(measure: Callable[..., Tensor], x: Tree, *rest: Tree) -> Tree
 
 
 def nonzeros(tree: Tree) -> int:
+    """The number of entries in all leaves that are not zero."""
     return int(sum(leaves(_over_all_rows(torch.count_nonzero, tree))))
 
 
 def inner_by_leaf(x: Tree, y: Tree) -> Tree:
+    """The inner product of each pair of leaves."""
     return _over_all_rows(_dot, x, y)
 
 
@@ -173,6 +181,7 @@ def inner(x: Tree, y: Tree) -> Tensor:
 
 
 def norm_by_leaf(x: Tree) -> Tree:
+    """The L2 norm of each leaf."""
     return map(_safe_sqrt, inner_by_leaf(x, x))
 
 
@@ -188,4 +197,5 @@ def cosine(x: Tree, y: Tree) -> Tensor:
 
 
 def cosine_by_leaf(x: Tree, y: Tree) -> Tree:
+    """`cosine` of each pair of leaves."""
     return map(cosine, x, y)

@@ -31,6 +31,8 @@ METHODS: tuple[str, ...] = get_args(Method)
 
 
 class Compressed(NamedTuple):
+    """What `compress` returns."""
+
     model: Decoder
     """With the format as its `linear`, if there is one."""
     params: Params

@@ -29,6 +29,8 @@ class RecordEncoder(Protocol):
 
 
 class Examples(NamedTuple):
+    """Tokenized records, and how many were truncated and dropped."""
+
     rows: list[Tokens]
     truncated: int
     dropped: int
@@ -39,6 +41,8 @@ class Examples(NamedTuple):
 
 
 class Question(NamedTuple):
+    """A record's prompt, and the answer to compare a model's with."""
+
     prompt: list[int]
     answer: str
     end: int | None

@@ -20,6 +20,8 @@ EVAL_SPLITS = ("test", "validation", "train")
 
 
 class Data(NamedTuple):
+    """What a run trains, evaluates and calibrates on."""
+
     source: Source
     held_out: list[Batch]
     fingerprint: str

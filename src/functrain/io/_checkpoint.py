@@ -32,6 +32,8 @@ MANIFEST = "manifest.json"
 
 
 class Checkpoint(NamedTuple):
+    """What `load_checkpoint` returns."""
+
     state: TrainState
     cursor: Cursor
     bundle: Bundle | None

@@ -63,6 +63,7 @@ def write_text(file: Path, text: str) -> None:
 
 
 def write_json(file: Path, content: Any) -> None:
+    """Write strict JSON, whole or not at all."""
     write_text(file, json.dumps(strict(content), indent=2) + "\n")
 
 

@@ -26,6 +26,8 @@ _NO_TEMPLATE = (
 
 
 class Tokenizer(Protocol):
+    """What functrain needs of a tokenizer."""
+
     @property
     def eos(self) -> int | None: ...
     @property

@@ -8,6 +8,8 @@ from functrain.axes import Axes
 
 @dataclass(frozen=True)
 class Rotary:
+    """Rotary positions: pair i of a head's d channels turns by position / base^(2 i / d)."""
+
     base: float = 10_000.0
     factor: float = 1.0
     """How much the slow frequencies are slowed down; all of them, unless `band` is set."""

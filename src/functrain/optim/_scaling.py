@@ -21,6 +21,7 @@ def matrices(name: str, leaf: Tensor) -> bool:
 
 
 def every_leaf(name: str, leaf: Tensor) -> bool:
+    """Choose all leaves."""
     return True
 
 

@@ -21,6 +21,7 @@ def size() -> int:
 
 
 def rank() -> int:
+    """This rank's number, from 0."""
     return distributed.get_rank() if _joined else 0
 
 

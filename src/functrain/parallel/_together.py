@@ -128,6 +128,7 @@ def in_turns(items: Iterable[Item], *, in_step: bool) -> Iterator[tuple[Item, bo
 
 
 def require_divisible(rows: int, count: int) -> None:
+    """Raise unless a batch of `rows` splits evenly over `count` ranks."""
     if rows % count:
         below = rows - rows % count
         raise InputError(

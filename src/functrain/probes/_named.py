@@ -16,6 +16,7 @@ KNOWN: Mapping[str, Callable[..., Probe]] = {
 
 
 def by_name(name: str, **settings: Any) -> Probe:
+    """The built-in probe of that name, with `settings` as its arguments."""
     if name not in KNOWN:
         raise InputError(f"No probe is called {name!r}. The known ones are: {', '.join(KNOWN)}.")
     return KNOWN[name](**settings)

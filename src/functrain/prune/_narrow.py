@@ -26,6 +26,8 @@ _DAMPING = 0.01
 
 
 class Narrowed(NamedTuple):
+    """What `narrow` returns."""
+
     params: Params
     masks: Params
     kept: dict[str, Tensor]

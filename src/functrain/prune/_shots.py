@@ -29,6 +29,8 @@ class Widths(NamedTuple):
 
 
 class Shot(NamedTuple):
+    """One cut, and the training after it."""
+
     widths: Widths
     tokens: int
     """How many to train on after the cut."""

@@ -85,6 +85,7 @@ def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
 
 
 def format_of(model: LanguageModel) -> Format | None:
+    """A quantized model's format, or None."""
     return model.linear if isinstance(model, Decoder) and isinstance(model.linear, Format) else None
 
 

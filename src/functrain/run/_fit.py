@@ -29,6 +29,8 @@ log = logging.getLogger("functrain")
 
 
 class Result(NamedTuple):
+    """What `fit` returns."""
+
     state: TrainState
     cursor: Cursor
     summary: dict[str, Any]

@@ -14,6 +14,8 @@ log = logging.getLogger("functrain")
 
 
 class Logger(Protocol):
+    """A place for copies of the metrics. `fit` calls it on the first rank."""
+
     def open(self, out: Path, options: Mapping[str, Any], step: int) -> None:
         """`step` is the one that the run resumes from, or 0."""
 

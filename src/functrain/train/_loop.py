@@ -25,6 +25,8 @@ _SKIPS_IN_A_ROW = 25
 
 
 class Progress(NamedTuple):
+    """What `loop` yields after each step."""
+
     step: int
     state: TrainState
     """Valid until the loop goes on: the next step takes its memory."""

@@ -1,0 +1,104 @@
+"""The public names, signatures and command options. Run this file to record additions, and to write docs/api.md."""
+
+import dataclasses
+import inspect
+import json
+from pathlib import Path
+
+import functrain as ft
+from functrain_recipes.cli import COMMANDS, _command
+
+RECORD = Path(__file__).parent / "reference/public-surface.json"
+PAGE = Path(__file__).parents[1] / "docs/api.md"
+MODULES = {f"ft.{name}": getattr(ft, name) for name in ft.__all__ if inspect.ismodule(getattr(ft, name))}
+
+
+def ours(thing):
+    return getattr(thing, "__module__", "").startswith("functrain") and (
+        inspect.isfunction(thing) or inspect.isclass(thing)
+    )
+
+
+def shown(default):
+    return default.__name__ if inspect.isfunction(default) else "..." if type(default) is object else repr(default)
+
+
+def parameters(thing):
+    """As written in a call, in order, with `*` before those that must be named."""
+    if not ours(thing) or (inspect.isclass(thing) and issubclass(thing, Exception)):
+        return []
+    found = []
+    for p in inspect.signature(thing).parameters.values():
+        if p.kind == p.KEYWORD_ONLY and not any(name.startswith("*") for name in found):
+            found.append("*")
+        stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
+        found += [stars + p.name + ("" if p.default is p.empty else f"={shown(p.default)}")] * (p.name != "self")
+    return found
+
+
+def members(thing):
+    own = vars(thing).items() if inspect.isclass(thing) and ours(thing) else ()
+    return {name: getattr(thing, name) for name, _ in own if name == "__call__" or not name.startswith("_")}
+
+
+def surface():
+    found = {}
+    for prefix, module in {"ft": ft, **MODULES}.items():
+        for name in module.__all__:
+            found[f"{prefix}.{name}"] = parameters(thing := getattr(module, name))
+            found |= {f"{prefix}.{name}.{own}": parameters(x) for own, x in members(thing).items() if module is not ft}
+    for name in COMMANDS:
+        command = _command(name)
+        defaults = [(field.name, field.default) for field in dataclasses.fields(command.options)]
+        options = [name + ("" if default is dataclasses.MISSING else f"={default!r}") for name, default in defaults]
+        found[f"functrain {name}"] = ["*", *options, *(f"{alias}={flag}" for alias, flag in command.aliases.items())]
+    return found
+
+
+def breaks(then, now):
+    """What a program written against `then` would trip over."""
+
+    def by_place(names):
+        return names[: next((place for place, name in enumerate(names) if name.startswith("*")), None)]
+
+    found = [f"{name} is gone" for name in then if name not in now]
+    for name, old, new in ((name, then[name], now[name]) for name in then if name in now):
+        found += [f"{name} lost or changed {lost}" for lost in old if lost not in new and lost != "*"]
+        found += [f"{name} needs {more}" for more in new if more not in old and "=" not in more and more[0] != "*"]
+        found += [f"{name} changed its order"] * (by_place(new)[: len(by_place(old))] != by_place(old))
+    return found
+
+
+def prose(thing):
+    """A docstring as Markdown, with its example in a code block."""
+    parts = inspect.cleandoc(thing.__doc__ or "").split("\n\n")
+    return "".join(f"```pycon\n{part}\n```\n\n" if part.startswith(">>>") else f"{part}\n\n" for part in parts if part)
+
+
+def written_doc(thing):
+    """Not the signature that dataclasses and NamedTuples put in a missing docstring's place."""
+    return "" if (thing.__doc__ or "").startswith(f"{thing.__name__}(") else prose(thing)
+
+
+def page():
+    tops = ", ".join(f"`{name}`" for name in ft.__all__ if f"ft.{name}" not in MODULES)
+    text = "# API\n\nThe docstrings of every public name, with `import functrain as ft`. The tests run the examples.\n"
+    text += f"These are also at the top, as in `ft.load`: {tops}.\n\n"
+    text += " · ".join(f"[{prefix[3:]}](#ft{prefix[3:]})" for prefix in MODULES) + "\n\n"
+    for prefix, module in MODULES.items():
+        text += f"## {prefix}\n\n{prose(module)}"
+        for name in (name for name in module.__all__ if ours(getattr(module, name))):
+            text += f"**`{name}({', '.join(parameters(thing := getattr(module, name)))})`**\n\n{written_doc(thing)}"
+            for own, method in ((own, x) for own, x in members(thing).items() if inspect.isfunction(x)):
+                text += f"- `.{own}({', '.join(parameters(method))})` {' '.join(prose(method).split())}".rstrip() + "\n"
+            text += "" if text.endswith("\n\n") else "\n"
+        if others := [f"`{name}`" for name in module.__all__ if not ours(getattr(module, name))]:
+            text += f"Types and constants: {', '.join(others)}.\n\n"
+    return text.rstrip() + "\n"
+
+
+if __name__ == "__main__":
+    if RECORD.exists() and (broken := breaks(json.loads(RECORD.read_text()), surface())):
+        raise SystemExit("\n".join(broken))
+    RECORD.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in surface().items()) + "\n}\n")
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,30 @@
+"""Programs written against a release keep working."""
+
+import json
+
+import pytest
+
+from public_surface import MODULES, PAGE, RECORD, breaks, ours, page, surface, written_doc
+
+
+def test_nothing_public_is_gone_or_changed():
+    assert not breaks(json.loads(RECORD.read_text()), surface())
+
+
+def test_additions_are_recorded_and_documented():
+    assert json.loads(RECORD.read_text()).keys() == surface().keys(), "Run: python tests/public_surface.py"
+    assert PAGE.read_text(encoding="utf-8") == page(), "Run: python tests/public_surface.py"
+
+
+@pytest.mark.parametrize("prefix", MODULES)
+def test_every_public_function_and_class_says_what_it_does(prefix):
+    things = [getattr(MODULES[prefix], name) for name in MODULES[prefix].__all__]
+    assert not [thing.__name__ for thing in things if ours(thing) and not written_doc(thing)]
+
+
+@pytest.mark.parametrize(
+    ("now", "count"),
+    [(["a", "b=1", "c=2", "*", "d=3", "e=4"], 0), (["b=1", "a", "*", "d=3"], 1), (["a", "b=1", "*", "d=0", "e"], 2)],
+)
+def test_what_counts_as_a_break(now, count):
+    assert len(breaks({"f": ["a", "b=1", "*", "d=3"]}, {"f": now})) == count
