@@ -22,9 +22,8 @@ def ademamix(lr, b1=0.9, b2=0.999, b3=0.9999, alpha=5.0, eps=1e-8):
         squares = ft.tree.lerp(state.squares, ft.tree.mul(grads, grads), 1 - b2)
         first, second = 1 - b1 ** step.double(), 1 - b2 ** step.double()
         mixed = ft.tree.axpy(1 / first, fast, ft.tree.scale(alpha, slow))
-        return ft.tree.map(lambda m, v: m / (torch.sqrt(v / second) + eps), mixed, squares), Averages(
-            fast, slow, squares
-        )
+        direction = ft.tree.map(lambda m, v: m / (torch.sqrt(v / second) + eps), mixed, squares)
+        return direction, Averages(fast, slow, squares)
 
     return ft.optim.chain(ft.Transform(init, update, "ademamix", leafwise=True), ft.optim.scale_by_lr(lr))
 

@@ -1,12 +1,16 @@
 """The public names, signatures and command options. Run this file to record additions, and to write docs/api.md."""
 
+import ast
 import dataclasses
 import inspect
 import json
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import functrain as ft
 from functrain_recipes.cli import COMMANDS, _command
+from functrain_recipes.training import Run
 
 RECORD = Path(__file__).parent / "reference/public-surface.json"
 PAGE = Path(__file__).parents[1] / "docs/api.md"
@@ -41,6 +45,19 @@ def members(thing):
     return {name: getattr(thing, name) for name, _ in own if name == "__call__" or not name.startswith("_")}
 
 
+def helpers_of(script):
+    """What a recipe takes from the modules beside it. Users' copies of it take the same."""
+    nodes, modules = list(ast.walk(ast.parse(inspect.getsource(script)))), set()
+    for node in (x for x in nodes if isinstance(x, ast.ImportFrom) and x.module.startswith("functrain_recipes")):
+        if node.module == "functrain_recipes":
+            modules |= {alias.asname or alias.name for alias in node.names}
+        else:
+            yield from ((import_module(node.module), alias.name) for alias in node.names)
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in modules:
+            yield getattr(script, node.value.id), node.attr
+
+
 def surface():
     found = {}
     for prefix, module in {"ft": ft, **MODULES}.items():
@@ -52,7 +69,10 @@ def surface():
         defaults = [(field.name, field.default) for field in dataclasses.fields(command.options)]
         options = [name + ("" if default is dataclasses.MISSING else f"={default!r}") for name, default in defaults]
         found[f"functrain {name}"] = ["*", *options, *(f"{alias}={flag}" for alias, flag in command.aliases.items())]
-    return found
+        for module, used in helpers_of(sys.modules[command.main.__module__]):
+            found[f"{module.__name__}.{used}"] = parameters(getattr(module, used))
+    found |= {f"functrain_recipes.training.Run.{name}": parameters(x) for name, x in members(Run).items()}
+    return dict(sorted(found.items()))
 
 
 def breaks(then, now):
@@ -82,7 +102,8 @@ def written_doc(thing):
 
 def page():
     tops = ", ".join(f"`{name}`" for name in ft.__all__ if f"ft.{name}" not in MODULES)
-    text = "# API\n\nThe docstrings of every public name, with `import functrain as ft`. The tests run the examples.\n"
+    text = "# API\n\nEvery public name; any other may change. The tests run the examples, with `torch`, `Path`, "
+    text += "`functrain as ft`\nand the module's own names imported.\n"
     text += f"These are also at the top, as in `ft.load`: {tops}.\n\n"
     text += " · ".join(f"[{prefix[3:]}](#ft{prefix[3:]})" for prefix in MODULES) + "\n\n"
     for prefix, module in MODULES.items():

@@ -261,3 +261,11 @@ def test_an_export_stops_at_the_eos_of_the_tokenizer_that_it_was_trained_with(tm
 def test_eval_names_a_broken_first_record(files, refused, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"instruction": "a", "output": \n')
     assert "a.jsonl, line 1" in refused("eval --model", files / "llama", "--data", tmp_path / "a.jsonl")
+
+
+def test_a_dry_run_counts_the_records_that_will_train(files, cli):
+    (plan,), _ = plan_of(cli(f"finetune --model {files}/llama --data {files}/train.json --dry-run").out)
+    examples = ft.data.tokenize_records(
+        ft.data.read_records(str(files / "train.json")), ft.io.load_tokenizer("bytes"), length=256
+    )
+    assert int(plan["records"]) == ft.data.prepare_records(examples, batch_size=8).rows

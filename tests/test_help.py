@@ -1,4 +1,4 @@
-"""Help, completion and the version."""
+"""Help, completion, the version, and missing extras."""
 
 import os
 import pty
@@ -51,3 +51,9 @@ def test_bash_completes_commands_and_their_options(cli, tmp_path):
 
 def test_the_version_is_the_packages(cli):
     assert cli("--version").out.strip() == version("functrain")
+
+
+@pytest.mark.parametrize("extra", ["wandb", "tensorboard"])
+def test_a_missing_logger_names_the_command_that_installs_it(extra, refused, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, extra, None)
+    assert refused(f"diagnose --model tiny-gpt2 --{extra} --out", tmp_path).endswith(f"pip install {extra}")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import functrain as ft
+from functrain.probes._named import KNOWN
 from helpers import FAMILIES, assert_close, assert_same_bits, batch, bundle_of, copy, tokens
 
 SETUPS = {family: (family, 0.0) for family in FAMILIES} | {"gpt2 with dropout": ("gpt2", 0.2)}
@@ -19,9 +20,7 @@ def base(request):
 
 def all_probes():
     few = {"sharpness": {"iterations": 2}, "adam_sharpness": {"iterations": 2}, "gradient_noise": {"rows": 2}}
-    return {name: ft.probes.by_name(name, **few.get(name, {})) for name in ft.probes.KNOWN} | {
-        "ema": ft.probes.grad_ema()
-    }
+    return {name: ft.probes.by_name(name, **few.get(name, {})) for name in KNOWN} | {"ema": ft.probes.grad_ema()}
 
 
 def step_for(base, lr=1e-2, probes=None, micro_batch_size=None, **settings):

@@ -132,7 +132,7 @@ def test_every_fast_path_at_once_matches_the_formulas(family, kernel, monkeypatc
     monkeypatch.setattr(_kernels, "_ONEDNN_CHOSEN", kernel == "onednn")
     monkeypatch.setattr(_kernels, "_WORTHWHILE", 1)
     monkeypatch.setattr(_layers, "_LARGE_TABLE", 1)
-    monkeypatch.setattr(ft.autodiff, "_WORTH_A_KERNEL", 1)
+    monkeypatch.setattr("functrain.autodiff._kernel._WORTH_A_KERNEL", 1)
     base = bundle_of(CONFIGS[family] | {"vocab_size": 9000, "n_positions": 200})
     data = ft.losses.token_batch(tokens(2, 151, vocab=9000))
     data["weights"] = torch.rand(2, 150).round(decimals=1)
@@ -173,7 +173,7 @@ def test_the_product_in_bands_is_the_plain_one(rows, monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "connectome_gpt"])
 def test_the_kernels_have_true_first_and_second_derivatives(family, monkeypatch):
-    monkeypatch.setattr(ft.autodiff, "_WORTH_A_KERNEL", 1)
+    monkeypatch.setattr("functrain.autodiff._kernel._WORTH_A_KERNEL", 1)
     config = bundle_of(family).model.config
     x, up, gain = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3), (2, 3), (3,)))
 

@@ -1,6 +1,7 @@
 """Programs written against a release keep working."""
 
 import json
+import re
 
 import pytest
 
@@ -20,6 +21,14 @@ def test_additions_are_recorded_and_documented():
 def test_every_public_function_and_class_says_what_it_does(prefix):
     things = [getattr(MODULES[prefix], name) for name in MODULES[prefix].__all__]
     assert not [thing.__name__ for thing in things if ours(thing) and not written_doc(thing)]
+    assert any(">>>" in (thing.__doc__ or "") for thing in (MODULES[prefix], *filter(ours, things))), "no example"
+
+
+def test_recipes_and_examples_use_public_names_alone():
+    scripts = [*PAGE.parents[1].glob("recipes/*/*.py"), *PAGE.parents[1].glob("examples/*.py")]
+    code = "".join(script.read_text(encoding="utf-8") for script in scripts)
+    used = {name for name in re.findall(r"\bft\.\w+\.\w+", code) if name.rpartition(".")[0] in MODULES}
+    assert len(used) > 50 and not used - surface().keys() and "from functrain." not in code
 
 
 @pytest.mark.parametrize(

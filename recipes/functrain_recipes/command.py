@@ -3,11 +3,9 @@
 import io
 import logging
 import math
-import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TextIO, TypeVar, cast, get_args, get_type_hints
@@ -17,7 +15,8 @@ import tyro
 import functrain as ft
 from functrain import InputError
 from functrain_recipes.helping import print_help
-from functrain_recipes.messages import TextOnly, explained
+from functrain_recipes.messages import TextOnly, explained, in_one_line
+from functrain_recipes.words import launched_ranks, value_of
 
 Options = TypeVar("Options")
 
@@ -92,7 +91,7 @@ class Command(Generic[Options]):
         if "config" in self._hints and (file := value_of(words, "--config")):
             start |= self._saved_options(Path(file), own_probes="--probes" in words)
         start |= self.presets.get(value_of(words, "--preset") or "", {})
-        with _in_one_line(self.name):
+        with in_one_line(self.name):
             default = self.options(**start) if start else tyro.MISSING_NONPROP
             options: Options = tyro.cli(self.options, args=words, prog=f"functrain {self.name}", default=default)
         for name, hint in self._hints.items():
@@ -143,40 +142,6 @@ class Command(Generic[Options]):
         dropped = {*saved.get("derived", ()), "config", "preset", "stop_at", "dry_run", "push_to_hub", "mode", "ranks"}
         options |= {"out": str(file.parent)} if file.with_name("metrics.jsonl").exists() else {}  # it may have moved
         return {k: tuple(v) if isinstance(v, list) else v for k, v in options.items() if k not in dropped}
-
-
-@contextmanager
-def _in_one_line(command: str) -> Iterator[None]:
-    """tyro's complaint, which it draws as a box of several sections, as one of our messages."""
-    try:
-        with redirect_stderr(io.StringIO()) as box:
-            yield
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        text = re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]|-{3,}", " ", box.getvalue()).strip().partition("\n")[2]
-        text = re.split(r"Argument helptext|For full helptext", text)[0]
-        cause, _, similar = " ".join(text.split()).partition(" Perhaps you meant:")
-        guess = re.search(r"--[\w-]+", similar)
-        mend = f"Perhaps you meant {guess[0]}." if guess else f"See functrain {command} --help."
-        raise InputError(f"{cause.rstrip('. ')}. {mend}") from None
-
-
-def launched_ranks(words: Sequence[str] = ()) -> int:
-    """How many ranks torchrun started, or the words' `--ranks` plans for. It needs no torch."""
-    planned = value_of(words, "--ranks") or ""
-    return int(planned if planned.isdecimal() else os.environ.get("WORLD_SIZE", 1))
-
-
-def value_of(words: Sequence[str], flag: str) -> str | None:
-    """The word after the last `flag`."""
-    return next((words[place + 1] for place in reversed(range(len(words) - 1)) if words[place] == flag), None)
-
-
-def without(words: Sequence[str], flag: str) -> list[str]:
-    """The words without `flag`, and without its value if it has one."""
-    before = ["", *words]
-    return [w for w, last in zip(words, before, strict=False) if w != flag and (last != flag or w.startswith("-"))]
 
 
 def _ranges(hint: Any) -> list[Range]:

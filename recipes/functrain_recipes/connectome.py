@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 import functrain as ft
-from functrain_recipes import pretraining, results, training
+from functrain_recipes import optimizing, pretraining, results, training
 from functrain_recipes.command import Command
 from functrain_recipes.options import Count, OptimizerName, Share, Whole
 from functrain_recipes.pretraining import PretrainOptions
@@ -56,7 +56,7 @@ def main(given: Options) -> ft.run.Result | None:
         # A later generation starts at the rewind point, so its own start is the place to go back to.
         point = options.rewind_point
         probes = {} if point is None else {"rewind": ft.probes.snapshot(point if generation == 1 else 0)}
-        step = run.step(options, base, training.make_optimizer(options), **probes)
+        step = run.step(options, base, optimizing.make_optimizer(options), **probes)
         stage = ft.run.Stage(generation, last=generation == last, end=partial(select, options))
         result = run.fit(options, base, step, stage, **measures)
         if not result.finished:

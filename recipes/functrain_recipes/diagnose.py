@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import functrain as ft
-from functrain_recipes import loading, results, training
+from functrain_recipes import loading, optimizing, results, training
 from functrain_recipes.command import Command
 from functrain_recipes.options import Amount, Count, ScheduleName, TrainOptions
 
@@ -33,11 +33,11 @@ class Options(TrainOptions):
 def main(given: Options) -> ft.run.Result | None:
     base = loading.load_model(given, wrap=True, init_from=given.init_from)
     if given.preset and given.lr is None:  # as if typed, so that --config repeats it
-        given = replace(given, lr=training.usual_lr(given, adam=3e-4, sgdm=1.0))
-    rate, decay = training.usual_lr(given, adam=1e-3, sgdm=0.3), 0.1 if given.optimizer in ("adamw", "muon") else 1e-6
+        given = replace(given, lr=optimizing.usual_lr(given, adam=3e-4, sgdm=1.0))
+    rate, decay = optimizing.usual_lr(given, adam=1e-3, sgdm=0.3), 0.1 if given.optimizer in ("adamw", "muon") else 1e-6
     options = training.resolve(given, base, length=128, lr=rate, weight_decay=decay, log_every=1)
     config = training.identify("diagnose", given, options)
-    optimizer = training.make_optimizer(options, record_update=True)
+    optimizer = optimizing.make_optimizer(options, record_update=True)
     probes = {"diagnostics": ft.probes.diagnostics().every(options.probe_every)}
     if options.dry_run:
         results.print_plan(options, config, [{"": "run", **results.planned(options, base, optimizer, **probes)}])

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import functrain as ft
-from functrain_recipes import compressing, loading, records, results, training
+from functrain_recipes import compressing, loading, optimizing, records, results, training
 from functrain_recipes import finetune_options as own
 from functrain_recipes.command import Command
 from functrain_recipes.finetune_options import Options
@@ -50,7 +50,7 @@ def main(given: Options) -> ft.run.Result | None:
     if compressing.asked_for(options):
         base, tuning = compressed(options, base, run), ft.run.Stage(2, last=True, own_folder=False)
 
-    step = run.step(options, with_frozen(options, base), training.make_optimizer(options))
+    step = run.step(options, with_frozen(options, base), optimizing.make_optimizer(options))
     result = run.fit(options, base, step, tuning, facts=counts)
     if result.finished and options.modelopt_restore_path:
         file, tuned = Path(options.out, "finetuned_modelopt_state.pth"), base.at(result.state)
@@ -78,7 +78,7 @@ def resolve(given: Options, base: ft.Bundle, rows: int) -> Options:
         warmup=given.warmup if given.warmup or given.warmup_ratio is None else math.ceil(given.warmup_ratio * begun),
     )
     return training.resolve(
-        settled, base, length=512, lr=training.usual_lr(given, adam=2e-4, sgdm=0.03), eval_every=None
+        settled, base, length=512, lr=optimizing.usual_lr(given, adam=2e-4, sgdm=0.03), eval_every=None
     )
 
 

@@ -10,9 +10,10 @@ from typing import Annotated, Literal
 
 from functrain import InputError
 from functrain_recipes import compressing
-from functrain_recipes.command import Range, launched_ranks, value_of, without
+from functrain_recipes.command import Range
 from functrain_recipes.compressing import CompressOptions
 from functrain_recipes.options import Amount, Count, TrainOptions, Whole
+from functrain_recipes.words import launched_ranks, value_of, without
 
 log = logging.getLogger("functrain")
 

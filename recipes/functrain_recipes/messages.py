@@ -1,8 +1,10 @@
 """What the terminal shows of a failure, and of users' text."""
 
 import errno
+import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, redirect_stderr
 from typing import Any, TextIO
 
 from functrain import InputError
@@ -54,3 +56,20 @@ def explained(error: Exception, options: Collection[str]) -> str | None:
 def to_save_memory(options: Collection[str]) -> str:
     ways = [way for name, way in _SAVING_MEMORY.items() if name in options]
     return f"What helps: {', '.join(ways) or 'a machine with more'}."
+
+
+@contextmanager
+def in_one_line(command: str) -> Iterator[None]:
+    """tyro's complaint, which it draws as a box of several sections, as one of our messages."""
+    try:
+        with redirect_stderr(io.StringIO()) as box:
+            yield
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        text = re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]|-{3,}", " ", box.getvalue()).strip().partition("\n")[2]
+        text = re.split(r"Argument helptext|For full helptext", text)[0]
+        cause, _, similar = " ".join(text.split()).partition(" Perhaps you meant:")
+        guess = re.search(r"--[\w-]+", similar)
+        mend = f"Perhaps you meant {guess[0]}." if guess else f"See functrain {command} --help."
+        raise InputError(f"{cause.rstrip('. ')}. {mend}") from None

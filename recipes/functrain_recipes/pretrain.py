@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import functrain as ft
-from functrain_recipes import pretraining, results, training
+from functrain_recipes import optimizing, pretraining, results, training
 from functrain_recipes.command import Command, Range
 from functrain_recipes.pretraining import PretrainOptions
 
@@ -51,7 +51,7 @@ def main(given: Options) -> ft.run.Result | None:
     params, masks = start(options, base)
     run = training.prepare(options, config, base)  # with the model as loaded, which is what --teacher self means
     base = replace(base, params=params, masks=masks)
-    step = run.step(options, base, training.make_optimizer(options))
+    step = run.step(options, base, optimizing.make_optimizer(options))
     result = run.fit(options, base, step, best="validation/loss", **pretraining.measures(options, base, run))
     return results.finish(options, result)
 

@@ -8,9 +8,9 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 import functrain as ft
-from functrain_recipes import loading, training
-from functrain_recipes.command import value_of, without
+from functrain_recipes import loading, optimizing, training
 from functrain_recipes.options import Amount, Count, ScheduleName, Share, TrainOptions
+from functrain_recipes.words import value_of, without
 
 log = logging.getLogger("functrain")
 
@@ -64,7 +64,7 @@ def resolve(given: Options, base: ft.Bundle, from_scratch: bool = False, **defau
     if given.accelerator_type and not ft.run.known_peak(given.accelerator_type):
         log.warning(f"The peak of a {given.accelerator_type} is not known, so MFU goes by the device at hand.")
     fresh = from_scratch or given.model in ft.models.SIZES or given.model.endswith(".json")
-    rate = training.usual_lr(given, adam=1.8e-3 if fresh else 1e-4, sgdm=0.3 if fresh else 0.03)
+    rate = optimizing.usual_lr(given, adam=1.8e-3 if fresh else 1e-4, sgdm=0.3 if fresh else 0.03)
     options = training.resolve(given, base, length=128, lr=rate, **defaults)
     if options.eval_batches:
         return replace(options, eval_windows=options.eval_batches * options.batch_size)

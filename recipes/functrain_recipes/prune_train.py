@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import functrain as ft
-from functrain_recipes import loading, results, training
-from functrain_recipes.command import Command, Range, launched_ranks, value_of
+from functrain_recipes import loading, optimizing, results, training
+from functrain_recipes.command import Command, Range
 from functrain_recipes.options import Count, Share, TrainOptions, Whole
+from functrain_recipes.words import launched_ranks, value_of
 
 log = logging.getLogger("functrain")
 
@@ -59,7 +60,7 @@ def main(given: Options) -> ft.run.Result | None:
     base = loading.load_model(given)
     axes = base.decoder.axes
     ft.prune.require_sliceable(base.decoder, base.masks)
-    rate = training.usual_lr(given, adam=2e-4, sgdm=0.1)
+    rate = optimizing.usual_lr(given, adam=2e-4, sgdm=0.1)
     options = training.resolve(
         given, base, length=256, lr=rate, pruning_warmup_steps=min(100, training.first_steps(given) // 10)
     )
@@ -76,7 +77,7 @@ def main(given: Options) -> ft.run.Result | None:
         log.info(f"{found.kind}: {found.goal:,} of {found.total:,} units go; the last cut is at step {found.last_cut}.")
 
     optimizer, averaging = (
-        training.make_optimizer(options),
+        optimizing.make_optimizer(options),
         options.score == "attribution" and (neurons.goal or residual.goal),
     )
     probes = {"ema": ft.probes.grad_ema(options.ema_alpha)} if averaging else {}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import functrain as ft
-from functrain_recipes import loading, training
+from functrain_recipes import loading, optimizing, training
 from functrain_recipes.options import RunOptions, TrainOptions
 
 log = logging.getLogger("functrain")
@@ -84,7 +84,7 @@ def memory(
     if not isinstance(bundle.model, ft.models.Decoder) or not options.steps:
         return {}
     step = ft.make_step(
-        ft.losses.next_token(bundle.model), optimizer or training.make_optimizer(options),
+        ft.losses.next_token(bundle.model), optimizer or optimizing.make_optimizer(options),
         probes=probes | loading.load_probes(options), frozen=bundle.frozen,
     )  # fmt: skip
     teacher = (

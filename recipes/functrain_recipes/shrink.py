@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import functrain as ft
-from functrain_recipes import loading, results, training
+from functrain_recipes import loading, optimizing, results, training
 from functrain_recipes.command import Command
 from functrain_recipes.shrink_options import CUTTING, PUBLISHED, Options, original_spellings, token_count
 
@@ -55,7 +55,7 @@ def main(given: Options) -> ft.run.Result | None:
             log.warning("The fine-tune has other data than the shots, so their perplexities may not be comparable.")
     for number, part in enumerate(parts[first - 1 :], first):
         log.info(f"{part.name}: {part.widths.heads} heads, MLP {part.widths.mlp:,}, {part.options.steps:,} steps.")
-        optimizer = training.make_optimizer(part.options) if part.options.steps else ft.optim.chain()
+        optimizer = optimizing.make_optimizer(part.options) if part.options.steps else ft.optim.chain()
         step = run.step(part.options, base, optimizer)
         begin = partial(cut, options, base.decoder, step, windows, part.widths) if number <= shots else None
         stage = ft.run.Stage(number, last=number == len(parts), begin=begin, own_folder=number <= shots)
@@ -86,7 +86,7 @@ def plan(given: Options, base: ft.Bundle) -> list[Part]:
             "Give --sparsity, or a lower --target-mha-dim or --target-mlp-dim."
         )
     length = loading.choose_length(given, base, 512)
-    rate = training.usual_lr(given, adam=1e-4, sgdm=0.03) if given.lr is None else given.lr
+    rate = optimizing.usual_lr(given, adam=1e-4, sgdm=0.03) if given.lr is None else given.lr
 
     def steps_for(tokens: int) -> int:
         return max(1, tokens // (given.batch_size * length)) if tokens else 0

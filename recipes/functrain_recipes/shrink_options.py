@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from functrain import InputError
-from functrain_recipes.command import value_of
 from functrain_recipes.options import Count, Share, TrainOptions, Whole
+from functrain_recipes.words import value_of
 
 
 @dataclass(frozen=True, kw_only=True)

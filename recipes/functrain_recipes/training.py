@@ -19,11 +19,6 @@ log = logging.getLogger("functrain")
 Options = TypeVar("Options", bound=TrainOptions)
 
 
-def usual_lr(options: TrainOptions, *, adam: float, sgdm: float) -> float:
-    """A command's default rate. sgd's sum of gradients is 1 / (1 - beta) times sgdm's average."""
-    return {"sgdm": sgdm, "sgd": round(sgdm * (1 - options.beta), 12)}.get(options.optimizer, adam)
-
-
 def first_steps(options: TrainOptions) -> int:
     """The steps that the run began with. If it goes on for more, its warm-up and its cuts stay where they were."""
     begun = ft.run.first_options(options.out).get("steps")
@@ -72,38 +67,12 @@ def identify(
     options = asdict(resolved)
     derived = [name for name, value in asdict(given).items() if value != options[name]]
     extensible = [name for name in extensible if name != "warmdown" or name in derived]
-    config = ft.run.RunConfig(options, command, (*ADJUSTABLE, *adjustable), derived, {}, extensible, MOVABLE, unspent)
+    config = ft.run.RunConfig(
+        options, command=command, adjustable=(*ADJUSTABLE, *adjustable), derived=derived, extensible=extensible,
+        movable=MOVABLE, unspent=unspent,
+    )  # fmt: skip
     ft.run.check_folder(resolved.out, config)
     return config
-
-
-def make_schedule(options: TrainOptions, peak: float) -> ft.schedules.Schedule:
-    """The options' schedule, scaled to another `peak` than --lr if need be."""
-    assert options.warmup is not None, "resolve first"
-    if options.schedule == "constant":
-        return ft.schedules.constant(peak, warmup=options.warmup)
-    end = options.min_lr * peak / options.lr if options.lr else 0.0
-    if options.schedule == "hold":
-        return ft.schedules.hold(peak, options.steps, warmup=options.warmup, warmdown=options.warmdown or 0, end=end)
-    decay = ft.schedules.cosine if options.schedule == "cosine" else ft.schedules.linear
-    return decay(peak, options.steps, warmup=options.warmup, end=end)
-
-
-def make_optimizer(options: TrainOptions, *, record_update: bool = False) -> ft.Transform:
-    assert options.lr is not None and options.weight_decay is not None, "resolve first"
-    rate, decay = make_schedule(options, options.lr), options.weight_decay
-    if options.optimizer in ("sgd", "sgdm"):
-        make_sgd = ft.optim.sgd if options.optimizer == "sgd" else ft.optim.sgdm
-        optimizer = make_sgd(rate, beta=options.beta, weight_decay=decay)
-    else:
-        make_adam = ft.optim.adam if options.optimizer == "adam" else ft.optim.adamw
-        optimizer = make_adam(rate, b1=options.beta1, b2=options.beta2, weight_decay=decay)
-    if options.optimizer == "muon":
-        muon = ft.optim.muon(make_schedule(options, options.muon_lr or 0.0), weight_decay=decay)
-        optimizer = ft.optim.partition(ft.optim.block_matrices, muon, optimizer)
-    if options.random_scaling:
-        return ft.optim.random_scale(optimizer)
-    return ft.optim.record_update(optimizer) if record_update else optimizer
 
 
 def rows_at_once(options: TrainOptions) -> int:

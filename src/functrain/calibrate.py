@@ -84,7 +84,6 @@ class Calibration:
     the `params` that it is given, so a caller can change each branch once it has seen that branch's inputs.
     Under `parallel.ranks`, each rank holds its share of the windows, and statistics are those of all.
 
-    >>> import functrain as ft
     >>> base = ft.load("tiny-llama")
     >>> windows = Calibration(base.model, base.params, [ft.losses.token_batch(torch.arange(18).view(2, 9))])
     >>> windows.statistics(base.params, "blocks.1.down", gram=True).gram.shape

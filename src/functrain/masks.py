@@ -2,6 +2,15 @@
 
 Masks are one flat dict. An axis's name leads to its `Units`; a parameter's name leads to a boolean tensor of its shape,
 for weight-level sparsity. Whatever is not named is alive, so a dense model's masks are `{}`.
+
+>>> base = ft.load("tiny-llama")
+>>> state = ft.make_step(ft.losses.next_token(base.model), ft.optim.chain()).init(base.params)
+>>> masks = ft.prune.cut(base.axes, state, [("mlp.1", 7), ("mlp.0", 2)]).masks
+>>> removal_order(masks, "mlp"), weights(masks)
+([('mlp.1', 7), ('mlp.0', 2)], {})
+>>> alive = at_original_shapes(base.axes, masks, base.params)["blocks.1.up.weight"]
+>>> torch.equal(apply(base.axes, masks, base.params)["blocks.1.up.weight"] != 0, alive)
+True
 """
 
 from collections.abc import Mapping

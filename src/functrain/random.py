@@ -18,7 +18,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-__all__ = ["dropout", "exponential", "fold_in", "key", "normal", "skip_rows", "split", "uniform"]
+__all__ = ["Key", "dropout", "exponential", "fold_in", "key", "normal", "skip_rows", "split", "uniform"]
 
 Key: TypeAlias = Tensor
 

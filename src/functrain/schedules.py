@@ -16,7 +16,7 @@ from torch import Tensor
 
 from functrain.tree import Scalar
 
-__all__ = ["constant", "cosine", "hold", "linear"]
+__all__ = ["Schedule", "constant", "cosine", "hold", "linear"]
 
 Schedule: TypeAlias = Callable[[Tensor], Scalar]
 

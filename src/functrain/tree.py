@@ -18,9 +18,9 @@ from torch import Tensor
 from functrain import parallel
 
 __all__ = [
-    "add", "axpy", "cosine", "cosine_by_leaf", "find", "inner", "inner_by_leaf", "leaves", "lerp", "map",
-    "map_named", "mul", "named", "nonzeros", "norm", "norm_by_leaf", "scale", "size", "stack", "sub", "where",
-    "zeros_like",
+    "Params", "Tree", "add", "axpy", "cosine", "cosine_by_leaf", "find", "inner", "inner_by_leaf", "leaves", "lerp",
+    "map", "map_named", "mul", "named", "nonzeros", "norm", "norm_by_leaf", "scale", "size", "stack", "sub",
+    "where", "zeros_like",
 ]  # fmt: skip
 
 Tree: TypeAlias = Any

@@ -61,7 +61,6 @@ def compress(
     A quantized model starts from its rounded weights, and keeps its format unless given another. With `donate`, each
     old leaf is freed once its block is done.
 
-    >>> import functrain as ft
     >>> base, windows = ft.load("tiny-llama"), [ft.losses.token_batch(torch.arange(66).view(2, 33))]
     >>> small = compress(base.model, base.params, windows, pattern="1:4", format="INT4_AWQ_CFG")
     >>> small.masks["blocks.0.up.weight"].float().mean()

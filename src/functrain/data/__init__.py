@@ -1,4 +1,22 @@
-"""From text or instruction records to batches. The batch at a step depends on the data and the seed alone."""
+"""From text or instruction records to batches. The batch at a step depends on the data and the seed alone.
+
+>>> tokenizer = ft.io.load_tokenizer("bytes")
+>>> _ = Path("text.txt").write_text("to be, or not to be. " * 50)
+>>> data = prepare("text.txt", tokenizer, length=16, batch_size=4)
+>>> batch, cursor = data.source(None)
+>>> batch["inputs"].shape, len(list(windows("text.txt", tokenizer, length=100)))
+(torch.Size([4, 16]), 10)
+>>> from_batches([batch])(None)[0] is batch
+True
+>>> _ = write_shards(Text("text.txt"), tokenizer, "shards")
+
+>>> _ = Path("sums.jsonl").write_text('{"instruction": "Add 1 and 2.", "output": "3"}\\n' * 20)
+>>> records = read_records("sums.jsonl")
+>>> holds_records(Text("sums.jsonl")), questions(records, tokenizer, room=256)[0].answer
+(True, '3')
+>>> prepare_records(tokenize_records(records, tokenizer, length=256), batch_size=4).rows
+19
+"""
 
 from functrain.data._instructions import Examples, Question, prepare_records, questions, tokenize_records
 from functrain.data._prepare import EVAL_SPLITS, Data, prepare, windows

@@ -1,4 +1,14 @@
-"""Model folders, tokenizers and checkpoints. Nothing here unpickles arbitrary objects."""
+"""Model folders, tokenizers and checkpoints. Nothing here unpickles arbitrary objects.
+
+>>> base = load("tiny-llama")
+>>> _ = save("model", base)
+>>> same_tokens(load("model").tokenizer, load_tokenizer("bytes"))
+True
+>>> state = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(1e-3)).init(base.params)
+>>> _ = save_checkpoint("checkpoint", state, {"row": 7}, bundle=base)
+>>> load_checkpoint("checkpoint").cursor
+{'row': 7}
+"""
 
 from functrain.io._bundle import Bundle
 from functrain.io._checkpoint import Checkpoint, load_checkpoint, save_checkpoint

@@ -1,14 +1,21 @@
-"""Models as frozen configs with pure `init` and `apply`: one decoder for every family, and a wrapper for the rest."""
+"""Models as frozen configs with pure `init` and `apply`: one decoder for every family, and a wrapper for the rest.
+
+>>> model = decoder("tiny-gpt2")
+>>> params = model.init(key=0)
+>>> model.apply(params, torch.arange(5)[None]).shape
+torch.Size([1, 5, 256])
+>>> from_stock_weights(model, to_stock_weights(model, params)).keys() == params.keys()
+True
+"""
 
 from functrain.models._cache import Cache
 from functrain.models._config import Config, Rotary
 from functrain.models._decoder import Context, Decoder, LanguageModel
 from functrain.models._families import SIZES, decoder, from_stock_weights, to_stock_weights
-from functrain.models._kernels import matmul_kernel
 from functrain.models._layers import linear
 from functrain.models._module import ModuleLM, ModuleModel, from_module
 
 __all__ = [
     "SIZES", "Cache", "Config", "Context", "Decoder", "LanguageModel", "ModuleLM", "ModuleModel", "Rotary",
-    "decoder", "from_module", "from_stock_weights", "linear", "matmul_kernel", "to_stock_weights",
+    "decoder", "from_module", "from_stock_weights", "linear", "to_stock_weights",
 ]  # fmt: skip

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from functrain import autodiff, axes, parallel, random
+from functrain.autodiff._derivatives import first_order_active
+from functrain.autodiff._remat import lean_remat, reserve_gradients
 from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.models import _layers as layers
@@ -120,7 +122,7 @@ class Decoder:
         """The residual stream after the last block."""
         context = self.context(params, tokens, key=key, positions=positions, segments=segments)
         if self._recomputes_leanly(params):
-            autodiff.reserve_gradients([leaf for name, leaf in params.items() if name.startswith("blocks.")])
+            reserve_gradients([leaf for name, leaf in params.items() if name.startswith("blocks.")])
         x = self.embed(params, tokens, context)
         for index in range(self.config.layers):
             x = self.block(params, index, x, context)
@@ -171,7 +173,7 @@ class Decoder:
             return _compiled_block()(self, own, x, context)
 
         if self._recomputes_leanly(params):
-            return autodiff.lean_remat(lambda own: run(own[0], own[1], context), (block_leaves(params, index), x))
+            return lean_remat(lambda own: run(own[0], own[1], context), (block_leaves(params, index), x))
         # Stored for the backward pass, the gathered blocks would add up to the whole model.
         recomputed = self.remat or _is_sharded(params, index)
         return (autodiff.remat(run) if recomputed else run)(params, x, context)
@@ -211,7 +213,7 @@ class Decoder:
     def _recomputes_leanly(self, params: Params) -> bool:
         # Another `linear` may read more than one block's leaves.
         plain = self.linear is layers.linear and not (self.compile or _is_sharded(params, 0))
-        return self.remat and plain and params["embed.weight"].is_cpu and autodiff.first_order_active()
+        return self.remat and plain and params["embed.weight"].is_cpu and first_order_active()
 
     def _block(self, params: Params, prefix: str, x: Tensor, context: Context) -> Tensor:
         return self._after_attention(params, prefix, x, self._attention(params, prefix, x, context), context)

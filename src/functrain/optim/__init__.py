@@ -1,6 +1,5 @@
 """Optimizers as chains of pure transforms.
 
->>> import torch
 >>> optimizer = chain(clip_by_norm(1.0), sgdm(0.5, beta=0.0))
 >>> params, grads = {"w": torch.zeros(2)}, {"w": torch.tensor([30.0, 40.0])}
 >>> updates, state = optimizer.update(grads, optimizer.init(params), params, step=torch.tensor(1), key=None)

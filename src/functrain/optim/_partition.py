@@ -18,7 +18,6 @@ def block_matrices(name: str, leaf: Tensor) -> bool:
 def partition(where: LeafChoice, chosen: Transform, rest: Transform) -> Transform:
     """`chosen` on the leaves that `where(name, leaf)` chooses, and `rest` on the others, whose rate the step reports.
 
-    >>> import functrain as ft
     >>> optimizer = partition(block_matrices, ft.optim.muon(0.02), ft.optim.adamw(2e-3))
     """
     parts = {"rest": rest, "selected": chosen}

@@ -3,7 +3,6 @@
 Inside `with ranks():` every rank is given the same batches, and works on its own rows of them. In one process each
 function here leaves its argument as it is, so a script runs unchanged with and without torchrun.
 
->>> import torch
 >>> with ranks():
 ...     size(), total({"x": torch.ones(1)})
 (1, {'x': tensor([1.])})

@@ -1,4 +1,14 @@
-"""Removing whole units. Score, selection, schedule and surgery are separate choices, and none of them names a layer."""
+"""Removing whole units. Score, selection, schedule and surgery are separate choices, and none of them names a layer.
+
+>>> base, batch = ft.load("tiny-llama"), ft.losses.token_batch(torch.arange(18).view(2, 9))
+>>> state = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(1e-3)).init(base.params)
+>>> weakest = lowest(magnitude(base.axes, "residual", state.params), 8)
+>>> shrink(base.axes, cut(base.axes, state, weakest)).params["embed.weight"].shape
+torch.Size([256, 24])
+>>> first, last = shots(Widths.of(base.axes, base.params), Widths(kv_heads=2, group=1, mlp=24), 8, count=2)
+>>> narrow(base.model, base.params, [batch], first.widths, score="taylor").params["blocks.0.up.weight"].shape
+torch.Size([36, 32])
+"""
 
 from functrain.prune._channels import taylor
 from functrain.prune._gradual import gradual, progress

@@ -1,8 +1,18 @@
-"""`fit`, and the run folder that it keeps."""
+"""`fit`, and the run folder that it keeps.
+
+>>> step = ft.make_step(lambda x, batch, key: ((x - batch).square().sum(), 1), ft.optim.sgdm(0.25, beta=0.0))
+>>> source, state = ft.data.from_batches([torch.tensor([4.0])]), step.init(torch.zeros(1))
+>>> fit(step, state, source, steps=3, out="run", config={"lr": 0.25}, stop_at=1).finished
+False
+>>> fit(step, state, source, steps=3, out="run", config={"lr": 0.25}).state.params  # it resumes
+tensor([3.5000])
+>>> load_metrics("run")["loss"].tolist(), read_config("run/config.json")["options"]["lr"], report("run").name
+([16.0, 4.0, 1.0], 0.25, 'report.html')
+"""
 
 from functrain.io._files import write_json
+from functrain.run._config import RunConfig, check_folder, fingerprint, first_options, read_config
 from functrain.run._fit import Result, fit
-from functrain.run._folder import RunConfig, check_folder, fingerprint, first_options, read_config
 from functrain.run._loggers import Logger, TensorBoard, Wandb
 from functrain.run._memory import Memory, estimate_memory
 from functrain.run._meter import Meter, known_peak

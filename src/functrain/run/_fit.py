@@ -15,7 +15,7 @@ from functrain.io import Bundle, _checkpoint
 from functrain.io._checkpoint import Place, Whole
 from functrain.io._files import read_json, strict
 from functrain.run import _folder as folder
-from functrain.run._folder import RunConfig
+from functrain.run._config import RunConfig, check_folder, fingerprint, write_config
 from functrain.run._loggers import Guarded, Logger
 from functrain.run._meter import Meter
 from functrain.run._metrics import METRICS, drop_rows_after
@@ -86,7 +86,7 @@ def fit(
     sample = source(saved.manifest["cursor"] if saved and stage.number > 1 else cursor)[0]
     config = _identified(config, stage, steps, state, sample)
     parallel.require_same(strict(config.fingerprints), "data or weights")
-    folder.check_folder(out, config)
+    check_folder(out, config)
 
     with ExitStack() as stack:
         stack.enter_context(folder.locked(out))
@@ -152,8 +152,8 @@ def _identified(
         return config
     own = {
         "seed": state.key.tolist(),
-        "starting model": folder.fingerprint(state.params),
-        "first batch": folder.fingerprint(batch),
+        "starting model": fingerprint(state.params),
+        "first batch": fingerprint(batch),
     }
     if not stage.number:
         config = replace(config, options={"steps": steps, **config.options}, extensible={"steps", *config.extensible})
@@ -196,7 +196,7 @@ def _begun(record: Record, state: TrainState) -> TrainState:
 
 def _open(record: Record, start: int, stack: ExitStack) -> None:
     """Bring the folder back to step `start`, so that no step is logged twice."""
-    folder.write_config(record.out, record.config, record.offset + start)
+    write_config(record.out, record.config, record.offset + start)
     folder.discard_checkpoints(record.out, after=Place(record.stage.number, start))
     parallel.once(drop_rows_after)(record.out / METRICS, record.offset + start)
     for logger in record.loggers:

@@ -1,145 +1,19 @@
-"""The run folder: whose it is, and its checkpoints."""
+"""The run folder's lock and checkpoints."""
 
-import glob
-import hashlib
-import logging
-import platform
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 
-from functrain import __version__, parallel, tree
+from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.io._checkpoint import Place, Whole, saved_places, stored_state
-from functrain.io._files import read_json, require_format, strict, write_json
-from functrain.models import matmul_kernel
+from functrain.run._config import CONFIG
 from functrain.train import TrainState
 from functrain.train._donated import retire
 from functrain.tree import Tree
-
-log = logging.getLogger("functrain")
-
-FORMAT = 1
-CONFIG = "config.json"
-
-
-@dataclass(frozen=True)
-class RunConfig:
-    """What makes a run this run. A folder resumes only under the same one."""
-
-    options: Mapping[str, Any] = field(default_factory=dict)
-    command: str | None = None
-    adjustable: Collection[str] = ()
-    """The options and fingerprints that may change on resuming, such as how often to log."""
-    derived: Collection[str] = ()
-    """The options that were worked out from the others, not given."""
-    fingerprints: Mapping[str, Any] = field(default_factory=dict)
-    extensible: Collection[str] = ()
-    """The options that may grow on resuming, such as the number of steps."""
-    movable: Collection[str] = ()
-    """The options that name files which a fingerprint covers, and which may therefore move."""
-    unspent: Collection[str] = ()
-    """The options that may still change, since only a later stage depends on them."""
-
-
-def read_config(file: str | Path) -> dict[str, Any]:
-    """A run's `config.json`."""
-    saved = read_json(Path(file))
-    if "format" in saved:
-        require_format(Path(file), saved, FORMAT)
-    kinds = {"options": dict, "derived": list, "fingerprints": dict, "machine": dict, "earlier": list}
-    if "options" not in saved or not all(isinstance(saved.get(name, kind()), kind) for name, kind in kinds.items()):
-        raise InputError(f"{file} is not the config.json of a run.")
-    return {"command": None, "fingerprints": {}} | saved
-
-
-@parallel.once
-def check_folder(out: str | Path, config: RunConfig) -> None:
-    """Raise unless `out` is new, empty, or holds this same run. It writes nothing."""
-    out = Path(out)
-    mend = "Name another --out"
-    if blocked := next((path for path in (out, *out.parents) if path.is_file()), None):
-        raise InputError(f"{blocked} is a file, and a run needs a folder. {mend}.")
-    if not out.exists() or all(entry.name.startswith(".") for entry in out.iterdir()):
-        return
-    if not (out / CONFIG).exists() or "options" not in read_json(out / CONFIG):
-        raise InputError(f"{out} is not empty, and is not a functrain run. {mend}.")
-    saved = read_config(out / CONFIG)
-    if saved["command"] != config.command:
-        raise InputError(f"{out} holds a different run, made by {saved['command'] or 'a script'}. {mend}.")
-    # An option that a later release added is absent from an older run, and is no difference.
-    now, then = strict(config.options), saved["options"]
-    changed = [name for name in now if not _is_harmless(config, name, then.get(name, now[name]), now[name])]
-    if changed := [name for name in changed if name not in config.derived] or changed:
-        differences = "; ".join(f"{name} is {then[name]} there and {now[name]} here" for name in changed[:3])
-        raise InputError(f"{out} holds a different run: {differences}. {mend}, or repeat its options to resume it.")
-    for name, value in strict(config.fingerprints).items():
-        if name not in (*config.adjustable, *config.unspent) and saved["fingerprints"].get(name, value) != value:
-            raise InputError(f"{out} holds a different run: the {name} changed since it began. {mend}.")
-
-
-def _is_harmless(config: RunConfig, name: str, then: Any, now: Any) -> bool:
-    if then == now or name in (*config.adjustable, *config.unspent):
-        return True
-    if None in (then, now):
-        return False
-    if name in config.movable:
-        return bool(glob.glob(str(now)) or Path(now).exists())  # noqa: PTH207
-    return name in config.extensible and now > then
-
-
-@parallel.once
-def first_options(out: str | Path) -> dict[str, Any]:
-    """The options that the run in `out` began with; none if there is no run."""
-    if not Path(out, CONFIG).is_file() or "options" not in read_json(Path(out, CONFIG)):
-        return {}
-    saved = read_config(Path(out, CONFIG))
-    options = dict(saved["options"])
-    for change in reversed(saved.get("earlier", ())):
-        options |= change["options"]
-    return options
-
-
-@parallel.once
-def write_config(out: Path, config: RunConfig, step: int) -> None:
-    machine = {"threads": torch.get_num_threads(), "matmul": matmul_kernel(), "torch": str(torch.__version__)}
-    machine |= {"ranks": parallel.size()} if parallel.size() > 1 else {}
-    before = read_json(out / CONFIG) if (out / CONFIG).exists() else {"machine": machine, "fingerprints": {}}
-    if before["machine"] != machine:
-        log.warning(f"This run began with {before['machine']} and goes on with {machine}, so its last bits differ.")
-    versions = {"functrain": __version__, "python": platform.python_version()}
-    versions |= {package: version(package) for package in ("torch", "transformers")}
-    fingerprints = {**before["fingerprints"], **config.fingerprints}
-    recorded: dict[str, Any] = {
-        "options": config.options,
-        "derived": sorted(config.derived),
-        "fingerprints": fingerprints,
-    }
-    now, then = strict(config.options), before.get("options", {})
-    if changed := {name: value for name, value in then.items() if now.get(name, value) != value}:
-        recorded["earlier"] = [*before.get("earlier", ()), {"until_step": step, "options": changed}]
-    elif "earlier" in before:
-        recorded["earlier"] = before["earlier"]
-    write_json(
-        out / CONFIG,
-        {"format": FORMAT, "command": config.command, **recorded, "versions": versions, "machine": machine},
-    )
-
-
-def fingerprint(tensors: Tree) -> str:
-    """A hash of shapes and leading entries. Of a float it takes the sign, which no processor's rounding changes."""
-    digest = hashlib.sha256()
-    for name, leaf in tree.named(tensors).items():
-        lead = parallel.whole(torch.as_tensor(leaf)).flatten()[:4096]
-        digest.update(repr((name, lead.numel(), (lead > 0 if lead.is_floating_point() else lead).tolist())).encode())
-    return digest.hexdigest()[:16]
 
 
 @contextmanager

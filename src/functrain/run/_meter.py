@@ -1,9 +1,11 @@
 """Tokens a second, model FLOPs utilization and energy."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -12,6 +14,8 @@ from functrain import models, parallel
 from functrain.models import Decoder
 from functrain.optim import block_matrices
 from functrain.tree import Params
+
+log = logging.getLogger("functrain")
 
 PEAK_BFLOAT16 = {"A40": 149.7e12, "A100": 312e12, "H100 PCIe": 756e12, "H100": 989e12}
 """Dense FLOP/s by a word of the device's name. Any H100 but the PCIe one is taken for the SXM."""
@@ -84,6 +88,8 @@ def _timed_peak(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _nvml(device: torch.device) -> Callable[[], float] | None:
+    if find_spec("pynvml") is None:
+        log.info("To log the GPU's energy: pip install nvidia-ml-py")
     with suppress(Exception):  # no package, no driver, or a GPU with no counter
         import pynvml
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from functrain.errors import InputError
 from functrain.io._files import read_json, require_format, write_text
-from functrain.run._folder import CONFIG, FORMAT
+from functrain.run._config import CONFIG, FORMAT
 
 METRICS = "metrics.jsonl"
 

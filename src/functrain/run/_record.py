@@ -13,6 +13,7 @@ from functrain.io._card import with_run
 from functrain.io._checkpoint import Place
 from functrain.io._files import flush, read_json, strict, write_json
 from functrain.run import _folder as folder
+from functrain.run._config import RunConfig
 from functrain.run._figures import count_parameters, file_bytes, size_and_speed
 from functrain.run._loggers import Logger
 from functrain.run._meter import Meter
@@ -31,7 +32,7 @@ SUMMARY = "summary.json"
 @dataclass(frozen=True, kw_only=True)
 class Record:
     out: Path
-    config: folder.RunConfig
+    config: RunConfig
     stage: Stage
     """Number 0 for a run without stages."""
     bundle: Bundle | None

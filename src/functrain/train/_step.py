@@ -167,7 +167,6 @@ def make_step(
     get no gradient, moments or decay. A step with a non-finite loss or gradient, or with no weight, moves only the step
     and the skip count, and its metrics are NaN.
 
-    >>> import functrain as ft
     >>> step = make_step(lambda x, batch, key: ((x - batch).square().sum(), 1), ft.optim.sgdm(0.25, beta=0.0))
     >>> state, metrics = step(step.init(torch.zeros(2)), torch.tensor([2.0, 4.0]))
     >>> state.params, metrics["loss"]

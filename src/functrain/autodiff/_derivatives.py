@@ -1,0 +1,90 @@
+"""Gradients and Hessian-vector products, and which kind of differentiation is under way."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from functrain import parallel, tree
+from functrain.errors import InputError
+from functrain.tree import Tree
+
+_order = 0
+"""How often plain autograd is about to differentiate, where this module drives it."""
+
+
+def transforms_active() -> bool:
+    """Whether this call runs under `hvp`, `torch.func.grad`, `vmap` or `jvp`, where kernels give way to formulas."""
+    return _order == 2 or torch._C._are_functorch_transforms_active()
+
+
+def first_order_active() -> bool:
+    """Whether this call runs under `value_and_grad(first_order=True)`, which also takes sparse gradients."""
+    return _order == 1 and torch.is_grad_enabled() and not transforms_active()
+
+
+@contextmanager
+def _differentiating(order: int) -> Iterator[None]:
+    global _order
+    before, _order = _order, order
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        _order = before
+
+
+def value_and_grad(
+    fn: Callable[[Tree], tuple[Tensor, Any]], params: Tree, *, first_order: bool = False, onto: Tree | None = None
+) -> tuple[Tensor, Any, Tree]:
+    """`(value, aux, gradient)` of `fn(params) -> (value, aux)`; the gradient is added to `onto` if that is given.
+
+    By default the result can itself be transformed. With `first_order` it cannot, but `fn` may use the fast kernels,
+    no graph outlives the call, and `onto` is overwritten. Sharded parameters, which `torch.func` cannot gather, are
+    always first-order.
+    """
+    _refuse_inference_mode()
+    leaves, structure = optree.tree_flatten(params)
+    if not (first_order or parallel.is_sharded(params)):
+        grads, (value, aux) = torch.func.grad_and_value(lambda x: fn(structure.unflatten(x)), has_aux=True)(leaves)
+        gradient = structure.unflatten(grads)
+        return value, aux, gradient if onto is None else tree.add(onto, gradient)
+
+    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+    if onto is not None:
+        for leaf, so_far in zip(leaves, tree.leaves(onto), strict=True):
+            leaf.grad = so_far
+    with _differentiating(1):
+        value, aux = fn(structure.unflatten(leaves))
+    if value.requires_grad:
+        # Unlike `autograd.grad`, this adds in place, and gives each leaf a buffer of its own in the leaf's layout.
+        value.backward(inputs=leaves)
+    grads = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense() for leaf in leaves]
+    return value.detach(), tree.map(Tensor.detach, aux), structure.unflatten(grads)
+
+
+def hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
+    """The Hessian of `fn` at `params`, times `vector`. Reverse over reverse, since some operations lack `jvp`."""
+    if parallel.is_sharded(params):
+        return _sharded_hvp(fn, params, vector)
+
+    def slope(x: Tree) -> tuple[Tensor, tuple[()]]:
+        return tree.inner(value_and_grad(lambda y: (fn(y), ()), x)[2], vector), ()
+
+    return value_and_grad(slope, params)[2]
+
+
+def _sharded_hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
+    leaves, structure = optree.tree_flatten(params)
+    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+    with _differentiating(2):
+        grads = torch.autograd.grad(fn(structure.unflatten(leaves)), leaves, create_graph=True, materialize_grads=True)
+    return structure.unflatten(torch.autograd.grad(grads, leaves, tree.leaves(vector), materialize_grads=True))
+
+
+def _refuse_inference_mode() -> None:
+    if torch.is_inference_mode_enabled():
+        raise InputError("Derivatives are zero under torch.inference_mode(). Call this outside it; no_grad() is fine.")
