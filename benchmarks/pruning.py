@@ -18,7 +18,7 @@ def pruned_step() -> Side:
     for kind, share in {"mlp": 0.8, "residual": 0.75}.items():
         scores = ft.prune.random_scores(axes, kind, state.params, state.key)
         units = ft.prune.lowest(scores, math.ceil(share * ft.tree.size(scores)))
-        state = ft.prune.shrink(axes, ft.prune.cut(axes, state, units, donate=True), donate=True)
+        state = ft.prune.slice_dead(axes, ft.prune.cut(axes, state, units, donate=True), donate=True)
     return through_the_loop(Work(), base.model.vocab, step, state)
 
 

@@ -42,7 +42,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
-        with ft.parallel.ranks():
+        with ft.parallel.joined():
             on_each_rank(sys.argv[1:])
     else:
         main()

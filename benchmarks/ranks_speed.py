@@ -40,5 +40,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with ft.parallel.ranks():
+    with ft.parallel.joined():
         main()

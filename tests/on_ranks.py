@@ -62,6 +62,16 @@ def steps(folder):
     torch.save(found, Path(folder, f"steps-{ft.parallel.rank()}.pt"))
 
 
+def apart(folder):
+    """A checkpoint on disks that the ranks do not share."""
+    base, own = bundle_of("llama").to("cpu", shard=True), Path(folder, f"disk-{ft.parallel.rank()}")
+    own.mkdir()
+    try:
+        ft.save_checkpoint(own / "saved", ft.make_step(None, ft.optim.sgdm(0.1)).init(base.params))
+    except ft.InputError as error:
+        (own / "error").write_text(str(error))
+
+
 def commands(folder):
     """Each command of commands.json. What it prints and its status go to a file for each rank."""
     for name, words in json.loads(Path(folder, "commands.json").read_text()).items():
@@ -89,6 +99,6 @@ def crash(view):
 
 
 if __name__ == "__main__":
-    with ft.parallel.ranks():
-        for job in sys.argv[2:]:
+    for job in sys.argv[2:]:
+        with ft.parallel.joined():
             globals()[job](sys.argv[1])

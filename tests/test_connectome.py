@@ -60,7 +60,7 @@ def test_6_a_pruned_connectome_gpt_exports_to_the_same_logits(tmp_path):
     masked = ft.prune.cut(base.axes, step.init(base.params), units)
     ft.save(tmp_path, base.at(masked))
     again, expected = ft.load(tmp_path), base.model.apply(masked.params, tokens())
-    assert_close(base.model.apply(ft.prune.shrink(base.axes, masked).params, tokens()), expected, 2e-5)
+    assert_close(base.model.apply(ft.prune.slice_dead(base.axes, masked).params, tokens()), expected, 2e-5)
     assert_close(again.model.apply(again.params, tokens()), expected, 2e-5)
     assert again.model.config.width == 27 and "no class" in (tmp_path / "README.md").read_text()
 

@@ -296,3 +296,12 @@ def test_the_token_share_filter_ignores_padding_and_counts_what_it_skips(tmp_pat
     assert [row.rstrip("\0") for row in strings(batches)] == [*texts[:2], *texts[4:]] and cursor["batches"] == 3
     with pytest.raises(ft.InputError, match=r"rejects nearly every batch: it kept 0 of 200.*--max-token-share"):
         source(0.05)(None)
+
+
+def test_a_stream_is_known_by_more_than_its_start(tmp_path):
+    def fingerprint(lines):
+        (tmp_path / "text.jsonl").write_text('{"text": "a line of some length, over and over"}\n' * lines)
+        text = ft.data.Text(tmp_path / "text.jsonl", streaming=True)
+        return ft.data.prepare(text, ft.load("tiny-llama").tokenizer, length=8, batch_size=2).fingerprint
+
+    assert fingerprint(200) == fingerprint(200) != fingerprint(300)

@@ -29,7 +29,7 @@ def test_6_masked_shrunk_and_exported_logits_are_the_same(family, residual, tmp_
     if base.model.config.norm == "layer":
         others = [("kv_heads.0", 1)] * (residual > 0) + [("kv_heads.1", 2)] * (residual > 3)
     masked = cut(base, UNEVEN + others)
-    shrunk, expected = ft.prune.shrink(base.axes, masked), base.model.apply(masked.params, tokens())
+    shrunk, expected = ft.prune.slice_dead(base.axes, masked), base.model.apply(masked.params, tokens())
     assert_close(base.model.apply(shrunk.params, tokens()), expected, 2e-5)
     ft.save(tmp_path / "masked", base.at(masked))
     ft.save(tmp_path / "shrunk", base.at(shrunk))
@@ -156,3 +156,17 @@ def test_overwriting_a_model_keeps_what_its_owner_added(tmp_path):
     ft.save(tmp_path, base, overwrite=True)
     assert (tmp_path / "README.md").read_text() == (tmp_path / "figures/loss.png").read_text() == "mine"
     assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
+
+
+def test_overwriting_a_model_keeps_a_backup_of_its_weights(tmp_path):
+    ft.save(tmp_path, bundle_of("llama"))
+    (tmp_path / "model-best.safetensors").write_bytes(b"mine")
+    (tmp_path / "model.safetensors.bak").write_bytes(b"mine")
+    ft.save(tmp_path, bundle_of("llama"), overwrite=True)
+    assert (tmp_path / "model-best.safetensors").exists() and (tmp_path / "model.safetensors.bak").exists()
+
+
+def test_the_current_folder_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ft.InputError, match="the current folder"):
+        ft.save(".", bundle_of("llama"))

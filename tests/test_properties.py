@@ -96,11 +96,11 @@ def test_masked_equals_sliced(config, data):
             places = data.draw(st.sets(st.integers(0, size - 1), max_size=size - 1), label=axis)
             units += [(axis, place) for place in sorted(places)]
     masked = ft.prune.cut(base.axes, step(step.init(base.params), batch(0, 2, 5))[0], units)
-    sliced = ft.prune.shrink(base.axes, masked)
+    sliced = ft.prune.slice_dead(base.axes, masked)
     assert (tree.size(sliced.params) < tree.size(base.params)) == bool(units)
     assert_close(*(base.model.apply(state.params, tokens(2, 6)) for state in (masked, sliced)))
     masked, sliced = (step(state, batch(1, 2, 5))[0] for state in (masked, sliced))
-    assert_close(ft.prune.shrink(base.axes, masked), sliced, 1e-8)
+    assert_close(ft.prune.slice_dead(base.axes, masked), sliced, 1e-8)
 
 
 @examples(100)

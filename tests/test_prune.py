@@ -56,7 +56,7 @@ def test_slicing_in_mid_run_leaves_the_trajectory_alone(score):
 
     (masked, masked_rows), (sliced, sliced_rows) = run(None), run(0.1)
     assert sliced.params["head.weight"].shape == (256, 19) and masked.params["head.weight"].shape == (256, 32)
-    assert_close(ft.prune.shrink(base.axes, masked), sliced)
+    assert_close(ft.prune.slice_dead(base.axes, masked), sliced)
     assert all(ours == pytest.approx(theirs, abs=1e-9) for ours, theirs in zip(sliced_rows, masked_rows, strict=True))
 
 
@@ -102,7 +102,7 @@ def test_the_published_schedules():
 def test_masked_heads_equal_sliced_ones_under_grouped_queries(unit):
     base = bundle_of(ft.models.SIZES["tiny-llama"] | {"num_attention_heads": 8}, torch.float64)
     masked = ft.prune.cut(base.axes, step_for(base).init(base.params), [unit])
-    sliced = ft.prune.shrink(base.axes, masked)
+    sliced = ft.prune.slice_dead(base.axes, masked)
     assert len(sliced.params["blocks.0.q.weight"]) == (16 if unit[0] == "kv_heads.0" else 24)
     assert_close(*(base.model.apply(state.params, tokens()) for state in (masked, sliced)))
 
@@ -111,10 +111,10 @@ def test_edits_are_pure_unless_donated():
     base = bundle_of("llama")
     state = step_for(base).init(base.params)
     before = copy(state)
-    expected = copy(ft.prune.shrink(base.axes, ft.prune.cut(base.axes, state, [("residual", 1)])))
+    expected = copy(ft.prune.slice_dead(base.axes, ft.prune.cut(base.axes, state, [("residual", 1)])))
     assert_same_bits(state, before)
     assert_same_bits(
-        ft.prune.shrink(base.axes, ft.prune.cut(base.axes, state, [("residual", 1)], donate=True), donate=True),
+        ft.prune.slice_dead(base.axes, ft.prune.cut(base.axes, state, [("residual", 1)], donate=True), donate=True),
         expected,
     )
     with pytest.raises(RuntimeError, match="was donated"):

@@ -105,7 +105,7 @@ def two(given, tmp_path_factory):
     commands["uneven"] = given(f"{RUNS['diagnose']} --batch-size 5 --out {folder}/uneven")
     commands["different"] = given(f"{RUNS['diagnose']} --seed RANK --out {folder}/different")
     commands["generate"] = given("generate --model tiny-llama")
-    job(folder, commands, "steps")
+    job(folder, commands, "steps", "apart")
     return folder
 
 
@@ -232,6 +232,12 @@ def test_a_rank_that_fails_ends_the_other_node_with_its_cause(given, tmp_path):
     )
     assert waiting.status and "Rank 1 stopped the job: ZeroDivisionError: a fault of rank one's own" in waiting.output
     assert failed.status and "ZeroDivisionError" in failed.output
+
+
+def test_a_checkpoint_on_disks_that_are_not_shared_is_refused(two):
+    for rank in (0, 1):
+        assert "Use a disk that every node sees" in (two / f"disk-{rank}/error").read_text()
+    assert not (two / "disk-0/saved").exists()
 
 
 def test_a_dry_run_plans_for_any_number_of_ranks(cli, refused):

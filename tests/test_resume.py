@@ -127,7 +127,7 @@ def test_a_checkpoint_loads_with_no_template_and_goes_on(tmp_path):
     optimizer, probes = ft.optim.random_scale(ft.optim.adamw(0.01)), {"all": ft.probes.diagnostics()}
     step = ft.make_step(ft.losses.next_token(base.model), optimizer, axes=base.axes, probes=probes)
     state = ft.prune.cut(base.axes, step(step.init(base.params), batch())[0], [("residual", 2)])
-    state = ft.prune.shrink(base.axes, state)
+    state = ft.prune.slice_dead(base.axes, state)
     ft.io.save_checkpoint(tmp_path / "saved", state, {"at": 3}, bundle=base)
     saved = ft.load_checkpoint(tmp_path / "saved")
     assert saved.model == base.model and saved.cursor == {"at": 3}
@@ -166,3 +166,56 @@ def test_the_other_stored_files_of_format_1_open(cli, tmp_path, monkeypatch):
         found = json.loads(cli("eval --model", model, "--data shards").out)
         assert found == pytest.approx(expected, rel=1e-5)
     assert "Resuming" in cli("compress --config two-ranks").err
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_again(tmp_path):
+    fit(tmp_path, stop_at=8)
+    (tmp_path / "summary.json").unlink()  # as after a kill
+    for manifest in tmp_path.glob("checkpoints/*/manifest.json"):
+        os.truncate(manifest, 100)
+    before = snapshot(tmp_path)
+    with pytest.raises(ft.InputError, match=r"No checkpoint of .* is whole"):
+        fit(tmp_path)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_manifest_that_the_disk_cannot_read_is_not_taken_for_damage(tmp_path):
+    fit(tmp_path, stop_at=8)
+    manifest = tmp_path / "checkpoints/step-000008/manifest.json"
+    manifest.unlink()
+    manifest.symlink_to(manifest)
+    with pytest.raises(ft.InputError, match="Cannot read"):
+        fit(tmp_path)
+    assert (manifest.parent / "state.safetensors").exists()
+
+
+def test_a_checkpoint_does_not_replace_another_programs_folder(tmp_path):
+    state = fit(tmp_path / "run", steps=1).state
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/manifest.json").write_text('{"name": "my site"}')
+    with pytest.raises(ft.InputError, match="is not a checkpoint"):
+        ft.save_checkpoint(tmp_path / "site", state)
+    ft.save_checkpoint(tmp_path / "run/checkpoints/step-000001", state)
+
+
+def test_a_checkpoint_saved_while_a_second_process_starts_is_kept(tmp_path):
+    fit(tmp_path, stop_at=4)
+    base = bundle_of("llama")
+    step = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(0.01), axes=base.axes)
+
+    def slow_source(cursor):
+        fit(tmp_path, stop_at=8)
+        return batch(0), None
+
+    with pytest.raises(ft.InputError, match="Another process has just saved"):
+        ft.fit(step, step.init(base.params), slow_source, steps=12, out=tmp_path, config={"lr": 0.01})
+    assert ft.load_checkpoint(tmp_path).state.step == 8
+
+
+def test_a_stage_frees_the_optimizer_state_that_its_first_edit_replaces(tmp_path):
+    base = bundle_of("llama")
+    step = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(0.01))
+    state = step.init(ft.tree.map(torch.clone, base.params))
+    stage = ft.run.Stage(1, last=True, begin=lambda state: step.init(state.params))
+    ft.fit(step, state, ft.data.from_batches([batch()]), steps=1, out=tmp_path, stage=stage, donate=True, report=False)
+    assert {repr(leaf) for leaf in ft.tree.leaves(state.opt)} == {"<donated tensor>"}

@@ -80,7 +80,7 @@ class Command(Generic[Options]):
         if launched_ranks() == 1:
             yield
             return
-        with ft.parallel.ranks():
+        with ft.parallel.joined():
             if "shard" not in self._hints:
                 raise InputError("This command is one process. Run it without torchrun.")
             yield

@@ -82,7 +82,7 @@ class Calibration:
 
     Ask for matrices in the order of the model. Each call first moves the states on to that matrix's branch, through
     the `params` that it is given, so a caller can change each branch once it has seen that branch's inputs.
-    Under `parallel.ranks`, each rank holds its share of the windows, and statistics are those of all.
+    Under `parallel.joined`, each rank holds its share of the windows, and statistics are those of all.
 
     >>> base = ft.load("tiny-llama")
     >>> windows = Calibration(base.model, base.params, [ft.losses.token_batch(torch.arange(18).view(2, 9))])
@@ -94,7 +94,9 @@ class Calibration:
     def __init__(self, model: Decoder, params: Params, batches: Iterable[Batch]) -> None:
         self._model, self._branch = replace(model, compile=False, remat=False), 0
         device = params["embed.weight"].device
-        self._batches = [{k: leaf.to(device) for k, leaf in packed(batch).items()} for batch in _own_share(batches)]
+        # Attention skips the work between segments only if it can read them on the host.
+        own = [packed(batch) for batch in _own_share(batches)]
+        self._batches = [{k: leaf if k == "segments" else leaf.to(device) for k, leaf in b.items()} for b in own]
         params = params | parallel.whole({k: params[k] for k in ("embed.weight", "positions.weight") if k in params})
         self.hidden = [model.embed(params, batch["inputs"], self._context(params, batch)) for batch in self._batches]
         self._attended: list[Tensor] = []  # in a parallel block, until the MLP has read the block's input too

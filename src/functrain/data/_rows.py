@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,6 +36,10 @@ def fingerprint(rows: Iterable[Tokens]) -> str:
     for row in rows:
         digest.update(row.tobytes())
     return digest.hexdigest()[:16]
+
+
+def fingerprint_of_sizes(files: list[Path]) -> str:
+    return fingerprint([np.array([file.stat().st_size for file in files], dtype=np.int64)])
 
 
 def from_corpus(corpus: Corpus, rows_of: Cutter, length: int, pack: bool, least: int, wanted: int) -> Rows:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from itertools import count, islice
 from typing import TypeAlias
 
@@ -86,8 +87,8 @@ class StreamedRows:
 def batched(row_at: RowAt, batch_size: int, max_token_share: float | None) -> Source:
     """Consecutive rows as batches. A batch that the filter rejects moves the cursor, and is not returned."""
 
-    def source(cursor: Cursor) -> tuple[Batch, Cursor]:
-        start, kept = (cursor["batches"], cursor["kept"]) if cursor else (0, 0)
+    @lru_cache(maxsize=1)  # a run looks at its next batch before it trains on it, and a stream would start again
+    def accepted(start: int, kept: int) -> tuple[list[Tokens], int]:
         drawn = start
         while True:
             rows = [row_at(drawn * batch_size + place) for place in range(batch_size)]
@@ -103,6 +104,11 @@ def batched(row_at: RowAt, batch_size: int, max_token_share: float | None) -> So
                     f"one, token {ids[counts.argmax()]} made up {share:.0%}, and the limit is {max_token_share:.0%}. "
                     "Raise --max-token-share, or leave it out."
                 )
+        return rows, drawn
+
+    def source(cursor: Cursor) -> tuple[Batch, Cursor]:
+        start, kept = (cursor["batches"], cursor["kept"]) if cursor else (0, 0)
+        rows, drawn = accepted(start, kept)
         return collate(rows), {"batches": drawn, "kept": kept + 1}
 
     return source

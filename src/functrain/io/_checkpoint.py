@@ -15,7 +15,7 @@ from functrain import models, parallel, quant
 from functrain.errors import InputError
 from functrain.io import _wrapped
 from functrain.io._bundle import Bundle
-from functrain.io._files import read_json, replacing, require_format, strict, write_files, write_json
+from functrain.io._files import is_taken, read_json, replacing, require_format, strict, write_files, write_json
 from functrain.io._load import companions
 from functrain.io._structure import describe, leaf_names, rebuild
 from functrain.io._tensors import STATE, read_state, write_state
@@ -69,13 +69,14 @@ def save_checkpoint(
         if bundle:
             files = {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})}
             parallel.once(write_files)(scratch / "files", files)
-        manifest["files"] = _digests(scratch, _files_in(scratch))
+        manifest["files"] = _digests(scratch, _files_of_all(scratch))
         parallel.once(write_json)(scratch / MANIFEST, manifest | {"sha256": _seal(manifest)})
 
 
 @parallel.once
 def _require_room(folder: Path) -> None:
-    if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
+    # Other programs write a manifest.json too.
+    if is_taken(folder) and not {"format", "state", "sha256"} <= (_readable_manifest(folder) or {}).keys():
         raise InputError(f"{folder} exists and is not a checkpoint. Name a new folder.")
 
 
@@ -91,7 +92,7 @@ def load_checkpoint(
 ) -> Checkpoint:
     """A checkpoint folder, or the newest whole checkpoint of a run folder, saved by any number of ranks.
 
-    With `shard`, each of `parallel.ranks` reads only its rows. `model_only` leaves `opt` and `probes` empty.
+    With `shard`, each rank reads only its rows. `model_only` leaves `opt` and `probes` empty.
     """
     path = Path(path)
     if not path.is_dir():
@@ -141,9 +142,14 @@ def newest_whole(checkpoints: Path) -> Whole | None:
     return None
 
 
-@parallel.once
-def _files_in(folder: Path) -> list[str]:
-    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+def _files_of_all(folder: Path) -> list[str]:
+    """What the ranks wrote. Raises unless each of them sees all of it."""
+    own = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    names = sorted({name for found in parallel.from_each(own) for name in found})
+    for rank, unseen in enumerate(parallel.from_each([name for name in names if not (folder / name).is_file()])):
+        if unseen:
+            raise InputError(f"Rank {rank} cannot see {unseen[0]} in {folder.parent}. Use a disk that every node sees.")
+    return names
 
 
 def _digests(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
@@ -164,11 +170,20 @@ def _seal(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(strict(manifest), sort_keys=True).encode()).hexdigest()
 
 
-def _checked_manifest(folder: Path) -> dict[str, Any]:
+def _readable_manifest(folder: Path) -> dict[str, Any] | None:
+    """None if it is missing or is no JSON. A disk that fails to read it says nothing of the checkpoint, and raises."""
     try:
-        manifest = parallel.once(read_json)(folder / MANIFEST)
-    except InputError:
-        raise DamagedError(f"The checkpoint {folder} is damaged: its manifest is missing or cut short.") from None
+        return read_json(folder / MANIFEST)
+    except InputError as error:
+        cause = error.__cause__
+        if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError | NotADirectoryError):
+            raise
+        return None
+
+
+def _checked_manifest(folder: Path) -> dict[str, Any]:
+    if (manifest := parallel.once(_readable_manifest)(folder)) is None:
+        raise DamagedError(f"The checkpoint {folder} is damaged: its manifest is missing or cut short.")
     if isinstance(manifest.get("format"), int):
         require_format(folder / MANIFEST, manifest, FORMAT)
     if manifest.pop("sha256", None) != _seal(manifest):

@@ -84,6 +84,8 @@ def replacing(folder: Path, *, overwrite: bool = True) -> Iterator[Path]:
 
     @parallel.once
     def begin() -> None:
+        if os.path.ismount(folder) or folder == Path.cwd():
+            raise InputError(f"{given} is a mount point or the current folder, and cannot be replaced. Name one in it.")
         if old.exists() and not folder.exists():  # killed between the two renames below
             old.rename(folder)
         for leftover in (partial, old):

@@ -41,8 +41,8 @@ def load(
     A built-in size, or a stock config as a dict or a JSON file, gives fresh weights drawn from `key`; so does any model
     with `weights="fresh"`. Their vocabulary is `vocab`, or else grows to fit `tokenizer`. `weights="meta"` gives shapes
     alone, with no tokenizer. `init_from` takes the weights from a state dict's file, and the sizes too if it has them.
-    With `wrap`, an architecture that the decoder lacks comes through `from_module`. With `shard`, each of
-    `parallel.ranks` keeps only its rows of each matrix, and never holds the whole model.
+    With `wrap`, an architecture that the decoder lacks comes through `from_module`. With `shard`, each
+    rank keeps only its rows of each matrix, and never holds the whole model.
     """
     if init_from is not None and Path(init_from).is_dir():
         return load(init_from, tokenizer=tokenizer, key=key, weights=weights, vocab=vocab, device=device, shard=shard)

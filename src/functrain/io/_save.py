@@ -1,6 +1,7 @@
 """Writing a Hugging Face folder that stock transformers loads."""
 
 import logging
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -30,6 +31,7 @@ log = logging.getLogger("functrain")
 FORMAT = 1
 SIDE_FILE = "functrain.json"
 MASKS_FILE = "functrain.masks"  # in safetensors format, under a name that no other tool takes for weights
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _NO_STOCK_CLASS = b"""# A connectome GPT
 
 transformers has no class for this architecture, so `from_pretrained` cannot load it. Use functrain: `functrain.load`,
@@ -78,7 +80,7 @@ def _carry_over_additions(old: Path, new: Path) -> None:
     """Overwriting a model keeps what its owner put beside it, and their edits to its card."""
     card = (new / CARD).read_bytes() if (new / CARD).exists() else b""
     for entry in old.iterdir() if old.is_dir() else ():
-        ours = (new / entry.name).exists() or is_tokenizer_file(entry.name) or entry.match("model*.safetensors*")
+        ours = (new / entry.name).exists() or is_tokenizer_file(entry.name) or _WEIGHTS.fullmatch(entry.name)
         if entry.name == CARD or not (ours or entry.name in (MASKS_FILE, quantized.STEPS_FILE)):
             (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, new / entry.name)
     if (new / CARD).exists():

@@ -1,18 +1,18 @@
 """Many ranks: the same program in each process, with sums and shards where they meet.
 
-Inside `with ranks():` every rank is given the same batches, and works on its own rows of them. In one process each
+Inside `with joined():` every rank is given the same batches, and works on its own rows of them. In one process each
 function here leaves its argument as it is, so a script runs unchanged with and without torchrun.
 
->>> with ranks():
+>>> with joined():
 ...     size(), total({"x": torch.ones(1)})
 (1, {'x': tensor([1.])})
 """
 
-from functrain.parallel._ranks import local_rank, rank, ranks, size
+from functrain.parallel._ranks import joined, local_rank, rank, size
 from functrain.parallel._shards import is_sharded, like, local, on_whole, shard, whole
 from functrain.parallel._together import from_each, from_first, once, require_divisible, require_same, total
 
 __all__ = [
-    "from_each", "from_first", "is_sharded", "like", "local", "local_rank", "on_whole", "once", "rank", "ranks",
+    "from_each", "from_first", "is_sharded", "joined", "like", "local", "local_rank", "on_whole", "once", "rank",
     "require_divisible", "require_same", "shard", "size", "total", "whole",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from functrain.errors import InputError
 from functrain.parallel._watch import watching
 
 _joined = False
@@ -16,7 +17,7 @@ _meshes: dict[str, Any] = {}
 
 
 def size() -> int:
-    """How many ranks work together: 1 outside `ranks()`, whatever other use the program makes of torch.distributed."""
+    """How many ranks work together: 1 outside `joined()`, whatever other use the program makes of torch.distributed."""
     return distributed.get_world_size() if _joined else 1
 
 
@@ -31,7 +32,7 @@ def local_rank() -> int:
 
 
 @contextmanager
-def ranks() -> Iterator[None]:
+def joined() -> Iterator[None]:
     """Work together with the other processes of a torchrun job, or of a process group that is already set up.
 
     Tensors travel by gloo on a CPU and by NCCL on a GPU. An exception on one rank ends all of them, with its message.
@@ -44,10 +45,13 @@ def ranks() -> Iterator[None]:
         return
     if not set_up:
         store, number, count = next(distributed.rendezvous("env://"))
-        # torchrun keeps its store when it restarts the ranks.
+        # torchrun keeps its store when it restarts the ranks, and when they join a second time.
         store = distributed.PrefixStore(f"functrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = distributed.PrefixStore(str(store.add(f"joined/{number}", 1)), store)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
         distributed.init_process_group(backend, store=store, rank=number, world_size=count)
+    elif "cpu:" not in distributed.get_backend_config():
+        raise InputError('The process group cannot send CPU tensors. Set it up with the backend "cpu:gloo,cuda:nccl".')
     else:
         store = distributed.distributed_c10d._get_default_store()
     _joined = True

@@ -51,9 +51,9 @@ def whole(tree: Any) -> Any:
     return structure.unflatten(leaves)
 
 
-def like(tree: Any, model: Tensor) -> Any:
-    """`tree`, sharded if the leaf `model` is, and otherwise whole."""
-    return shard(tree) if is_sharded(model) else whole(tree)
+def like(tree: Any, leaf: Tensor) -> Any:
+    """`tree`, sharded if `leaf` is, and otherwise whole."""
+    return shard(tree) if is_sharded(leaf) else whole(tree)
 
 
 def on_whole(fn: Callable[..., Any], leaf: Tensor, *others: Any) -> Any:

@@ -3,7 +3,7 @@
 >>> base, batch = ft.load("tiny-llama"), ft.losses.token_batch(torch.arange(18).view(2, 9))
 >>> state = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(1e-3)).init(base.params)
 >>> weakest = lowest(magnitude(base.axes, "residual", state.params), 8)
->>> shrink(base.axes, cut(base.axes, state, weakest)).params["embed.weight"].shape
+>>> slice_dead(base.axes, cut(base.axes, state, weakest)).params["embed.weight"].shape
 torch.Size([256, 24])
 >>> first, last = shots(Widths.of(base.axes, base.params), Widths(kv_heads=2, group=1, mlp=24), 8, count=2)
 >>> narrow(base.model, base.params, [batch], first.widths, score="taylor").params["blocks.0.up.weight"].shape
@@ -17,9 +17,9 @@ from functrain.prune._plan import Plan, plan
 from functrain.prune._scores import attribution, magnitude, random_scores
 from functrain.prune._select import lowest
 from functrain.prune._shots import Shot, Widths, shots, target_widths
-from functrain.prune._surgery import cut, require_sliceable, shrink
+from functrain.prune._surgery import cut, require_sliceable, slice_dead
 
 __all__ = [
     "Narrowed", "Plan", "Shot", "Widths", "attribution", "cut", "gradual", "lowest", "magnitude", "narrow", "plan",
-    "progress", "random_scores", "require_sliceable", "shots", "shrink", "target_widths", "taylor",
+    "progress", "random_scores", "require_sliceable", "shots", "slice_dead", "target_widths", "taylor",
 ]  # fmt: skip

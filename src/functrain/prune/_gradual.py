@@ -11,7 +11,7 @@ from functrain.errors import InputError
 from functrain.prune._plan import Plan
 from functrain.prune._scores import attribution, magnitude, random_scores
 from functrain.prune._select import lowest
-from functrain.prune._surgery import cut, shrink
+from functrain.prune._surgery import cut, slice_dead
 from functrain.train import Edit, TrainState
 
 Score: TypeAlias = Callable[[Axes, str, TrainState], dict[str, Tensor]]
@@ -65,7 +65,7 @@ def gradual(
                 time_to_slice |= slice_at is not None and (
                     alive <= (1 - slice_at) * stored or total - alive >= plan.goal
                 )
-        return shrink(axes, state, donate=donate) if time_to_slice else state
+        return slice_dead(axes, state, donate=donate) if time_to_slice else state
 
     return edit
 

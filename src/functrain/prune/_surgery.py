@@ -46,7 +46,7 @@ def cut(axes: Axes, state: TrainState, units: Sequence[tuple[str, int]], *, dona
     return state._replace(masks={**state.masks, **known})
 
 
-def shrink(axes: Axes, state: TrainState, *, donate: bool = False) -> TrainState:
+def slice_dead(axes: Axes, state: TrainState, *, donate: bool = False) -> TrainState:
     """Slice the dead units out of every leaf that has a parameter's name. The model's function stays the same."""
     kept = masks.live_indices(state.masks)
     state = _rewrite(state, taker(axes, state.params, kept), donate)

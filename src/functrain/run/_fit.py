@@ -74,14 +74,14 @@ def fit(
     `facts` go into the summary. `keep=None` keeps all checkpoints. `state` is copied unless `donate` gives it away.
 
     A `stage` may have no steps. `stop_at` counts the steps of all stages, and everything else this stage's own.
-    Under `parallel.ranks` every rank calls it alike, with a folder that all of them see; the first one writes.
+    Under `parallel.joined` every rank calls it alike, with a folder that all of them see; the first one writes.
     """
     out, whole_run, first = Path(out), stage is None, parallel.rank() == 0
     stage = stage or Stage(0, last=True, own_folder=False)
     counts = (steps if whole_run else steps + 1, log_every, eval_every, save_every, keep, stop_at)
     if any(value is not None and value < 1 for value in counts):
         raise InputError("steps, log_every, eval_every, save_every, keep and stop_at must each be at least 1.")
-    saved = _checkpoint.newest_whole(out / "checkpoints")
+    listed, saved = folder.places(out), _checkpoint.newest_whole(out / "checkpoints")
     # A stream can only go back by replaying, so a later stage takes its sample from where the data stands.
     sample = source(saved.manifest["cursor"] if saved and stage.number > 1 else cursor)[0]
     config = _identified(config, stage, steps, state, sample)
@@ -89,7 +89,7 @@ def fit(
     check_folder(out, config)
 
     with ExitStack() as stack:
-        stack.enter_context(folder.locked(out))
+        stack.enter_context(folder.locked(out, listed))
         record = Record(
             out=out, stage=stage, bundle=bundle, sample=sample, columns=columns, evaluate=evaluate, meter=meter,
             best=best, export_dtype=export_dtype, keep=keep, config=config,
@@ -100,8 +100,7 @@ def fit(
         resuming = saved is not None and saved.place.stage == stage.number
         if saved and resuming:
             # The stage's first edit may have added leaves, such as quantizers' steps.
-            state, unused = folder.restored(saved, state, own_params=stage.begin is not None), state
-            folder.release(unused if donate else ())
+            state = folder.restored(saved, state, own_params=stage.begin is not None, donate=donate)
             log.info(f"Resuming {out} from step {record.offset + saved.place.step}.")
         elif end < 1 <= steps:
             return Result(state, cursor, parallel.once(read_json)(out / SUMMARY), False)
@@ -168,6 +167,8 @@ def _totals(out: Path, saved: Whole | None, stage: Stage) -> dict[str, Any]:
         return dict(saved.manifest["totals"])
     if not saved and (out / SUMMARY).exists():
         raise InputError(f"{out} holds this run's results, but no whole checkpoint to resume. Name another --out.")
+    if not saved and _checkpoint.saved_places(out / "checkpoints"):
+        raise InputError(f"No checkpoint of {out} is whole. Restore one, or delete checkpoints/ to start again.")
     if reached != max(0, stage.number - 1) or (saved and not reached):
         raise InputError(f"{out} is at stage {reached}, so stage {stage.number} cannot run. Start at current_stage.")
     if not saved:
@@ -185,7 +186,8 @@ def _begun(record: Record, state: TrainState) -> TrainState:
         totals["latest"] = record.evaluated(state)
         totals["before"] = totals["latest"] | record.figures(state)
     if stage.begin:
-        state = stage.begin(state)
+        before, state = state, stage.begin(state)
+        folder.release((before.opt, before.probes), but=state)
     if stage.begin or stage.number > 1:
         totals["latest"] = record.evaluated(state)
         totals["start"] = totals["latest"] | record.figures(state)

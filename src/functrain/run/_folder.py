@@ -16,9 +16,14 @@ from functrain.train._donated import retire
 from functrain.tree import Tree
 
 
+@parallel.once
+def places(out: Path) -> list[Place]:
+    return list(saved_places(out / "checkpoints"))
+
+
 @contextmanager
-def locked(out: Path) -> Iterator[None]:
-    """Hold the folder against a second process, and leave nothing behind if nothing was written."""
+def locked(out: Path, listed: list[Place]) -> Iterator[None]:
+    """Hold the folder, whose checkpoints were `listed`, against a second process. If unused, leave nothing behind."""
     created, lock = [path for path in (out, *out.parents) if not path.exists()], FileLock(out / ".lock", timeout=0)
 
     @parallel.once
@@ -33,6 +38,8 @@ def locked(out: Path) -> Iterator[None]:
 
     acquire()
     try:
+        if places(out) != listed:
+            raise InputError(f"Another process has just saved a checkpoint in {out}. Start this one again.")
         yield
     finally:
         lock.release()
@@ -43,12 +50,14 @@ def locked(out: Path) -> Iterator[None]:
                     parent.rmdir()
 
 
-def restored(saved: Whole, template: TrainState, own_params: bool) -> TrainState:
+def restored(saved: Whole, template: TrainState, own_params: bool, donate: bool) -> TrainState:
     """The saved values, in the template's node types, on its device and sharded as it is.
 
     Masks and shapes are the checkpoint's own, and with `own_params` so are the names of the parameters.
     """
-    state = stored_state(saved.folder, saved.manifest, template.step.device, parallel.is_sharded(template.params))
+    device, shard = template.step.device, parallel.is_sharded(template.params)
+    release(template if donate else ())  # first, so that there are never two states
+    state = stored_state(saved.folder, saved.manifest, device, shard)
     template = template._replace(masks={}, params=state.params if own_params else template.params)
     found = tree.named(state._replace(masks={}))
     if odd := found.keys() ^ tree.named(template).keys():
@@ -57,10 +66,12 @@ def restored(saved: Whole, template: TrainState, own_params: bool) -> TrainState
     return result._replace(masks=state.masks)
 
 
-def release(state: Tree) -> None:
-    """Free a donated state that a checkpoint has taken the place of; its caller still refers to it."""
+def release(state: Tree, but: Tree = ()) -> None:
+    """Free the leaves of a donated state that another has taken the place of; its caller still refers to it."""
+    kept = {id(leaf) for leaf in tree.leaves(but)}
     for leaf in tree.leaves(state):
-        retire(leaf)
+        if id(leaf) not in kept:
+            retire(leaf)
 
 
 @parallel.once
