@@ -66,8 +66,9 @@ def apart(folder):
     """A checkpoint on disks that the ranks do not share."""
     base, own = bundle_of("llama").to("cpu", shard=True), Path(folder, f"disk-{ft.parallel.rank()}")
     own.mkdir()
+    state = ft.make_step(ft.losses.next_token(base.model), ft.optim.sgdm(0.1)).init(base.params)
     try:
-        ft.save_checkpoint(own / "saved", ft.make_step(None, ft.optim.sgdm(0.1)).init(base.params))
+        ft.io.save_checkpoint(own / "saved", state)
     except ft.InputError as error:
         (own / "error").write_text(str(error))
 

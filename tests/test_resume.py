@@ -194,8 +194,8 @@ def test_a_checkpoint_does_not_replace_another_programs_folder(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/manifest.json").write_text('{"name": "my site"}')
     with pytest.raises(ft.InputError, match="is not a checkpoint"):
-        ft.save_checkpoint(tmp_path / "site", state)
-    ft.save_checkpoint(tmp_path / "run/checkpoints/step-000001", state)
+        ft.io.save_checkpoint(tmp_path / "site", state)
+    ft.io.save_checkpoint(tmp_path / "run/checkpoints/step-000001", state)
 
 
 def test_a_checkpoint_saved_while_a_second_process_starts_is_kept(tmp_path):
