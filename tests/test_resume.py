@@ -94,6 +94,8 @@ def test_a_run_whose_checkpoints_are_gone_is_not_overwritten(tmp_path):
 
 
 def test_ctrl_c_saves_the_step_and_then_interrupts(tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job begins by ignoring it
+
     def interrupt(state):
         if state.step == 3:
             signal.raise_signal(signal.SIGINT)
