@@ -16,7 +16,7 @@ from functrain.errors import InputError
 
 # Below this many multiplications, oneDNN's call overhead outweighs its speed.
 _WORTHWHILE = 1 << 23
-_FEW_ROWS, _LARGE_WEIGHT = 16, 1 << 16
+_FEW_ROWS, _MOST_IN_BANDS, _LARGE_WEIGHT = 16, 4, 1 << 16
 
 
 def _is_amd() -> bool:
@@ -91,25 +91,31 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
         (out.add_ if add else out.copy_)(matmul(a, b))
 
 
-def _suits_bands(x: Tensor, weight: Tensor) -> bool:
+def _is_few_rows(x: Tensor, weight: Tensor) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not (_MKL_ON_AMD and x.is_cpu):
         return False
     return x.numel() <= _FEW_ROWS * x.shape[-1] and weight.numel() >= _LARGE_WEIGHT and x.dtype == torch.float32
 
 
-def _in_bands(x: Tensor, weight: Tensor) -> Tensor:
-    """W x' with a band of W's rows for each thread. Left to itself, MKL reads W with one thread, or first copies it."""
-    bands, columns = min(torch.get_num_threads(), len(weight)), x.reshape(-1, x.shape[-1]).T
+def _weight_first(x: Tensor, weight: Tensor) -> Tensor:
+    """x W' for a few rows, as W x'. Left to itself, MKL reads W with one thread, or first copies it."""
+    columns = x.reshape(-1, x.shape[-1]).T
+    onednn = _ONEDNN_CHOSEN and columns.shape[1] > _MOST_IN_BANDS and not transforms_active()
+    return (_onednn if onednn else _in_bands)(weight, columns).T.contiguous().view(*x.shape[:-1], -1)
+
+
+def _in_bands(weight: Tensor, columns: Tensor) -> Tensor:
+    """With a band of the weight's rows for each thread."""
+    bands = min(torch.get_num_threads(), len(weight))
     even = len(weight) - len(weight) % bands
     y = torch.bmm(weight[:even].unflatten(0, (bands, -1)), columns.expand(bands, -1, -1)).flatten(0, 1)
-    y = y if even == len(weight) else torch.cat([y, weight[even:] @ columns])
-    return y.T.contiguous().view(*x.shape[:-1], -1)
+    return y if even == len(weight) else torch.cat([y, weight[even:] @ columns])
 
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear`, on the faster kernel."""
-    if _suits_bands(x, weight):
-        y = _in_bands(x, weight)
+    if _is_few_rows(x, weight):
+        y = _weight_first(x, weight)
     elif _suits_onednn(x, weight.shape[0]):
         y = matmul(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
     else:
