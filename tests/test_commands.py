@@ -58,6 +58,7 @@ def test_the_run_folder(pruned):
     assert summary["bytes"] == (pruned / "model/model.safetensors").stat().st_size < summary["before"]["bytes"]
     assert summary["eval/loss"] < summary["before"]["eval/loss"] and summary["latency_seconds"] > 0
     assert plots_of(pruned / "report.html").keys() >= {"Loss", "Sparsity", "Step time (seconds)", "width/mlp"}
+    assert "skipped" not in plots_of(pruned / "report.html")
     assert "://" not in (pruned / "report.html").read_text()
 
 

@@ -75,7 +75,7 @@ def test_compress_then_tune_leaves_a_sparse_int4_file_with_our_loss(family, file
     assert summary["bytes"] == (small / "model/model.safetensors").stat().st_size
     assert summary["parameters"] == summary["before"]["parameters"] > 1.3 * summary["nonzeros"]
     assert (summary["bytes"] < 0.6 * summary["before"]["bytes"]) == (family == "llama")
-    assert "Relative squared output error of each matrix" in plots_of(small / "report.html")
+    assert list(plots_of(small / "report.html")) == ["Relative squared output error of each matrix"]
     written = snapshot(small / "model")
     cli(words)
     assert snapshot(small / "model") == written

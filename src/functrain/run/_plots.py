@@ -42,6 +42,8 @@ class Plot(NamedTuple):
 def plots(runs: Runs) -> Iterator[Plot]:
     numeric = (name for run in runs.values() for name, column in run.items() if column.dtype != object)
     left = [name for name in dict.fromkeys(numeric) if name not in _UNPLOTTED]
+    if "skipped" in left and not any(np.any(run.get("skipped", ())) for run in runs.values()):
+        left.remove("skipped")
     for title, names in _TOGETHER.items():
         if present := [name for name in names if name in left]:
             yield drawn(title, partial(_lines, runs, present))

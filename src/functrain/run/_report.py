@@ -67,8 +67,9 @@ def _summaries(summaries: Mapping[str, Mapping[str, Any]]) -> str:
     stages: dict[str, Any] = {}
     for stage in only.get("stages", ()):
         stages |= {f"{stage['stage']}: start": stage["start"], f"{stage['stage']}: end": stage}
+    told_apart = len(only.get("stages", ())) > 1 or bool(stages and only.get("steps"))
     overall = _figures({"before": only.get("before", {}), "after": only})
-    return overall + (f"<h2>Stages</h2>{_figures({'before': only['before'], **stages})}" if stages else "")
+    return overall + (f"<h2>Stages</h2>{_figures({'before': only['before'], **stages})}" if told_apart else "")
 
 
 def _figures(summaries: Mapping[str, Mapping[str, Any]]) -> str:
@@ -79,7 +80,7 @@ def _figures(summaries: Mapping[str, Mapping[str, Any]]) -> str:
 
 def _options(runs: Mapping[str, Path]) -> str:
     options = {label: _saved(folder, "config.json").get("options", {}) for label, folder in runs.items()}
-    names = list(dict.fromkeys(name for found in options.values() for name in found))
+    names = list(dict.fromkeys(name for found in options.values() for name in found if found[name] is not None))
     if len(runs) > 1:
         names = [name for name in names if len({repr(found.get(name)) for found in options.values()}) > 1]
     return f"<h2>{'Options' if len(runs) == 1 else 'Options that differ'}</h2>{_table(options, names)}"

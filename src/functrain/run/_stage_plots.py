@@ -27,13 +27,14 @@ def stage_plots(label: str, columns: Mapping[str, NDArray[Any]], summary: Mappin
     stages = summary.get("stages", [])
     if "stage" in columns:
         yield drawn(f"Loss in each stage{label}", partial(_losses, columns))
-    if any(name.startswith("density/") for name in summary):
+    densities = (value for part in (summary, *stages) for name, value in part.items() if name.startswith("density/"))
+    if len(set(densities)) > 1:  # N:M sparsity would be one block of colour
         yield drawn(f"Density of each matrix{label}", partial(_densities, stages or [summary]))
     if stages and any(name.startswith("error/") for name in stages[0]):
         yield drawn(f"Relative squared output error of each matrix{label}", partial(_errors, stages[0]))
     for name, title in _BY_STAGE.items():
         points = [(stage["start"].get(name), stage.get(name)) for stage in stages]
-        if points and len({summary["before"].get(name), *(value for pair in points for value in pair)}) > 1:
+        if len(points) > 1 and len({summary["before"].get(name), *(value for pair in points for value in pair)}) > 1:
             yield drawn(f"{title} by stage{label}", partial(_by_stage, summary["before"].get(name), points))
 
 
@@ -41,9 +42,9 @@ def _losses(columns: Mapping[str, NDArray[Any]], axes: "Axes") -> None:
     from matplotlib import colormaps
 
     numbers, lines, offset = np.unique(columns["stage"]), [], 0
-    for number, shade in zip(numbers, np.linspace(0, 0.9, len(numbers)), strict=True):
+    for number, shade in zip(numbers, np.linspace(0, 0.75, len(numbers)), strict=True):
         steps, losses = (columns[name][columns["stage"] == number] for name in ("step", "loss"))
-        lines += axes.plot(steps - offset, losses, color=colormaps["viridis"](shade), lw=0.8)
+        lines += axes.plot(steps - offset, losses, color=colormaps["viridis"](shade), lw=1)
         offset = steps[-1]
     finish(axes, "step of the stage", lines, [f"stage {number:.0f}" for number in numbers])
 
