@@ -122,7 +122,7 @@ def reports(tmp_path_factory):
         rows = ({"step": n, "loss": 1 / n, MARKUP: n, f"by_layer/<b>/{MARKUP}\0": n} for n in (1, 2))
         (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         (run / "config.json").write_text(json.dumps({"options": {"data": MARKUP + name, MARKUP: [name]}}))
-        (run / "summary.json").write_text(json.dumps({MARKUP: MARKUP, f"density/{MARKUP}": 0.5}))
+        (run / "summary.json").write_text(json.dumps({MARKUP: MARKUP, f"density/{MARKUP}": 0.5, "density/b": 1}))
     return ft.run.report(root / NAMES[0]), ft.run.report([root / name for name in NAMES], root / "both.html")
 
 
