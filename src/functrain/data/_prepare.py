@@ -80,9 +80,8 @@ def prepare(
     if shards:
         rows = _rows.from_shards(shards, length, vocab, least, wanted)
     elif streaming:
-        rows = _rows.from_stream(partial(pieces_of, text), rows_of, wanted, batch_size, order_seed, shuffle_buffer)
-        # Only a stream's start has been read, so its files' sizes stand for the rest.
-        rows = rows._replace(fingerprint=rows.fingerprint + _rows.fingerprint_of_sizes(text.files()))
+        pieces = partial(pieces_of, text)
+        rows = _rows.from_stream(pieces, text.files(), rows_of, wanted, batch_size, order_seed, shuffle_buffer)
     else:
         rows = _rows.from_corpus(Corpus(pieces_of(text)), rows_of, length, pack, least, wanted)
     held = held or rows.held

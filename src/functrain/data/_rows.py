@@ -38,10 +38,6 @@ def fingerprint(rows: Iterable[Tokens]) -> str:
     return digest.hexdigest()[:16]
 
 
-def fingerprint_of_sizes(files: list[Path]) -> str:
-    return fingerprint([np.array([file.stat().st_size for file in files], dtype=np.int64)])
-
-
 def from_corpus(corpus: Corpus, rows_of: Cutter, length: int, pack: bool, least: int, wanted: int) -> Rows:
     """Holds out `least` rows if it can, and returns up to `wanted` of those that it holds out."""
     held = []
@@ -52,10 +48,14 @@ def from_corpus(corpus: Corpus, rows_of: Cutter, length: int, pack: bool, least:
     return Rows(*(_packed(corpus, length) if pack else _unpacked(corpus, length + 1)), held, corpus.fingerprint)
 
 
-def from_stream(pieces: Pieces, rows_of: Cutter, wanted: int, batch_size: int, seed: int | None, buffer: int) -> Rows:
+def from_stream(
+    pieces: Pieces, files: list[Path], rows_of: Cutter, wanted: int, batch_size: int, seed: int | None, buffer: int
+) -> Rows:
     front, training = _split_stream(pieces, rows_of, wanted) if wanted else ([], pieces)
     held, first = list(islice(rows_of(iter(front)), wanted)), list(islice(rows_of(training()), batch_size))
-    return Rows(StreamedRows(lambda: rows_of(training()), seed, buffer), len(first), held, fingerprint(first))
+    # Only the stream's start has been read, so its files' sizes stand for the rest.
+    known_by = fingerprint(first) + fingerprint([np.array([file.stat().st_size for file in files], dtype=np.int64)])
+    return Rows(StreamedRows(lambda: rows_of(training()), seed, buffer), len(first), held, known_by)
 
 
 def from_shards(shards: list[Shard], length: int, vocab: int | None, least: int, wanted: int) -> Rows:

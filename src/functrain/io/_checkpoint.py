@@ -146,6 +146,7 @@ def _files_of_all(folder: Path) -> list[str]:
     """What the ranks wrote. Raises unless each of them sees all of it."""
     own = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
     names = sorted({name for found in parallel.from_each(own) for name in found})
+    # By name, since a network disk's listing may lag behind another node's writes.
     for rank, unseen in enumerate(parallel.from_each([name for name in names if not (folder / name).is_file()])):
         if unseen:
             raise InputError(f"Rank {rank} cannot see {unseen[0]} in {folder.parent}. Use a disk that every node sees.")

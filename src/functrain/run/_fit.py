@@ -93,7 +93,7 @@ def fit(
         record = Record(
             out=out, stage=stage, bundle=bundle, sample=sample, columns=columns, evaluate=evaluate, meter=meter,
             best=best, export_dtype=export_dtype, keep=keep, config=config,
-            loggers=[Guarded(logger) for logger in loggers if first], totals=_totals(out, saved, stage),
+            loggers=[Guarded(logger) for logger in loggers if first], totals=_totals(out, listed, saved, stage),
         )  # fmt: skip
         cursor = saved.manifest["cursor"] if saved else cursor
         end = steps if stop_at is None else min(steps, stop_at - record.offset)
@@ -160,14 +160,14 @@ def _identified(
 
 
 @parallel.once
-def _totals(out: Path, saved: Whole | None, stage: Stage) -> dict[str, Any]:
+def _totals(out: Path, listed: list[Place], saved: Whole | None, stage: Stage) -> dict[str, Any]:
     """Those of this stage's checkpoint, or what carries over from the stage before."""
     reached = saved.place.stage if saved else 0
     if saved and reached == stage.number:
         return dict(saved.manifest["totals"])
     if not saved and (out / SUMMARY).exists():
         raise InputError(f"{out} holds this run's results, but no whole checkpoint to resume. Name another --out.")
-    if not saved and _checkpoint.saved_places(out / "checkpoints"):
+    if not saved and listed:
         raise InputError(f"No checkpoint of {out} is whole. Restore one, or delete checkpoints/ to start again.")
     if reached != max(0, stage.number - 1) or (saved and not reached):
         raise InputError(f"{out} is at stage {reached}, so stage {stage.number} cannot run. Start at current_stage.")
