@@ -1,13 +1,25 @@
 """Every private name of torch that the library uses, so that a new version of torch is checked in one place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 functorch_active = torch._C._are_functorch_transforms_active
-foreach_copy_, foreach_mul_, fused_adamw_ = torch._foreach_copy_, torch._foreach_mul_, torch._fused_adamw_
+fused_adamw_ = torch._fused_adamw_
+
+
+def foreach(name: str, *arguments: Any, **options: Any) -> Sequence[Tensor]:
+    found: Sequence[Tensor] = getattr(torch, f"_foreach_{name}")(*arguments, **options)
+    return found
+
+
+def flash_attention_by_span(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None) -> Any:
+    """Causal, on (tokens, heads, head_dim). torch 2.11's `varlen_attn` wraps this, but not for grouped queries."""
+    reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    attend = torch.ops.aten._flash_attention_forward
+    return attend(q, k, v, bounds, bounds, longest, longest, 0.0, True, False, **reach)[0]
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Any:

@@ -8,15 +8,15 @@ Dicts flatten in sorted order, so never zip `leaves(tree)` with `tree.values()`.
 """
 
 import hashlib
-from collections.abc import Callable
-from functools import cache, reduce
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
 from typing import Any, TypeAlias
 
 import optree
 import torch
 from torch import Tensor
 
-from functrain import _compat, parallel, random
+from functrain import _compat, _foreach, parallel, random
 from functrain.random import Key
 
 __all__ = [
@@ -164,19 +164,30 @@ def stack(trees: list[Tree]) -> Tree:
     return map(lambda *found: torch.stack(found), *trees)
 
 
+def map_at_once(together: Callable[..., Sequence[Tensor]], apart: Callable[..., Any], x: Tree, *rest: Tree) -> Tree:
+    """`map(apart, ...)`. On a GPU, lists of like leaves go to `together` instead."""
+    found, structure = optree.tree_flatten(x)
+    return structure.unflatten(_foreach.apply(together, apart, found, *(structure.flatten_up_to(y) for y in rest)))
+
+
+def entrywise(name: str, x: Tree, *rest: Tree) -> Tree:
+    """`map` of the torch function of this name, which must have a `foreach` form."""
+    return map_at_once(partial(_compat.foreach, name), getattr(torch, name), x, *rest)
+
+
 def add(x: Tree, y: Tree) -> Tree:
     """x + y"""
-    return map(torch.add, x, y)
+    return entrywise("add", x, y)
 
 
 def sub(x: Tree, y: Tree) -> Tree:
     """x - y"""
-    return map(torch.sub, x, y)
+    return entrywise("sub", x, y)
 
 
 def mul(x: Tree, y: Tree) -> Tree:
     """x y, entry by entry"""
-    return map(torch.mul, x, y)
+    return entrywise("mul", x, y)
 
 
 def in_type_of(scalar: Scalar) -> Callable[[Tensor], Scalar]:
@@ -188,24 +199,30 @@ def in_type_of(scalar: Scalar) -> Callable[[Tensor], Scalar]:
 def scale(a: Scalar, x: Tree) -> Tree:
     """a x"""
     factor = in_type_of(a)
-    return map(lambda leaf: leaf * factor(leaf), x)
+    return map_at_once(lambda us: _foreach.scaled(us, a), lambda leaf: leaf * factor(leaf), x)
 
 
 def axpy(a: Scalar, x: Tree, y: Tree) -> Tree:
     """a x + y"""
     factor = in_type_of(a)
-    return map(lambda u, v: u * factor(u) + v, x, y)
+    return map_at_once(
+        lambda us, vs: _compat.foreach("add", _foreach.scaled(us, a), vs), lambda u, v: u * factor(u) + v, x, y
+    )
 
 
 def lerp(x: Tree, y: Tree, share: Scalar) -> Tree:
     """x + share (y - x)"""
     weight = in_type_of(share)
-    return map(lambda u, v: torch.lerp(u, v, weight(u)), x, y)
+
+    def together(us: list[Tensor], vs: list[Tensor]) -> Sequence[Tensor]:
+        return axpy(share, sub(vs, us), us) if isinstance(share, Tensor) else _compat.foreach("lerp", us, vs, share)
+
+    return map_at_once(together, lambda u, v: torch.lerp(u, v, weight(u)), x, y)
 
 
 def where(condition: Tensor, x: Tree, y: Tree) -> Tree:
     """x if `condition`, else y, with no branch."""
-    return map(lambda u, v: torch.where(condition, u, v), x, y)
+    return map_at_once(partial(_foreach.selected, condition), partial(torch.where, condition), x, y)
 
 
 def _safe_sqrt(x: Tensor) -> Tensor:
@@ -226,26 +243,31 @@ def _dot(x: Tensor, y: Tensor) -> Tensor:
     return torch.stack([torch.dot(u, v) for u, v in chunks]).sum()
 
 
-def _over_all_rows(measure: Callable[..., Tensor], x: Tree, *rest: Tree) -> Tree:
-    """`map` for a measure that adds up over rows. Of a sharded leaf, each rank measures its own."""
-    if not parallel.is_sharded(x):
-        return map(measure, x, *rest)
+def _dots(xs: list[Tensor], ys: list[Tensor]) -> Sequence[Tensor]:
+    wide = xs[0].dtype in (torch.float32, torch.float64)
+    return _foreach.dots(xs, ys) if wide else [_dot(x, y) for x, y in zip(xs, ys, strict=True)]
 
-    def own(leaf: Tensor, *others: Tensor) -> Tensor:
-        found = measure(*parallel.local(parallel.like((leaf, *others), leaf)))
+
+def _over_all_rows(measure: Callable[..., Tree], x: Tree, *rest: Tree) -> Tree:
+    """A measure of each leaf that adds up over rows. Of a sharded leaf, each rank measures its own."""
+    if not parallel.is_sharded(x):
+        return measure(x, *rest)
+
+    def counted(found: Tensor, leaf: Tensor) -> Tensor:
         return found if parallel.is_sharded(leaf) or parallel.rank() == 0 else torch.zeros_like(found)
 
-    return parallel.total(map(own, x, *rest))
+    own = (parallel.local(map(parallel.like, y, x)) for y in (x, *rest))
+    return parallel.total(map(counted, measure(*own), x))
 
 
 def nonzeros(tree: Tree) -> int:
     """The number of entries in all leaves that are not zero."""
-    return int(sum(leaves(_over_all_rows(torch.count_nonzero, tree))))
+    return int(sum(leaves(_over_all_rows(partial(map, torch.count_nonzero), tree))))
 
 
 def inner_by_leaf(x: Tree, y: Tree) -> Tree:
     """The inner product of each pair of leaves."""
-    return _over_all_rows(_dot, x, y)
+    return _over_all_rows(partial(map_at_once, _dots, _dot), x, y)
 
 
 def inner(x: Tree, y: Tree) -> Tensor:
@@ -255,7 +277,7 @@ def inner(x: Tree, y: Tree) -> Tensor:
 
 def norm_by_leaf(x: Tree) -> Tree:
     """The L2 norm of each leaf."""
-    return map(_safe_sqrt, inner_by_leaf(x, x))
+    return map_at_once(partial(_compat.foreach, "sqrt"), _safe_sqrt, inner_by_leaf(x, x))
 
 
 def norm(x: Tree) -> Tensor:

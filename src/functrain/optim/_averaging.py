@@ -74,7 +74,7 @@ def schedule_free_adamw(
         peak, nu = state.peak.maximum(rate), tree.lerp(state.nu, tree.mul(grads, grads), 1 - b2)
         weights = state.weights + peak.square()
         kept = state.weights / torch.where(weights > 0, weights, 1)
-        direction = tree.map(torch.div, grads, adam_denominator(nu, count, b2, eps))
+        direction = tree.entrywise("div", grads, adam_denominator(nu, count, b2, eps))
         z_moves = tree.scale(-rate, add_decay(weight_decay, decay).update(direction, {}, params, step=step, key=key)[0])
         # x - y is (1 - b1) (x - z), so z needs no leaves of its own.
         to_average = tree.scale(kept, tree.axpy(b1 - 1, z_moves, state.to_average))

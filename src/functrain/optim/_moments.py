@@ -1,11 +1,12 @@
 """Transforms that keep averages of the gradient."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from functrain import tree
+from functrain import _compat, tree
 from functrain.optim._transform import Transform
 from functrain.random import Key
 from functrain.tree import Scalar, Tree
@@ -56,7 +57,7 @@ def scale_by_lion(b1: Scalar = 0.9, b2: Scalar = 0.99) -> Transform:
     """sign(b1 m + (1 - b1) g), and then m <- b2 m + (1 - b2) g."""
 
     def update(grads: Tree, state: MomentumState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        signs = tree.map(torch.sign, tree.lerp(state.mu, grads, 1 - b1))
+        signs = tree.entrywise("sign", tree.lerp(state.mu, grads, 1 - b1))
         return signs, MomentumState(tree.lerp(state.mu, grads, 1 - b2))
 
     return Transform(lambda params: MomentumState(tree.zeros_like(params)), update, "lion", leafwise=True)
@@ -74,8 +75,20 @@ def adam_denominator(nu: Tree, updates: Tensor, b2: Scalar, eps: Scalar) -> Tree
 
 def _root_plus(nu: Tree, eps: Scalar) -> Tree:
     floor = tree.in_type_of(eps)
-    # The clamp keeps the root's derivative finite where a gradient has always been zero.
-    return tree.map(lambda v: v.clamp(min=torch.finfo(v.dtype).tiny).sqrt() + floor(v), nu)
+
+    def together(vs: list[Tensor]) -> Sequence[Tensor]:
+        if isinstance(eps, Tensor) and eps.requires_grad:
+            return list(map(apart, vs))
+        # Without `alpha`, torch would read a tensor as a number.
+        return _compat.foreach(
+            "add", _compat.foreach("sqrt", vs), floor(vs[0]), **{"alpha": 1} if torch.is_tensor(eps) else {}
+        )
+
+    def apart(v: Tensor) -> Tensor:
+        # The clamp keeps the root's derivative finite where a gradient has always been zero.
+        return v.clamp(min=torch.finfo(v.dtype).tiny).sqrt() + floor(v)
+
+    return tree.map_at_once(together, apart, nu)
 
 
 def scale_by_adam(b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8) -> Transform:
@@ -89,7 +102,7 @@ def scale_by_adam(b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8) -> T
         mu, nu = tree.lerp(state.mu, grads, 1 - b1), tree.lerp(state.nu, tree.mul(grads, grads), 1 - b2)
         first, second = 1 - b1 ** count.double(), (1 - b2 ** count.double()).sqrt()
         # The same as correcting m and v themselves, with one pass over the leaves less.
-        ratio = tree.map(torch.div, mu, _root_plus(nu, eps * second))
+        ratio = tree.entrywise("div", mu, _root_plus(nu, eps * second))
         return tree.scale(second / first, ratio), AdamState(count, mu, nu)
 
     return Transform(init, update, "adam", leafwise=True)

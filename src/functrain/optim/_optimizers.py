@@ -5,7 +5,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from functrain import _compat, schedules, tree
+from functrain import _compat, _foreach, schedules, tree
 from functrain.optim._moments import heavy_ball, momentum, scale_by_adam, scale_by_lion
 from functrain.optim._scaling import LeafChoice, add_decay, matrices, scale_by_lr
 from functrain.optim._transform import Transform, chain, with_kernel
@@ -54,9 +54,11 @@ def sgdm(
     def fused(grads: Tree, state: Tree, params: Tree, onto: Tree, *, step: Tensor, key: Key, ok: Tensor) -> None:
         rate, share = _recorded_lr(state, lr, step, ok), ok.double() * (1 - beta)
         _add_decay(onto, params, rate, float(weight_decay), decay)
-        for target, g, mu in zip(*map(tree.leaves, (onto, grads, state["momentum"].mu)), strict=True):
-            finite = g if ok.is_cpu and ok else g.nan_to_num_(0, 0, 0)
-            target.addcmul_(mu.lerp_(finite, share.to(mu.dtype)), rate.to(mu.dtype), value=-1)
+        targets, gs, mus = map(tree.leaves, (onto, grads, state["momentum"].mu))
+        if not (ok.is_cpu and ok):
+            _foreach.zero_unless_(ok, gs)
+        _foreach.lerp_(mus, gs, share)
+        _foreach.add_scaled_(targets, mus, rate, -1)
 
     return with_kernel(chain(momentum(beta), add_decay(weight_decay, decay), scale_by_lr(lr), name="sgdm"), fused)
 
@@ -101,6 +103,7 @@ def _recorded_lr(state: Tree, lr: Scalar | Schedule, step: Tensor, ok: Tensor) -
 
 def _add_decay(onto: Tree, params: Tree, rate: Tensor, weight_decay: float, decay: LeafChoice) -> None:
     """Before the rest of the update, while `params` are still the old ones."""
-    for (name, x), target in zip(tree.named(params).items(), tree.leaves(onto), strict=True) if weight_decay else ():
-        if decay(name, x):
-            target.addcmul_(x, rate.to(x.dtype), value=-weight_decay)
+    if weight_decay:
+        flags = [decay(name, x) for name, x in tree.named(params).items()]
+        targets, xs = (list(compress(tree.leaves(each), flags)) for each in (onto, params))
+        _foreach.add_scaled_(targets, xs, rate, -weight_decay)

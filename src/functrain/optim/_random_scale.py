@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from functrain import _compat, random, schedules, tree
+from functrain import _compat, _foreach, random, schedules, tree
 from functrain.optim._transform import Transform, with_kernel
 from functrain.random import Key
 from functrain.tree import Scalar, Tree
@@ -44,11 +44,10 @@ def random_scale(inner: Transform, draw: Callable[[Tensor, Key], Scalar] = _expo
 
     def fused(grads: Tree, state: ScaleState, params: Tree, onto: Tree, *, step: Tensor, key: Key, ok: Tensor) -> None:
         assert inner.fused
-        _compat.foreach_mul_(tree.leaves(state.delta), (~ok).float())  # a skipped step keeps the last Delta
+        _compat.foreach("mul_", tree.leaves(state.delta), (~ok).float())  # a skipped step keeps the last Delta
         inner.fused(grads, state.inner, params, state.delta, step=step, key=key, ok=ok)
-        scalar = tree.in_type_of(state.scalar.copy_(torch.where(ok, scalar_at(step, key), state.scalar)) * ok)
-        for target, delta in zip(tree.leaves(onto), tree.leaves(state.delta), strict=True):
-            target.addcmul_(delta, torch.as_tensor(scalar(delta)))
+        scalar = state.scalar.copy_(torch.where(ok, scalar_at(step, key), state.scalar)) * ok
+        _foreach.add_scaled_(tree.leaves(onto), tree.leaves(state.delta), scalar)
 
     formula = Transform(init, update, "random_scale", inner.leafwise)
     return with_kernel(formula, fused) if inner.fused else formula

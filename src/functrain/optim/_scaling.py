@@ -43,12 +43,12 @@ def clip_by_norm(limit: Scalar) -> Transform:
 def add_decay(rate: Scalar, where: LeafChoice = matrices) -> Transform:
     """u + rate x, on the leaves that `where(name, leaf)` chooses."""
 
-    def decay(name: str, u: Tensor, x: Tensor) -> Tree:
-        return tree.axpy(rate, x, u) if where(name, x) else u
-
     def update(grads: Tree, state: Tree, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        off = not isinstance(rate, Tensor) and rate == 0
-        return grads if off else tree.map_named(decay, grads, params), state
+        if not isinstance(rate, Tensor) and rate == 0:
+            return grads, state
+        chosen, before = {name: x for name, x in tree.named(params).items() if where(name, x)}, tree.named(grads)
+        decayed = tree.axpy(rate, chosen, {name: before[name] for name in chosen})
+        return tree.map_named(decayed.get, grads), state
 
     return Transform(no_state, update, "decay", leafwise=True)
 

@@ -35,7 +35,7 @@ def total(tree: Any, *, donate: bool = False) -> Any:
             continue
         flat = [leaf.view(-1) for leaf in bucket]
         distributed.all_reduce(joined := torch.cat(flat))
-        _compat.foreach_copy_(flat, joined.split([len(leaf) for leaf in flat]))
+        _compat.foreach("copy_", flat, joined.split([len(leaf) for leaf in flat]))
     return tree
 
 

@@ -9,7 +9,7 @@ import optree
 import torch
 from torch import Tensor
 
-from functrain import _compat, masks, parallel, tree
+from functrain import _compat, _foreach, masks, parallel, tree
 from functrain.optim import Transform
 from functrain.parallel.internal import from_own
 from functrain.random import Key
@@ -109,12 +109,25 @@ def commit(ok: Tensor, new: Tree, old: Tree) -> Tree:
     new = in_form_of(new, old)
     if _skipped(ok):
         return old
+    olds, structure = optree.tree_flatten(old)
+    changed = {place: n for place, n in enumerate(structure.flatten_up_to(new)) if n is not olds[place]}
     if not ok.is_cpu:
-        new = tree.map(lambda n, o: o if n is o else torch.where(ok, n, o), new, old)
-    overwritten = {_storage(leaf) for leaf in tree.leaves(old)}
+        changed = tree.where(ok, changed, {place: olds[place] for place in changed})
+    overwritten = {_storage(leaf) for leaf in olds}
     # A new leaf may be another old one, as when a history shifts by one. Save it before that one is overwritten.
-    new = tree.map(lambda n, o: n.clone() if n is not o and _storage(n) in overwritten else n, new, old)
-    return tree.map(lambda n, o: o if n is o else o.to(torch.promote_types(n.dtype, o.dtype)).copy_(n), new, old)
+    sources = [n.clone() if _storage(n) in overwritten else n for n in changed.values()]
+    for place, n in changed.items():
+        olds[place] = olds[place].to(torch.promote_types(n.dtype, olds[place].dtype))
+    _in_place("copy_", [olds[place] for place in changed], sources)
+    return structure.unflatten(olds)
+
+
+def _in_place(name: str, targets: Tree, sources: Tree) -> None:
+    def together(targets: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
+        _compat.foreach(name, targets, sources)
+        return targets
+
+    tree.map_at_once(together, getattr(Tensor, name), targets, sources)
 
 
 def observe(probe: Probe, state: Tree, view: View, ok: Tensor) -> tuple[Tree, Metrics]:
@@ -124,15 +137,15 @@ def observe(probe: Probe, state: Tree, view: View, ok: Tensor) -> tuple[Tree, Me
         metrics = {name: value.clone() if isinstance(value, Tensor) else value for name, value in metrics.items()}
         return commit(ok, new, state), metrics
 
-    def one_leaf(name: str, part: Tree) -> Tree:
-        return probe.update(part, replace(view, params={name: view.params[name]}, grads={name: view.grads[name]}))[0]
+    def some_leaves(names: list[str], part: Tree) -> Tree:
+        return probe.update(part, replace(view, params=_only(names, view.params), grads=_only(names, view.grads)))[0]
 
-    return state if _skipped(ok) else _by_leaf(one_leaf, state, view.params, ok), {}
+    return state if _skipped(ok) else _by_bucket(some_leaves, state, view.params, ok), {}
 
 
 def scale(factor: Tensor, grads: Tree) -> Tree:
     if not (factor.is_cpu and factor == 1):
-        _compat.foreach_mul_(tree.leaves(parallel.local(grads)), factor)
+        _compat.foreach("mul_", tree.leaves(parallel.local(grads)), factor)
     return grads
 
 
@@ -144,13 +157,16 @@ def descend(
     if _skipped(ok):
         return params, opt
 
-    def counted(update: Tensor) -> Tensor:
-        return update if ok.is_cpu else torch.where(ok, update, 0)
-
-    def one_leaf(name: str, part: Tree) -> Tree:
-        updates, part = optimizer.update({name: grads[name]}, part, {name: params[name]}, step=view.step, key=key)
-        part = tree.map(lambda leaf: leaf.clone() if _storage(leaf) == _storage(params[name]) else leaf, part)
-        params[name].add_(counted(like_params(optimizer, updates, {name: params[name]})[name]))
+    def some_leaves(names: list[str], part: Tree) -> Tree:
+        own = _only(names, params)
+        updates, part = optimizer.update(_only(names, grads), part, own, step=view.step, key=key)
+        moving = {_storage(leaf) for leaf in own.values()}
+        part = tree.map(lambda leaf: leaf.clone() if _storage(leaf) in moving else leaf, part)
+        updates = like_params(optimizer, updates, own)
+        if ok.is_cpu:
+            _in_place("add_", own, updates)
+        else:
+            _in_place("copy_", own, tree.where(ok, tree.add(own, updates), own))
         return part
 
     if optimizer.fused and len({leaf.dtype for leaf in tree.leaves(params)}) == 1:
@@ -158,13 +174,13 @@ def descend(
         own_grads, own_opt, own = parallel.local((grads, opt, params))
         optimizer.fused(tree.map(Tensor.contiguous, own_grads), own_opt, own, own, step=view.step, key=key, ok=ok)
     elif optimizer.leafwise and _is_flat(params):
-        opt = _by_leaf(one_leaf, opt, params, ok)
+        opt = _by_bucket(some_leaves, opt, params, ok)
     else:
         updates, new = optimizer.update(grads, opt, params, step=view.step, key=key)
         # In this order, since `updates` may be an old leaf of the state, and `new` may hold `params`.
-        moved = tree.add(params, tree.map(counted, like_params(optimizer, updates, params)))
+        moved = tree.add(params, like_params(optimizer, updates, params))
         opt = commit(ok, new, opt)
-        tree.map(Tensor.copy_, params, moved)
+        _in_place("copy_", params, moved if ok.is_cpu else tree.where(ok, moved, params))
     # Dead weights were zero, so zeroing them again is the same as masking the update.
     return mask(params), opt
 
@@ -173,17 +189,21 @@ def _is_flat(params: Tree) -> bool:
     return isinstance(params, dict) and all(isinstance(leaf, Tensor) for leaf in params.values())
 
 
-def _by_leaf(update: Callable[[str, Tree], Tree], state: Tree, params: dict[str, Tensor], ok: Tensor) -> Tree:
-    """Run `update(name, state)` on the state cut down to one parameter at a time, and write each result back."""
+def _only(names: list[str], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: leaves[name] for name in names if name in leaves}
+
+
+def _by_bucket(update: Callable[[list[str], Tree], Tree], state: Tree, params: dict[str, Tensor], ok: Tensor) -> Tree:
+    """Run `update(names, state)` on the state cut down to a few parameters at a time, and write each result back."""
 
     def by_parameter(node: Any) -> bool:
         return _is_flat(node) and bool(node) and node.keys() <= params.keys()
 
     nodes, structure = optree.tree_flatten(state, is_leaf=by_parameter)
     results = nodes
-    for name in params:
-        parts = [{k: node[k] for k in (name,) if k in node} if isinstance(node, dict) else node for node in nodes]
-        results = structure.flatten_up_to(update(name, structure.unflatten(parts)))
+    for names in _foreach.buckets(params, params.__getitem__):
+        parts = [_only(names, node) if isinstance(node, dict) else node for node in nodes]
+        results = structure.flatten_up_to(update(names, structure.unflatten(parts)))
         own = [place for place, part in enumerate(parts) if isinstance(part, dict)]
         written = commit(ok, [results[place] for place in own], [parts[place] for place in own])
         for place, part in zip(own, written, strict=True):
