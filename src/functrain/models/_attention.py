@@ -1,13 +1,17 @@
 """Causal attention with grouped queries."""
 
 from collections.abc import Callable
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from functrain import _compat
 from functrain.autodiff import transforms_active
+from functrain.models._device import sent
 
 # The CPU's flash kernel skips masked keys only in runs of 512, so up to that length it does twice the work it needs.
 _QUERY_BLOCK, _BLOCKS_PAY_UP_TO = 128, 768
@@ -22,18 +26,37 @@ def visibility(queries: int, keys: int, window: int | None, segments: Tensor | N
     return visible & (segments[:, None, -queries:, None] == segments[:, None, None, :])
 
 
-def spans_of(segments: Tensor, window: int | None) -> tuple[int, ...] | None:
-    """The lengths of the segments, row after row, if each is one run and attends causally to all of itself."""
+class Spans(NamedTuple):
+    """Segments that each are one run of tokens, row after row."""
+
+    lengths: tuple[int, ...]
+    bounds: Tensor | None
+    """Where each starts and the last ends, on the device, if one call of its flash kernel takes them all."""
+
+
+def spans_of(segments: Tensor, window: int | None, queries: Tensor) -> Spans | None:
+    """None where attention needs a mask. `queries` has their type, device and head size."""
     readable = segments.is_cpu and not (transforms_active() or torch.compiler.is_compiling())
     if not readable or (segments[:, 1:] < segments[:, :-1]).any():
         return None
-    spans = tuple(n for row in segments for n in row.unique_consecutive(return_counts=True)[1].tolist())
-    return spans if window is None or max(spans) <= window else None
+    lengths = tuple(n for row in segments for n in row.unique_consecutive(return_counts=True)[1].tolist())
+    if _has_flash(queries):
+        return Spans(lengths, sent(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), queries.device))
+    return Spans(lengths, None) if window is None or max(lengths) <= window else None
 
 
-def attend_by_span(q: Tensor, k: Tensor, v: Tensor, spans: tuple[int, ...]) -> Tensor:
+def _has_flash(queries: Tensor) -> bool:
+    fits = queries.is_cuda and queries.itemsize == 2 and queries.shape[-1] % 8 == 0 and queries.shape[-1] <= 128
+    return fits and torch.cuda.get_device_capability(queries.device) >= (8, 0)
+
+
+def attend_by_span(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None) -> Tensor:
     """`attend` within each span, so that no work goes to the pairs between them."""
-    pieces = zip(*(x.flatten(0, 1)[None].split(list(spans), 1) for x in (q, k, v)), strict=True)
+    flat = [x.flatten(0, 1) for x in (q, k, v)]
+    if spans.bounds is not None:
+        mixed: Tensor = _compat.flash_attention_by_span(*flat, spans.bounds, max(spans.lengths), window)
+        return mixed.view(q.shape)
+    pieces = zip(*(x[None].split(list(spans.lengths), 1) for x in flat), strict=True)
     return torch.cat([attend(q, k, v, None, None) for q, k, v in pieces], 1).view(q.shape)
 
 
@@ -52,6 +75,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, drop: Callab
         return _formula(q, k, v, visible, drop).transpose(1, 2)
     if visible is not None and in_blocks:
         return _in_blocks(q, k, v, visible)
+    if not q.is_cpu and k.shape[1] < q.shape[1] and (visible is not None or q.itemsize > 2):
+        # The kernel for masks and for fp32 takes no grouped queries, and torch would fall back on the formula.
+        k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // k.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
     return scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, enable_gqa=True).transpose(1, 2)
 
 

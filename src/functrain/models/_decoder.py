@@ -165,7 +165,8 @@ class Decoder:
         positions, dtype = sent(positions, tokens.device), self.dtype or _stream_type(params)
         rotation = layers.rotation(config.rotary, config.head_dim, positions, dtype) if config.rotary else None
         apart = segments is not None and not past and key is None and not self.compile
-        if apart and (spans := spans_of(cast(Tensor, segments), config.window)):
+        queries = tokens.new_empty(0, config.head_dim, dtype=dtype)
+        if apart and (spans := spans_of(cast(Tensor, segments), config.window, queries)):
             return Context(positions, rotation, None, key, spans)
         causal = (not past or time == 1) and segments is None and past + time <= (config.window or past + time)
         segments = None if segments is None else sent(segments, tokens.device)

@@ -54,7 +54,7 @@ def embedding(table: Tensor, ids: Tensor) -> Tensor:
 def norm(config: Config, params: Params, name: str, x: Tensor) -> Tensor:
     gains = [params[f"{name}.weight"]] if config.gains else []
     if config.norm == "rms":
-        return _RMS_NORM(config, x, *gains)
+        return _fused_rms_norm(config, x, *gains) if _has_fused_norm(x) else _RMS_NORM(config, x, *gains)
     bias = params[f"{name}.bias"]
     if transforms_active():  # the kernel's second derivative is wrong under `torch.func.hessian`
         return _rms_norm(config, x - x.mean(-1, keepdim=True), *gains) + bias
@@ -65,6 +65,16 @@ def _rms_norm(config: Config, x: Tensor, gain: Tensor | None = None) -> Tensor:
     # Dividing by the config's width, not by x's, makes a sliced dimension the same as a zero one.
     x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) / config.width + config.eps)
     return x if gain is None else x * gain
+
+
+def _has_fused_norm(x: Tensor) -> bool:
+    return not (x.is_cpu or transforms_active() or torch.compiler.is_compiling())
+
+
+def _fused_rms_norm(config: Config, x: Tensor, gain: Tensor | None = None) -> Tensor:
+    widening = config.width / x.shape[-1]
+    x = functional.rms_norm(x, x.shape[-1:], gain, config.eps * widening)
+    return x if widening == 1 else x * math.sqrt(widening)
 
 
 def _inverse_rms(config: Config, x: Tensor) -> Tensor:
@@ -93,6 +103,8 @@ _RMS_NORM = Kernel(_rms_norm, _rms_forward, _rms_backward)
 def head_norm(config: Config, x: Tensor, gain: Tensor) -> Tensor:
     """RMSNorm over each head's channels, never below the gain's type."""
     exact = x.to(gain.dtype)
+    if _has_fused_norm(x):
+        return functional.rms_norm(exact, x.shape[-1:], gain, config.eps).to(x.dtype)
     return (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + config.eps) * gain).to(x.dtype)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from functrain import random
 from functrain.models import _layers as layers
-from functrain.models._attention import attend, attend_by_span
+from functrain.models._attention import Spans, attend, attend_by_span
 from functrain.models._cache import Cache
 from functrain.models._config import Config
 from functrain.random import Key
@@ -25,8 +25,8 @@ class Context(NamedTuple):
     visible: Tensor | None
     key: Key | None
     """None when dropout is off."""
-    spans: tuple[int, ...] | None = None
-    """The lengths of the segments, where attention runs on each apart in place of `visible`."""
+    spans: Spans | None = None
+    """The segments, where attention runs on each apart in place of `visible`."""
     cache: Cache | None = None
     dropout: float = 0.0
 
@@ -87,9 +87,9 @@ def _attend(config: Config, prefix: str, params: Params, outputs: Sequence[Tenso
         q, k = layers.rotate(q, *context.rotation), layers.rotate(k, *context.rotation)
     if context.cache is not None:
         k, v = context.cache.add(prefix, k, v)
-    drop = None if context.key is None else partial(context.drop, 2)
-    mixed = attend_by_span(q, k, v, context.spans) if context.spans else attend(q, k, v, context.visible, drop)
-    return mixed.flatten(-2)
+    if context.spans:
+        return attend_by_span(q, k, v, context.spans, config.window).flatten(-2)
+    return attend(q, k, v, context.visible, None if context.key is None else partial(context.drop, 2)).flatten(-2)
 
 
 def _activate(config: Config, params: Params, outputs: Sequence[Tensor], context: Context | None) -> Tensor:
