@@ -176,7 +176,7 @@ def test_a_narrower_layer_is_left_alone_and_masks_are_held():
 @pytest.mark.parametrize("chunked", [False, True])
 def test_distillation_is_kl_plus_the_next_token_loss_over_the_shared_ids(teacher_rows, chunked, monkeypatch):
     if chunked:
-        monkeypatch.setattr("functrain.losses._distillation._LOGITS_AT_ONCE", 2000)
+        monkeypatch.setattr("functrain.losses._cross_entropy.LOGITS_AT_ONCE", 4000)
     student = bundle_of("llama", torch.float64)
     teacher = bundle_of(CONFIGS["gpt2"] | {"vocab_size": teacher_rows}, torch.float64)
     data, shared = ft.losses.token_batch(tokens(vocab=250)), min(256, teacher_rows)

@@ -12,6 +12,13 @@ LOGITS_AT_ONCE = 1 << 26
 _CPU_TILE = 1 << 21  # entries: small enough to stay in cache, and for the allocator to reuse without page faults
 
 
+def logits_at_once(device: torch.device) -> int:
+    """On a GPU, what takes at most a twenty-fifth of its memory, at 10 bytes for each."""
+    if device.type != "cuda":
+        return LOGITS_AT_ONCE
+    return 1 << int(torch.cuda.get_device_properties(device).total_memory // 250).bit_length() - 1
+
+
 def at_least_fp32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -40,12 +47,13 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(ctx: Any, features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, wanted: bool) -> Tensor:
         to_features = torch.zeros_like(at_least_fp32(features)) if wanted and ctx.needs_input_grad[0] else None
         to_head = torch.empty_like(head) if wanted and ctx.needs_input_grad[1] else None
-        rows, cast_head, losses = max(1, LOGITS_AT_ONCE // len(head)), head.to(features.dtype), []
+        rows, cast_head, losses = max(1, logits_at_once(head.device) // len(head)), head.to(features.dtype), []
+        chunk = _by_tile if features.is_cpu else _at_once
         for start in range(0, len(features), rows):
             part = slice(start, start + rows)
             into = None if to_features is None else to_features[part]
             losses.append(
-                _chunk(features[part], cast_head, targets[part], weights[part], into, to_head, first=not start)
+                chunk(features[part], cast_head, targets[part], weights[part], into, to_head, first=not start)
             )
         ctx.save_for_backward(features, head, targets, weights)
         ctx.grads = to_features, to_head
@@ -61,7 +69,32 @@ class _ChunkedHead(torch.autograd.Function):
         return *(None if grad is None else grad.mul_(scale) for grad in grads), None, None, None
 
 
-def _chunk(
+def _at_once(
+    features: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    to_features: Tensor | None,
+    to_head: Tensor | None,
+    first: bool,
+) -> Tensor:
+    """`_by_tile` for a GPU, in as few passes over the logits as can be."""
+    logits = features.new_empty(len(features), len(head), dtype=torch.promote_types(features.dtype, torch.float32))
+    matmul_into(logits, features, head.T, add=False)
+    logits, targets, weights = logits.log_softmax(1), targets[:, None], weights[:, None].to(logits.dtype)
+    of_targets = logits.gather(1, targets)
+    if to_features is not None or to_head is not None:
+        slope = torch.exp(logits, out=torch.empty_like(logits, dtype=features.dtype))
+        slope.scatter_(1, targets, of_targets.expm1().to(slope.dtype))  # softmax - one-hot
+        if to_features is not None:
+            matmul_into(to_features, slope, head, add=False)
+            to_features.mul_(weights)
+        if to_head is not None:
+            matmul_into(to_head, slope.T, (features * weights).to(slope.dtype), add=not first)
+    return -(weights * of_targets).sum()
+
+
+def _by_tile(
     features: Tensor,
     head: Tensor,
     targets: Tensor,
@@ -71,7 +104,7 @@ def _chunk(
     first: bool,
 ) -> Tensor:
     """The loss of some rows, a tile of the vocabulary at a time. Adds gradients to `to_features` and `to_head`."""
-    width = max(256, _CPU_TILE // len(features)) if features.is_cpu else len(head)
+    width = max(256, _CPU_TILE // len(features))
     differentiate = to_features is not None or to_head is not None
     tiles, log_sums, target_logits = [], [], []
     for start in range(0, len(head), width):

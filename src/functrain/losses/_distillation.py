@@ -7,6 +7,7 @@ from torch import Tensor
 
 from functrain import autodiff
 from functrain.errors import InputError
+from functrain.losses._cross_entropy import logits_at_once
 from functrain.losses._objectives import (
     Aux,
     Batch,
@@ -19,8 +20,6 @@ from functrain.losses._objectives import (
 from functrain.models import LanguageModel
 from functrain.random import Key
 from functrain.tree import Params, Scalar
-
-_LOGITS_AT_ONCE = 1 << 25
 
 
 def distillation(
@@ -39,7 +38,7 @@ def distillation(
             taught, teacher_head = head_factors(teacher, teacher_params, batch, None)
         features, head = head_factors(model, params, batch, key)
         targets, weights = weighted_targets(batch, features.device, model.vocab)
-        rows = max(1, _LOGITS_AT_ONCE // model.vocab)
+        rows = max(1, logits_at_once(features.device) // 2 // model.vocab)
         # With several chunks, each one's logits are made again for the backward pass, so that only one's are held.
         terms: Callable[..., Tensor] = autodiff.remat(_terms) if len(features) > rows else _terms
         chunks = zip(*(x.split(rows) for x in (features, taught, targets, weights)), strict=True)

@@ -1,6 +1,6 @@
 """What the other packages use, and users should not."""
 
-from functrain.losses._cross_entropy import LOGITS_AT_ONCE, at_least_fp32
+from functrain.losses._cross_entropy import at_least_fp32, logits_at_once
 from functrain.losses._objectives import (
     before_padding,
     composed_of,

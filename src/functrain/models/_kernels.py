@@ -88,6 +88,8 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
     """Write or add `a @ b` to `out`, if possible with no copy between."""
     if a.dtype == out.dtype and not _suits_onednn(a, b.shape[1]):
         out.addmm_(a, b, beta=add)
+    elif a.is_cuda:
+        torch.addmm(out, a, b, beta=add, out_dtype=out.dtype, out=out)
     else:
         (out.add_ if add else out.copy_)(matmul(a, b))
 

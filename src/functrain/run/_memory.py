@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from functrain import tree
-from functrain.losses.internal import LOGITS_AT_ONCE
+from functrain.losses.internal import logits_at_once
 from functrain.models import Decoder
 from functrain.train import TrainState
 from functrain.tree import Params, Tree
@@ -45,7 +45,7 @@ def estimate_memory(
     weights = sum(leaf.nbytes for leaf in block.values())
     casts = weights // 2 if model.dtype else 0
     activations = layers * stream + stored if model.remat or parts > 1 else layers * (stored + casts)
-    logits = 4 * min(LOGITS_AT_ONCE, tokens * len(embedding)) * (3 if teacher else 1)
+    logits = 4 * min(logits_at_once(embedding.device), tokens * len(embedding)) * (3 if teacher else 1)
     if parts > 1:
         # All gradients are there from the start. The head is whole, with its gradient and the messages that sum that.
         working = _DTENSOR + held(params) + _SLACK * activations + logits + 4 * max(embedding.nbytes, weights)
