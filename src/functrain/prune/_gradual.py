@@ -20,6 +20,7 @@ from functrain.prune._scores import attribution, magnitude, random_scores
 from functrain.prune._select import lowest
 from functrain.prune._surgery import cut, slice_dead
 from functrain.train import Edit, TrainState
+from functrain.train.internal import TimedEdit
 
 Score: TypeAlias = Callable[[Axes, str, TrainState], dict[str, Tensor]]
 
@@ -92,7 +93,7 @@ def gradual(
             return state._replace(params={name: params[name] for name in state.params})
         return slice_dead(axes, state, donate=donate) if time_to_slice else state
 
-    return edit
+    return TimedEdit(lambda step: any(plan.goal and step % plan.interval == 0 for plan in plans), edit)
 
 
 def _counts(axes: Axes, state: TrainState, kind: str) -> tuple[int, int, int]:

@@ -36,8 +36,8 @@ from functrain.run._record import SUMMARY, Columns, Record
 from functrain.run._report import report as write_report
 from functrain.run._signals import deferred_signals
 from functrain.run._stages import Stage, Stopped
-from functrain.train import Cursor, Edit, Source, Step, TrainState, loop
-from functrain.train.internal import as_source
+from functrain.train import Cursor, Edit, Progress, Source, Step, TrainState
+from functrain.train.internal import as_source, unread_steps
 from functrain.tree import fingerprint
 
 log = logging.getLogger("functrain")
@@ -154,22 +154,27 @@ def fit(
         if not steps and not resuming:
             _open(record, start, stack)
             record.save(state, cursor)
-        for now in loop(step, state, source, end, cursor=cursor, edit=edit, donate=True):
-            if now.step == start + 1:  # not before, so that a mistake that the first step shows leaves no trace
+        latest: dict[str, Any] = {}
+        for taken in unread_steps(step, state, source, end, cursor=cursor, edit=edit, donate=True):
+            number, state, cursor = taken.step, taken.state, taken.cursor
+            evaluating = _falls_on(number, eval_every) or number == steps
+            probing = any(probe.interval > 1 and _falls_on(number, probe.interval) for probe in step.probes.values())
+            logging_now = evaluating or probing or _falls_on(number, log_every)
+            if logging_now or number == start + 1 or state.step.is_cpu:  # a GPU is left to run ahead in between
+                latest = record.count(taken.read()) or latest
+            if number == start + 1:  # not before, so that a mistake that the first step shows leaves no trace
                 _open(record, start, stack)
-            state, cursor = now.state, now.cursor
-            record.count(now)
-            if evaluating := _falls_on(now.step, eval_every) or now.step == steps:
-                record.evaluate_and_keep_best(now)
-            probing = any(probe.interval > 1 and _falls_on(now.step, probe.interval) for probe in step.probes.values())
-            if evaluating or probing or _falls_on(now.step, log_every):
-                record.log(now, evaluating)
+            if evaluating:
+                record.evaluate_and_keep_best(Progress(number, state, cursor, latest))
+            if logging_now:
+                record.log(Progress(number, state, cursor, latest), evaluating)
             stopping = interrupted()
-            if stopping or now.step == end or _falls_on(now.step, save_every):
+            if stopping or number == end or _falls_on(number, save_every):
+                latest = record.count(taken.read()) or latest
                 record.save(state, cursor)
-            advance(note=f"loss {now.metrics['loss']:.4f}")
+            advance(note=f"loss {latest['loss']:.4f}")
             if stopping:
-                log.warning(f"Interrupted, and saved at step {record.offset + now.step}. The same command resumes.")
+                log.warning(f"Interrupted, and saved at step {record.offset + number}. The same command resumes.")
                 return Result(state, cursor, {}, False)
 
         finished = int(state.step) >= steps

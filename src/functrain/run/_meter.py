@@ -17,7 +17,7 @@ from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
-PEAK_BFLOAT16 = {"A40": 149.7e12, "A100": 312e12, "H100 PCIe": 756e12, "H100": 989e12}
+PEAK_BFLOAT16 = {"A40": 149.7e12, "A100": 312e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12}
 """Dense FLOP/s by a word of the device's name. Any H100 but the PCIe one is taken for the SXM."""
 
 _RAPL = Path("/sys/class/powercap")
@@ -72,7 +72,7 @@ class Meter:
 
 
 def known_peak(device_name: str) -> float | None:
-    """The bfloat16 FLOP/s of an A40, A100 or H100."""
+    """The bfloat16 FLOP/s of an A40, A100, H100 or H200."""
     words = set(device_name.upper().replace("-", " ").replace("_", " ").split())
     return next((peak for name, peak in PEAK_BFLOAT16.items() if words >= set(name.upper().split())), None)
 

@@ -83,11 +83,15 @@ class Record:
     def figures(self, state: TrainState) -> dict[str, Any]:
         return {**size_and_speed(state, self.bundle, self.sample, self.export_dtype), **self._described(state)}
 
-    def count(self, now: Progress) -> None:
-        self.totals["tokens"] += round(now.metrics["weight"])
-        self.totals["seconds"] += now.metrics["step_seconds"]
+    def count(self, steps: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+        """Add these steps' metrics to the totals, and return the last."""
+        if not steps:
+            return None
+        self.totals["tokens"] += sum(round(metrics["weight"]) for metrics in steps)
+        self.totals["seconds"] += sum(metrics["step_seconds"] for metrics in steps)
         if self.meter and (name := self.meter.energy_name):
             self.totals["energy"] = {name: self.totals.get("energy", {}).get(name, 0.0) + self.meter.energy()}
+        return steps[-1]
 
     def evaluate_and_keep_best(self, now: Progress) -> None:
         latest = self.totals["latest"] = self.evaluated(now.state)

@@ -14,7 +14,7 @@ from functrain.optim.internal import LeafChoice
 from functrain.random import Key
 from functrain.sparse._select import share_of, smallest
 from functrain.train import Edit, TrainState
-from functrain.train.internal import Owner, rewritten
+from functrain.train.internal import Owner, TimedEdit, rewritten
 from functrain.tree import Params, Tree
 
 
@@ -58,9 +58,8 @@ def gradual_magnitude(
         raise InputError(f"Pruning needs 0 <= start < end and every >= 1, and has {start}, {end} and {every}.")
 
     def edit(state: TrainState) -> TrainState:
-        if not start < (step := int(state.step)) <= end or (step < end and (step - start) % every):
-            return state
-        now, old = sparsity * (1 - (1 - (step - start) / (end - start)) ** 3), masking.weights(state.masks)
+        left = 1 - (int(state.step) - start) / (end - start)
+        now, old = sparsity * (1 - left**3), masking.weights(state.masks)
 
         def pruned(x: Tensor, live: Tensor | bool) -> Tensor:
             return ~smallest(torch.where(torch.as_tensor(live), x.abs(), -1), share_of(now, x.numel())) & live
@@ -68,7 +67,7 @@ def gradual_magnitude(
         chosen = {name: x for name, x in tree.named(state.params).items() if where(name, x)}
         return with_masks(state, {k: parallel.on_whole(pruned, x, old.get(k, True)) for k, x in chosen.items()})
 
-    return edit
+    return TimedEdit(lambda step: step == end or (start < step < end and (step - start) % every == 0), edit)
 
 
 def rigl(*, end: int, every: int = 100, drop: float = 0.3) -> Edit:
@@ -96,7 +95,7 @@ def rigl(*, end: int, every: int = 100, drop: float = 0.3) -> Edit:
         named, old = tree.named(state.params), masking.weights(state.masks)
         return with_masks(state, {k: parallel.on_whole(swapped, named[k], old[k], grads[k]) for k in old if k in grads})
 
-    return edit
+    return TimedEdit(lambda step: step == 1 or step % every == 0, edit)  # the first step checks what it needs
 
 
 def _require_share(share: float) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -14,7 +15,7 @@ from functrain.losses import TokenObjective
 from functrain.models.internal import sent
 from functrain.train._heap import kept_heap
 from functrain.train._loader import LoaderSource
-from functrain.train._state import TrainState
+from functrain.train._state import Metrics, TrainState
 from functrain.train._step import Step
 from functrain.tree import Tree
 
@@ -24,6 +25,17 @@ Source: TypeAlias = Callable[[Cursor], tuple[Tree, Cursor]]
 Edit: TypeAlias = Callable[[TrainState], TrainState]
 
 _SKIPS_IN_A_ROW = 25
+
+
+@dataclass(frozen=True)
+class TimedEdit:
+    """An edit that tells the loop its steps. One that had to read the state's would wait for a GPU at each."""
+
+    is_due: Callable[[int], bool]
+    edit: Edit
+
+    def __call__(self, state: TrainState) -> TrainState:
+        return self.edit(state) if self.is_due(int(state.step)) else state
 
 
 class Progress(NamedTuple):
@@ -51,28 +63,68 @@ def loop(
 
     Every step is donated. The loop first copies the caller's state, unless `donate` gives it away.
     """
+    for now in unread_steps(step, state, source, steps, cursor=cursor, edit=edit, donate=donate):
+        yield Progress(now.step, now.state, now.cursor, now.read()[-1])
+
+
+class Unread(NamedTuple):
+    """A step that a GPU may still be at work on."""
+
+    step: int
+    state: TrainState
+    cursor: Cursor
+    read: Callable[[], list[dict[str, Any]]]
+    """Waits for the device, and gives the metrics of each step since the last call."""
+
+
+def unread_steps(
+    step: Step,
+    state: TrainState,
+    source: Source | DataLoader[Any],
+    steps: int,
+    *,
+    cursor: Cursor = None,
+    edit: Edit | None = None,
+    donate: bool = False,
+) -> Iterator[Unread]:
+    """`loop` for a caller who chooses when the host waits."""
     source = as_source(source, state)
     if not donate:
         state = tree.map(torch.clone, state)
-    device, skipped, streak = state.step.device, int(state.skipped), 0
-    fetched = None
+    device, fetched, backlog = state.step.device, None, _Backlog(steps, int(state.step), int(state.skipped))
     with kept_heap(device):
-        for number in range(int(state.step) + 1, steps + 1):
+        for number in range(backlog.number + 1, steps + 1):
             batch, cursor = fetched or _fetch(source, cursor, step, device)
-            start = time.perf_counter()
+            backlog.start = backlog.start if backlog.waiting else time.perf_counter()
             due = [name for name, probe in step.probes.items() if number % probe.interval == 0]
             state, measured = step(state, batch, donate=True, due=due)
+            backlog.waiting.append(measured)
             # A GPU is still at work on the step, so the next batch costs no time now.
             fetched = _fetch(source, cursor, step, device) if device.type != "cpu" and number < steps else None
-            if edit:
+            if edit and (not isinstance(edit, TimedEdit) or edit.is_due(number)):
                 state = edit(state)
-            metrics: dict[str, Any] = {name: value.tolist() for name, value in measured.items()}
-            metrics["step_seconds"] = time.perf_counter() - start
+            yield Unread(number, state, cursor, backlog.read)
 
-            streak, skipped = streak + 1 if metrics["skipped"] > skipped else 0, metrics["skipped"]
-            if streak >= _SKIPS_IN_A_ROW or skipped == steps:
-                raise InputError(_why_stuck(number, streak, metrics))
-            yield Progress(number, state, cursor, metrics)
+
+@dataclass
+class _Backlog:
+    steps: int
+    number: int
+    skipped: int
+    streak: int = 0
+    start: float = 0.0
+    waiting: list[Metrics] = field(default_factory=list)
+
+    def read(self) -> list[dict[str, Any]]:
+        rows = [{name: value.tolist() for name, value in measured.items()} for measured in self.waiting]
+        self.waiting, seconds = [], time.perf_counter() - self.start
+        for row in rows:
+            row["step_seconds"] = seconds / len(rows)
+            self.streak, self.skipped = self.streak + 1 if row["skipped"] > self.skipped else 0, row["skipped"]
+            self.number += 1
+            if self.streak >= _SKIPS_IN_A_ROW or self.skipped == self.steps:
+                raise InputError(_why_stuck(self.number, self.streak, row))
+        return rows
 
 
 def as_source(source: Source | DataLoader[Any], state: TrainState) -> Source:
