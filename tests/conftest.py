@@ -12,6 +12,15 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="leave the GPUs visible, for tests/gpu")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):  # a command would take one, and most tests expect a CPU's bits
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and requires its exit status. Strings are split as a shell would."""
