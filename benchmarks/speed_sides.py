@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,14 @@ import torch
 import functrain as ft
 
 LR, WEIGHT_DECAY, CLIP = 1e-5, 0.1, 1.0
+
+_LLAMA = {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
+_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+SHAPES = {
+    "SmolLM2-135M": _LLAMA | dict(zip(_SIZES.split(), (49152, 576, 1536, 30, 9, 3), strict=True)),
+    "Llama-3.2-1B": _LLAMA | dict(zip(_SIZES.split(), (128256, 2048, 8192, 16, 32, 8), strict=True)),
+}
+"""For fresh weights, where there is no Hub."""
 
 Side = Callable[[], float]
 Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
@@ -22,6 +31,7 @@ class Work:
     length: int = 512
     device: str = "cpu"
     remat: bool = False
+    bfloat16: bool = False
 
     def tokens(self, vocab: int) -> Iterator[torch.Tensor]:
         generator = torch.Generator().manual_seed(0)
@@ -30,8 +40,12 @@ class Work:
     def pairs(self, vocab: int) -> Pairs:
         return ((tokens[:, :-1], tokens[:, 1:].contiguous()) for tokens in self.tokens(vocab))
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.device != "cpu")
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return torch.bfloat16 if self.bfloat16 or self.device.startswith("cuda") else None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(torch.device(self.device).type, self.dtype) if self.dtype else nullcontext()
 
 
 def their_model(work: Work) -> Any:
@@ -99,8 +113,8 @@ def their_generation(work: Work) -> Side:
 
 
 def our_model(work: Work, compile: bool = False, shard: bool = False) -> ft.Bundle:
-    base, dtype = ft.load(work.model, device=work.device, shard=shard), None if work.device == "cpu" else torch.bfloat16
-    return replace(base, model=replace(base.decoder, dtype=dtype, remat=work.remat, compile=compile))
+    base = ft.load(work.model, device=work.device, shard=shard)
+    return replace(base, model=replace(base.decoder, dtype=work.dtype, remat=work.remat, compile=compile))
 
 
 def adamw() -> ft.Transform:
