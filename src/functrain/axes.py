@@ -68,7 +68,11 @@ class Axes:
 
     def require_cuttable(self, kind: str) -> None:
         if kind in self.uncuttable:
-            raise InputError(f"This model's {kind} axis cannot be pruned: {self.uncuttable[kind]}.")
+            kinds = dict.fromkeys(kind_of(axis) for dims in self.dims.values() for dim in dims for axis in dim)
+            others = ", ".join(own for own in kinds if own not in {*self.uncuttable, "_", "vocab", "positions"})
+            raise InputError(
+                f"This model's {kind} axis cannot be pruned: {self.uncuttable[kind]}. These can: {others}."
+            )
 
 
 def kind_of(axis: str) -> str:

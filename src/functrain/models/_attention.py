@@ -54,7 +54,9 @@ def attend_by_span(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | 
     """`attend` within each span, so that no work goes to the pairs between them."""
     flat = [x.flatten(0, 1) for x in (q, k, v)]
     if spans.bounds is not None:
-        mixed: Tensor = _compat.flash_attention_by_span(*flat, spans.bounds, max(spans.lengths), window)
+        mixed: Tensor = _compat.flash_attention_by_span(
+            flat[0], flat[1], flat[2], spans.bounds, max(spans.lengths), window
+        )
         return mixed.view(q.shape)
     pieces = zip(*(x[None].split(list(spans.lengths), 1) for x in flat), strict=True)
     return torch.cat([attend(q, k, v, None, None) for q, k, v in pieces], 1).view(q.shape)

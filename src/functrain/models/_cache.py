@@ -8,7 +8,7 @@ class Cache:
     """Room for `capacity` tokens a row, written in place. Row r starts with `padding[r]` tokens that no other sees."""
 
     def __init__(self, padding: Tensor, capacity: int) -> None:
-        self.padding, self.length, self._capacity = padding, 0, capacity
+        self.padding, self.length, self.capacity = padding, 0, capacity
         self.padded = bool(padding.any())
         self._layers: dict[str, Tensor] = {}  # (keys or values, row, head, time, head_dim)
 
@@ -16,7 +16,7 @@ class Cache:
         """All of a layer's keys and values once these are among them, as (row, time, head, head_dim)."""
         rows, time, heads, size = k.shape
         if layer not in self._layers:
-            self._layers[layer] = k.new_empty(2, rows, heads, self._capacity, size)
+            self._layers[layer] = k.new_empty(2, rows, heads, self.capacity, size)
         keys, values = self._layers[layer][:, :, :, : self.length + time].transpose(2, 3)
         keys[:, self.length :], values[:, self.length :] = k, v
         return keys, values

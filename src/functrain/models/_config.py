@@ -1,9 +1,27 @@
 """What a decoder computes, and the axes of its parameters."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from functrain.axes import Axes
+
+
+class Yarn(NamedTuple):
+    """Pairs that turn more than `fast` times within `context` keep their speed, and those below `slow` get `factor`."""
+
+    context: float
+    fast: float = 32.0
+    slow: float = 1.0
+    truncate: bool = True
+
+
+class LongRope(NamedTuple):
+    """How much each pair is slowed down: by `short` while the text fits in `context`, and else by `long`."""
+
+    context: int
+    short: tuple[float, ...]
+    long: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -12,13 +30,39 @@ class Rotary:
 
     base: float = 10_000.0
     factor: float = 1.0
-    """How much the slow frequencies are slowed down; all of them, unless `band` is set."""
+    """How much the slow frequencies are slowed down; all of them, unless `band` or `yarn` is set."""
     band: tuple[float, float] | None = None
     """Llama 3's two wavelengths: those below the first are left alone, and those above the second get `factor`."""
     share: float = 1.0
     """The leading share of each head's channels that turns."""
     backwards: bool = False
     """Whether pairs turn the opposite way to Llama's."""
+    yarn: Yarn | None = None
+    long: LongRope | None = None
+    amplitude: float = 1.0
+    """What the turning channels are multiplied by."""
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """An MLP of `experts` small ones, each `mlp` wide. A router sends each token to `chosen` of them."""
+
+    experts: int
+    chosen: int
+    mlp: int
+    renormalize: bool = True
+    """Whether the chosen experts' gates are scaled to add up to 1."""
+    balance: float = 0.0
+    """The weight of the load-balancing loss that the model was trained with."""
+
+
+class Layer(NamedTuple):
+    """What can differ between the layers of one model."""
+
+    window: int | None
+    rotary: Rotary | None
+    routed: bool
+    """Whether its MLP is the model's mixture."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +91,24 @@ class Config:
     """Unused leading rows of the table of learned positions."""
     parallel: bool = False
     """Whether the MLP reads the block's input, and not the stream after attention."""
+    pre_norm: bool = True
+    """Whether a branch's input goes through a norm."""
+    post_norm: bool = False
+    """Whether its output does."""
     qk_norm: bool = False
-    """Whether each head's queries and keys go through an RMSNorm."""
+    """Whether queries and keys go through an RMSNorm."""
+    qk_norm_spans_heads: bool = False
+    """Whether that takes all heads together, and not each by itself."""
     window: int | None = None
+    mixture: Mixture | None = None
+    pattern: tuple[Layer, ...] = ()
+    """Each layer's own window, RoPE and kind of MLP, in a family whose layers can differ."""
+    score_scale: float | None = None
+    """What q . k is multiplied by, if not by 1 / sqrt(head_dim)."""
+    embed_scale: float | Literal["sqrt(width)"] = 1.0
+    logit_scale: float = 1.0
+    mlp_scale: float = 1.0
+    """As `attention_scale`, for the MLP."""
     attention_scale: float = 1.0
     """What the attention branch is multiplied by before it joins the residual stream."""
     qkv_bias: bool = False
@@ -60,6 +119,21 @@ class Config:
     depth_scaled_init: bool = False
     """Whether the two matrices that write to the residual stream start smaller, by sqrt(2 layers)."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pattern", self.pattern[: self.layers])
+
+    def layer(self, index: int) -> Layer:
+        return self.pattern[index] if self.pattern else Layer(self.window, self.rotary, self.mixture is not None)
+
+    @property
+    def attention_kinds(self) -> list[tuple[int | None, Rotary | None]]:
+        """Each pair of a window and a RoPE that some layer has."""
+        return list(dict.fromkeys(layer[:2] for layer in self.pattern or [self.layer(0)]))
+
+    @property
+    def embed_factor(self) -> float:
+        return math.sqrt(self.width) if isinstance(self.embed_scale, str) else self.embed_scale
+
 
 _QKV = {
     "q": "(kv_heads.{i} group.{i} head_dim) residual",
@@ -69,6 +143,13 @@ _QKV = {
 _OUTPUT = {"o": "residual (kv_heads.{i} group.{i} head_dim)"}
 _MLP = {"gate": "mlp.{i} residual", "up": "mlp.{i} residual", "down": "residual mlp.{i}"}
 
+_EXPERTS = {
+    "router": "experts.{i} residual",
+    "gate": "(experts.{i} mlp.{i}) residual",
+    "up": "(experts.{i} mlp.{i}) residual",
+    "down": "(experts.{i} residual) mlp.{i}",
+}
+
 
 def declare_axes(config: Config) -> Axes:
     """Every leaf of the decoder, with its axes. Shapes, fresh weights and pruning all derive from this."""
@@ -77,16 +158,21 @@ def declare_axes(config: Config) -> Axes:
     def norms(*names: str) -> dict[str, str]:
         return _with_biases(dict.fromkeys(names, "residual"), layer_norm) if config.gains else {}
 
-    block = norms("attention_norm", "mlp_norm")
+    block = norms(*("attention_norm", "mlp_norm") * config.pre_norm)
+    block |= norms(*("attention_post_norm", "mlp_post_norm") * config.post_norm)
     block |= _with_biases(_QKV, config.qkv_bias) | _with_biases(_OUTPUT, config.o_bias)
-    block |= {"q_norm.weight": "head_dim", "k_norm.weight": "head_dim"} if config.qk_norm else {}
-    block |= _with_biases({name: _MLP[name] for name in _MLP if config.gated or name != "gate"}, config.mlp_bias)
+    for name in "qk" * config.qk_norm:
+        block[f"{name}_norm.weight"] = (
+            _QKV[name].removesuffix(" residual") if config.qk_norm_spans_heads else "head_dim"
+        )
+    dense = _with_biases({name: _MLP[name] for name in _MLP if config.gated or name != "gate"}, config.mlp_bias)
 
     patterns = {"embed.weight": "vocab residual"}
     if config.rotary is None:
         patterns["positions.weight"] = "positions residual"
     for i in range(config.layers):
-        patterns |= {f"blocks.{i}.{name}": pattern.format(i=i) for name, pattern in block.items()}
+        own = block | (_with_biases(_EXPERTS, False) if config.layer(i).routed else dense)
+        patterns |= {f"blocks.{i}.{name}": pattern.format(i=i) for name, pattern in own.items()}
     patterns |= norms("final_norm")
     if not config.tied:
         patterns["head.weight"] = "vocab residual"
@@ -94,6 +180,11 @@ def declare_axes(config: Config) -> Axes:
     uncuttable = {"head_dim": "the head size is fixed by the config"}
     if layer_norm:
         uncuttable["residual"] = "LayerNorm counts zeros in its mean, so no narrower model gives the same output"
+    if config.qk_norm_spans_heads:
+        uncuttable |= dict.fromkeys(("kv_heads", "group"), "one norm spans all heads, and would change with them")
+    if config.rotary and config.rotary.long:
+        reason = "a config with long RoPE needs heads that make up the width"
+        uncuttable |= dict.fromkeys(("kv_heads", "group", "residual"), reason)
     return Axes(patterns, {"head_dim": config.head_dim}, uncuttable)
 
 
@@ -110,4 +201,7 @@ def fresh_sizes(config: Config) -> dict[str, int]:
     found = {"vocab": config.vocab, "positions": config.positions + config.position_offset, "residual": config.width}
     each_layer = {"kv_heads": config.kv_heads, "group": config.heads // config.kv_heads, "mlp": config.mlp}
     found |= {f"{kind}.{i}": size for i in range(config.layers) for kind, size in each_layer.items()}
+    for i in range(config.layers):
+        if config.mixture and config.layer(i).routed:
+            found |= {f"experts.{i}": config.mixture.experts, f"mlp.{i}": config.mixture.mlp}
     return found | {"head_dim": config.head_dim}

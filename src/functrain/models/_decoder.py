@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Protocol, TypeAlias, cast
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,10 +14,11 @@ from functrain import _compat, autodiff, axes, parallel, random
 from functrain.autodiff.internal import first_order_active, lean_remat, reserve_gradients
 from functrain.axes import Axes
 from functrain.errors import InputError
+from functrain.models import _experts as experts
 from functrain.models import _layers as layers
 from functrain.models._attention import spans_of, visibility
 from functrain.models._cache import Cache
-from functrain.models._config import Config, declare_axes, fresh_sizes
+from functrain.models._config import Config, Rotary, declare_axes, fresh_sizes
 from functrain.models._device import sent
 from functrain.models._layout import Block, Branch, Context, lay_out
 from functrain.models._overlay import Overlays, Stack, patterns_of
@@ -77,6 +78,11 @@ class Decoder:
     def matrices(self) -> list[tuple[str, ...]]:
         """The names that `linear` is called with, in the model's order, those that share an input together."""
         return [names for block in self.layout for b in block.branches for names in (b.readers, (b.writer,))]
+
+    @cached_property
+    def routers(self) -> list[str]:
+        """Those of the layers with experts. They are no part of `matrices`, and stay in full precision."""
+        return [branch.router for block in self.layout for branch in block.branches if branch.router]
 
     @cached_property
     def overlayable(self) -> list[str]:
@@ -139,12 +145,18 @@ class Decoder:
     ) -> Tensor:
         """The residual stream after the last block."""
         context = self.context(params, tokens, key=key, positions=positions, segments=segments)
+        return self.through_blocks(params, tokens, context)[0]
+
+    def through_blocks(self, params: Params, tokens: Tensor, context: Context) -> tuple[Tensor, Params]:
+        """The last residual stream and, if `context.routing`, each router's probabilities for the tokens."""
         if self._recomputes_leanly(params):
             reserve_gradients([leaf for block in self.layout for leaf in block.leaves(params).values()])
-        x = self.embed(params, tokens, context)
+        x, routes = self.embed(params, tokens, context), Params()
         for index in range(self.depth(params)):
-            x = self.block(params, index, x, context)
-        return x
+            width, x = x.shape[-1], self.block(params, index, x, context)
+            if context.routing and (router := self.layout[index].branches[-1].router):
+                x, routes[router] = x[..., :width].contiguous(), x[..., width:]
+        return x, routes
 
     def context(
         self,
@@ -155,26 +167,35 @@ class Decoder:
         positions: Tensor | None = None,
         segments: Tensor | None = None,
         past: int = 0,
+        reach: int = 0,
     ) -> Context:
-        """`past` tokens come before these, and `segments` covers them too."""
+        """`past` tokens come before these, and `segments` covers them too. The text may grow to `reach` tokens."""
         config, time, key = self.config, tokens.shape[-1], key if self.dropout else None
         if positions is None:
             if config.rotary is None and past + time > config.positions:
                 raise InputError(f"This model has {config.positions} positions, and was given {past + time} tokens.")
             positions = torch.arange(past, past + time, device=tokens.device)
-        positions, dtype = sent(positions, tokens.device), self.dtype or _stream_type(params)
-        rotation = layers.rotation(config.rotary, config.head_dim, positions, dtype) if config.rotary else None
-        apart = segments is not None and not past and key is None and not self.compile
-        queries = tokens.new_empty(0, config.head_dim, dtype=dtype)
-        if apart and (spans := spans_of(cast(Tensor, segments), config.window, queries)):
-            return Context(positions, rotation, None, key, spans)
-        causal = (not past or time == 1) and segments is None and past + time <= (config.window or past + time)
-        segments = None if segments is None else sent(segments, tokens.device)
-        visible = None if causal else visibility(time, past + time, config.window, segments, tokens.device)
-        return Context(positions, rotation, visible, key, dropout=self.dropout)
+        places, dtype = sent(positions, tokens.device), self.dtype or _stream_type(params)
+
+        def of_kind(window: int | None, rotary: Rotary | None) -> Context:
+            rotation = layers.rotation(rotary, config.head_dim, places, dtype, reach) if rotary else None
+            apart, queries = (
+                not past and key is None and not self.compile,
+                tokens.new_empty(0, config.head_dim, dtype=dtype),
+            )
+            if apart and segments is not None and (spans := spans_of(segments, window, queries)):
+                return Context(places, rotation, None, key, spans)
+            causal = (not past or time == 1) and segments is None and past + time <= (window or past + time)
+            own = None if segments is None else sent(segments, tokens.device)
+            visible = None if causal else visibility(time, past + time, window, own, tokens.device)
+            return Context(places, rotation, visible, key, dropout=self.dropout)
+
+        first, *others = (of_kind(*kind) for kind in config.attention_kinds)
+        return first._replace(others=tuple(others))
 
     def embed(self, params: Params, tokens: Tensor, context: Context) -> Tensor:
         x = layers.embedding(self.overlays.computed(params, "embed"), tokens).to(_stream_type(params))
+        x = x if self.config.embed_factor == 1 else x * self.config.embed_factor
         if self.config.rotary is None:
             places = context.positions + self.config.position_offset
             x = x + layers.embedding(parallel.whole(params["positions.weight"]), places)
@@ -188,7 +209,7 @@ class Decoder:
 
         def run(params: Params, x: Tensor, context: Context) -> Tensor:
             params = self.gathered(params, index)
-            if not self.compile or context.cache or autodiff.transforms_active():
+            if not self.compile or context.cache or autodiff.transforms_active() or block.branches[-1].router:
                 return self._block(params, index, x, context)
             if type(self) is not Decoder:  # its own methods may ask for any leaf by name
                 return _compiled_block()(self, params, index, x, context)
@@ -204,26 +225,53 @@ class Decoder:
     def attention(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
         """What a block's attention adds to the residual stream."""
         params, branch = self.gathered(params, index), self.layout[index].branches[0]
-        return self.write(params, branch, self.channels(params, branch, x, context))
+        return self.added(params, branch, x, context)
 
     def mlp(self, params: Params, index: int, x: Tensor) -> Tensor:
         """What a block's MLP adds to the residual stream."""
         params, branch = self.gathered(params, index), self.layout[index].branches[1]
-        return self.write(params, branch, self.channels(params, branch, x, None))
+        return self.added(params, branch, x, None)
+
+    def added(self, params: Params, branch: Branch, x: Tensor, context: Context | None) -> Tensor:
+        """What a branch adds to the residual stream."""
+        if branch.router:
+            return self._finished(params, branch, self.mixture(params, branch, self.normed(params, branch.norm, x)))
+        return self.write(params, branch, self.channels(params, branch, x, context))
 
     def normed(self, params: Params, norm: str, x: Tensor) -> Tensor:
         """The residual stream after the norm of this name, in the compute type: the input of a branch's readers."""
-        return layers.norm(self.config, params, norm, x).to(self.dtype or x.dtype)
+        return (layers.norm(self.config, params, norm, x) if norm else x.view_as(x)).to(self.dtype or x.dtype)
 
     def channels(self, params: Params, branch: Branch, x: Tensor, context: Context | None) -> Tensor:
-        """The input of a branch's writer, from the residual stream."""
-        x = self.normed(params, branch.norm, x)
+        """The input of a dense branch's writer, from the residual stream."""
+        return self.mix(params, branch, self.normed(params, branch.norm, x), context)
+
+    def mix(self, params: Params, branch: Branch, x: Tensor, context: Context | None = None) -> Tensor:
+        """`channels`, from the readers' input. For a mixture, `params` are those of one of its `experts`."""
         return branch.mix(params, [self.linear(params, name, x) for name in branch.readers], context)
 
     def write(self, params: Params, branch: Branch, channels: Tensor) -> Tensor:
-        """What a branch adds to the residual stream, from its channels."""
-        output = self.linear(params, branch.writer, channels)
-        return output if branch.scale == 1 else output * branch.scale
+        """What a dense branch adds to the residual stream, from its channels."""
+        return self._finished(params, branch, self.linear(params, branch.writer, channels))
+
+    def experts(self, params: Params, branch: Branch) -> list[Params]:
+        """The leaves of each expert, under the names and in the shapes of a dense MLP's."""
+        count = len(params[f"{branch.router}.weight"])
+        return experts.apart(self.overlays, (*branch.readers, branch.writer), params, count)
+
+    def gates(self, params: Params, branch: Branch, x: Tensor) -> Tensor:
+        """Each expert's weight for each row of the readers' input: zero unless it is chosen."""
+        assert self.config.mixture
+        return experts.gates(self.config.mixture, experts.probabilities(params[f"{branch.router}.weight"], x))
+
+    def mixture(self, params: Params, branch: Branch, x: Tensor) -> Tensor:
+        """The gated sum of the experts' outputs, from the readers' input."""
+        own, rows = self.experts(params, branch), x.flatten(0, -2)
+
+        def expert(number: int, x: Tensor) -> Tensor:
+            return self.linear(own[number], branch.writer, self.mix(own[number], branch, x))
+
+        return experts.mixed(expert, self.gates(params, branch, rows), rows).view(x.shape)
 
     def head(self, params: Params, x: Tensor) -> Tensor:
         """Logits from the residual stream, in its type."""
@@ -233,7 +281,12 @@ class Decoder:
     def head_inputs(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
         """The two factors of the logits, for losses that never form them whole."""
         head = self.overlays.computed(params, "embed" if self.config.tied else "head")
-        return self.normed(params, "final_norm", x), head
+        return self.features(params, x), head
+
+    def features(self, params: Params, x: Tensor) -> Tensor:
+        """What the head multiplies."""
+        x = self.normed(params, "final_norm", x)
+        return x if self.config.logit_scale == 1 else x * self.config.logit_scale
 
     def extend(self, params: Params, tokens: Tensor, cache: Cache) -> Tensor:
         """The logits of the token that follows the cached ones and `tokens`, which are written into the cache."""
@@ -241,10 +294,8 @@ class Decoder:
         if cache.padded:
             real = torch.arange(cache.length + time, device=tokens.device) >= cache.padding[:, None]
             layout = {"positions": cache.positions(time).clamp(min=0), "segments": real.long()}
-        context = self.context(params, tokens, past=cache.length, **layout)._replace(cache=cache)
-        x = self.embed(params, tokens, context)
-        for index in range(self.depth(params)):
-            x = self.block(params, index, x, context)
+        context = self.context(params, tokens, past=cache.length, reach=cache.capacity, **layout)
+        x, _ = self.through_blocks(params, tokens, context._replace(cache=cache))
         cache.length += time
         return self.head(params, x[:, -1])
 
@@ -279,7 +330,17 @@ class Decoder:
                 self.mlp(params, index, read) if branch.kind == "mlp" else self.attention(params, index, read, context)
             )
             x = x + context.drop(site, added)
+        if context.routing and branch.router:  # as one tensor, which every kind of recomputation takes
+            chances = experts.probabilities(params[f"{branch.router}.weight"], self.normed(params, branch.norm, read))
+            return torch.cat([x, chances.to(x.dtype)], -1)
         return x
+
+    def _finished(self, params: Params, branch: Branch, output: Tensor) -> Tensor:
+        if branch.post_norm:
+            output = layers.norm(
+                self.config, params, branch.post_norm, output.to(params[f"{branch.post_norm}.weight"].dtype)
+            )
+        return output if branch.scale == 1 else output * branch.scale
 
     @cached_property
     def _apart(self) -> list["Decoder"]:
@@ -306,7 +367,7 @@ def _compiled_block() -> Callable[..., Tensor]:
         attention = model.layout[index].branches[0]
         for name in (*attention.readers, attention.writer):
             _compat.mark_static(params[f"{name}.weight"], int(name == attention.writer))
-        for table in context.rotation or ():
+        for table in (table for own in (context, *context.others) for table in own.rotation or ()):
             _compat.mark_static(table, -1)
         return model._block(params, index, x, context)
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from functrain.autodiff import transforms_active
 from functrain.autodiff.internal import Kernel, first_order_active
 from functrain.models._config import Config, Rotary
+from functrain.models._device import sent
 from functrain.models._kernels import affine
 from functrain.tree import Params
 
@@ -101,11 +102,11 @@ _RMS_NORM = Kernel(_rms_norm, _rms_forward, _rms_backward)
 
 
 def head_norm(config: Config, x: Tensor, gain: Tensor) -> Tensor:
-    """RMSNorm over each head's channels, never below the gain's type."""
-    exact = x.to(gain.dtype)
+    """RMSNorm over each head's channels, or over those of all heads, never below the gain's type."""
+    exact = x.to(gain.dtype).flatten(-2 if config.qk_norm_spans_heads else -1)
     if _has_fused_norm(x):
-        return functional.rms_norm(exact, x.shape[-1:], gain, config.eps).to(x.dtype)
-    return (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + config.eps) * gain).to(x.dtype)
+        return functional.rms_norm(exact, gain.shape, gain, config.eps).to(x.dtype).view(x.shape)
+    return (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + config.eps) * gain).to(x.dtype).view(x.shape)
 
 
 def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
@@ -130,14 +131,31 @@ def frequencies(rotary: Rotary, head_dim: int, dtype: torch.dtype, device: torch
     if rotary.band:
         short, long = rotary.band
         unscaled_share = ((plain / (2 * math.pi) - 1 / long) / (1 / short - 1 / long)).clamp(0, 1)
+    if yarn := rotary.yarn:
+        first, last = (turning * math.log(yarn.context / (2 * math.pi * n), rotary.base) / 2 for n in yarn[1:3])
+        first, last = (math.floor(first), math.ceil(last)) if yarn.truncate else (first, last)
+        first, last = max(first, 0), min(last, turning - 1)
+        pairs = torch.arange(len(plain), dtype=dtype, device=device)
+        unscaled_share = 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
     return plain * (unscaled_share + (1 - unscaled_share) / rotary.factor)
 
 
-def rotation(rotary: Rotary, head_dim: int, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The cosines and signed sines that `rotate` needs, as (..., time, 1, turning channels), from fp32 angles."""
+def rotation(
+    rotary: Rotary, head_dim: int, positions: Tensor, dtype: torch.dtype, reach: int = 0
+) -> tuple[Tensor, Tensor]:
+    """The cosines and signed sines that `rotate` needs, as (..., time, 1, turning channels), from fp32 angles.
+
+    `reach` is the length that the text may grow to, if that is beyond these positions.
+    """
     exact = torch.promote_types(dtype, torch.float32)
-    angles = positions[..., None, None] * frequencies(rotary, head_dim, exact, positions.device)
+    speeds = frequencies(rotary, head_dim, exact, positions.device)
+    if long := rotary.long:
+        near, far = sent(torch.tensor([long.short, long.long], dtype=exact), positions.device)
+        speeds = speeds / torch.where((positions.max() >= long.context) | (reach > long.context), far, near)
+    angles = positions[..., None, None] * speeds
     cos, sin = angles.cos(), -angles.sin() if rotary.backwards else angles.sin()
+    if rotary.amplitude != 1:
+        cos, sin = cos * rotary.amplitude, sin * rotary.amplitude
     return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -29,6 +29,10 @@ class Context(NamedTuple):
     """The segments, where attention runs on each apart in place of `visible`."""
     cache: Cache | None = None
     dropout: float = 0.0
+    others: tuple["Context", ...] = ()
+    """The rotation, mask and spans of the layers whose window or RoPE is not that of the first."""
+    routing: bool = False
+    """Whether a block with experts returns its router's probabilities too, as further channels of the stream."""
 
     def drop(self, site: int, x: Tensor) -> Tensor:
         """`x` after the dropout at this site of a block."""
@@ -36,7 +40,10 @@ class Context(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """It adds `scale * writer(mix(readers(norm(x))))` to the residual stream x. Leaves are `NAME.weight`."""
+    """It adds `scale * post_norm(writer(mix(readers(norm(x)))))` to the residual stream x. Leaves are `NAME.weight`.
+
+    A norm whose name is empty is left out. With a `router`, each matrix stacks the rows of all experts.
+    """
 
     kind: str
     """`"attention"` or `"mlp"`."""
@@ -52,6 +59,8 @@ class Branch(NamedTuple):
     scale: float = 1.0
     parallel: bool = False
     """Whether it reads the block's input, and not the stream after the branch before it."""
+    post_norm: str = ""
+    router: str = ""
 
 
 class Block(NamedTuple):
@@ -67,29 +76,42 @@ class Block(NamedTuple):
 
 def lay_out(config: Config, index: int, prefix: str) -> Block:
     q, k, v, o, gate, up, down = (prefix + name for name in ("q", "k", "v", "o", "gate", "up", "down"))
-    heads, mix = (f"kv_heads.{index}", f"group.{index}", "head_dim"), partial(_attend, config, prefix)
-    attention = Branch("attention", prefix + "attention_norm", (q, k, v), mix, o, heads, v, config.attention_scale)
-    readers, linear_in = (
-        (gate, up) if config.gated else (up,),
-        up if config.gated or config.activation == "relu" else None,
-    )
-    mlp = Branch("mlp", prefix + "mlp_norm", readers, partial(_activate, config), down, (f"mlp.{index}",), linear_in)
-    return Block(prefix, (attention, mlp._replace(parallel=config.parallel)))
+    layer = config.layer(index)
+
+    def branch(kind: str, *wiring: Any, **more: Any) -> Branch:
+        before, after = f"{prefix}{kind}_norm" * config.pre_norm, f"{prefix}{kind}_post_norm" * config.post_norm
+        return Branch(kind, before, *wiring, **more)._replace(post_norm=after)
+
+    attend_here = partial(_attend, config, prefix, config.attention_kinds.index(layer[:2]), layer.window)
+    heads = (f"kv_heads.{index}", f"group.{index}", "head_dim")
+    attention = branch("attention", (q, k, v), attend_here, o, heads, v, config.attention_scale)
+    mlp = branch(
+        "mlp", (gate, up) if config.gated else (up,), partial(_activate, config), down, (f"mlp.{index}",),
+        up if config.gated or config.activation == "relu" else None, config.mlp_scale,
+        parallel=config.parallel, router=f"{prefix}router" * layer.routed,
+    )  # fmt: skip
+    return Block(prefix, (attention, mlp))
 
 
-def _attend(config: Config, prefix: str, params: Params, outputs: Sequence[Tensor], context: Context | None) -> Tensor:
+def _attend(
+    config: Config, prefix: str, kind: int, window: int | None, params: Params, outputs: Sequence[Tensor],
+    context: Context | None,
+) -> Tensor:  # fmt: skip
     assert context is not None
+    own = context.others[kind - 1] if kind else context
     q, k, v = (x.unflatten(-1, (-1, config.head_dim)) for x in outputs)
     if config.qk_norm:
         q = layers.head_norm(config, q, params[prefix + "q_norm.weight"])
         k = layers.head_norm(config, k, params[prefix + "k_norm.weight"])
-    if context.rotation is not None:
-        q, k = layers.rotate(q, *context.rotation), layers.rotate(k, *context.rotation)
+    if config.score_scale is not None:
+        q = q * (config.score_scale * config.head_dim**0.5)
+    if own.rotation is not None:
+        q, k = layers.rotate(q, *own.rotation), layers.rotate(k, *own.rotation)
     if context.cache is not None:
         k, v = context.cache.add(prefix, k, v)
-    if context.spans:
-        return attend_by_span(q, k, v, context.spans, config.window).flatten(-2)
-    return attend(q, k, v, context.visible, None if context.key is None else partial(context.drop, 2)).flatten(-2)
+    if own.spans:
+        return attend_by_span(q, k, v, own.spans, window).flatten(-2)
+    return attend(q, k, v, own.visible, None if context.key is None else partial(context.drop, 2)).flatten(-2)
 
 
 def _activate(config: Config, params: Params, outputs: Sequence[Tensor], context: Context | None) -> Tensor:
