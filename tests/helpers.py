@@ -11,10 +11,15 @@ import functrain as ft
 
 REFERENCE = Path(__file__).parent / "reference"
 
-_LLAMA = ft.models.SIZES["tiny-llama"]
+_SIZES = ft.models.SIZES
+_LLAMA = _SIZES["tiny-llama"]
 _LLAMA3_ROPE = {
     "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
+}  # fmt: skip
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 2.0,
 }  # fmt: skip
 CONFIGS = {
     "llama": _LLAMA,
@@ -22,17 +27,43 @@ CONFIGS = {
     "llama-biased": _LLAMA
     | {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "rope_scaling": {"type": "linear", "factor": 2.0}},
     "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 5},
-    "gpt2": ft.models.SIZES["tiny-gpt2"],
-    "gpt2-untied": ft.models.SIZES["tiny-gpt2"] | {"tie_word_embeddings": False, "activation_function": "relu"},
-    "qwen2": ft.models.SIZES["tiny-qwen2"],
-    "qwen3": ft.models.SIZES["tiny-qwen3"],
-    "opt": ft.models.SIZES["tiny-opt"],
-    "gpt_neox": ft.models.SIZES["tiny-neox"],
-    "neox-in-sequence": ft.models.SIZES["tiny-neox"] | {"use_parallel_residual": False, "attention_bias": False},
-}
+    "gpt2": _SIZES["tiny-gpt2"],
+    "gpt2-untied": _SIZES["tiny-gpt2"] | {"tie_word_embeddings": False, "activation_function": "relu"},
+    "qwen2": _SIZES["tiny-qwen2"],
+    "qwen3": _SIZES["tiny-qwen3"],
+    "opt": _SIZES["tiny-opt"],
+    "gpt_neox": _SIZES["tiny-neox"],
+    "neox-in-sequence": _SIZES["tiny-neox"] | {"use_parallel_residual": False, "attention_bias": False},
+    "qwen2-yarn": _SIZES["tiny-qwen2"] | {"rope_scaling": _YARN},
+    "llama-yarn": _LLAMA | {
+        "rope_scaling": _YARN | {"beta_fast": 2, "beta_slow": 0.5, "truncate": False, "mscale": 2, "mscale_all_dim": 1},
+    },
+    "gemma3_text": _SIZES["tiny-gemma3"] | {
+        "head_dim": 16, "query_pre_attn_scalar": 11, "sliding_window": 5, "rope_theta": 500.0,
+        "rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+    },
+    "phi3": _SIZES["tiny-phi3"] | {"tie_word_embeddings": False, "sliding_window": 7},
+    "phi3-long": _SIZES["tiny-phi3"] | {
+        "partial_rotary_factor": 0.75, "original_max_position_embeddings": 32,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 6.0]},
+    },
+    "olmo2": _SIZES["tiny-olmo2"] | {"tie_word_embeddings": False},
+    "smollm3": _SIZES["tiny-smollm3"] | {"no_rope_layer_interval": 2, "rope_theta": 500.0},
+    "granite": _SIZES["tiny-granite"] | _MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
+    "mixtral": _SIZES["tiny-mixtral"] | {"sliding_window": 7, "tie_word_embeddings": False},
+    "qwen3_moe": _SIZES["tiny-qwen3-moe"] | {"head_dim": 16},
+    "qwen3_moe-mixed": _SIZES["tiny-qwen3-moe"] | {
+        "mlp_only_layers": [0], "intermediate_size": 64, "norm_topk_prob": False,
+    },
+    "granitemoe": _SIZES["tiny-granitemoe"] | _MULTIPLIERS | {"num_local_experts": 5, "num_experts_per_tok": 3},
+}  # fmt: skip
 """The configs that transformers has a class for."""
-OWN_CONFIGS = {"connectome_gpt": ft.models.SIZES["tiny-connectome"]}
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "gpt_neox", "connectome_gpt"]
+OWN_CONFIGS = {"connectome_gpt": _SIZES["tiny-connectome"]}
+MIXTURES = ["mixtral", "qwen3_moe", "granitemoe"]
+FAMILIES = [
+    "llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "gpt_neox", "connectome_gpt", "gemma3_text", "phi3", "olmo2",
+    "smollm3", "granite", *MIXTURES,
+]  # fmt: skip
 
 
 @dataclass(frozen=True)

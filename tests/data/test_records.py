@@ -134,7 +134,7 @@ def test_padding_costs_nothing_and_the_head_sees_targets_alone(family):
     computed = set()
 
     def counting(params, name, x):
-        computed.add(x.shape[:2].numel())
+        computed.update([x.shape[:2].numel()] if x.ndim == 3 else [])  # an expert has some of the tokens
         return ft.models.linear(params, name, x)
 
     def one_by_one(params):

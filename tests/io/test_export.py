@@ -28,7 +28,10 @@ def test_6_masked_shrunk_and_exported_logits_are_the_same(family, residual, tmp_
     others = [("residual", 3 * place) for place in range(residual)]
     if base.model.config.norm == "layer":
         others = [("kv_heads.0", 1)] * (residual > 0) + [("kv_heads.1", 2)] * (residual > 3)
-    masked = cut(base, UNEVEN + others)
+    others += (
+        [(axis, 1 + place) for place, axis in enumerate(base.axes.of_kind("experts"))] if base.model.routers else []
+    )
+    masked = cut(base, [unit for unit in UNEVEN + others if unit[0].split(".")[0] not in base.axes.uncuttable])
     shrunk, expected = ft.prune.slice_dead(base.axes, masked), base.model.apply(masked.params, tokens())
     assert_close(base.model.apply(shrunk.params, tokens()), expected, 2e-5)
     ft.save(tmp_path / "masked", base.at(masked))
@@ -42,7 +45,7 @@ def test_6_masked_shrunk_and_exported_logits_are_the_same(family, residual, tmp_
     tied = theirs.get_output_embeddings().weight is theirs.get_input_embeddings().weight
     assert tied == base.model.config.tied == ("head.weight" not in again.params)
 
-    twice = cut(again, [("mlp.1", 0)] + [("residual", 1)] * (base.model.config.norm == "rms"))
+    twice = cut(again, [("mlp.1", 0)] + [("residual", 1)] * ("residual" not in base.axes.uncuttable))
     ft.save(tmp_path / "twice", again.at(twice))
     assert_close(stock(tmp_path / "twice")(tokens()).logits, again.model.apply(twice.params, tokens()), 2e-5)
 

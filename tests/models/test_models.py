@@ -1,5 +1,6 @@
 """The decoder against transformers, and its fast paths against its formulas."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -22,7 +23,7 @@ def test_logits_and_gradients_match_transformers(family, tmp_path):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIGS[family])).eval()
+    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(CONFIGS[family]))).eval()
     for parameter in theirs.parameters():
         parameter.data += 0.15 * torch.randn_like(parameter)
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
@@ -33,12 +34,13 @@ def test_logits_and_gradients_match_transformers(family, tmp_path):
     output = theirs(ids, labels=ids)
     output.loss.backward()
     assert_close(ours.model.apply(ours.params, ids), output.logits, 2e-5)
+    # Gemma's gains are stored less 1, which their gradients are not.
+    slopes = {name: leaf.grad for name, leaf in theirs.named_parameters()}
+    expected = ft.tree.sub(*(ft.models.from_stock_weights(ours.model, x) for x in (slopes, ft.tree.zeros_like(slopes))))
     for first_order in (False, True):
         loss, weight, grads = gradient(ours.model, ours.params, ft.losses.token_batch(ids), first_order)
         assert_close(loss / weight, output.loss, 1e-5)
-        found = ft.models.to_stock_weights(ours.model, ft.tree.scale(1 / weight, grads))
-        found = {name.replace("embed_out", "lm_head"): leaf for name, leaf in found.items()}
-        assert_close(found, {k.replace("embed_out", "lm_head"): p.grad for k, p in theirs.named_parameters()}, 1e-5)
+        assert_close(ft.tree.scale(1 / weight, grads), expected, 1e-5)
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family in CONFIGS])
@@ -67,7 +69,13 @@ def test_the_published_gpt2_size_has_its_parameter_count():
     ("family", "change", "named"),
     [
         ("llama", {"hidden_act": "mish"}, "hidden_act = 'mish'"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "rope_type = 'yarn'"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"layer_types": ["full_attention"]}, "each of the 2 layers"),
+        ("phi3-long", {"head_dim": 16}, "a list of 6 numbers"),
+        ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling = 0"),
+        ("mixtral", {"num_experts_per_tok": 5}, "from 1 to the number of experts, 4"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "original_max_position_embeddings"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -284,7 +292,11 @@ def test_the_layout_alone_gives_the_forward_pass(family):
         entered = x
         for branch in block.branches:
             normed = model.normed(params, branch.norm, entered if branch.parallel else x)
-            channels = branch.mix(params, [ft.models.linear(params, name, normed) for name in branch.readers], context)
             assert model.axes.dims[f"{branch.writer}.weight"][1] == list(branch.axes)
-            x = x + branch.scale * ft.models.linear(params, branch.writer, channels)
+            gates = model.gates(params, branch, normed).split(1, -1) if branch.router else [1]
+            added = 0
+            for own, gate in zip(model.experts(params, branch) if branch.router else [params], gates, strict=True):
+                channels = branch.mix(own, [ft.models.linear(own, name, normed) for name in branch.readers], context)
+                added = added + gate * ft.models.linear(own, branch.writer, channels)
+            x = x + branch.scale * model.normed(params, branch.post_norm, added)
     assert_close(model.head(params, x), model.apply(params, ids))

@@ -7,7 +7,7 @@ import torch
 
 import functrain as ft
 from functrain.quant import Quantizer
-from helpers import CONFIGS, FAMILIES, LowRank, assert_close, batch, bundle_of, copy, read_json, stock, tokens
+from helpers import CONFIGS, FAMILIES, MIXTURES, LowRank, assert_close, batch, bundle_of, copy, read_json, stock, tokens
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ def test_overlays_stack_under_a_quantizer_for_each_matrix(family, tmp_path):
     for again in (*reloaded(found, tmp_path), ft.overlays.fold(found)):
         assert_close(logits(again), logits(found), 1e-5)
     assert read_json(tmp_path / "model/functrain.json")["format"] == 2
-    assert ("quantization_config" in read_json(tmp_path / "model/config.json")) == (family != "gpt2")
+    fused = family in ("gpt2", "phi3", *MIXTURES)
+    assert ("quantization_config" in read_json(tmp_path / "model/config.json")) != fused
     if family in CONFIGS:
         assert_close(stock(tmp_path / "model")(tokens()).logits, logits(found), 1e-4)
 

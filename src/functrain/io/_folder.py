@@ -22,7 +22,7 @@ from functrain.io._described import overlays_from_json
 from functrain.io._files import read_json, require_format
 from functrain.io._save import FORMAT, MASKS_FILE, SIDE_FILE
 from functrain.models import Decoder
-from functrain.models.internal import fresh_sizes
+from functrain.models.internal import fresh_sizes, text_config, text_weights
 from functrain.sparse import find_pattern
 from functrain.tree import Params
 
@@ -30,7 +30,10 @@ log = logging.getLogger("functrain")
 
 
 def plain_config(config: dict[str, Any], folder: Path | None) -> dict[str, Any]:
-    """Without a `quantization_config` that loading undoes."""
+    """Without a `quantization_config` that loading undoes, and of a Gemma 3 that also sees, the text model's."""
+    if config.get("model_type") == "gemma3":
+        log.info("This Gemma 3 also has a vision tower. Its text model is taken, and the tower and projector are left.")
+        config = text_config(config)
     if config.get("quantization_config"):
         quantized.require_readable(config, ours=any(map(_side_file(folder).get, ("quantization", "overlays"))))
     return {name: value for name, value in config.items() if name != "quantization_config"}
@@ -64,6 +67,7 @@ def shapes(decoder: Decoder, config: Mapping[str, Any], folder: Path | None) -> 
 def read(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[Path], place: Placer) -> Bundle:
     """A leaf at a time, so that a rank can keep its own rows and drop the rest."""
     weights = {name: tensor for file in files for name, tensor in state_dict.read_state_dict(file).weights.items()}
+    weights = text_weights(weights) if decoder.config.family == "gemma3_text" else weights
     side, padded = _side_file(folder), state_dict.fitted(folder, decoder, quantized.Dequantized(weights))
     stale = InputError(f"{folder / SIDE_FILE} no longer describes the weights beside it. Delete it to load them whole.")
     model, packed = overlays_from_json(decoder, side), _packed_masks(folder) if side["masks"] else {}

@@ -28,6 +28,7 @@ _OTHER_METHODS = (
     "target_parameters", "arrow_config", "kasa_config", "trainable_token_indices",
 )  # fmt: skip
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_MLP = (".gate", ".up", ".down")
 _FACTORS = {".lora_A.weight": ".lora_B.weight", ".lora_embedding_A": ".lora_embedding_B"}
 
 
@@ -39,6 +40,8 @@ def adapter_obstacle(bundle: Bundle) -> str | None:
         return "its blocks have no LoRA, or other overlays too"
     if any(stack[0].keeps_zeros for stack in adapted):
         return "its update is masked, to keep the model's zeros"
+    if any(f"{name.rpartition('.')[0]}.router.weight" in bundle.params and name.endswith(_MLP) for name in stacks):
+        return "its experts share one of their two factors, and PEFT's do not"
     if any(len(stack) > 1 for stack in adapted):
         return "its update is rounded, to keep the model's format"
     cut = masks.live_indices(bundle.masks) or bundle.params["embed.weight"].shape[1] != bundle.decoder.config.width

@@ -46,6 +46,9 @@ class Packed:
             self.obstacle = self.obstacle or (self._obstacle(stored, own) if any(own) else "")
             if any(own) and not self.obstacle:
                 self._schemes[stored] = of_weights(own[0])[-1], of_inputs(own[0])
+        experts = [x for x in stored_tensors(hf.model) if x.expert is not None]
+        if not self.obstacle and len({self._schemes.get(stored) for stored in experts}) > 1:
+            self.obstacle = "transformers needs one quantizer for all matrices of the experts"
         self._schemes = {} if self.obstacle else self._schemes
 
     def _obstacle(self, stored: Stored, stacks: list[Stack]) -> str:
@@ -54,11 +57,15 @@ class Packed:
             return "llama.cpp's types need a name that ends in .gguf"
         if stored.transposed:
             return "it misloads GPT-2's Conv1D layers"
+        if stored.expert == "all":
+            return "it needs each expert's matrices apart, and this family stacks them"
         if len(set(stacks)) > 1:
             return f"it needs one quantizer for all of {stored.name}"
         if not of_weights(stacks[0]):
             return f"the inputs of {stored.name} are rounded, and its weights are not"
         last, width = of_weights(stacks[0])[-1], self._hf.params[stored.parts[0]].shape[1]
+        if stored.expert is not None and _layout(last, of_inputs(stacks[0])) == "int-quantized":
+            return "transformers does not load experts with int8 weights and rounded inputs"
         shared = [leaf for quantizer in stacks[0] for leaf, pattern in quantizer.axes.items() if not pattern]
         if any(len({float(self._scale(part, leaf)) for part in stored.parts}) > 1 for leaf in shared):
             return f"it needs one scale for all of {stored.name}"
@@ -104,7 +111,7 @@ class Packed:
         groups = {}
         for number, (last, inputs) in enumerate(dict.fromkeys(self._schemes.values())):
             own = [stored for stored, scheme in self._schemes.items() if scheme == (last, inputs)]
-            every = sum(len(stored.parts) for stored in own) == len(self._matrix)
+            every = {part for stored in own for part in stored.parts} == self._matrix.keys()
             groups[f"group_{number}"] = {
                 "targets": ["Linear"] if every else [stored.name.removesuffix(".weight") for stored in own],
                 "weights": described(last),
@@ -113,7 +120,9 @@ class Packed:
             }
         layout = groups["group_0"]["format"] if len(groups) == 1 else "mixed-precision"
         top = {"quant_method": "compressed-tensors", "quantization_status": "compressed", "format": layout}
-        scheme = top | {"ignore": ["lm_head", "embed_out"], "config_groups": groups}
+        routers = {f"{name}.weight" for name in self._hf.model.routers}
+        plain = [x.name.removesuffix(".weight") for x in stored_tensors(self._hf.model) if x.parts[0] in routers]
+        scheme = top | {"ignore": ["lm_head", "embed_out", *plain], "config_groups": groups}
         return {"quantization_config": scheme} if groups else {}
 
     def saved_bytes(self, item_bytes: int) -> int:
@@ -121,8 +130,9 @@ class Packed:
         return sum(
             self._hf.params[part].numel() * (8 * item_bytes - int(last.number[-1])) // 8
             - sum(self._params[f"{self._matrix[part]}.{own.leaf}"].nbytes for own in (last, inputs) if own)
-            for stored, (last, inputs) in self._schemes.items()
-            for part in stored.parts
+            for part, (last, inputs) in {
+                part: x for stored, x in self._schemes.items() for part in stored.parts
+            }.items()
         )
 
     def _scale(self, part: str, leaf: str) -> Tensor:

@@ -16,7 +16,8 @@ from functrain.models._decoder import Decoder, LanguageModel
 from functrain.models._layers import linear
 from functrain.models._layout import Block, Branch, Context
 from functrain.models._module import ModuleLM, ModuleModel, from_module
-from functrain.models.families import SIZES, decoder, from_stock_weights, to_stock_weights
+from functrain.models._weights import from_stock_weights, to_stock_weights
+from functrain.models.families import SIZES, decoder
 
 __all__ = [
     "SIZES", "Block", "Branch", "Cache", "Config", "Context", "Decoder", "LanguageModel", "ModuleLM", "ModuleModel",

@@ -10,7 +10,10 @@ from functrain.errors import InputError
 from functrain.masks import Masks
 from functrain.models._config import Config, fresh_sizes
 from functrain.models._decoder import Decoder
+from functrain.models._experts import require_enough
 from functrain.tree import Params
+
+_ALIGNED = 8  # transformers' kernel for experts needs rows of a multiple of 16 bytes
 
 
 class HFModel(NamedTuple):
@@ -55,16 +58,32 @@ def padded_masks(model: Decoder, live: Params, now: dict[str, int], size_of: dic
 def hf_sized_config(config: Config, size_of: dict[str, int]) -> Config:
     """The config of the smallest Hugging Face model that holds these sizes."""
 
-    def widest(kind: str) -> int:
-        return max(size for axis, size in size_of.items() if kind_of(axis) == kind)
+    def widest(kind: str, routed: bool | None = None) -> int:
+        layers = (i for i in range(config.layers) if routed in (None, config.layer(i).routed))
+        return max((size_of[axis] for i in layers if (axis := f"{kind}.{i}") in size_of), default=0)
 
-    config = replace(config, vocab=size_of["vocab"], mlp=widest("mlp"))
+    config = replace(
+        config, vocab=size_of["vocab"], mlp=widest("mlp", routed=False) or config.mlp * bool(config.mixture)
+    )
+    if config.mixture and (experts := widest("experts")):
+        require_enough(config.mixture, experts)
+        if any(size != experts for axis, size in size_of.items() if kind_of(axis) == "experts"):
+            raise InputError("A config has one number of experts for all layers. Remove as many from each.")
+        mlp = (mlp := widest("mlp", routed=True)) + -mlp % _ALIGNED
+        mixture = replace(config.mixture, experts=experts, mlp=mlp)
+        config = replace(config, mixture=mixture, mlp=config.mlp if config.pattern else mlp)
+    if (config.rotary and config.rotary.long) and size_of["residual"] != config.width:
+        Decoder(config).axes.require_cuttable("residual")
     if config.norm == "layer":  # these configs cannot say that there are fewer heads, so they are padded back
         if size_of["residual"] != config.width:
             raise InputError("A LayerNorm model whose residual width was cut has no Hugging Face equivalent.")
         return config
     heads, width = widest("kv_heads") * widest("group"), size_of["residual"]
     config = replace(config, kv_heads=widest("kv_heads"), heads=heads, width=width)
+    if config.mixture:
+        return replace(config, width=width + -width % _ALIGNED)
+    if config.family == "gemma3_text":  # whose config insists that the heads divide the width
+        return replace(config, width=width + -width % heads)
     if config.family == "llama" and width % heads:
         # Llama's config insists that the heads divide the width. Mistral's does not, but Mistral has no biases.
         biased = config.qkv_bias or config.mlp_bias
@@ -74,10 +93,11 @@ def hf_sized_config(config: Config, size_of: dict[str, int]) -> Config:
 
 def rescaled(model: Decoder, params: Params, ratio: float) -> Params:
     """Shrink the residual stream by `ratio` = sqrt(old divisor / new), so that RMSNorm sees the same mean square."""
-    gains, branches = model.config.gains, [branch for block in model.layout for branch in block.branches]
-    factors = dict.fromkeys(["embed", *(branch.writer for branch in branches)], 1 / ratio)
-    factors |= {name: ratio for branch in branches for name in ((branch.norm,) if gains else branch.readers)}
+    config, branches = model.config, [branch for block in model.layout for branch in block.branches]
+    gains, embed = config.gains, 1.0 if isinstance(config.embed_scale, str) else 1 / ratio  # that scale shrinks itself
+    factors = {"embed": embed} | dict.fromkeys((branch.writer for branch in branches), 1 / ratio)
+    factors |= {name: ratio for b in branches for name in ((b.norm,) if gains and b.norm else b.readers)}
     # A tied model's last norm also makes up for the smaller embedding, which is the head.
-    factors |= {"final_norm": ratio**2 if model.config.tied else ratio} if gains else {"head": ratio}
+    factors |= {"final_norm": ratio**2 if config.tied and embed != 1 else ratio} if gains else {"head": ratio}
     by_leaf = {f"{name}.{leaf}": factor for name, factor in factors.items() for leaf in ("weight", "bias")}
     return {name: leaf * by_leaf[name] if name in by_leaf else leaf for name, leaf in params.items()}

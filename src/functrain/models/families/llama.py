@@ -1,9 +1,10 @@
 """Llama, and the families that differ from it in a few settings. Defaults are those of transformers' config classes."""
 
+from dataclasses import replace
 from typing import Any
 
 from functrain.errors import InputError
-from functrain.models._config import Config
+from functrain.models._config import Config, Rotary
 from functrain.models._layers import ACTIVATIONS
 from functrain.models.families._family import Family, HFConfig, Stored, count, nested, number, read_rotary, setting
 
@@ -18,23 +19,44 @@ _DEFAULTS: dict[str, dict[str, int]] = {
 }  # fmt: skip
 
 
+_CLASSES = {
+    "gemma3_text": "Gemma3", "smollm3": "SmolLM3", "granitemoe": "GraniteMoe", "qwen3_moe": "Qwen3Moe",
+}  # fmt: skip
+
+
 def _read_config(given: HFConfig) -> Config:
     family = given["model_type"]
     hf = {**_DEFAULTS[family], **given}
-    for name in ("rope_interleaved", "use_sliding_window", "use_mrope"):
-        setting(hf, name, [False])
+    setting(hf, "use_sliding_window", [False])
     for kind in nested(hf, "layer_types", list):
         setting({"layer_types": kind}, "layer_types", [None] if family == "mistral" else ["full_attention"])
+    config = read_like_llama(hf, biased=family in ("llama", "qwen3"))
+    return replace(
+        config,
+        qk_norm=family == "qwen3",
+        window=window_of(hf) if family == "mistral" else None,
+        qkv_bias=config.qkv_bias or family == "qwen2",
+        mlp_bias=family == "llama" and bool(hf.get("mlp_bias")),
+    )
+
+
+def window_of(hf: HFConfig) -> int | None:
+    return None if hf.get("sliding_window") is None else count(hf, "sliding_window", 1)
+
+
+def read_like_llama(hf: HFConfig, *, biased: bool = True, rotary: Rotary | None = None) -> Config:
+    """What all of Llama's kin share. `biased` says whether the family heeds `attention_bias`."""
+    for name in ("rope_interleaved", "use_mrope"):
+        setting(hf, name, [False])
     width, heads = count(hf, "hidden_size", 4096), count(hf, "num_attention_heads", 32)
     kv_heads = count(hf, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise InputError(
             f"The model's config has num_key_value_heads = {kv_heads}, which does not divide {heads} heads."
         )
-    sliding = family == "mistral" and hf["sliding_window"] is not None
-    biased = family in ("llama", "qwen3") and bool(hf.get("attention_bias"))
+    biased = biased and bool(hf.get("attention_bias"))
     return Config(
-        family=family,
+        family=hf["model_type"],
         vocab=count(hf, "vocab_size", 32000),
         positions=count(hf, "max_position_embeddings", 2048),
         layers=count(hf, "num_hidden_layers", 32),
@@ -47,22 +69,19 @@ def _read_config(given: HFConfig) -> Config:
         activation=setting(hf, "hidden_act", list(ACTIVATIONS)),
         norm="rms",
         eps=number(hf, "rms_norm_eps", 1e-6),
-        rotary=read_rotary(hf),
-        qk_norm=family == "qwen3",
-        window=count(hf, "sliding_window", 1) if sliding else None,
-        qkv_bias=biased or family == "qwen2",
+        rotary=rotary or read_rotary({"max_position_embeddings": 2048, **hf}),
+        qkv_bias=biased,
         o_bias=biased,
-        mlp_bias=family == "llama" and bool(hf.get("mlp_bias")),
         tied=bool(hf.get("tie_word_embeddings")),
         init_std=number(hf, "initializer_range", 0.02),
     )
 
 
-def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
+def write_like_llama(hf: HFConfig, config: Config) -> dict[str, Any]:
     written = {
         **hf,
         "model_type": config.family,
-        "architectures": [f"{config.family.capitalize()}ForCausalLM"],
+        "architectures": [f"{_CLASSES.get(config.family, config.family.capitalize())}ForCausalLM"],
         "vocab_size": config.vocab,
         "max_position_embeddings": config.positions,
         "hidden_size": config.width,
@@ -80,19 +99,28 @@ def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
     return written | {"sliding_window": config.window} if config.family == "mistral" else written
 
 
+def in_layer(theirs: str, *ours: str, **how: Any) -> Stored:
+    return Stored("model.layers.{i}." + theirs, tuple("blocks.{i}." + name for name in ours), **how)
+
+
+EMBED, FINAL_NORM, HEAD = (
+    Stored("model.embed_tokens", ("embed",)), Stored("model.norm", ("final_norm",)), Stored("lm_head", ("head",)),
+)  # fmt: skip
+NORMS = in_layer("input_layernorm", "attention_norm"), in_layer("post_attention_layernorm", "mlp_norm")
+POST_NORMS = (
+    in_layer("post_attention_layernorm", "attention_post_norm"),
+    in_layer("post_feedforward_layernorm", "mlp_post_norm"),
+)  # fmt: skip
+ATTENTION = (
+    *(in_layer(f"self_attn.{name}_proj", name) for name in "qkvo"),
+    *(in_layer(f"self_attn.{name}_norm", f"{name}_norm") for name in "qk"),
+)
+MLP = tuple(in_layer(f"mlp.{name}_proj", name) for name in ("gate", "up", "down"))
+
 LLAMA = Family(
     _read_config,
-    _write_config,
-    modules=(
-        Stored("model.embed_tokens", ("embed",)),
-        Stored("model.layers.{i}.input_layernorm", ("blocks.{i}.attention_norm",)),
-        Stored("model.layers.{i}.post_attention_layernorm", ("blocks.{i}.mlp_norm",)),
-        *(Stored(f"model.layers.{{i}}.self_attn.{name}_proj", (f"blocks.{{i}}.{name}",)) for name in "qkvo"),
-        *(Stored(f"model.layers.{{i}}.self_attn.{name}_norm", (f"blocks.{{i}}.{name}_norm",)) for name in "qk"),
-        *(Stored(f"model.layers.{{i}}.mlp.{name}_proj", (f"blocks.{{i}}.{name}",)) for name in ("gate", "up", "down")),
-        Stored("model.norm", ("final_norm",)),
-        Stored("lm_head", ("head",)),
-    ),
+    write_like_llama,
+    modules=(EMBED, *NORMS, *ATTENTION, *MLP, FINAL_NORM, HEAD),
     trunk="model.",
     ignored=r"rotary_emb\.inv_freq$",
 )

@@ -1,0 +1,118 @@
+"""The translation between a family's Hugging Face weights and our parameters."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from functrain import axes, parallel
+from functrain.errors import InputError
+from functrain.models._config import fresh_sizes
+from functrain.models._decoder import Decoder
+from functrain.models.families import FAMILIES
+from functrain.models.families._family import Stored
+from functrain.tree import Params
+
+_HEADS = ("lm_head.weight", "embed_out.weight")  # GPT-NeoX's has one name on disk and the other in memory
+
+
+def stored_tensors(model: Decoder, in_memory: bool = False) -> Iterator[Stored]:
+    """Each Hugging Face tensor of this model, with the leaves that it stacks.
+
+    `in_memory` asks for the experts as transformers 5 holds them, and not as they are published.
+    """
+    config = model.config
+    for module in FAMILIES[config.family].modules:
+        for i in range(config.layers if "{i}" in module.name else 1):
+            is_mlp = module.parts[0].rpartition(".")[2] in ("gate", "up", "down")
+            if is_mlp and config.layer(i).routed != (module.expert is not None):
+                continue
+            for suffix in (".weight", ".bias"):
+                parts = tuple(part.format(i=i) + suffix for part in module.parts)
+                if parts[0] not in model.axes.patterns:
+                    continue
+                own = module._replace(parts=parts, transposed=module.transposed and suffix == ".weight")
+                if in_memory and (module.expert or parts[0].endswith(".router.weight")):
+                    yield from _in_memory(config.family, i, own)
+                elif module.expert == "each" and config.mixture:
+                    for e in range(config.mixture.experts):
+                        yield own._replace(name=module.name.format(i=i, e=e) + suffix, expert=e)
+                else:
+                    yield own._replace(name=module.name.format(i=i) + suffix)
+
+
+def _in_memory(family: str, layer: int, stored: Stored) -> Iterator[Stored]:
+    mlp, router = ("block_sparse_moe", "router") if family == "granitemoe" else ("mlp", "gate")
+    prefix, (block, kind, _) = f"model.layers.{layer}.{mlp}", stored.parts[0].rsplit(".", 2)
+    if kind == "router":
+        yield stored._replace(name=f"{prefix}.{router}.weight")
+    elif kind == "gate":
+        yield Stored(f"{prefix}.experts.gate_up_proj", (f"{block}.gate.weight", f"{block}.up.weight"), expert="all")
+    elif kind == "down":
+        yield stored._replace(name=f"{prefix}.experts.down_proj", expert="all")
+
+
+def to_stock_weights(model: Decoder, params: Params) -> Params:
+    """Any tree shaped like the parameters, under transformers' names and layout. A tied head is left out.
+
+    Experts are as on disk, and Gemma's gains are less 1.
+    """
+    return {stored.name: hf_tensor(model, stored, params) for stored in stored_tensors(model)}
+
+
+def hf_tensor(model: Decoder, stored: Stored, params: Params) -> Tensor:
+    parts = [parallel.whole(params[part]) for part in stored.parts]
+    if stored.expert is not None and model.config.mixture:
+        parts = [part.unflatten(0, (model.config.mixture.experts, -1)) for part in parts]
+        return torch.cat(parts, 1) if stored.expert == "all" else parts[0][stored.expert].clone()
+    stacked = torch.cat(parts) if len(parts) > 1 else parts[0]
+    if stored.by_head:
+        stacked = rearrange(stacked, "(part h d) ... -> (h part d) ...", part=len(parts), d=model.config.head_dim)
+    return stacked.T.contiguous() if stored.transposed else stacked - 1 if stored.less_one else stacked
+
+
+def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out_in: bool = False) -> Params:
+    """fp32 parameters from a Hugging Face ("stock") state dict, which must fit the config exactly.
+
+    `all_out_in` says that every matrix is stored as (out, in), even where transformers stores it transposed.
+    """
+    params = dict(leaves_from_hf(model, weights, all_out_in))
+    return {name: params[name] for name in model.axes.patterns}
+
+
+def leaves_from_hf(model: Decoder, weights: Mapping[str, Tensor], all_out_in: bool) -> Iterator[tuple[str, Tensor]]:
+    """`from_stock_weights` a leaf at a time, so that a rank can keep its own rows and drop the rest."""
+    family, size_of, mixture = FAMILIES[model.config.family], fresh_sizes(model.config), model.config.mixture
+    unread, so_far = {name for name in weights if not re.search(family.ignored, name)}, defaultdict(list)
+    for own in stored_tensors(model, in_memory=any(name.endswith(".gate_up_proj") for name in unread)):
+        spellings = _HEADS if own.parts == ("head.weight",) else (own.name, own.name.removeprefix(family.trunk))
+        if (name := next((spelling for spelling in spellings if spelling in weights), None)) is None:
+            raise InputError(f"The weights lack {own.name}, which the model's config calls for.")
+        experts = mixture.experts if mixture and own.expert is not None else 1
+        shapes = [axes.shape(model.axes, part, size_of) for part in own.parts]
+        heights, flip = [shape[0] // experts for shape in shapes], own.transposed and not all_out_in
+        expected = (*[experts] * (own.expert == "all"), sum(heights), *shapes[0][1:])[:: -1 if flip else 1]
+        stored = weights[name]
+        if stored.shape != expected:
+            raise InputError(f"{name} has shape {tuple(stored.shape)} in the file, and {expected} in the model.")
+        unread.discard(name)
+        if isinstance(own.expert, int):
+            so_far[own.parts].append(stored)
+            if own.expert + 1 < experts:
+                continue
+            stored = torch.stack(so_far.pop(own.parts))
+        if own.by_head:
+            stored = rearrange(stored, "(h part d) ... -> (part h d) ...", part=len(heights), d=model.config.head_dim)
+        pieces = (stored.T if flip else stored).split(heights, int(own.expert is not None))
+        for part, shape, piece in zip(own.parts, shapes, pieces, strict=True):
+            leaf = torch.empty(piece.shape, dtype=torch.float32, device=piece.device).copy_(piece).view(shape)
+            yield part, leaf + 1 if own.less_one else leaf
+        for head in unread.intersection(_HEADS) if model.config.tied and own.parts == ("embed.weight",) else ():
+            if not torch.equal(weights[head].float(), stored.float()):
+                raise InputError(f"{head} differs from the embedding, though the config has tie_word_embeddings.")
+            unread.discard(head)
+    if unread:
+        raise InputError(f"The weights hold {min(unread)}, for which the model's config has no place.")
