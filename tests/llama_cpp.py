@@ -9,6 +9,21 @@ import numpy
 import pytest
 import torch
 
+from helpers import CONFIGS, OWN_CONFIGS
+
+EXPORTED = CONFIGS | OWN_CONFIGS | {
+    "mistral": CONFIGS["mistral"] | {"sliding_window": 64},
+    "phi3": CONFIGS["phi3"] | {"sliding_window": 64},
+    "phi3-short": CONFIGS["phi3-long"] | {"original_max_position_embeddings": 512, "max_position_embeddings": 2048},
+    "mixtral": CONFIGS["mixtral"] | {"sliding_window": None},
+    "smollm3": CONFIGS["smollm3"] | {"num_hidden_layers": 4, "no_rope_layer_interval": 4},
+    "olmo2-tied": CONFIGS["olmo2"] | {"tie_word_embeddings": True},
+    "qwen3-untied": CONFIGS["qwen3"] | {"tie_word_embeddings": False},
+    "neox-tied": CONFIGS["gpt_neox"] | {"tie_word_embeddings": True},
+}  # fmt: skip
+UNSUPPORTED = {"llama-yarn": "YaRN", "qwen3_moe-mixed": "dense layers among the experts"}
+EXPORTED = {name: config for name, config in EXPORTED.items() if name not in UNSUPPORTED}
+
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-perplexity") and "CI" not in os.environ, reason="needs llama.cpp on the PATH"
 )

@@ -7,24 +7,18 @@ import pytest
 import torch
 
 import functrain as ft
-from helpers import CONFIGS, OWN_CONFIGS, LowRank, assert_same_bits, bundle_of, tokens
-from llama_cpp import log_probabilities, needs_llama_cpp, run
+from helpers import CONFIGS, LowRank, assert_same_bits, bundle_of, tokens
+from llama_cpp import EXPORTED, UNSUPPORTED, log_probabilities, needs_llama_cpp, run
 
 TYPES = ["q8_0", "q5_0", "q4_0", "iq4_nl", "q6_k", "q5_k", "q4_k", "q3_k", "iq4_xs"]
-EXPORTED = CONFIGS | OWN_CONFIGS | {
-    "mistral": CONFIGS["mistral"] | {"sliding_window": 64},
-    "qwen3-untied": CONFIGS["qwen3"] | {"tie_word_embeddings": False},
-    "neox-tied": CONFIGS["gpt_neox"] | {"tie_word_embeddings": True},
-}  # fmt: skip
 WIDE = CONFIGS["llama"] | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 
 
 def pruned(bundle, by_layer):
     kept = {"mlp.0": 29, "mlp.1": 40 if by_layer else 29}
-    if bundle.model.config.norm == "rms":
-        kept["residual"] = 27
-    kept |= {"kv_heads.0": 1} | ({} if by_layer else {"kv_heads.1": 1})
-    places = {axis: torch.arange(size) for axis, size in kept.items()}
+    kept |= {"residual": 27, "kv_heads.0": 1} | ({} if by_layer else {"kv_heads.1": 1})
+    kept |= {"experts.0": 3, "experts.1": 3} if bundle.model.routers else {}
+    places = {axis: torch.arange(n) for axis, n in kept.items() if axis.split(".")[0] not in bundle.axes.uncuttable}
     return replace(bundle, params=ft.axes.take(bundle.axes, bundle.params, places))
 
 
@@ -105,7 +99,7 @@ def test_we_read_llama_cpps_own_rounding_and_ours_is_no_worse(type, tmp_path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", ["llama", "gpt2", "opt", "gpt_neox", "qwen3"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "opt", "gpt_neox", "qwen3", "granitemoe"])
 def test_llama_cpp_runs_a_quantized_model_that_was_padded_in_whole_blocks(name, corpus, tmp_path):
     base = bundle_of(CONFIGS[name] | dict.fromkeys(("intermediate_size", "n_inner", "ffn_dim"), 64))
     small = quantized(replace(base, params=ft.axes.take(base.axes, base.params, {"mlp.1": torch.arange(32)})), "q5_0")
@@ -119,6 +113,10 @@ def test_llama_cpp_runs_a_quantized_model_that_was_padded_in_whole_blocks(name, 
     ("config", "cause"),
     [
         (CONFIGS["mistral"], "sliding window of 5"),
+        *((CONFIGS[name], cause) for name, cause in UNSUPPORTED.items()),
+        (CONFIGS["qwen3_moe"] | {"norm_topk_prob": False}, "norm_topk_prob"),
+        (CONFIGS["smollm3"], "no_rope_layers"),
+        (CONFIGS["gemma3_text"] | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         (CONFIGS["llama"] | {"hidden_act": "gelu"}, "activation, gelu"),
         (CONFIGS["gpt_neox"] | {"hidden_act": "relu"}, "activation, relu"),
         (CONFIGS["qwen3"] | {"attention_bias": True}, "attention_bias"),

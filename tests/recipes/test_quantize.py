@@ -11,7 +11,7 @@ import torch
 
 import functrain as ft
 from helpers import CONFIGS, FAMILIES, bundle_of, read_json, stock, tokens
-from llama_cpp import log_probabilities, needs_llama_cpp, run
+from llama_cpp import EXPORTED, log_probabilities, needs_llama_cpp, run
 
 QUICK = "--length 32 --calib-size 8 --eval-windows 2"
 NARROW = CONFIGS["llama"] | {"intermediate_size": 64, "max_position_embeddings": 256}
@@ -41,7 +41,7 @@ def kl(base, small, windows):
 @needs_llama_cpp
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_pruned_to_odd_widths_runs_in_llama_cpp_as_we_evaluate_it(family, cli, corpus, tmp_path):
-    base = bundle_of(CONFIGS["mistral"] | {"sliding_window": None} if family == "mistral" else family)
+    base = bundle_of(EXPORTED[family])
     kept = {"mlp.0": torch.arange(29)} | ({"residual": torch.arange(27)} if base.model.config.norm == "rms" else {})
     ft.save(tmp_path / "source", replace(base, params=ft.axes.take(base.axes, base.params, kept)))
     cli("quantize --model", tmp_path / "source", QUICK, "--out", out := tmp_path / "run")
@@ -248,3 +248,20 @@ def test_a_size_that_is_too_small_names_the_smallest_and_a_shrink_that_gets_ther
     cli(shlex.join(shlex.split(command)), "-k 1 -m prune --length 32 --calib-size 4 -n 2 --out", tmp_path / "s")
     cli("quantize --model", tmp_path / "s", QUICK, "--max-size 330KB --out", tmp_path / "q")
     assert (tmp_path / "q/model.gguf").stat().st_size <= 330_000
+
+
+@pytest.mark.parametrize("format", ["w4a16", "w8a16", "fp8-dynamic"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_transformers_loads_a_mixture_in_a_server_format(family, format, tmp_path):
+    base = bundle_of(CONFIGS[family] | {"intermediate_size": 64, "moe_intermediate_size": 64})
+    small = ft.quantize(base, [ft.losses.token_batch(tokens(8, 33, seed)) for seed in range(4)], format)
+    ft.save(tmp_path, small)
+    assert "quantization_config" in read_json(tmp_path / "config.json")
+    assert torch.equal(small.params["blocks.0.router.weight"], base.params["blocks.0.router.weight"])
+    theirs, ours = stock(tmp_path)(tokens()).logits, small.model.apply(small.params, tokens())
+    assert (theirs - ours).abs().median() < (1e-5 if "a16" in format else 0.05)
+
+
+@pytest.mark.parametrize(("model", "format"), [("tiny-mixtral", "w8a8-dynamic"), ("tiny-granitemoe", "w4a16")])
+def test_a_server_format_that_cannot_hold_the_experts_is_refused(model, format, refused, tmp_path):
+    assert ". Use " in refused("quantize --model", model, "--format", format, "--out", tmp_path)

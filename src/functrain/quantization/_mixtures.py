@@ -1,15 +1,20 @@
 """The types that `llama-quantize` (build 9222) gives each tensor. We need only their sizes, to match its files."""
 
+from functrain.models import Config
+
 MIXTURES = ("q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m")
 _WHERE_NO_K_FITS = {"q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 
 
-def llama_cpps_type(mixture: str, tensor: str, width: int, layers: int, is_head: bool) -> str:
+def llama_cpps_type(mixture: str, tensor: str, width: int, config: Config, is_head: bool) -> str:
     """`tensor` is its name in the file, such as `blk.3.attn_v.weight`."""
     type = "q6_k" if is_head else mixture[:4]
     if tensor.startswith("blk."):
         _, layer, kind, _ = tensor.split(".")
-        type = _raised(mixture, kind, int(layer), layers) or type
+        type = _raised(mixture, kind.removesuffix("_exps"), int(layer), config.layers) or type
+        if config.mixture and config.mixture.experts == 8:  # where attention is so small a part, it spends more
+            output = "q5_k" if mixture[:4] == "q4_k" or mixture in ("q3_k_s", "q3_k_m") else mixture[:4]
+            type = {"attn_k": "q8_0", "attn_v": "q8_0", "attn_output": output}.get(kind, type)
     return type if not width % 256 else _WHERE_NO_K_FITS[type] if not width % 32 else "f16"
 
 

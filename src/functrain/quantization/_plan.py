@@ -126,8 +126,10 @@ def _kept_types(groups: Sequence[tuple[str, ...]], kept: Mapping[str, str]) -> l
 
 def _for_servers(bundle: Bundle, format: str, kept: Mapping[str, str], dtype: str) -> Plan:
     model, params = bundle.decoder, bundle.params
-    if model.config.family == MODEL_TYPE or any(stored.transposed for stored in stored_tensors(model)):
+    if model.config.family == MODEL_TYPE or any(x.transposed or x.expert == "all" for x in stored_tensors(model)):
         raise InputError(f"compressed-tensors cannot hold a {model.config.family} model. Use a GGUF format.")
+    if model.routers and "w8a8-dynamic" in (format, *kept.values()):
+        raise InputError("transformers does not load experts in w8a8-dynamic. Use fp8-dynamic, or w8a16.")
     tables = [(name,) for name in model.overlayable if "." not in name]
     # vLLM fuses the matrices that share an input, so they share a format.
     chosen = dict(zip([*model.matrices, *tables], _kept_types([*model.matrices, *tables], kept), strict=True))
@@ -157,7 +159,7 @@ class _Tensor(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.entries[0].shape[1]
+        return self.entries[0].shape[-1]
 
     @property
     def possible(self) -> list[str]:
@@ -179,7 +181,7 @@ def _for_llama_cpp(
     bundle: Bundle, format: str | None, max_size: int | None, kept: Mapping[str, str], dtype: str,
     windows: Sequence[Batch], progress: bool,
 ) -> Plan:  # fmt: skip
-    tensors, layers = _tensors(bundle, kept), bundle.decoder.config.layers
+    tensors, config = _tensors(bundle, kept), bundle.decoder.config
     fixed = header_bytes(bundle) + sum(entry.size("f32") for entry in entries(bundle) if not entry.matrices)
     if format in TYPES:
         choices = [x.choices(format, FLOAT_TYPES[dtype]) for x in tensors]
@@ -192,7 +194,7 @@ def _for_llama_cpp(
     limits = [] if max_size is None else [max_size]
     if format in MIXTURES:
         theirs = (
-            x.size(x.kept or llama_cpps_type(format, x.entries[0].name, x.width, layers, x.is_head)) for x in tensors
+            x.size(x.kept or llama_cpps_type(format, x.entries[0].name, x.width, config, x.is_head)) for x in tensors
         )
         limits.append(max(fixed + sum(theirs), fixed + sum(map(min, sizes))))
     if weighed := any(len(own) > 1 for own in choices):

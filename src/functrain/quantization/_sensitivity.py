@@ -55,7 +55,9 @@ def _by_column(model: Decoder, params: Params, batch: Batch, key: Key) -> dict[s
     real, inputs = before_padding(batch).to(device), batch["inputs"].to(device)
 
     def note(name: str, x: Tensor, sizes: Tensor, grad: Tensor) -> None:
-        found[name] = at_least_fp32(grad[real]).square() @ sizes @ at_least_fp32(x[real]).square()
+        # Padding has no gradient. A mixture comes here once for each expert.
+        x, grad = (at_least_fp32(own.flatten(0, -2)).square() for own in (x, grad))
+        found[name] = found[name] + grad @ sizes @ x if name in found else grad @ sizes @ x
 
     def watching(params: Params, name: str, x: Tensor) -> Tensor:
         if (y := model.linear(params, name, x)).requires_grad:

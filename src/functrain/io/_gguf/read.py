@@ -1,11 +1,8 @@
 """Reading a GGUF file. A matrix in a type that we can write keeps its quantizer, and any other is dequantized."""
 
 import logging
-import math
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import gguf
 import torch
@@ -18,16 +15,18 @@ from functrain.io._gguf.architecture import (
     ARCHITECTURES,
     RELU_SHARPNESS,
     Architecture,
+    file_shape,
     interleave,
     tensor_names,
     turned_rows,
 )
 from functrain.io._gguf.packing import unpacked_scales
+from functrain.io._gguf.settings import BY_LAYER, Settings
 from functrain.io._gguf.vocabulary import read_vocabulary, special_ids
 from functrain.io._gguf.write import FLOAT_TYPES, SPARSE_KEY
 from functrain.io._tokenizer import Tokenizer
-from functrain.models import Decoder, Rotary
-from functrain.models.internal import frequencies, fresh_sizes
+from functrain.models import Decoder
+from functrain.models.internal import fresh_sizes
 from functrain.quant import BlockQuantizer
 from functrain.quant.internal import TYPES, with_overlays
 from functrain.sparse import find_pattern
@@ -35,7 +34,7 @@ from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
-_BY_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
+_ROPE_TABLES = {f"rope_{name}.weight" for name in ("freqs", "factors_long", "factors_short")}
 
 
 class GGUFFile:
@@ -54,9 +53,11 @@ class GGUFFile:
         if not isinstance(name, str) or name not in ARCHITECTURES:
             raise InputError(f"{file} has the architecture {name!r}, and functrain reads {', '.join(ARCHITECTURES)}.")
         self._architecture: Architecture = ARCHITECTURES[name]
-        self._own = {key.removeprefix(f"{name}."): value for key, value in self._fields.items()}
+        own = {key.removeprefix(f"{name}."): value for key, value in self._fields.items()}
+        self._settings = Settings(name, own, self._tensors.__contains__, self._values, self._unknown)
         try:
-            self.config = self._config()
+            vocabulary = special_ids(self._fields) | {"vocab_size": int(self._tensors["token_embd.weight"].shape[-1])}
+            self.config = vocabulary | self._settings.config()
         except (KeyError, TypeError, ZeroDivisionError) as error:
             raise InputError(f"{file} is damaged: it lacks a sound value for {error}.") from error
 
@@ -72,8 +73,9 @@ class GGUFFile:
         """With no `place`, the shapes alone."""
         model, params, masks, stacks = models.decoder(self.config), Params(), Params(), {}
         size_of, in_blocks = fresh_sizes(model.config), {name for names in model.matrices for name in names}
-        for i, (mlp, heads, kv_heads) in enumerate(zip(*map(self._by_layer, _BY_LAYER), strict=False)):
-            size_of |= {f"mlp.{i}": mlp, f"kv_heads.{i}": kv_heads, f"group.{i}": heads // kv_heads}
+        for i, (mlp, heads, kv_heads) in enumerate(zip(*map(self._settings.by_layer, BY_LAYER), strict=False)):
+            size_of |= {} if model.routers else {f"mlp.{i}": mlp}
+            size_of |= {f"kv_heads.{i}": kv_heads, f"group.{i}": heads // kv_heads}
         for module, leaves, type in self._modules(model, size_of, meta=place is None):
             if type in TYPES and module in model.overlayable:
                 stacks[module] = (BlockQuantizer(type),)
@@ -93,11 +95,13 @@ class GGUFFile:
 
     def _modules(self, model: Decoder, size_of: Mapping[str, int], meta: bool) -> Iterator[tuple[str, Params, str]]:
         """Each of ours, with its leaves and its weight's type."""
-        unread, turned = set(self._tensors) - {"rope_freqs.weight"}, turned_rows(model, self._architecture)
+        unread, turned = set(self._tensors) - _ROPE_TABLES, turned_rows(model, self._architecture)
+        if not (model.config.rotary and model.config.rotary.long):
+            unread |= self._tensors.keys() & _ROPE_TABLES - {"rope_freqs.weight"}
         for name, parts in tensor_names(model, self._architecture).items():
             shapes, leaves = [axes.shape(model.axes, f"{part}.weight", size_of) for part in parts], Params()
             shape = (sum(own[0] for own in shapes), *shapes[0][1:])
-            leaves["weight"] = self._values(f"{name}.weight", shape, meta)
+            leaves["weight"] = self._values(f"{name}.weight", file_shape(model.config, name, shapes), meta).view(shape)
             if f"{parts[0]}.bias" in model.axes.patterns:
                 there = f"{name}.bias" in unread
                 leaves["bias"] = (
@@ -112,7 +116,7 @@ class GGUFFile:
                     if meta
                     else torch.tensor(tensor.data)
                 )
-                leaves[quantizer.leaf] = unpacked_scales(quantizer, data)
+                leaves[quantizer.leaf] = unpacked_scales(quantizer, data.flatten(0, -2))
             unread.discard(f"{name}.weight")
             if self._architecture.name == "mpt" and name.endswith("ffn_up"):
                 if (self._values(act := f"{name.removesuffix('_up')}.act.scales", shape[:1]) != RELU_SHARPNESS).any():
@@ -146,82 +150,3 @@ class GGUFFile:
 
     def _unknown(self, what: str) -> InputError:
         return InputError(f"{self._file} has {what}, which functrain does not implement.")
-
-    def _by_layer(self, key: str) -> list[int]:
-        value = self._own.get(key, self._own["attention.head_count"]) if key.endswith("_kv") else self._own[key]
-        if 0 in (sizes := value if isinstance(value, list) else [value] * self._own["block_count"]):
-            raise self._unknown(f"a layer whose {key} is 0")
-        return sizes
-
-    def _config(self) -> dict[str, Any]:
-        own, name, has = self._own, self._architecture.name, self._tensors.__contains__
-        for key in filter(own.get, ("expert_count", "attention.max_alibi_bias", "attention.clamp_kqv")):
-            raise self._unknown(f"{key} = {own[key]}")
-        (mlp, heads, kv_heads), width = map(self._by_layer, _BY_LAYER), own["embedding_length"]
-        config = special_ids(self._fields) | {
-            "vocab_size": int(self._tensors["token_embd.weight"].shape[-1]),
-            "tie_word_embeddings": not has("output.weight"),
-        }
-        eps = _as_written(own.get("attention.layer_norm_rms_epsilon") or own["attention.layer_norm_epsilon"])
-        if name in ("gpt2", "mpt"):
-            return config | {
-                "model_type": "gpt2", "n_positions": own["context_length"], "n_layer": own["block_count"],
-                "n_embd": width, "n_head": heads[0], "n_inner": mlp[0], "layer_norm_epsilon": eps,
-                "activation_function": "relu" if name == "mpt" else "gelu_new",
-            }  # fmt: skip
-        head_dim = own.get("attention.key_length", width // heads[0])
-        config |= {
-            "max_position_embeddings": own["context_length"], "num_hidden_layers": own["block_count"],
-            "hidden_size": width, "intermediate_size": max(mlp), "rope_parameters": self._rope(head_dim),
-            "num_attention_heads": max(kv_heads) * max(a // b for a, b in zip(heads, kv_heads, strict=False)),
-        }  # fmt: skip
-        if name == "gptneox":
-            return config | {
-                "model_type": "gpt_neox",
-                "layer_norm_eps": eps,
-                "use_parallel_residual": own["use_parallel_residual"],
-            }
-        biased = has("blk.0.attn_output.bias") or (has("blk.0.attn_q.bias") and has("blk.0.ffn_up.bias"))
-        family = "qwen2" if has("blk.0.attn_q.bias") and not biased else "llama"
-        family = "qwen3" if has("blk.0.attn_q_norm.weight") else family
-        return config | {
-            "model_type": family, "num_key_value_heads": max(kv_heads), "head_dim": head_dim, "rms_norm_eps": eps,
-            "attention_bias": biased, "mlp_bias": has("blk.0.ffn_up.bias"),
-        }  # fmt: skip
-
-    def _rope(self, head_dim: int) -> dict[str, Any]:
-        base, kind = self._own.get("rope.freq_base", 10_000.0), self._own.get("rope.scaling.type", "linear")
-        share = self._own.get("rope.dimension_count", head_dim) / head_dim
-        rope = {"rope_type": "default", "rope_theta": base, "partial_rotary_factor": share}
-        factor = (
-            1.0 if kind == "none" else self._own.get("rope.scaling.factor") or self._own.get("rope.scale_linear") or 1.0
-        )
-        if kind not in ("none", "linear") or (factor != 1 and "rope_freqs.weight" in self._tensors):
-            raise self._unknown(f"RoPE with {kind} scaling")
-        if "rope_freqs.weight" not in self._tensors:
-            return rope | ({"rope_type": "linear", "factor": factor} if factor != 1 else {})
-        slowed = self._values("rope_freqs.weight", (head_dim // 2,)).double()
-        if (rotary := _banded(base, head_dim, slowed)) is None:
-            raise self._unknown("rope_freqs that are not Llama 3's")
-        short, long = rotary.band or (1, 2)
-        band = {"original_max_position_embeddings": long, "low_freq_factor": 1.0, "high_freq_factor": long / short}
-        return rope | {"rope_type": "llama3", "factor": rotary.factor, **band}
-
-
-def _as_written(value: float) -> float:
-    """Without the digits that fp32 added."""
-    return float(f"{value:.7g}")
-
-
-def _banded(base: float, head_dim: int, slowed: Tensor) -> Rotary | None:
-    """Llama 3's settings that slow the frequencies by these factors. Within the band, two neighbours give the line."""
-    plain, factor = frequencies(Rotary(base), head_dim, torch.float64), float(slowed.max())
-    if factor == 1:
-        return Rotary(base) if (slowed == 1).all() else None
-    points = zip((plain / (2 * math.pi)).tolist(), ((1 / slowed - 1 / factor) / (1 - 1 / factor)).tolist(), strict=True)
-    for (a, share_a), (b, share_b) in pairwise(points):
-        if share_a > share_b and (low := b - share_b * (length := (a - b) / (share_a - share_b))) > 0:
-            rotary = Rotary(base, factor, (1 / (low + length), 1 / low))
-            if torch.allclose(plain / frequencies(rotary, head_dim, torch.float64), slowed, rtol=1e-4):
-                return rotary
-    return None

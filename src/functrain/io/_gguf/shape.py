@@ -82,7 +82,10 @@ def _sizes(config: Config, size_of: dict[str, int]) -> tuple[Config, dict[str, i
     if not config.gains:  # see `_as_gpt_neox`, whose heads make up its width
         width = padded(max(size_of["residual"] + 1, widest.heads * config.head_dim), math.lcm(_BLOCK, config.head_dim))
         widest = replace(widest, heads=width // config.head_dim, kv_heads=width // config.head_dim)
-    widest = replace(widest, width=width, mlp=padded(widest.mlp))
+    if config.family == "olmo2" or (config.family == "phi3" and config.rotary and config.rotary.share != 1):
+        width = max(width, widest.heads * config.head_dim)
+    mixture = widest.mixture and replace(widest.mixture, mlp=padded(widest.mixture.mlp))
+    widest = replace(widest, width=width, mlp=padded(widest.mlp), mixture=mixture)
     own = {axis: padded(size) if kind_of(axis) == "mlp" else size for axis, size in size_of.items() if "." in axis}
     return widest, fresh_sizes(widest) | (own if allows_widths_by_layer(config) else {})
 

@@ -20,17 +20,19 @@ from functrain.io._bundle import Bundle
 from functrain.io._files import replacing_file
 from functrain.io._gguf.architecture import (
     RELU_SHARPNESS,
-    Architecture,
     architecture_of,
+    file_shape,
+    gemma_score_scale,
     interleave,
     tensor_names,
     turned_rows,
 )
 from functrain.io._gguf.modelfile import write_modelfile
 from functrain.io._gguf.packing import packed
+from functrain.io._gguf.settings import add_settings
 from functrain.io._gguf.shape import quantizers_of, shaped, warn_of_lost_zeros
 from functrain.io._gguf.vocabulary import add_vocabulary, require_same_ids
-from functrain.models import Decoder, Rotary
+from functrain.models import Rotary
 from functrain.models.internal import frequencies
 from functrain.quant import BlockQuantizer
 from functrain.quant.internal import TYPES
@@ -107,14 +109,16 @@ def entries(bundle: Bundle) -> Iterator[Entry]:
     architecture = architecture_of(config, axes.sizes(model.axes, params))
     names, sharp = tensor_names(model, architecture), architecture.name == "mpt"
     ups = {block.branches[1].readers[0] for block in model.layout if sharp}
-    for name, parts in (
-        names | ({"output": ("embed",)} if architecture.name == "gptneox" and config.tied else {})
-    ).items():
+    for name, parts in (names | ({"output": ("embed",)} if architecture.needs_head and config.tied else {})).items():
         shapes, factor = [params[f"{part}.weight"].shape for part in parts], RELU_SHARPNESS if parts[0] in ups else 1.0
         rows, skipped = sum(shape[0] for shape in shapes), config.position_offset * (parts == ("positions",))
         weights = partial(_stacked, bundle, parts, "weight", skipped)
         matrices = parts if parts[0] in model.overlayable else ()
-        yield Entry(f"{name}.weight", (rows - skipped, *shapes[0][1:]), matrices, weights, factor)
+        if architecture.name == "gemma3" and name.endswith("q_norm"):
+            theirs = gemma_score_scale(config.layers, config.width, config.heads, config.head_dim)
+            factor = (config.score_scale or config.head_dim**-0.5) / theirs
+        first, *others = file_shape(config, name, shapes)
+        yield Entry(f"{name}.weight", (first - skipped, *others), matrices, weights, factor)
         if f"{parts[0]}.bias" in params:
             yield Entry(f"{name}.bias", (rows,), (), partial(_stacked, bundle, parts, "bias", 0), factor)
         elif config.norm == "layer" and name.startswith("blk."):  # these architectures insist on it
@@ -124,6 +128,8 @@ def entries(bundle: Bundle) -> Iterator[Entry]:
     if (rotary := config.rotary) and rotary.band:
         plain, own = (frequencies(x, config.head_dim, torch.float64) for x in (Rotary(rotary.base), rotary))
         yield Entry("rope_freqs.weight", (len(own),), (), lambda: plain / own)
+    for name, slowdowns in (("long", rotary.long.long), ("short", rotary.long.short)) if rotary and rotary.long else ():
+        yield Entry(f"rope_factors_{name}.weight", (len(slowdowns),), (), partial(torch.tensor, slowdowns))
 
 
 def _type_of(entry: Entry, types: Mapping[str, str], plain: str) -> str:
@@ -182,34 +188,6 @@ def _described(bundle: Bundle, listed: list[tuple[Entry, str]]) -> gguf.GGUFWrit
     writer.add_file_type(labels.get(f"MOSTLY_{usual}") or labels.get(f"MOSTLY_{usual}_M") or labels["ALL_F32"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_array(SPARSE_KEY, [name for name in model.overlayable if is_sparse(bundle.masks, name)])
-    _add_sizes(writer, model, architecture, size_of)
+    add_settings(writer, model, architecture, size_of)
     add_vocabulary(writer, bundle)
     return writer
-
-
-def _add_sizes(writer: gguf.GGUFWriter, model: Decoder, architecture: Architecture, size_of: Mapping[str, int]) -> None:
-    config, layers = model.config, range(model.config.layers)
-
-    def by_layer(sizes: list[int]) -> int | list[int]:
-        return sizes if architecture.name in ("deci", "openelm") else sizes[0]
-
-    writer.add_vocab_size(config.vocab)
-    writer.add_context_length(config.positions)
-    writer.add_embedding_length(config.width)
-    writer.add_block_count(config.layers)
-    writer.add_feed_forward_length(by_layer([size_of[f"mlp.{i}"] for i in layers]))
-    writer.add_head_count(by_layer([size_of[f"kv_heads.{i}"] * size_of[f"group.{i}"] for i in layers]))
-    writer.add_head_count_kv(by_layer([size_of[f"kv_heads.{i}"] for i in layers]))
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    (writer.add_layer_norm_rms_eps if config.norm == "rms" else writer.add_layer_norm_eps)(config.eps)
-    if architecture.name == "gptneox":
-        writer.add_parallel_residual(config.parallel)
-    if architecture.name == "mpt":
-        writer.add_max_alibi_bias(0.0)
-    if rotary := config.rotary:
-        writer.add_rope_dimension_count(int(config.head_dim * rotary.share))
-        writer.add_rope_freq_base(rotary.base)
-        if rotary.factor != 1 and not rotary.band:
-            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-            writer.add_rope_scaling_factor(rotary.factor)
