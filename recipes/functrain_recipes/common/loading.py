@@ -211,7 +211,7 @@ def eval_text_of(options: RunOptions) -> ft.data.Text | None:
     return replace(text, split=options.eval_split) if options.eval_data or options.eval_split else None
 
 
-def load_probes(options: TrainOptions) -> dict[str, ft.Probe]:
+def load_probes(options: TrainOptions, bundle: ft.Bundle | None = None) -> dict[str, ft.Probe]:
     """The probes of `--probes`, each with its interval."""
     probes = {}
     for entry in (entry for word in options.probes for entry in word.split(",") if entry):
@@ -223,7 +223,8 @@ def load_probes(options: TrainOptions) -> dict[str, ft.Probe]:
             probe = _users_probe(Path(file), name)
         else:
             name = name.replace("-", "_")
-            probe = ft.probes.by_name(name, **_settings(name, options))
+            own = {"model": bundle.decoder} if bundle and name == "expert_load" else _settings(name, options)
+            probe = ft.probes.by_name(name, **own)
         probes[name] = (
             probe.every(int(interval)) if at else probe if probe.interval > 1 else probe.every(options.probe_every)
         )

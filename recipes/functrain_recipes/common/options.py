@@ -181,9 +181,11 @@ class TrainOptions(RunOptions):
     """Distil from this model, which must share the tokenizer. self is --model as loaded."""
     teacher_weight: Annotated[float, Range(0, 1, closed=True)] = 0.5
     """a in the loss a x KL(teacher || student) + (1 - a) x the next-token loss."""
+    balance_weight: Amount | None = None
+    """The weight of a mixture's load-balancing loss. By default it is the config's router_aux_loss_coef."""
     probes: tuple[str, ...] = ()
     """Any of diagnostics, convexity, smoothness, sharpness, adam_sharpness, spectrum, gradient_noise, cosines,
-    by_layer, or your own as FILE.py:NAME. Add @N for an interval, as in sharpness@50."""
+    by_layer, expert_load, or your own as FILE.py:NAME. Add @N for an interval, as in sharpness@50."""
     probe_every: Count = 1
     """The interval of the probes that give none."""
     remat: bool = False

@@ -210,7 +210,7 @@ def prepare(
 
     A command that reads something other than text brings its own `data`.
     """
-    probes = loading.load_probes(options)
+    probes = loading.load_probes(options, bundle)
     optimizing.check_users(options, {name: x for name, x in bundle.params.items() if name not in bundle.frozen})
     if options.preset == "published" and options.data == TrainOptions.data:
         log.warning(f"The preset names no data, so this run reads {options.data}. Name the paper's corpus with --data.")
@@ -223,10 +223,12 @@ def prepare(
         fingerprints["teacher"] = ft.run.fingerprint(teacher.params)
 
     def objective_of(student: ft.Bundle) -> ft.losses.Objective:
+        mixture = student.model.config.mixture if isinstance(student.model, ft.models.Decoder) else None
+        balance = (mixture.balance if mixture else 0.0) if options.balance_weight is None else options.balance_weight
         if teacher is None:
-            return ft.losses.next_token(student.model)
+            return ft.losses.next_token(student.model, balance=balance)
         weights = teacher.params | teacher.buffers
-        return ft.losses.distillation(student.model, teacher.model, weights, options.teacher_weight)
+        return ft.losses.distillation(student.model, teacher.model, weights, options.teacher_weight, balance=balance)
 
     rows = "records" if data and not options.mix else f"rows of {options.length} tokens"
     drawn = (options.steps if steps is None else steps) * options.batch_size

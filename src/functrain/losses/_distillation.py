@@ -12,6 +12,7 @@ from functrain.losses._objectives import (
     Aux,
     Batch,
     TokenObjective,
+    balanced_factors,
     head_factors,
     is_readable,
     logits_of,
@@ -23,12 +24,13 @@ from functrain.tree import Params, Scalar
 
 
 def distillation(
-    model: LanguageModel, teacher: LanguageModel, teacher_params: Params, weight: Scalar = 0.5
+    model: LanguageModel, teacher: LanguageModel, teacher_params: Params, weight: Scalar = 0.5, *, balance: float = 0.0
 ) -> TokenObjective[tuple[Tensor, Tensor, Aux]]:
     """weight x KL(teacher || student) + (1 - weight) x the next-token loss, on the same targets.
 
     If the vocabularies differ in size, both distributions of the KL are over the ids that they share. The teacher runs
     without dropout, and is never part of a state. The two terms are reported as `kl` and `next_token_loss`.
+    `next_token` explains `balance`.
     """
 
     def objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor, Aux]:
@@ -36,14 +38,19 @@ def distillation(
             raise InputError(f"The data has token id {batch['inputs'].max()}, which the teacher's vocabulary lacks.")
         with torch.no_grad():
             taught, teacher_head = head_factors(teacher, teacher_params, batch, None)
-        features, head = head_factors(model, params, batch, key)
+        features, head, penalty = balanced_factors(model, params, batch, key, balance)
         targets, weights = weighted_targets(batch, features.device, model.vocab)
         rows = max(1, logits_at_once(features.device) // 2 // model.vocab)
         # With several chunks, each one's logits are made again for the backward pass, so that only one's are held.
         terms: Callable[..., Tensor] = autodiff.remat(_terms) if len(features) > rows else _terms
         chunks = zip(*(x.split(rows) for x in (features, taught, targets, weights)), strict=True)
         kl, next_token = torch.stack([terms(*chunk, head, teacher_head) for chunk in chunks]).sum(0)
-        return weight * kl + (1 - weight) * next_token, weights.sum(), Aux({"kl": kl, "next_token_loss": next_token})
+        loss = weight * kl + (1 - weight) * next_token
+        return (
+            loss if penalty is None else loss + penalty,
+            weights.sum(),
+            Aux({"kl": kl, "next_token_loss": next_token}),
+        )
 
     return TokenObjective(objective)
 

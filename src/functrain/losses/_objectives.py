@@ -9,6 +9,7 @@ from torch import Tensor
 
 from functrain.autodiff import transforms_active
 from functrain.errors import InputError
+from functrain.losses._balance import balance_loss
 from functrain.losses._cross_entropy import at_least_fp32, cross_entropy, head_cross_entropy
 from functrain.models import Decoder, LanguageModel, linear
 from functrain.models.internal import sent
@@ -68,15 +69,20 @@ def token_batch(tokens: Tensor) -> Batch:
     return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "weights": torch.ones_like(tokens[:, 1:]).float()}
 
 
-def next_token(model: LanguageModel) -> TokenObjective[tuple[Tensor, Tensor]]:
-    """Weighted cross-entropy of the targets. The key drives dropout; None turns it off."""
+def next_token(model: LanguageModel, *, balance: float = 0.0) -> TokenObjective[tuple[Tensor, Tensor]]:
+    """Weighted cross-entropy of the targets. The key drives dropout; None turns it off.
+
+    For a model with experts, `balance` times the load-balancing loss of each sequence is added.
+    """
 
     def objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor]:
-        features, head = head_factors(model, params, batch, key)
+        features, head, penalty = balanced_factors(model, params, batch, key, balance)
         targets, weights = weighted_targets(batch, features.device, len(features.T if head is None else head))
         if head is None:
-            return cross_entropy(features, targets, weights), weights.sum()
-        return head_cross_entropy(features, head, targets, weights), weights.sum()
+            loss = cross_entropy(features, targets, weights)
+        else:
+            loss = head_cross_entropy(features, head, targets, weights)
+        return loss if penalty is None else loss + penalty, weights.sum()
 
     def logits(params: Params, batch: Batch, key: Key | None) -> Tensor:
         return logits_of(*head_factors(model, params, batch, key))
@@ -137,18 +143,40 @@ def layout(batch: Batch) -> Batch:
 
 def head_factors(model: LanguageModel, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor | None]:
     """Features, a row for each of `weighted_targets`, and the head; or a model's own logits, and None."""
-    device = next(iter(params.values())).device
+    return balanced_factors(model, params, batch, key, 0.0)[:2]
+
+
+def routed(model: Decoder, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Params, Tensor]:
+    """The last stream, each router's probabilities, and the load-balancing loss."""
+    device = params["embed.weight"].device
+    tokens, real, weights = (sent(x, device) for x in (batch["inputs"], before_padding(batch), batch["weights"]))
+    context = model.context(params, tokens, key=key, **layout(batch))  # type: ignore[arg-type]
+    hidden, routes = model.through_blocks(params, tokens, context._replace(routing=True))
+    segments = sent(batch["segments"], device) if "segments" in batch else None
+    return hidden, routes, balance_loss(model, routes, real, weights, segments)
+
+
+def balanced_factors(
+    model: LanguageModel, params: Params, batch: Batch, key: Key | None, balance: float
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`head_factors`, and `balance` times the load-balancing loss if there is one."""
+    device, penalty = next(iter(params.values())).device, None
     if isinstance(model, Decoder) and not model.overrides("apply"):
         # Dropout is keyed by a token's place in the batch, and a compiled block would attend over the whole row.
         if not (model.compile or (model.dropout and key is not None)) and batch["inputs"].shape[1] <= model.positions:
             batch = packed(batch)
-        hidden = model.hidden(params, sent(batch["inputs"], device), key=key, **layout(batch))
+        if balance and model.routers:
+            hidden, _, penalty = routed(model, params, batch, key)
+            penalty = balance * penalty
+        else:
+            hidden = model.hidden(params, sent(batch["inputs"], device), key=key, **layout(batch))
         hidden = _on_targets(batch, hidden.flatten(0, 1))
-        return (model.head(params, hidden), None) if model.overrides("head") else model.head_inputs(params, hidden)
+        factors = (model.head(params, hidden), None) if model.overrides("head") else model.head_inputs(params, hidden)
+        return factors[0], factors[1], penalty
     if layout(batch) and not isinstance(model, Decoder):
         raise InputError("A wrapped module cannot keep records in one row apart. Give it one record a row.")
     logits = model.apply(params, sent(batch["inputs"], device), key=key, **layout(batch))
-    return _on_targets(batch, logits.flatten(0, 1)), None
+    return _on_targets(batch, logits.flatten(0, 1)), None, None
 
 
 def logits_of(features: Tensor, head: Tensor | None) -> Tensor:

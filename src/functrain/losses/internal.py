@@ -1,5 +1,6 @@
 """What the other packages use, and users should not."""
 
+from functrain.losses._balance import choices
 from functrain.losses._cross_entropy import at_least_fp32, logits_at_once
 from functrain.losses._objectives import (
     before_padding,
@@ -8,5 +9,6 @@ from functrain.losses._objectives import (
     layout,
     logits_of,
     packed,
+    routed,
     weighted_targets,
 )

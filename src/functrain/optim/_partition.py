@@ -12,8 +12,8 @@ from functrain.tree import Tree
 
 
 def block_matrices(name: str, leaf: Tensor) -> bool:
-    """Choose the matrices inside the decoder's blocks: no embeddings, head, gains or biases."""
-    return leaf.ndim == 2 and name.startswith("blocks.")
+    """Choose the matrices inside the decoder's blocks: no embeddings, head, routers, gains or biases."""
+    return leaf.ndim == 2 and name.startswith("blocks.") and not name.endswith(".router.weight")
 
 
 def partition(

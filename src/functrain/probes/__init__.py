@@ -13,11 +13,12 @@ On f(x) = x1^2 + 3 x2^2, whose Hessian has the eigenvalues 2 and 6:
 
 from functrain.probes._basic import grad_ema, probe, snapshot, unmasked_grads
 from functrain.probes._curvature import adam_sharpness, sharpness, spectrum
+from functrain.probes._experts import expert_load
 from functrain.probes._named import by_name
 from functrain.probes._noise import gradient_noise
 from functrain.probes._trajectory import by_layer, convexity, cosines, diagnostics, smoothness
 
 __all__ = [
-    "adam_sharpness", "by_layer", "by_name", "convexity", "cosines", "diagnostics", "grad_ema",
+    "adam_sharpness", "by_layer", "by_name", "convexity", "cosines", "diagnostics", "expert_load", "grad_ema",
     "gradient_noise", "probe", "sharpness", "smoothness", "snapshot", "spectrum", "unmasked_grads",
 ]  # fmt: skip

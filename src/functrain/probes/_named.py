@@ -5,6 +5,7 @@ from typing import Any
 
 from functrain.errors import InputError
 from functrain.probes._curvature import adam_sharpness, sharpness, spectrum
+from functrain.probes._experts import expert_load
 from functrain.probes._noise import gradient_noise
 from functrain.probes._trajectory import by_layer, convexity, cosines, diagnostics, smoothness
 from functrain.train import Probe
@@ -21,6 +22,7 @@ KNOWN: Mapping[str, Callable[..., Probe]] = {
         gradient_noise,
         cosines,
         by_layer,
+        expert_load,
     )
 }
 

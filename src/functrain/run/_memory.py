@@ -58,7 +58,9 @@ def estimate_memory(
 def _stored_for_each_token(model: Decoder, block: Params) -> int:
     """The bytes that a block keeps for its backward pass: the stream twice, and each matmul's input or output."""
     attention, last = model.layout[0].branches
-    width, mlp = block[f"{last.writer}.weight"].shape
+    width, mlp = len(block[f"{attention.writer}.weight"]), block[f"{last.writer}.weight"].shape[1]
+    if last.router and model.config.mixture:  # each chosen expert also keeps its input and its output
+        mlp = model.config.mixture.chosen * (mlp + 2 * width // 3)
     queries, keys, _ = (len(block[f"{name}.weight"]) for name in attention.readers)
     computed = 2 * width + 3 * queries + 2 * keys + (3 if model.config.gated else 2) * mlp
     return 2 * width * 4 + computed * (model.dtype.itemsize if model.dtype else 4)

@@ -42,6 +42,11 @@ class Meter:
     ) -> None:
         config, embedding = model.config, params["embed.weight"]
         in_matmuls = embedding.numel() + sum(x.numel() for name, x in params.items() if block_matrices(name, x))
+        for branch in (b for block in model.layout for b in block.branches if config.mixture and b.router):
+            idle = 1 - config.mixture.chosen / len(params[f"{branch.router}.weight"])  # type: ignore[union-attr]
+            in_matmuls -= round(
+                idle * sum(params[f"{name}.weight"].numel() for name in (*branch.readers, branch.writer))
+            )
         self.flops_per_token = 6 * in_matmuls + 12 * config.layers * embedding.shape[1] * length
         self._device, self._dtype, self._peak_flops = embedding.device, model.dtype or embedding.dtype, peak_flops
         counter = _nvml(self._device) if self._device.type == "cuda" else _rapl()

@@ -77,10 +77,10 @@ class BatchLoss:
         each = self.rows() // ranks
         return self.pieces(range(rank * each, (rank + 1) * each), self.micro_batch_size or each)
 
-    def value(self, params: Tree) -> Tensor:
-        sums = [self.call(params, batch, key)[:2] for batch, key in self.micro_batches()]
-        loss, weight = parallel.total(reduce(tree.add, sums))
-        return torch.div(loss, _safe(weight))
+    def means(self, params: Tree) -> tuple[Tensor, Metrics]:
+        results = (self.call(params, batch, key) for batch, key in self.micro_batches())
+        loss, weight, metrics = parallel.total(reduce(tree.add, [(*sums, aux.metrics) for *sums, aux in results]))
+        return torch.div(loss, _safe(weight)), {name: value / _safe(weight) for name, value in metrics.items()}
 
     def gradient(self, params: Tree) -> Gradient:
         # Made one by one between the gathered blocks, a rank's gradients would pin down the heap that those leave.

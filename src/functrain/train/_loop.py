@@ -116,7 +116,9 @@ class _Backlog:
     waiting: list[Metrics] = field(default_factory=list)
 
     def read(self) -> list[dict[str, Any]]:
-        rows = [{name: value.tolist() for name, value in measured.items()} for measured in self.waiting]
+        rows: list[dict[str, Any]] = [
+            {name: value.tolist() for name, value in measured.items()} for measured in self.waiting
+        ]
         self.waiting, seconds = [], time.perf_counter() - self.start
         for row in rows:
             row["step_seconds"] = seconds / len(rows)

@@ -50,7 +50,11 @@ class View:
 
     def loss_at(self, params: Tree) -> Tensor:
         """The mean loss of this batch, with the same dropout, at other parameters."""
-        return self._loss.value(params)
+        return self._loss.means(params)[0]
+
+    def means_of(self, objective: Objective) -> tuple[Tensor, Metrics]:
+        """The mean loss and metrics of another objective, on this batch and at these parameters."""
+        return replace(self._loss, objective=objective).means(self.params)
 
     def grad_at(self, params: Tree) -> Tree:
         return self._loss.gradient(params).grads
