@@ -12,6 +12,7 @@ from functrain.passes import _obs, _solver
 from helpers import (
     CONFIGS,
     FAMILIES,
+    MIXTURES,
     REFERENCE,
     assert_close,
     assert_same_bits,
@@ -134,7 +135,7 @@ def test_magnitude_and_wanda_follow_their_scores():
     assert torch.equal(found, scores > scores.median(1, keepdim=True).values)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in MIXTURES])
 def test_refit_solves_its_least_squares_problem_and_beats_sparsegpt(family):
     base = bundle_of(family, torch.float64)
     # Narrow enough for 30 conjugate steps to converge.
@@ -143,7 +144,9 @@ def test_refit_solves_its_least_squares_problem_and_beats_sparsegpt(family):
     (dense_inputs, dense_end), (inputs, end) = inputs_of(base, WINDOWS), inputs_of(found, WINDOWS)
     for name in ("blocks.1.k", "blocks.1.up", "blocks.1.down"):
         x, old, new = inputs[name], base.params[f"{name}.weight"], found.params[f"{name}.weight"]
-        missing = dense_end - end if "down" in name else dense_inputs[name] @ old.T - x @ new.T
+        missing = dense_inputs[name] @ old.T - x @ new.T
+        if "down" in name and not base.model.config.post_norm:
+            missing = (dense_end - end) / base.model.config.mlp_scale
         slope = missing.T @ x + 0.01 * x.square().sum(0).mean() * (old - new)
         assert slope[new != 0].norm() < 1e-3 * slope.norm()
     rival = inputs_of(compressed(base, method="sparsegpt"), WINDOWS)[1]
@@ -237,7 +240,7 @@ def test_transformers_gives_an_export_our_logits(family, format, tmp_path, caplo
     ft.save(tmp_path / "dense", base)
     ft.save(tmp_path / "small", found)
     dense, small = ((tmp_path / name / "model.safetensors").stat().st_size for name in ("dense", "small"))
-    if "gpt2" in family:
+    if "gpt2" in family or family == "granitemoe":
         assert "dequantized" in caplog.text and "quantization_config" not in read_json(tmp_path / "small/config.json")
     else:
         assert dense - small > 2 * sum(base.params[name].numel() for name in leaves(base))

@@ -40,8 +40,9 @@ def three_blocks(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_9_passes_resume_after_any_block_to_the_same_bits(family, method, tmp_path):
     base, (steps, sequential), visited = three_blocks(family), METHODS[method], []
+    steps = [passes.cut({"mlp": 32}) if step is CUT and family == "olmo2" else step for step in steps]
     *_, expected = passes.by_block(base, WINDOWS, steps, sequential=sequential)
-    steps = [*steps, passes.Pass(lambda site: visited.append(site.matrices) or site, ())]
+    steps = [*steps, passes.Pass(lambda site: visited.extend([site.matrices] * (not site.expert)) or site, ())]
     for stop in (1, 2, 3, 3):
         own = replace(base, params=copy(base.params))
         going = passes.by_block(own, WINDOWS, steps, sequential=sequential, folder=tmp_path, donate=True)

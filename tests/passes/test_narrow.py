@@ -44,7 +44,8 @@ def masked(base, params, kept):
     params = dict(params)
     for axis, channels in kept.items():
         name = f"blocks.{axis.partition('.')[2]}.{'down' if 'mlp' in axis else 'o'}.weight"
-        params[name] = torch.zeros_like(params[name]).index_copy(1, channels, params[name][:, channels])
+        by_expert = zip(params[name].chunk(len(each := torch.atleast_2d(channels))), each, strict=True)
+        params[name] = torch.cat([torch.zeros_like(x).index_copy(1, own, x[:, own]) for x, own in by_expert])
     return params
 
 
@@ -53,7 +54,7 @@ def masked(base, params, kept):
 def test_6_masked_shrunk_and_exported_logits_are_the_same(family, score, tmp_path):
     base = bundle_of(family)
     now, before = Widths.of(base.axes, base.params), copy(base.params)
-    target = Widths(1, 1, 20) if now.group > 1 else Widths(3, 1, 20)
+    target = now._replace(mlp=20) if family == "olmo2" else Widths(1, 1, 20) if now.group > 1 else Widths(3, 1, 20)
     found = ft.prune.narrow(base.model, base.params, WINDOWS, target, score=score, repair=False)
     assert_same_bits(base.params, before)
     assert Widths.of(base.axes, found.params) == target
@@ -122,12 +123,14 @@ def test_calibration_sees_what_a_whole_forward_pass_does_without_the_padding(fam
     base, seen = bundle_of(family, torch.float64), {}
 
     def recording(params, name, x):
-        seen[name] = torch.cat([x[0, :5], *x[1:]])
+        if x.ndim == 3 or name.endswith("down"):  # the readers of a mixture count each token once
+            seen[name] = torch.cat([seen.get(name, x.new_zeros(0)), x.flatten(0, -2)])
         return ft.models.linear(params, name, x)
 
     data = batch()
     data["weights"][0, 5:], data["weights"][1, :3] = 0, 0
-    replace(base.model, linear=recording).apply(base.params, data["inputs"])
+    for rows in (data["inputs"][:1, :5], data["inputs"][1:]):
+        replace(base.model, linear=recording).apply(base.params, rows)
     windows = ft.calibrate.Calibration(base.model, base.params, [data])
     for name, x in seen.items():
         assert_close(windows.statistics(base.params, name, gram=True).gram, x.T @ x)

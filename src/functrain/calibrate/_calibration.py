@@ -12,6 +12,7 @@ from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.losses.internal import at_least_fp32, before_padding, layout, packed
 from functrain.models import Branch, Context, Decoder, linear
+from functrain.models.internal import tokens_of
 from functrain.tree import Params
 
 _MOST_KEPT = 1 << 31  # bytes
@@ -54,14 +55,27 @@ class Calibration:
 
         Padding, which is all that follows a row's last target, is left out. `keep` promises that of this branch only
         its writer will change, so that up to 2 GB of the writer's inputs can serve again to move on.
+        A mixture's writer has a row for each token and chosen expert; `routed` tells the experts apart.
         """
         index, branch = self._branches[self.move_to(params, name)]
         params, held = self.model.gathered(params, index), 0
         for place, (x, batch) in enumerate(zip(self.hidden, self._batches, strict=True)):
+            if branch.router:
+                yield self._of_all_experts(params, branch, name, x, batch)
+                continue
             x = self._input(params, branch, name, x, batch)
             if keep and name == branch.writer and (held := held + x.nbytes) <= _MOST_KEPT:
                 self.kept[place] = x
             yield _real_rows(x, batch)
+
+    @torch.no_grad()
+    def routed(self, params: Params, name: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """For the mixture with the matrix `name`, a batch at a time: its input, and each expert's gate for each row."""
+        index, branch = self._branches[self.move_to(params, name)]
+        params = self.model.gathered(params, index)
+        for x, batch in zip(self.hidden, self._batches, strict=True):
+            rows = _real_rows(self.model.normed(params, branch.norm, x), batch)
+            yield rows, self.model.gates(params, branch, rows)
 
     @torch.no_grad()
     def of_block(self, params: Params, index: int, *, gram: bool, ranges: bool = False) -> dict[str, Statistics]:
@@ -74,6 +88,9 @@ class Calibration:
             x = entered
             for branch in branches:
                 for names in (branch.readers, (branch.writer,)):
+                    if branch.router:  # which ends its block
+                        found[names].add(self._of_all_experts(params, branch, names[0], x, batch))
+                        continue
                     seen = self._input(params, branch, names[0], entered if branch.parallel else x, batch)
                     found[names].add(_real_rows(seen, batch))
                 x = x if branch is branches[-1] else x + self.model.write(params, branch, seen)
@@ -117,9 +134,10 @@ class Calibration:
                 any(b.parallel for _, b in self._branches[depth + 1 :][:1]),
             )
             for place, (x, batch) in enumerate(zip(self.hidden, self._batches, strict=True)):
-                kept = self.kept.pop(place, None)
-                channels = self._input(own, branch, branch.writer, x, batch) if kept is None else kept
-                added = self.model.write(own, branch, channels)
+                if (kept := self.kept.pop(place, None)) is None:
+                    added = self.model.added(own, branch, x, self._context(own, batch))
+                else:
+                    added = self.model.write(own, branch, kept)
                 if waits:
                     self._waiting[place] = added
                 else:
@@ -132,6 +150,14 @@ class Calibration:
         if name != branch.writer:
             return self.model.normed(params, branch.norm, x)
         return self.model.channels(params, branch, x, self._context(params, batch))
+
+    @torch.no_grad()
+    def _of_all_experts(self, params: Params, branch: Branch, name: str, x: Tensor, batch: Batch) -> Tensor:
+        rows = _real_rows(self.model.normed(params, branch.norm, x), batch)
+        if name != branch.writer:
+            return rows
+        each = zip(self.model.experts(params, branch), tokens_of(self.model.gates(params, branch, rows)), strict=True)
+        return torch.cat([self.model.mix(own, branch, rows[places]) for own, places in each])
 
     def _context(self, params: Params, batch: Batch) -> Context:
         return self.model.context(params, batch["inputs"], **layout(batch))  # type: ignore[arg-type]

@@ -38,7 +38,7 @@ class Statistics:
             if self._wants_ranges:
                 self.peak, self._magnitudes, self._sums = x.new_zeros(3, x.shape[1])
             self._upper = x.new_zeros(x.shape[1], x.shape[1]) if self._wants_gram else None
-        if self._wants_ranges:
+        if self._wants_ranges and len(x):
             size, self._sums = x.abs(), self._sums + x.sum(0)
             self.peak, self._magnitudes = self.peak.maximum(size.amax(0)), self._magnitudes + size.sum(0)
         self.tokens += len(x)

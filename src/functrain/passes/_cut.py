@@ -26,6 +26,7 @@ def cut(widths: Mapping[str, int], score: Score | Mapping[str, Tensor] = "acts",
 
     `widths` says how many, for a kind of axis (`mlp`, `kv_heads`, `group`) or for one layer's (`mlp.3`). `score` is the
     norm of a channel's activations or of its weights, a draw from `key`, or your own for each branch's first axis.
+    Each expert of a mixture keeps its own best neurons, and your scores for them may be (experts, neurons).
     """
     if isinstance(score, str):
         require_among("score", score, get_args(Score))
@@ -40,14 +41,18 @@ def cut(widths: Mapping[str, int], score: Score | Mapping[str, Tensor] = "acts",
         wanted = [min(n, widths.get(a, widths.get(kind_of(a), n))) for a, n in zip(branch.axes, shape, strict=True)]
         if site.matrices != (branch.writer,) or wanted == shape:
             return site
+        for axis in (axis for axis, a, b in zip(branch.axes, wanted, shape, strict=True) if a < b):
+            axes.require_cuttable(kind_of(axis))
         if score == "acts":
             scores = site.statistics.squares.sqrt()
         elif score == "magnitude":
             scores = by_channel(axes, branch, {name: site.params[name].square() for name in weights_of(branch)}).sqrt()
         elif score == "random":
-            scores = random.uniform(random.fold_in(random.key(key, site.aim.device), branch.axes[0]), shape)
+            own = random.fold_in(random.key(key, site.aim.device), branch.axes[0])
+            scores = random.uniform(own if site.expert is None else random.fold_in(own, site.expert), shape)
         else:
             scores = score[branch.axes[0]]
+            scores = scores[site.expert] if site.expert is not None and scores.ndim == 2 else scores
         return _only(site, _survivors(scores.view(shape), wanted), shape)
 
     name = score if isinstance(score, str) else tree.fingerprint(dict(score))
@@ -66,6 +71,11 @@ def shape_of(axes: Axes, branch: Branch, params: Params) -> list[int]:
 def by_channel(axes: Axes, branch: Branch, like_params: Params) -> Tensor:
     """Each channel's sum over its rows and its column. A row that heads share is split evenly among them."""
     shape, like_params = shape_of(axes, branch, like_params), parallel.whole(like_params)
+    if branch.router:  # as (experts, neurons)
+        read: Tensor = torch.stack([like_params[name].sum(1).view(-1, *shape) for name in weights_of(branch)[:-1]]).sum(
+            0
+        )
+        return read.add(like_params[f"{branch.writer}.weight"].view(len(read), -1, *shape).sum(1))
     total: Tensor = like_params[f"{branch.writer}.weight"].sum(0).view(shape)
     for name in weights_of(branch)[:-1]:
         own = [n if axis in axes.dims[name][0] else 1 for axis, n in zip(branch.axes, shape, strict=True)]
@@ -103,7 +113,7 @@ def _only(site: Site, channels: Tensor, shape: list[int]) -> Site:
         for place, dim in enumerate(dims.get(name, ())):
             if branch.axes[0] in dim:  # keys and values lack the axis of a group's heads, which share them
                 places = torch.zeros_like(channels)
-                for axis in dim:
+                for axis in (axis for axis in dim if axis in along):  # a site has one expert
                     places = places * shape[branch.axes.index(axis)] + along[axis]
                 leaf = leaf.index_select(place, places.unique())
         return leaf

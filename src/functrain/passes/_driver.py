@@ -1,8 +1,9 @@
 """The one driver: through the model a site at a time, with the changed model's stream and, if need be, the source's."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from functrain.errors import InputError
 from functrain.io import Bundle
 from functrain.losses import Batch
 from functrain.models import Block, Branch
+from functrain.passes._experts import through_experts
 from functrain.passes._head import refitted_head
 from functrain.passes._site import NEEDS, Pass, Passes, Site, as_passes
 from functrain.passes._stored import Changed, StoredBlocks
@@ -21,6 +23,8 @@ from functrain.progress import bar
 from functrain.quant.internal import with_overlays
 from functrain.train.internal import retire
 from functrain.tree import Params
+
+log = logging.getLogger("functrain")
 
 
 class Progress(NamedTuple):
@@ -98,8 +102,15 @@ def by_block(
             if index + 1 == len(model.layout) and "head" in needs and "residual" in kept:
                 head = parallel.from_first(refitted_head(model, bundle.params, params, kept["residual"], streams))
                 params |= masks.apply(None, {k: alive[k] for k in head if k in alive}, parallel.like(head, like))
+            if index + 1 == len(model.layout) and streams.starved:
+                _tell_of_experts(sum(streams.starved.values()), len(streams.starved))
             advance()
             yield Progress(index + 1, replace(bundle, model=model, params=params, masks=alive), notes)
+
+
+def _tell_of_experts(starved: int, experts: int) -> None:
+    said = f"{starved:,} of {experts:,} experts saw fewer calibration tokens than their matrices have inputs."
+    (log.warning if starved else log.info)(said + " More windows would serve them better." * bool(starved))
 
 
 def _table(name: str) -> Block:
@@ -119,8 +130,8 @@ def _changed(
             site = Site(
                 model, params, alive, branch, names, weight, cache(partial(observe, model, params, branch, names))
             )
-            for each in method:
-                site = _applied(each, site)
+            apply = partial(reduce, lambda site, each: _applied(each, site), method)
+            site = through_experts(site, apply, streams.by_expert(site)) if branch.router else apply(site)
             new = {name: leaf for name, leaf in site.params.items() if leaf is not params.get(name)}
             if strays := new.keys() - block.leaves(new).keys():
                 raise InputError(f"A pass at {names[0]} changed {min(strays)}, which is outside of that block.")

@@ -36,6 +36,8 @@ class Site:
     notes: Params = field(default_factory=dict)
     before_cut: Callable[[], Statistics] | None = None
     """After a cut: the statistics of the remaining channels, with the writer's outputs before the cut as their aim."""
+    expert: int | None = None
+    """In a mixture each expert has sites of its own, whose params and masks hold its rows alone, as a dense MLP's."""
 
     @property
     def statistics(self) -> Statistics:

@@ -12,6 +12,8 @@ from functrain.io import Bundle
 from functrain.losses import Batch
 from functrain.models import Branch, Decoder
 from functrain.models.internal import matmul
+from functrain.passes._experts import ByExpert, Rows
+from functrain.passes._site import Site
 from functrain.tree import Params
 
 Observe = Callable[[Decoder, Params, Branch, tuple[str, ...]], Statistics]
@@ -29,6 +31,8 @@ class Streams:
         self._sizes = axes.sizes(self._model.axes, self._params)
         self._source = Calibration(self._model, self._params, windows) if "source" in needs else None
         self._ours: Calibration | None = None
+        self.starved: dict[tuple[str, int], bool] = {}
+        """For each expert whose statistics were taken, whether it saw fewer tokens than a matrix has inputs."""
 
     def enter(self, model: Decoder, params: Params, index: int) -> Observe:
         """What takes the statistics in this block. Those before the first are the tables."""
@@ -38,6 +42,27 @@ class Streams:
             return self._observe
         of_block = cache(lambda: self._stream(model, params).of_block(params, index, **self._wanted))
         return lambda model, params, branch, names: of_block()[names[0]]
+
+    def by_expert(self, site: Site) -> ByExpert:
+        """What takes the statistics of a mixture's experts, which are always sequential."""
+        branch, name = site.branch, site.matrices[0]
+
+        def rows() -> list[Rows]:
+            ours = self._stream(site.model, site.params)
+            wanted, inputs = self._wanted_outputs(ours, site.params, branch, name), ours.routed(site.params, name)
+            held = ours.held_out if "held_out" in self._needs else [None] * len(ours.held_out)
+            return [Rows(*x, *y, flags) for y, x, flags in zip(wanted, inputs, held, strict=True)]
+
+        @cache
+        def source_readers() -> Tensor:
+            count = len(site.params[f"{branch.router}.weight"])
+            return torch.cat([self._source_rows(name).unflatten(0, (count, -1)) for name in site.matrices], 1)
+
+        def finish(found: Statistics, expert: int) -> None:
+            if name != branch.writer:
+                _through_readers(found, lambda: source_readers()[expert])
+
+        return ByExpert(site, rows, lambda: Statistics(name, **self._wanted), finish, self.starved)
 
     def leave(self, index: int) -> None:
         """After this, the block's old weights are not read again."""
@@ -63,7 +88,7 @@ class Streams:
         ours, last = self._stream(model, params), model.layout[-1].branches[-1].writer
         streams = self._source.residual(self._params, last, after=True), ours.residual(params, last, after=True)
         for theirs, own, held in zip(*streams, ours.held_out, strict=True):
-            normed = self._model.normed(self._params, "final_norm", theirs), model.normed(params, "final_norm", own)
+            normed = self._model.features(self._params, theirs), model.features(params, own)
             yield normed[0].to(own.dtype), normed[1].to(own.dtype), held
 
     def _observe(self, model: Decoder, params: Params, branch: Branch, names: tuple[str, ...]) -> Statistics:
@@ -73,10 +98,8 @@ class Streams:
         for (y, weights), x, held in zip(wanted, inputs, ours.held_out, strict=True):
             found.add(x, y, weights, held if "held_out" in self._needs else None)
         found.sum_over_ranks()
-        for part in (found, found.held_out) if names[0] != branch.writer else ():
-            if part and part.cross is not None:
-                own = [self._model.overlays.computed(self._params, name)[self._rows(name)] for name in names]
-                part.cross = matmul(torch.cat(own), part.cross)
+        if names[0] != branch.writer:
+            _through_readers(found, lambda: torch.cat([self._source_rows(name) for name in names]))
         return found
 
     def _wanted_outputs(
@@ -87,12 +110,24 @@ class Streams:
             yield from [(None, None)] * len(ours.hidden)
         elif name != branch.writer:  # Y = X_source W', and X_source' X is the smaller product
             yield from ((x, None) for x in self._source.inputs(self._params, name))
+        elif branch.post_norm:  # the stream is not linear in the writer, so that aims at the source's own outputs
+            weight = self._source_rows(name)
+            yield from ((matmul(x, weight.T), None) for x in self._source.inputs(self._params, name))
         else:  # what the stream still lacks of the source's, so the drift is made up for too
             pairs = zip(self._source.residual(self._params, name, after=True), ours.residual(params, name), strict=True)
             for goal, now in pairs:
                 weights = 1 / (goal.square().mean(1) + self._model.config.eps) if "weighted" in self._needs else None
-                yield (goal[:, self._rows(name)] - now) / branch.scale - params.get(f"{name}.bias", 0), weights
+                lacking = goal[:, self._alive.get("residual", slice(None))] - now
+                yield lacking / branch.scale - params.get(f"{name}.bias", 0), weights
 
-    def _rows(self, name: str) -> Tensor | slice:
-        """Those of the source's matrix that ours still has."""
-        return axes.flags_by_dim(self._model.axes, self._alive, f"{name}.weight", self._sizes).get(0, slice(None))
+    def _source_rows(self, name: str) -> Tensor:
+        """The source's matrix, with the rows that ours still has."""
+        rows = axes.flags_by_dim(self._model.axes, self._alive, f"{name}.weight", self._sizes).get(0, slice(None))
+        return self._model.overlays.computed(self._params, name)[rows]
+
+
+def _through_readers(found: Statistics, readers: Callable[[], Tensor]) -> None:
+    """Turn the sums with the source's inputs into those with its outputs."""
+    for part in (found, found.held_out):
+        if part and part.cross is not None:
+            part.cross = matmul(readers(), part.cross)
