@@ -46,7 +46,9 @@ class Options(RefitOptions, TrainOptions):
     target_kv_heads: Count | None = None
     """The KV heads to end at. By default as many as the attention width allows."""
     target_mlp_dim: Count | None = None
-    """The MLP width to end at. It overrides --sparsity."""
+    """The MLP width to end at, or that of each expert. It overrides --sparsity."""
+    target_experts: Count | None = None
+    """The number of experts that each mixture ends with."""
     prune_shots: Count = 4
     """How many cuts. One cut has no training of its own."""
     prune_mode: Literal["fisher", "acts", "taylor", "magnitude", "random"] | None = None
@@ -80,7 +82,7 @@ class Options(RefitOptions, TrainOptions):
 CUTTING = (
     "model", "tokenizer", "sparsity", "target_mha_dim", "target_kv_heads", "target_mlp_dim", "prune_shots",
     "prune_mode", "repair", "calib_size", "prune_tokens", "max_parameters", "widths_by_layer", "target_layers", "ridge",
-    "drift", "rising_lr",
+    "drift", "rising_lr", "target_experts",
 )  # fmt: skip
 """The options that decide the shots, and that `--mode ft` therefore cannot change."""
 
@@ -170,6 +172,7 @@ def final_goal(given: Options, base: ft.Bundle) -> ft.prune.Goal:
         goal = ft.prune.Goal(
             ft.prune.target_widths(now, head_dim, sparsity=given.sparsity, **wanted), given.target_layers
         )
+    goal = goal._replace(experts=given.target_experts)
     if ft.tree.size(ft.prune.preview(base, goal).params) == ft.tree.size(base.params):
         raise ft.InputError(
             f"There is nothing to cut: the model keeps its {size:,} parameters, an attention width of "
@@ -181,7 +184,7 @@ def final_goal(given: Options, base: ft.Bundle) -> ft.prune.Goal:
 
 def described(goal: ft.prune.Goal) -> str:
     widths = f"{goal.widths.heads} heads, MLP {goal.widths.mlp:,}" if goal.widths else f"{goal.parameters:,} parameters"
-    return widths + f", {goal.layers} blocks" * bool(goal.layers)
+    return widths + f", {goal.experts} experts" * bool(goal.experts) + f", {goal.layers} blocks" * bool(goal.layers)
 
 
 def plan(given: Options, base: ft.Bundle) -> list[Part]:
@@ -190,6 +193,7 @@ def plan(given: Options, base: ft.Bundle) -> list[Part]:
     now, published = ft.prune.Widths.of(base.decoder.axes, base.params), given.rising_lr or not given.repair
     size = ft.prune.count_parameters(base.decoder, base.params, padded=not goal.by_layer)
     length = loading.choose_length(given, base, 512)
+    experts = min((len(base.params[f"{router}.weight"]) for router in base.decoder.routers), default=0)
     lr = optimizing.usual_lr(given, adam=1e-4, sgdm=0.03) if given.lr is None else given.lr
 
     def steps_for(tokens: int) -> int:
@@ -213,6 +217,7 @@ def plan(given: Options, base: ft.Bundle) -> list[Part]:
         layers, parameters = on_the_way(config.layers, goal.layers, number), on_the_way(size, goal.parameters, number)
         # Widths go in steps, so an earlier shot may have passed this one's size already.
         step = ft.prune.Goal(goal.widths and shot.widths, layers, parameters, goal.by_layer, nearest=True)
+        step = step._replace(experts=on_the_way(experts, goal.experts, number))
         parts.append(Part(f"shot {number}", step, resolved(own, eval_every=None)))
     own = replace(given, steps=given.steps or steps_for(token_count(given.ft_tokens)))
     return [*parts, Part("fine-tune", goal, resolved(own, lr=lr, save_every=max(1, own.steps // 10)))]

@@ -38,6 +38,19 @@ def test_a_command_in_fp32_ends_where_it_does_on_a_cpu(name, cli, source, corpus
     assert losses[1] == pytest.approx(losses[0], rel=5e-3)
 
 
+@pytest.mark.parametrize("model", ["tiny-granitemoe", "tiny-gemma3"])
+def test_other_families_shrink_and_train_in_bfloat16(model, cli, corpus, tmp_path):
+    cli(
+        "shrink --model",
+        model,
+        "-k 1 -l 32 -n 2 --calib-size 8 -f 32 --steps 20 --lr 0.01 -d",
+        corpus,
+        "--out",
+        tmp_path,
+    )
+    assert rows_of(tmp_path)[-1]["loss"] < rows_of(tmp_path)[0]["loss"] - 0.3
+
+
 def test_a_command_takes_the_gpu_and_bfloat16(cli, corpus, tmp_path):
     cli("prune-train --model tiny-llama --steps 20 --lr 0.01 --length 32 --data", corpus, "--out", tmp_path)
     assert rows_of(tmp_path)[-1]["loss"] < rows_of(tmp_path)[0]["loss"] - 0.5

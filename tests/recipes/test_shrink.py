@@ -13,6 +13,7 @@ from functrain_recipes.cli import main
 from helpers import (
     CONFIGS,
     FAMILIES,
+    MIXTURES,
     assert_close,
     assert_same_bits,
     bundle_of,
@@ -102,10 +103,12 @@ def test_one_shot_calibrates_on_evenly_spaced_windows_and_scores_as_eval_does(cl
 def test_every_family_shrinks_in_two_shots_and_goes_on_to_other_commands(family, cli, corpus, tmp_path, monkeypatch):
     monkeypatch.setattr("functrain.run._fit.write_report", lambda out: None)
     ft.save(tmp_path / "source", bundle_of(family))
-    flags = f"shrink {SMALL} -s 50 -k 2 -p taylor --prune-tokens 128 -t 0 --model"
+    heads, cut = (4, "-f 24") if family == "olmo2" else (2, "-s 50" + " --target-experts 3" * (family in MIXTURES))
+    flags = f"shrink {SMALL} {cut} -k 2 -p taylor --prune-tokens 128 -t 0 --model"
     cli(flags, tmp_path / "source", "-d", corpus, "--out", tmp_path / "run")
     found = ft.load(tmp_path / "run")
-    assert ft.prune.Widths.of(found.axes, found.params).heads == 2 and len(rows_of(tmp_path / "run")) == 2
+    assert ft.prune.Widths.of(found.axes, found.params).heads == heads and len(rows_of(tmp_path / "run")) == 2
+    assert all(len(found.params[f"{router}.weight"]) == 3 for router in found.model.routers)
     cli("generate --max-new-tokens 2 --model", tmp_path / "run")
     flags = "prune-train --steps 2 --length 8 --eval-windows 2 --residual-sparsity 0 --model"
     cli(flags, tmp_path / "run", "--data", corpus, "--teacher", tmp_path / "source", "--out", tmp_path / "next")

@@ -12,10 +12,9 @@ from functrain import axes
 from functrain.errors import InputError
 from functrain.models import Config, Decoder
 from functrain.models.internal import fresh_sizes, hf_sized_config
+from functrain.prune._experts import MULTIPLE, expert_options, narrower, require_sound_for_experts
 from functrain.prune._shots import Widths
 from functrain.tree import Params
-
-_MULTIPLE = 32  # GGUF's smallest group of weights
 
 
 class Goal(NamedTuple):
@@ -28,6 +27,8 @@ class Goal(NamedTuple):
     """Whether widths may differ by layer. `parameters` then leaves out the padding of a Hugging Face folder."""
     nearest: bool = False
     """Whether to take the nearest size that is possible, where `parameters` would be refused."""
+    experts: int | None = None
+    """How many each mixture keeps. Without it, `parameters` chooses between fewer experts and narrower ones."""
 
 
 class Shape(NamedTuple):
@@ -58,39 +59,79 @@ def allocate(model: Decoder, params: Params, goal: Goal, scores: Mapping[str, Te
     if goal.layers is not None and not 1 <= goal.layers <= depth:
         raise InputError(f"The target number of layers is {goal.layers:,}. It must be from 1 to the present {depth}.")
     now = [Widths(*(size_of[f"{kind}.{index}"] for kind in Widths._fields)) for index in range(depth)]
-    scores = {name: own.double().cpu() for name, own in (scores or _guessed(model, now)).items()}
+    widest, config = Widths.of(model.axes, params), model.config
+    for kind in (kind for kind, a, b in zip(Widths._fields, goal.widths or widest, widest, strict=True) if a < b):
+        model.axes.require_cuttable(kind)
+    require_sound_for_experts(model, size_of, goal.experts, goal.by_layer)
+    scores = {name: own.double().cpu() for name, own in (scores or _guessed(model, now, size_of)).items()}
     # One gate on a whole block misses what its units do apart.
     units = torch.stack([scores[f"mlp.{i}"].sum() + scores[f"heads.{i}"].sum() for i in range(depth)])
-    worth = scores["blocks"].maximum(units)
+    worth, experts = scores["blocks"].maximum(units), goal.experts
+    removed = _least_worth(config, worth, goal.layers or depth)
+    staying = [index for index in range(depth) if index not in removed]
     if goal.parameters is None:
         chosen = [goal.widths or own for own in now]
-        removed = worth.argsort(stable=True)[: depth - (goal.layers or depth)].tolist()
+    elif model.routers:
+        sizes = _counts(padded := hf_sized_config(config, size_of), fresh_sizes(padded))
+        options, sizes_of, costs_of = expert_options(padded, scores, staying, experts)
+        sizes_of += sizes[0] + sum(sizes[1 + index] for index in staying)
+        limit = _require_possible(goal, int(sizes_of.min()), sum(sizes), "blocks with the fewest and narrowest experts")
+        experts, mlp = options[int(costs_of.masked_fill(sizes_of > limit, torch.inf).argmin())]
+        chosen = [widest._replace(mlp=mlp)] * depth
     else:
-        options = _options(Widths.of(model.axes, params), model.config.head_dim)
-        costs = torch.stack([_costs(scores, index, options) for index in range(depth)])
-        search = _by_layer if goal.by_layer else _alike
-        places, removed = search(model.config, size_of, now, options, costs, worth, goal)
-        chosen = [options[place] for place in places]
-    pairs = (
-        (index, zip(Widths._fields, own, new, strict=True))
-        for index, (own, new) in enumerate(zip(now, chosen, strict=True))
-    )
-    return Shape({f"{kind}.{index}": min(a, b) for index, own in pairs for kind, a, b in own}, sorted(removed))
+        chosen, removed = _searched(model, size_of, now, widest, scores, worth, goal, staying)
+    widths: dict[str, int] = {}
+    for index, (own, new) in enumerate(zip(now, chosen, strict=True)):
+        routed = config.layer(index).routed
+        new = new._replace(mlp=own.mlp) if model.routers and not routed else new  # dense layers among experts stay
+        widths |= {f"{kind}.{index}": min(a, b) for kind, a, b in zip(Widths._fields, own, new, strict=True)}
+        widths |= {f"experts.{index}": experts} if routed and experts else {}
+    return Shape(widths, sorted(removed))
 
 
-def _guessed(model: Decoder, now: list[Widths]) -> dict[str, Tensor]:
+def _least_worth(config: Config, worth: Tensor, layers: int) -> list[int]:
+    """The blocks to remove. Where layers differ in kind, those that stay must have the order of the first ones."""
+    if len(set(config.pattern)) <= 1:
+        return list(worth.argsort(stable=True)[: len(worth) - layers].tolist())
+    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # for each number of blocks, the worthiest so far
+    for index, (kind, own) in enumerate(zip(config.pattern, worth.tolist(), strict=True)):
+        for count, (total, kept) in list(best.items()):
+            if count < layers and config.pattern[count] == kind:
+                best[count + 1] = max(best.get(count + 1, (-math.inf, [])), (total + own, [*kept, index]))
+    return [index for index in range(len(worth)) if index not in best[layers][1]]
+
+
+def _searched(
+    model: Decoder, size_of: dict[str, int], now: list[Widths], widest: Widths, scores: Mapping[str, Tensor],
+    worth: Tensor, goal: Goal, staying: list[int],
+) -> tuple[list[Widths], list[int]]:  # fmt: skip
+    """Each layer's widths, and the blocks to remove. Where layers differ in kind, all of `staying` do."""
+    config, search = model.config, _by_layer if goal.by_layer else _alike
+    options = _options(widest, config.head_dim, heads="kv_heads" not in model.axes.uncuttable)
+    costs = torch.stack([_costs(scores, index, options) for index in range(len(now))])
+    if len(set(config.pattern)) > 1:
+        worth = torch.zeros_like(worth).index_fill(0, torch.tensor(staying), 1 + 2 * float(costs.max()))
+        goal = goal._replace(layers=len(staying))
+    places, removed = search(config, size_of, now, options, costs, worth, goal)
+    return [options[place] for place in places], removed
+
+
+def _guessed(model: Decoder, now: list[Widths], size_of: Mapping[str, int]) -> dict[str, Tensor]:
     """As in the models that were measured, a weight in a head is worth more than one in a neuron."""
     scores = {f"mlp.{index}": torch.linspace(1, 4, own.mlp) for index, own in enumerate(now)}
     scores |= {f"heads.{i}": torch.full(own[:2], 3.0 * model.config.head_dim) for i, own in enumerate(now)}
+    for index in (index for index in range(len(now)) if model.config.layer(index).routed):
+        shares = torch.linspace(0.5, 1.5, size_of[f"experts.{index}"])
+        scores[f"neurons.{index}"] = shares[:, None] * scores[f"mlp.{index}"] / len(shares)
+        scores[f"experts.{index}"] = scores[f"neurons.{index}"].sum(1)
     return scores | {"blocks": torch.tensor([4.0 * (own.mlp + own.heads * model.config.head_dim) for own in now])}
 
 
-def _options(widest: Widths, head_dim: int) -> list[Widths]:
+def _options(widest: Widths, head_dim: int, heads: bool) -> list[Widths]:
     """The widest first. A width is a multiple of 32, or stays as it is."""
     layouts = [(kv, group) for kv in range(widest.kv_heads, 0, -1) for group in range(widest.group, 0, -1)]
-    layouts = [own for own in layouts if own == widest[:2] or not math.prod(own) * head_dim % _MULTIPLE]
-    mlps = dict.fromkeys([widest.mlp, *range(widest.mlp // _MULTIPLE * _MULTIPLE, 0, -_MULTIPLE)])
-    return [Widths(*layout, mlp) for layout in layouts for mlp in mlps]
+    layouts = [own for own in layouts if own == widest[:2] or (heads and not math.prod(own) * head_dim % MULTIPLE)]
+    return [Widths(*layout, mlp) for layout in layouts for mlp in narrower(widest.mlp)]
 
 
 def _costs(scores: Mapping[str, Tensor], index: int, options: list[Widths]) -> Tensor:
@@ -119,10 +160,12 @@ def _sizes(config: Config, size_of: Mapping[str, int], options: list[Widths], pa
     return torch.stack([lines[own[:2]][0] + own.mlp * (lines[own[:2]][1] - lines[own[:2]][0]) for own in options])
 
 
-def _require_possible(goal: Goal, least: int, most: int) -> int:
+def _require_possible(goal: Goal, least: int, most: int, smallest: str = "") -> int:
     assert goal.parameters is not None
     if not (least <= goal.parameters <= most or goal.nearest):
-        smallest = f"{goal.layers} of the narrowest blocks" if goal.layers else "one block at its narrowest"
+        smallest = smallest or (
+            f"{goal.layers} of the narrowest blocks" if goal.layers else "one block at its narrowest"
+        )
         raise InputError(
             f"`max_parameters` is {goal.parameters:,}. It can be from {least:,}, which the embedding and {smallest} "
             f"need, to the {most:,} that the model has."

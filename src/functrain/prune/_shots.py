@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from functrain.axes import Axes, sizes
+from functrain.axes import Axes, kind_of, sizes
 from functrain.errors import InputError
 from functrain.sparse.internal import as_fraction
 from functrain.tree import Params
@@ -24,9 +24,11 @@ class Widths(NamedTuple):
 
     @classmethod
     def of(cls, axes: Axes, params: Params) -> "Widths":
-        """The widest of each, over the layers."""
+        """The widest of each, over the layers. In a model with experts, `mlp` is theirs."""
         size_of = sizes(axes, params)
-        return cls(*(max(size_of[axis] for axis in axes.of_kind(kind)) for kind in cls._fields))
+        widest = cls(*(max(size_of[axis] for axis in axes.of_kind(kind)) for kind in cls._fields))
+        experts = [size_of[axis.replace("experts", "mlp")] for axis in size_of if kind_of(axis) == "experts"]
+        return widest._replace(mlp=max(experts, default=widest.mlp))
 
 
 class Shot(NamedTuple):

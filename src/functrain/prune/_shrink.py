@@ -8,7 +8,7 @@ from typing import Literal, TypeVar, get_args
 import torch
 from torch import Tensor
 
-from functrain import axes, passes
+from functrain import axes, passes, random
 from functrain.io import Bundle
 from functrain.losses import Batch, token_batch
 from functrain.losses.internal import before_padding
@@ -54,20 +54,31 @@ def shrink(
     model, params, shape = bundle.decoder, bundle.params, allocate(bundle.decoder, bundle.params, goal, None)
     if not shape.removed and shape.widths.items() <= axes.sizes(model.axes, params).items():
         return bundle
-    if score == "fisher" or goal.parameters or shape.removed:
+    size_of = axes.sizes(model.axes, params)
+    if score == "fisher" or goal.parameters or shape.removed or (goal.experts and score == "acts"):
         shape = allocate(model, params, goal, worth := fisher(model, params, windows, key=key, progress=progress))
     chosen: Score | dict[str, Tensor]
     if score == "fisher":
         heads = {f"kv_heads.{index}": worth[f"heads.{index}"] for index in range(model.config.layers)}
         chosen = worth | {axis: own[..., None].repeat(1, 1, model.config.head_dim) for axis, own in heads.items()}
+        dense = [branch.axes[0] for block in model.layout for branch in block.branches[1:] if not branch.router]
         if repair and drift:  # known in advance, neurons can go before any statistics are taken of them
-            dead = {axis: _lowest_dead(worth[axis], shape.widths[axis]) for axis in model.axes.of_kind("mlp")}
+            dead = {axis: _lowest_dead(worth[axis], shape.widths[axis]) for axis in dense}
             bundle = replace(bundle, masks={**bundle.masks, **dead})
     else:
         chosen = taylor(model, params, windows) if score == "taylor" else score
-    method = [passes.cut(shape.widths, chosen, key=key), *[passes.refit(ridge=ridge, drift=drift)] * repair]
-    size_of = axes.sizes(model.axes, params)
-    if repair and drift and any(n < size_of[a] for a, n in shape.widths.items() if axes.kind_of(a) != "mlp"):
+    for index in (index for index in range(model.config.layers) if model.config.layer(index).routed):
+        axis, neurons = f"experts.{index}", f"mlp.{index}"
+        if not isinstance(chosen, str):
+            chosen[neurons] = chosen.get(f"neurons.{index}", chosen[neurons])
+        if (count := shape.widths.get(axis, size_of[axis])) < size_of[axis]:
+            units = _lowest_dead(_of_experts(bundle, index, score, worth if score == "acts" else chosen, key), count)
+            bundle = replace(bundle, masks={**bundle.masks, axis: units})
+            if not isinstance(chosen, str):
+                chosen[neurons] = chosen[neurons][units.alive]
+    inner = {axis: width for axis, width in shape.widths.items() if axes.kind_of(axis) != "experts"}
+    method = [passes.cut(inner, chosen, key=key), *[passes.refit(ridge=ridge, drift=drift)] * repair]
+    if repair and drift and any(n < size_of[a] for a, n in inner.items() if axes.kind_of(a) != "mlp"):
         windows = [*windows, *_first_tokens(windows)]
     silent = {branch.writer for index in shape.removed for branch in model.layout[index].branches}
 
@@ -102,6 +113,20 @@ def _first_tokens(windows: Sequence[Batch]) -> list[Batch]:
     """
     tokens = torch.cat([batch["inputs"][before_padding(batch)] for batch in windows])[::8, None]
     return [token_batch(rows.expand(-1, 2)) for rows in tokens.split(1024)]
+
+
+def _of_experts(bundle: Bundle, index: int, score: str, found: Score | dict[str, Tensor], key: Key | int) -> Tensor:
+    """A score for each expert of a block."""
+    if not isinstance(found, str):
+        name = {"fisher": "experts", "acts": "outputs", "taylor": "mlp"}[score]
+        return found[f"{name}.{index}"].reshape(len(bundle.params[f"blocks.{index}.router.weight"]), -1).sum(1)
+    squares = {name: leaf.square() for name, leaf in bundle.decoder.layout[index].leaves(bundle.params).items()}
+    sizes = axes.reduce(bundle.decoder.axes, squares, "experts")[axis := f"experts.{index}"]
+    return (
+        sizes
+        if score == "magnitude"
+        else random.uniform(random.fold_in(random.key(key, sizes.device), axis), sizes.shape)
+    )
 
 
 def _lowest_dead(scores: Tensor, kept: int) -> Units:

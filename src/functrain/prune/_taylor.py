@@ -9,21 +9,18 @@ from functrain import autodiff, parallel
 from functrain.errors import InputError
 from functrain.losses import Batch, next_token
 from functrain.models import Decoder
-from functrain.passes.internal import by_channel, shape_of, weights_of
+from functrain.passes.internal import by_channel, weights_of
 from functrain.tree import Params
 
 
 def taylor(model: Decoder, params: Params, batches: Iterable[Batch]) -> dict[str, Tensor]:
     """For each `kv_heads` and `mlp` axis, its channels' sums of G |W|: G adds up each sequence's absolute gradient.
 
-    Each gradient is reduced to channels at once, so G is never held.
+    Each gradient is reduced to channels at once, so G is never held. A mixture's are (experts, neurons).
     """
     branches, objective = [branch for block in model.layout for branch in block.branches], next_token(model)
-    scored, like = (
-        {name: params[name] for b in branches for name in weights_of(b)},
-        parallel.local(params["embed.weight"]),
-    )
-    totals = {branch.axes[0]: like.new_zeros(shape_of(model.axes, branch, params)) for branch in branches}
+    scored = {name: params[name] for branch in branches for name in weights_of(branch)}
+    totals = {branch.axes[0]: 0 * by_channel(model.axes, branch, scored) for branch in branches}
     rows = [(batch, row) for batch in batches for row in range(len(batch["inputs"]))]
     # A sharded gradient is summed over the ranks before its sign can go, so then all ranks take the same sequence.
     dealt = not parallel.is_sharded(params)
