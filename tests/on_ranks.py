@@ -15,6 +15,7 @@ from functrain_recipes.cli import main
 from helpers import FAMILIES, LowRank, batch, bundle_of
 
 SETUPS = [(family, "adamw") for family in FAMILIES] + [("llama", "muon"), ("llama", "own")]
+PLAIN = {name: make for name, make in KNOWN.items() if name != "expert_load"}
 OTHERS = {
     "lion": ft.optim.lion(0.01),
     "adafactor": ft.optim.adafactor(),
@@ -42,9 +43,11 @@ def trained(family, optimizer, *, shard=False, donate=True):
     adamw = ft.optim.random_scale(ft.optim.adamw(0.01, eps=1e-4, weight_decay=0.1))
     probes = {"ema": ft.probes.grad_ema(), "peak": ft.probes.probe(lambda v: {"peak": v.grads["embed.weight"].max()})}
     if (family, optimizer) == ("llama", "adamw"):
-        probes |= {name: make(3) if "sharp" in name or name == "spectrum" else make() for name, make in KNOWN.items()}
+        probes |= {name: make(3) if "sharp" in name or name == "spectrum" else make() for name, make in PLAIN.items()}
+    probes |= {"load": ft.probes.expert_load(base.model)} if base.model.routers else {}
     step = ft.make_step(
-        ft.losses.next_token(base.model), {"adamw": adamw, "muon": muon, "own": normalized(0.1), **OTHERS}[optimizer],
+        ft.losses.next_token(base.model, balance=0.1),
+        {"adamw": adamw, "muon": muon, "own": normalized(0.1), **OTHERS}[optimizer],
         clip=1.0, axes=base.axes, probes=probes, micro_batch_size=2,
     )  # fmt: skip
     edit = ft.prune.gradual(base.axes, [ft.prune.plan(base.axes, base.params, "mlp", 0.3, steps=6)], slice_at=0.25)

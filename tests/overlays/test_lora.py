@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import functrain as ft
-from helpers import CONFIGS, assert_close, assert_same_bits, batch, bundle_of, read_json, stock, tokens
+from helpers import CONFIGS, MIXTURES, assert_close, assert_same_bits, batch, bundle_of, read_json, stock, tokens
 
 IDS = tokens(2, 9)
 
@@ -34,7 +34,9 @@ def with_peft(base, adapter):
 @pytest.mark.parametrize(
     "family, matrices",
     [
-        *((family, ["blocks.*"]) for family in ("llama", "qwen3", "gpt2", "opt", "gpt_neox")),
+        *((family, ["blocks.*"]) for family in ("llama", "qwen3", "gpt2", "opt", "gpt_neox", "phi3", "gemma3_text")),
+        *((family, ["blocks.*"]) for family in (*MIXTURES, "qwen3_moe-mixed")),
+        ("granitemoe", ["*.q", "blocks.0.up", "blocks.1.down"]),
         ("gpt2", ["*.q", "*.v", "blocks.1.down"]),
         ("gpt_neox", ["*.k", "head"]),
         ("llama", ["blocks.0.o", "embed"]),
@@ -82,6 +84,9 @@ def test_an_adapter_fits_the_padded_folder_of_a_pruned_model(tmp_path):
         ("llama", {"modules_to_save": ["lm_head", "norm"]}),
         ("llama-biased", {"bias": "all"}),
         ("gpt2", {"fan_in_fan_out": True}),
+        ("granitemoe", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "experts.down_proj"]}),
+        ("mixtral", {"target_modules": "all-linear"}),
+        ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "o_proj"]}),
         ("gpt_neox", {"bias": "all", "modules_to_save": ["final_layer_norm"]}),
     ],
 )

@@ -25,10 +25,11 @@ log = logging.getLogger("functrain")
 _PREFIX = "base_model.model."
 _OTHER_METHODS = (
     "use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication",
-    "target_parameters", "arrow_config", "kasa_config", "trainable_token_indices",
+    "arrow_config", "kasa_config", "trainable_token_indices",
 )  # fmt: skip
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-_MLP = (".gate", ".up", ".down")
+_EXPERTS = ("gate_up_proj", "down_proj")  # PEFT wraps the second around the first
+_TESTED_WITH = "0.22.0"  # PEFT tells layouts of experts apart by the version that wrote them
 _FACTORS = {".lora_A.weight": ".lora_B.weight", ".lora_embedding_A": ".lora_embedding_B"}
 
 
@@ -40,12 +41,12 @@ def adapter_obstacle(bundle: Bundle) -> str | None:
         return "its blocks have no LoRA, or other overlays too"
     if any(stack[0].keeps_zeros for stack in adapted):
         return "its update is masked, to keep the model's zeros"
-    if any(f"{name.rpartition('.')[0]}.router.weight" in bundle.params and name.endswith(_MLP) for name in stacks):
-        return "its experts share one of their two factors, and PEFT's do not"
     if any(len(stack) > 1 for stack in adapted):
         return "its update is rounded, to keep the model's format"
     cut = masks.live_indices(bundle.masks) or bundle.params["embed.weight"].shape[1] != bundle.decoder.config.width
-    return "it was pruned in memory, and no folder holds that base" if cut else None
+    counts = [len(bundle.params[f"{router}.weight"]) for router in bundle.decoder.routers]
+    fewer = (mixture := bundle.decoder.config.mixture) and any(count != mixture.experts for count in counts)
+    return "it was pruned in memory, and no folder holds that base" if cut or fewer else None
 
 
 def save_adapter(folder: str | Path, bundle: Bundle, base: str) -> None:
@@ -59,7 +60,7 @@ def save_adapter(folder: str | Path, bundle: Bundle, base: str) -> None:
     if parallel.once(lambda: is_taken(folder) and not (folder / ADAPTER_CONFIG).exists())():
         raise taken(folder)
     now, tensors, sizes = axes.sizes(model.axes, bundle.params), Params(), dict[str, tuple[int, float]]()
-    for stored in stored_tensors(model):
+    for stored in stored_tensors(model, in_memory=True):
         module, names = stored.name.removesuffix(".weight"), [part.removesuffix(".weight") for part in stored.parts]
         if names[0] in ("embed", "head"):
             if stored.parts[0] not in bundle.frozen or not all(x.quantizes for x in stacks.get(names[0], ())):
@@ -69,15 +70,22 @@ def save_adapter(folder: str | Path, bundle: Bundle, base: str) -> None:
             tensors[_PREFIX + stored.name] = parallel.whole(bundle.params[stored.parts[0]])
         elif found := {name: stacks[name][0] for name in names if isinstance(stacks.get(name, [None])[0], LoRA)}:
             a, b, scale = _fused(bundle, stored, found, now)
-            tensors |= {f"{_PREFIX}{module}.lora_A.weight": a, f"{_PREFIX}{module}.lora_B.weight": b}
             sizes[module] = len(a), scale * len(a)
+            if stored.expert:  # ours share A, and PEFT's each have their own
+                module, a, b = module.rpartition(".")[0], a.repeat(len(b), 1), b.permute(1, 2, 0).flatten(1)
+                inner = [key for key in tensors if key.startswith(f"{_PREFIX}{module}.")]
+                tensors |= {key.replace(".lora_", ".base_layer.lora_"): tensors.pop(key) for key in inner}
+            tensors |= {f"{_PREFIX}{module}.lora_A.weight": a, f"{_PREFIX}{module}.lora_B.weight": b}
     rank, alpha = min(sizes.values())
-    kinds = sorted({module.rpartition(".")[2] for module in sizes})
+    experts = [module for module in sizes if module.endswith(tuple(f".experts.{name}" for name in _EXPERTS))]
+    modules = [module for module in sizes if module not in experts]
+    kinds = sorted({module.rpartition(".")[2] for module in modules})
     matching = [x for x in stored_tensors(model) if x.name.endswith(tuple(f".{kind}.weight" for kind in kinds))]
-    config = {
+    config: dict[str, Any] = {"target_parameters": experts, "peft_version": _TESTED_WITH} if experts else {}
+    config |= {
         "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": True,
         "r": rank, "lora_alpha": alpha, "lora_dropout": 0.0, "bias": "none",
-        "target_modules": kinds if len(matching) == len(sizes) else list(sizes),
+        "target_modules": kinds if len(matching) == len(modules) else modules,
         "fan_in_fan_out": any(stored.transposed for stored in matching),
         "rank_pattern": {module: own for module, (own, _) in sizes.items() if own != rank},
         "alpha_pattern": {module: own for module, (_, own) in sizes.items() if own != alpha},
@@ -109,6 +117,13 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     other = [name for name in _OTHER_METHODS if config.get(name)] + ["peft_type"] * (config.get("peft_type") != "LORA")
     if config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
         other.append("init_lora_weights")
+    # Before 0.19.1 the factors of experts were transposed, which a square matrix would not show.
+    if config.get("target_parameters") and [*map(int, re.findall(r"\d+", str(config.get("peft_version"))))] < [
+        0,
+        19,
+        1,
+    ]:
+        other.append("target_parameters")
     if other:
         raise InputError(f"The adapter in {folder} has {other[0]} = {config.get(other[0])!r}, not plain LoRA. {mend}.")
     return config
@@ -124,11 +139,11 @@ def merged(base: Bundle, config: Mapping[str, Any], file: Path) -> Bundle:
     # A change to one of a tied pair does not reach the other.
     apart = models.Decoder(replace(hf.model.config, tied=False))
     params = {"head.weight": hf.params["embed.weight"]} | hf.params
-    stored = {own.name: own for own in stored_tensors(apart)}
+    stored = {own.name: own for own in stored_tensors(apart, in_memory=True)}
     weights = {name: hf_tensor(apart, own, params) for name, own in stored.items()}
     embed, head = (next(k for k, x in stored.items() if x.parts == (f"{own}.weight",)) for own in ("embed", "head"))
     given = {
-        key.removeprefix(_PREFIX).replace(".base_layer", "").replace("lm_head.", head.removesuffix("weight")): x.float()
+        _plain(key.removeprefix(_PREFIX), config).replace("lm_head.", head.removesuffix("weight")): x.float()
         for key, x in read_state_dict(file).weights.items()
         if not re.search(r"\.(original_module|modules_to_save)\.", key)  # with bias="all", PEFT writes these twice
     }
@@ -140,7 +155,10 @@ def merged(base: Bundle, config: Mapping[str, Any], file: Path) -> Bundle:
         for first, second in _FACTORS.items():
             for module in [key.removesuffix(first) for key in given if key.endswith(first)]:
                 name, (a, b) = f"{module}.weight", (given.pop(module + end) for end in (first, second))
-                update = _scale(config, module, len(a)) * (b @ a)
+                if module in weights:  # the matrices of all experts
+                    a, b = a.unflatten(0, (len(weights[module]), -1)), b.unflatten(1, (-1, len(weights[module])))
+                    name, b = module, b.permute(2, 0, 1)
+                update = _scale(config, module, a.shape[-2]) * (b @ a)
                 weights[name] = weights[name] + (update.T if stored[name].transposed or name == embed else update)
         if given:
             raise KeyError(min(given))
@@ -150,6 +168,15 @@ def merged(base: Bundle, config: Mapping[str, Any], file: Path) -> Bundle:
     model = models.Decoder(replace(hf.model.config, tied=tied, vocab=len(weights[embed])))
     params = models.from_stock_weights(model, weights)
     return replace(base, model=model, params=params, config=hf_config(model, base.config), masks={}, frozen=())
+
+
+def _plain(key: str, config: Mapping[str, Any]) -> str:
+    """Without the wrappers. Those of experts tell which matrix is meant only by their order."""
+    if not (found := re.fullmatch(r"(.*\.experts)(\.base_layer)?(\.lora_.*)", key)):
+        return key.replace(".base_layer", "")
+    targets = config.get("target_parameters") or ()
+    adapted = [name for name in _EXPERTS if any(f".{found[1]}.{name}".endswith(f".{own}") for own in targets)]
+    return f"{found[1]}.{(adapted or _EXPERTS)[0 if found[2] else -1]}{found[3]}"
 
 
 def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
