@@ -95,8 +95,9 @@ def decoder(config: str | HFConfig) -> Decoder:
             f"The model's config has model_type = {config.get('model_type')!r}, and functrain's decoder implements "
             f"{', '.join(FAMILIES)}. Other architectures work with diagnose, eval and from_module."
         )
-    for name in ("quantization_config", "auto_map"):
-        setting(config, name, [None])
+    setting(config, "quantization_config", [None])
+    if config["model_type"] != "phi3":  # whose published configs still name the code that transformers has taken in
+        setting(config, "auto_map", [None])
     return Decoder(FAMILIES[config["model_type"]].read_config(config))
 
 

@@ -1,6 +1,7 @@
 """Phi-3 and Phi-4: Llama with fused matrices, and with a RoPE that may be long or turn only part of a head."""
 
 from dataclasses import replace
+from typing import Any
 
 from functrain.models._config import Config
 from functrain.models.families import llama
@@ -19,9 +20,14 @@ def _read_config(given: HFConfig) -> Config:
     return replace(config, window=llama.window_of(hf))
 
 
+def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
+    return llama.write_like_llama({name: value for name, value in hf.items() if name != "auto_map"}, config)
+
+
 PHI3 = replace(
     llama.LLAMA,
     map_config=_read_config,
+    write_config=_write_config,
     modules=(
         llama.EMBED,
         *llama.NORMS,
