@@ -202,8 +202,10 @@ def pad(axes: Axes, tree: Params, size_of: Mapping[str, int]) -> Params:
         margins = [margin for axis in reversed(flat) for margin in (0, wanted[axis] - now[axis])]
         if not any(margins):
             return leaf
-        grown = torch.nn.functional.pad(parallel.whole(leaf).reshape([now[axis] for axis in flat]), margins)
-        result: Tensor = parallel.like(grown.reshape(shape(axes, name, wanted)), leaf)
-        return result
+        inner, outer = [now[axis] for axis in flat], shape(axes, name, wanted)
+        grown: Tensor = parallel.on_whole(
+            lambda x: torch.nn.functional.pad(x.reshape(inner), margins).reshape(outer), leaf
+        )
+        return grown
 
     return {name: grow(name, leaf) for name, leaf in tree.items()}

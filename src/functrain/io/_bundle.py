@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import partial
 from typing import Any, Generic, Self, TypeAlias
 
 import torch
@@ -16,6 +17,7 @@ from functrain.io._templates import with_template
 from functrain.io._tokenizer import NO_TEMPLATE, Tokenizer, chat_of, on_day, with_tokens
 from functrain.masks import Masks, weights
 from functrain.models import Decoder, ModuleLM
+from functrain.parallel.internal import page
 from functrain.quant.internal import folded
 from functrain.train import TrainState
 from functrain.tree import Params
@@ -26,8 +28,10 @@ Model = TypeVar("Model", bound=Decoder | ModuleLM, default=Decoder | ModuleLM, c
 Placer: TypeAlias = Callable[[Any], Any]
 
 
-def placer(device: torch.device | str, shard: bool) -> Placer:
+def placer(device: torch.device | str, shard: bool, paged: bool = False) -> Placer:
     """Puts the leaves of a tree where they will stay. Loading calls it on each leaf as that is made."""
+    if paged:
+        return partial(page, device=device)
     return lambda leaves: parallel.shard(leaves, device) if shard else tree.map(lambda leaf: leaf.to(device), leaves)
 
 

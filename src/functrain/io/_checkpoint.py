@@ -91,12 +91,17 @@ def described(bundle: Bundle) -> dict[str, Any]:
 
 
 def load_checkpoint(
-    path: str | Path, *, device: torch.device | str = "cpu", shard: bool = False, model_only: bool = False
+    path: str | Path,
+    *,
+    device: torch.device | str = "cpu",
+    shard: bool = False,
+    model_only: bool = False,
+    paged: bool = False,
 ) -> Checkpoint:
     """A checkpoint folder, or the newest whole checkpoint of a run folder, saved by any number of ranks.
 
     With `shard`, each rank reads only its rows. `model_only` leaves `opt` and `probes` empty, and gives the
-    `averaged` weights.
+    `averaged` weights. `load` explains `paged`.
     """
     path = Path(path)
     if not path.is_dir():
@@ -108,7 +113,8 @@ def load_checkpoint(
     else:
         raise InputError(f"{path} is not a checkpoint, and holds no whole one.")
     averaging = any("to_average" in name.split("/") for name in leaf_names(manifest["state"]))
-    state = stored_state(folder, manifest, device, shard, ("probes", *["opt"] * (not averaging)) if model_only else ())
+    without = ("probes", *["opt"] * (not averaging)) if model_only else ()
+    state = stored_state(folder, manifest, device, shard, without, paged)
     state = state.averaged()._replace(opt={}) if model_only else state
     bundle = _bundle(manifest["model"], folder / "files").at(state) if manifest["model"] else None
     return Checkpoint(state, manifest["cursor"], bundle, manifest["totals"], folder)
@@ -208,12 +214,17 @@ def _checked_manifest(folder: Path) -> dict[str, Any]:
 
 
 def stored_state(
-    folder: Path, manifest: Mapping[str, Any], device: torch.device | str, shard: bool, without: Collection[str] = ()
+    folder: Path,
+    manifest: Mapping[str, Any],
+    device: torch.device | str,
+    shard: bool,
+    without: Collection[str] = (),
+    paged: bool = False,
 ) -> TrainState:
     empty = describe({}, {})
     fields = [[field, empty if field in without else found] for field, found in manifest["state"]["items"]]
     structure = manifest["state"] | {"items": fields}
-    state: TrainState = rebuild(structure, read_state(folder, leaf_names(structure), device, shard))
+    state: TrainState = rebuild(structure, read_state(folder, leaf_names(structure), device, shard, paged))
     return state
 
 

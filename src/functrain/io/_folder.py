@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from functrain.io._described import overlays_from_json
 from functrain.io._files import read_json, require_format
 from functrain.io._save import FORMAT, MASKS_FILE, SIDE_FILE
 from functrain.models import Decoder
-from functrain.models.internal import fresh_sizes, text_config, text_weights
+from functrain.models.internal import fresh_sizes, leaves_from_hf, text_config, text_weights
+from functrain.parallel.internal import TYPES, Paged, paged_file
 from functrain.sparse import find_pattern
 from functrain.tree import Params
 
@@ -64,9 +66,14 @@ def shapes(decoder: Decoder, config: Mapping[str, Any], folder: Path | None) -> 
     return Bundle(decoder, params, config, masks=masks, stored_dtype=stored if stored in STORED_TYPES else "float32")
 
 
-def read(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[Path], place: Placer) -> Bundle:
+def read(
+    decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[Path], place: Placer, paged: bool
+) -> Bundle:
     """A leaf at a time, so that a rank can keep its own rows and drop the rest."""
     weights = {name: tensor for file in files for name, tensor in state_dict.read_state_dict(file).weights.items()}
+    known = {tensor.dtype for tensor in weights.values()} <= {*TYPES.values()}
+    if paged := paged and {file.suffix for file in files} == {".safetensors"} and known:
+        weights = {name: tensor for file in files for name, tensor in paged_file(file).items()}
     weights = text_weights(weights) if decoder.config.family == "gemma3_text" else weights
     side, padded = _side_file(folder), state_dict.fitted(folder, decoder, quantized.Dequantized(weights))
     stale = InputError(f"{folder / SIDE_FILE} no longer describes the weights beside it. Delete it to load them whole.")
@@ -76,6 +83,9 @@ def read(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[
     if any(width > size_of.get(axis, 0) for axis, width in side["widths"].items()):
         raise stale
     take = axes.taker(Axes(decoder.axes.patterns, size_of), {}, {a: torch.arange(n) for a, n in side["widths"].items()})
+
+    def again(name: str) -> Tensor:
+        return take(name, dict(leaves_from_hf(decoder, quantized.Dequantized(weights), False, only=name))[name])
 
     params, masks, patterns = Params(), Params(), Counter[str]()
     for name, stored in padded:
@@ -90,7 +100,9 @@ def read(decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[
         # So that training does not turn another tool's sparse model dense.
         if not (scales or packed) and name in in_blocks and (pattern := find_pattern(leaf)):
             live, patterns[str(pattern)] = leaf != 0, patterns[str(pattern)] + 1
-        params[name] = place(leaf)
+        params[name] = place(
+            Paged(partial(again, name), leaf.shape, leaf.dtype, "cpu") if paged and leaf.ndim > 1 else leaf
+        )
         masks |= {} if live is None else {name: place(live)}
 
     if patterns:

@@ -30,13 +30,13 @@ _SINGLE_FILES = (".pt", ".pth", ".ckpt", ".safetensors")
 def load(
     model: str | Path | Mapping[str, Any], *, tokenizer: str | Path | None = ..., key: Key | int = ...,
     init_from: str | Path | None = ..., wrap: Literal[False] = ..., weights: Weights = ..., vocab: int | None = ...,
-    device: torch.device | str = ..., shard: bool = ...,
+    device: torch.device | str = ..., shard: bool = ..., paged: bool = ...,
 ) -> Bundle[Decoder]: ...  # fmt: skip
 @overload
 def load(
     model: str | Path | Mapping[str, Any], *, tokenizer: str | Path | None = ..., key: Key | int = ...,
     init_from: str | Path | None = ..., wrap: bool, weights: Weights = ..., vocab: int | None = ...,
-    device: torch.device | str = ..., shard: bool = ...,
+    device: torch.device | str = ..., shard: bool = ..., paged: bool = ...,
 ) -> Bundle: ...  # fmt: skip
 def load(
     model: str | Path | Mapping[str, Any],
@@ -49,6 +49,7 @@ def load(
     vocab: int | None = None,
     device: torch.device | str = "cpu",
     shard: bool = False,
+    paged: bool = False,
 ) -> Bundle:
     """A model with fp32 parameters, from a Hub id, a model or run folder, a GGUF file or a connectome's file.
 
@@ -60,10 +61,24 @@ def load(
     `init_from` takes the weights from a state dict's file, and the sizes too if it has them.
     With `wrap`, an architecture that the decoder lacks comes through `from_module`. With `shard`, each
     rank keeps only its rows of each matrix, and never holds the whole model.
+
+    With `paged`, the decoder's matrices stay on disk, and each block is read for as long as it is used. Passes,
+    evaluation and `save` take such a model; training does not. What they change goes to the temporary folder.
     """
+    if paged and shard:
+        raise InputError("A model is either paged or sharded. Leave one of them out.")
     if init_from is not None and (Path(init_from).is_dir() or gguf_file(init_from)):
-        return load(init_from, tokenizer=tokenizer, key=key, weights=weights, vocab=vocab, device=device, shard=shard)
-    place = placer(device, shard)
+        return load(
+            init_from,
+            tokenizer=tokenizer,
+            key=key,
+            weights=weights,
+            vocab=vocab,
+            device=device,
+            shard=shard,
+            paged=paged,
+        )
+    place = placer(device, shard, paged)
     if not isinstance(model, Mapping) and (file := gguf_file(model)):
         if weights == "fresh" or init_from is not None or vocab:
             raise InputError(f"{file} gives its own weights only. For others, name the model that it was made from.")
@@ -108,7 +123,11 @@ def load(
     else:
         assert folder
         files = weight_files(folder if Path(str(model)).expanduser().is_dir() else str(model), folder)
-        bundle = _folder.read(decoder, config, folder, files, place) if decoder else _wrapped.load(folder, config)
+        bundle = (
+            _folder.read(decoder, config, folder, files, place, paged and not adapter)
+            if decoder
+            else _wrapped.load(folder, config)
+        )
     bundle = replace(bundle, tokenizer=reader, files=companions(folder) if folder and weights == "stored" else {})
     return _adapted(bundle, adapter, weights, device, shard)
 

@@ -183,12 +183,12 @@ class Dequantized(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if f"{name}_scale" not in self._stored:
             return self._stored[name]
-        whole = self._stored.get(name)
+        whole = parallel.whole(self._stored.get(name))
         if whole is None:
-            words, width = self._stored[f"{name}_packed"], int(self._stored[f"{name}_shape"][1])
+            words, width = parallel.whole(self._stored[f"{name}_packed"]), int(self._stored[f"{name}_shape"][1])
             bits = 4 if words.shape[1] == -(-width // 8) else 8
             whole = (words[..., None] >> _shifts(bits) & 2**bits - 1).flatten(1)[:, :width] - 2 ** (bits - 1)
-        scale: Tensor = torch.atleast_2d(self._stored[f"{name}_scale"].float())
+        scale: Tensor = torch.atleast_2d(parallel.whole(self._stored[f"{name}_scale"]).float())
         return torch.mul(whole.float().unflatten(1, (scale.shape[1], -1)), scale[..., None]).flatten(1)
 
     def __contains__(self, name: object) -> bool:

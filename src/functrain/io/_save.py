@@ -24,6 +24,7 @@ from functrain.io._tensors import write_tensors, write_weights
 from functrain.io._tokenizer import HFTokenizer, is_tokenizer_file
 from functrain.models import Decoder
 from functrain.models.internal import MODEL_TYPE, hf_config, stored_tensors, to_hf
+from functrain.parallel.internal import is_paged, page
 from functrain.quant.internal import of_inputs
 
 log = logging.getLogger("functrain")
@@ -117,16 +118,19 @@ def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shar
     if unknown := sorted(bundle.params.keys() - {*model.axes.patterns, *scales}):
         log.warning(f"The model does not use {len(unknown)} of its leaves, such as {unknown[0]}. They are left out.")
 
+    paged = is_paged(bundle.params)
+
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for stored in stored_tensors(hf.model):
             for name, tensor in packed.tensors(stored).items():
                 exact = name.endswith("_scale") and not (tensor.to(STORED_TYPES[dtype]) == tensor).all()
                 exact = exact or not tensor.is_floating_point() or tensor.itemsize == 1
-                yield name, tensor.to("cpu", tensor.dtype if exact else STORED_TYPES[dtype])
+                tensor = tensor.to("cpu", tensor.dtype if exact else STORED_TYPES[dtype])
+                yield name, page(tensor) if paged else tensor
 
     write_weights(folder, tensors(), shard_bytes)
-    if scales:
-        write_tensors(folder / quantized.SCALES_FILE, {name: parallel.whole(bundle.params[name]) for name in scales})
+    if own := {name: bundle.params[name] for name in scales}:
+        write_tensors(folder / quantized.SCALES_FILE, own if paged else parallel.whole(own))
     if hf.masks:
         write_tensors(folder / MASKS_FILE, {name: pack(parallel.whole(mask)) for name, mask in hf.masks.items()})
     config = hf_config(hf.model, bundle.config)

@@ -1,11 +1,12 @@
 """Tensors in safetensors files: a model's weights in shards, and a state that many ranks write and read."""
 
 import errno
+import json
 import os
 import re
 import warnings
 from collections.abc import Collection, Iterable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from functrain import parallel
 from functrain.errors import first_line
 from functrain.io._bundle import placer
 from functrain.io._files import write_json
-from functrain.parallel.internal import from_own, own_span
+from functrain.parallel.internal import TYPES, as_bytes, from_own, is_paged, own_span, paged_file
 from functrain.tree import Params
 
 STATE = "state.safetensors"
@@ -27,11 +28,30 @@ _PART = 1 << 26  # bytes. torch.distributed.checkpoint copies a whole file in me
 
 @parallel.once
 def write_tensors(file: Path, tensors: Params, metadata: dict[str, str] | None = None) -> None:
+    if is_paged(tensors):
+        return _write_one_by_one(file, tensors, metadata)
     try:
         save_file({name: leaf.detach().cpu().contiguous() for name, leaf in tensors.items()}, file, metadata)
     except SafetensorError as error:
         number = int(found[1]) if (found := re.search(r"os error (\d+)", str(error))) else errno.EIO
         raise OSError(number, os.strerror(number) if found else first_line(error), str(file)) from error
+
+
+def _write_one_by_one(file: Path, tensors: Params, metadata: dict[str, str] | None) -> None:
+    """safetensors' own writer needs all tensors in memory. The widest types go first, so that each is aligned."""
+    types = {dtype: name for name, dtype in TYPES.items()}
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
+    bounds = pairwise(accumulate((leaf.nbytes for _, leaf in ordered), initial=0))
+    entries = {
+        name: {"dtype": types[leaf.dtype], "shape": leaf.shape, "data_offsets": own}
+        for (name, leaf), own in zip(ordered, bounds, strict=True)
+    }
+    header = json.dumps(entries | ({"__metadata__": metadata} if metadata else {})).encode()
+    header += b" " * (-len(header) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        for _, leaf in ordered:
+            stream.write(as_bytes(parallel.whole(leaf)))
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
@@ -76,8 +96,13 @@ def write_state(folder: Path, tensors: Params) -> None:
         raise next(iter(error.failures.values()))[0] from None
 
 
-def read_state(folder: Path, names: Collection[str], device: torch.device | str, shard: bool) -> Params:
+def read_state(
+    folder: Path, names: Collection[str], device: torch.device | str, shard: bool, paged: bool = False
+) -> Params:
     """These tensors, however many ranks wrote them. With `shard`, each rank reads only its own rows."""
+    if paged and (folder / STATE).exists():
+        found = paged_file(folder / STATE, device)
+        return {name: found[name] for name in names}
     if (folder / STATE).exists():
         # Copies, since a tensor mapped from the file may be aligned another way, and that changes a matmul's last bits.
         mapped, place = load_file(folder / STATE), placer(device, shard)

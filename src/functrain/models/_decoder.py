@@ -22,6 +22,7 @@ from functrain.models._config import Config, Rotary, declare_axes, fresh_sizes
 from functrain.models._device import sent
 from functrain.models._layout import Block, Branch, Context, lay_out
 from functrain.models._overlay import Overlays, Stack, patterns_of
+from functrain.parallel.internal import Paged, is_paged
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -219,7 +220,7 @@ class Decoder:
         if self._recomputes_leanly(params):
             return lean_remat(lambda own: run(own[0], own[1], context), (block.leaves(params), x))
         # Stored for the backward pass, the gathered blocks would add up to the whole model.
-        recomputed = (self.remat or self._is_sharded(params, index)) and not context.cache
+        recomputed = (self.remat or self._is_elsewhere(params, index)) and not context.cache
         return (autodiff.remat(run) if recomputed else run)(params, x, context)
 
     def attention(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
@@ -305,20 +306,26 @@ class Decoder:
         return next((len(self.layout) - gone for gone, name in enumerate(writers) if name in params), len(self.layout))
 
     def gathered(self, params: Params, index: int) -> Params:
-        """The parameters, with all rows of one block's at hand if they are sharded."""
-        return params | parallel.whole(self.layout[index].leaves(params)) if self._is_sharded(params, index) else params
+        """The parameters, with all rows of one block's at hand if they are sharded or paged."""
+        return (
+            params | parallel.whole(self.layout[index].leaves(params)) if self._is_elsewhere(params, index) else params
+        )
 
     def overrides(self, *methods: str) -> list[str]:
         """Those of these methods that a subclass has replaced."""
         return [name for name in methods if getattr(type(self), name) is not getattr(Decoder, name)]
 
-    def _is_sharded(self, params: Params, index: int = 0) -> bool:
-        return parallel.is_sharded(params[f"{self.layout[index].branches[0].writer}.weight"])
+    def _is_elsewhere(self, params: Params, index: int = 0) -> bool:
+        """Whether a block is sharded or paged."""
+        block = self.layout[index]
+        return parallel.is_sharded(params[f"{block.branches[0].writer}.weight"]) or bool(
+            Paged.alive and is_paged(block.leaves(params))
+        )
 
     def _recomputes_leanly(self, params: Params) -> bool:
         # Another `linear`, or a subclass, may read more than one block's leaves.
         plain = (
-            self.linear is layers.linear and type(self) is Decoder and not (self.compile or self._is_sharded(params))
+            self.linear is layers.linear and type(self) is Decoder and not (self.compile or self._is_elsewhere(params))
         )
         return self.remat and plain and first_order_active() and params["embed.weight"].is_cpu
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from functrain import parallel
 from functrain.errors import InputError
 from functrain.models._layers import linear
+from functrain.parallel.internal import is_paged
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -96,8 +97,11 @@ class Overlays:
 
     @torch.no_grad()
     def weight(self, params: Params, name: str) -> Tensor:
-        """`computed`, with no gradient, and sharded if the stored weight is."""
-        found: Tensor = parallel.like(self.computed(params, name).detach(), params[f"{name}.weight"])
+        """`computed`, with no gradient, and sharded or paged if the stored weight is."""
+        stored, weight = params[f"{name}.weight"], self.computed(params, name).detach()
+        if is_paged(stored) and torch.equal(weight, stored):  # already on its grid, so no copy goes to disk
+            return stored.detach()
+        found: Tensor = parallel.like(weight, stored)
         return found
 
 

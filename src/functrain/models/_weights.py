@@ -83,11 +83,18 @@ def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out
     return {name: params[name] for name in model.axes.patterns}
 
 
-def leaves_from_hf(model: Decoder, weights: Mapping[str, Tensor], all_out_in: bool) -> Iterator[tuple[str, Tensor]]:
-    """`from_stock_weights` a leaf at a time, so that a rank can keep its own rows and drop the rest."""
+def leaves_from_hf(
+    model: Decoder, weights: Mapping[str, Tensor], all_out_in: bool, only: str = ""
+) -> Iterator[tuple[str, Tensor]]:
+    """`from_stock_weights` a leaf at a time, so that a rank can keep its own rows and drop the rest.
+
+    With `only`, it reads just what holds that leaf.
+    """
     family, size_of, mixture = FAMILIES[model.config.family], fresh_sizes(model.config), model.config.mixture
     unread, so_far = {name for name in weights if not re.search(family.ignored, name)}, defaultdict(list)
     for own in stored_tensors(model, in_memory=any(name.endswith(".gate_up_proj") for name in unread)):
+        if only and only not in own.parts:
+            continue
         spellings = _HEADS if own.parts == ("head.weight",) else (own.name, own.name.removeprefix(family.trunk))
         if (name := next((spelling for spelling in spellings if spelling in weights), None)) is None:
             raise InputError(f"The weights lack {own.name}, which the model's config calls for.")
@@ -95,7 +102,7 @@ def leaves_from_hf(model: Decoder, weights: Mapping[str, Tensor], all_out_in: bo
         shapes = [axes.shape(model.axes, part, size_of) for part in own.parts]
         heights, flip = [shape[0] // experts for shape in shapes], own.transposed and not all_out_in
         expected = (*[experts] * (own.expert == "all"), sum(heights), *shapes[0][1:])[:: -1 if flip else 1]
-        stored = weights[name]
+        stored = parallel.whole(weights[name])
         if stored.shape != expected:
             raise InputError(f"{name} has shape {tuple(stored.shape)} in the file, and {expected} in the model.")
         unread.discard(name)
@@ -110,9 +117,11 @@ def leaves_from_hf(model: Decoder, weights: Mapping[str, Tensor], all_out_in: bo
         for part, shape, piece in zip(own.parts, shapes, pieces, strict=True):
             leaf = torch.empty(piece.shape, dtype=torch.float32, device=piece.device).copy_(piece).view(shape)
             yield part, leaf + 1 if own.less_one else leaf
-        for head in unread.intersection(_HEADS) if model.config.tied and own.parts == ("embed.weight",) else ():
+        for head in (
+            unread.intersection(_HEADS) if model.config.tied and own.parts == ("embed.weight",) and not only else ()
+        ):
             if not torch.equal(weights[head].float(), stored.float()):
                 raise InputError(f"{head} differs from the embedding, though the config has tie_word_embeddings.")
             unread.discard(head)
-    if unread:
+    if unread and not only:
         raise InputError(f"The weights hold {min(unread)}, for which the model's config has no place.")

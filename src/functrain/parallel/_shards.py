@@ -8,6 +8,7 @@ import optree
 import torch
 from torch import Tensor, distributed
 
+from functrain.parallel._paged import Paged, deferred, is_paged, page, read
 from functrain.parallel._ranks import mesh, rank, size
 
 
@@ -37,9 +38,12 @@ def local(tree: Any) -> Any:
 
 
 def whole(tree: Any) -> Any:
-    """All-gather: plain tensors, in one message. Gradients flow back summed over the ranks, to their rows' owner."""
+    """All-gather: plain tensors, in one message. Gradients flow back summed over the ranks, to their rows' owner.
+
+    Paged leaves are read.
+    """
     if not is_sharded(tree):
-        return tree
+        return read(tree) if is_paged(tree) else tree
     leaves, structure = optree.tree_flatten(tree)
     # A DTensor's own operations also give partial sums and copies.
     leaves = [leaf.full_tensor() if is_sharded(leaf) and not _by_rows(leaf) else leaf for leaf in leaves]
@@ -52,12 +56,14 @@ def whole(tree: Any) -> Any:
 
 
 def like(tree: Any, leaf: Tensor) -> Any:
-    """`tree`, sharded if `leaf` is, and otherwise whole."""
-    return shard(tree) if is_sharded(leaf) else whole(tree)
+    """`tree`, sharded or paged if `leaf` is, and otherwise whole."""
+    return shard(tree) if is_sharded(leaf) else page(tree, leaf.device) if isinstance(leaf, Paged) else whole(tree)
 
 
 def on_whole(fn: Callable[..., Any], leaf: Tensor, *others: Any) -> Any:
-    """`fn` of whole tensors, for work that needs more than a rank's rows. The result is sharded if `leaf` was."""
+    """`fn` of whole tensors, for work that needs more than a rank's rows. The result is held as `leaf` was."""
+    if isinstance(leaf, Paged):
+        return deferred(lambda: fn(*read((leaf, *others))))
     return like(fn(*whole((leaf, *others))), leaf) if size() > 1 else fn(leaf, *others)
 
 

@@ -14,6 +14,7 @@ from functrain.errors import InputError
 from functrain.io import Bundle
 from functrain.losses import Batch
 from functrain.models import Block, Branch
+from functrain.parallel.internal import is_paged
 from functrain.passes._experts import through_experts
 from functrain.passes._head import refitted_head
 from functrain.passes._site import NEEDS, Pass, Passes, Site, as_passes
@@ -84,12 +85,14 @@ def by_block(
     with bar("Block", len(model.layout), visible=progress) as advance:
         for index, block in enumerate([*tables, *model.layout], -len(tables)):
             old, like = block.leaves(start), start["embed.weight"]
-            if not (changed := stored and stored.read(index, like.device)):
+            if not (changed := stored and stored.read(index, like)):
                 gathered = replace(bundle, model=model, params=params | parallel.whole(old))
                 own = [each for each in method if index >= 0 or "tables" in each.needs]
                 changed = _changed(gathered, parallel.whole(block.leaves(alive)), block, own, streams, index)
                 if stored:
                     stored.write(index, changed)
+                    changed = (is_paged(like) and stored.read(index, like)) or changed
+                del gathered
             if (stacks := model.overlaid(params)) | changed.overlays != stacks:
                 model = with_overlays(model, stacks | changed.overlays)
             params, alive = params | parallel.like(changed.params, like), alive | parallel.like(changed.masks, like)

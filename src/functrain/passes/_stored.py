@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from functrain import parallel, tree
 from functrain.errors import InputError
@@ -15,6 +16,7 @@ from functrain.io.internal import replacing_file, stacks_from_json, stacks_to_js
 from functrain.losses import Batch
 from functrain.losses.internal import before_padding
 from functrain.models.internal import Stack
+from functrain.parallel.internal import is_paged, paged_file
 from functrain.passes._site import Pass
 from functrain.tree import Params
 
@@ -39,7 +41,8 @@ class StoredBlocks:
             "windows": tree.fingerprint(list(torch.tensor(tokens).split(4096))),
         }
 
-    def read(self, index: int, device: torch.device) -> Changed | None:
+    def read(self, index: int, like: Tensor) -> Changed | None:
+        """On the device of `like`, and paged if that is."""
         if not parallel.once(Path.is_file)(file := self._file(index)):
             return None
         try:
@@ -47,9 +50,15 @@ class StoredBlocks:
                 header = opened.metadata()
                 if other := [what for what, own in self._identity.items() if header[what] != own]:
                     raise InputError(f"{self._folder} holds the blocks of a run with other {other[0]}. Delete it.")
+                paged = paged_file(file, like.device) if is_paged(like) else {}
                 # Copies, since a tensor mapped from the file may be aligned another way, which changes last bits.
                 trees = {
-                    part: {name: opened.get_tensor(f"{part}/{name}").to(device, copy=True) for name in names}
+                    part: {
+                        name: paged[f"{part}/{name}"]
+                        if paged and part != "notes"
+                        else opened.get_tensor(f"{part}/{name}").to(like.device, copy=True)
+                        for name in names
+                    }
                     for part, names in json.loads(header["names"]).items()
                 }
         except (SafetensorError, KeyError, TypeError) as error:

@@ -9,6 +9,7 @@ from functrain import autodiff, parallel
 from functrain.errors import InputError
 from functrain.losses import Batch, next_token
 from functrain.models import Decoder
+from functrain.parallel.internal import is_paged
 from functrain.passes.internal import by_channel, weights_of
 from functrain.tree import Params
 
@@ -19,6 +20,7 @@ def taylor(model: Decoder, params: Params, batches: Iterable[Batch]) -> dict[str
     Each gradient is reduced to channels at once, so G is never held. A mixture's are (experts, neurons).
     """
     branches, objective = [branch for block in model.layout for branch in block.branches], next_token(model)
+    params = parallel.whole(params) if is_paged(params) else params
     scored = {name: params[name] for branch in branches for name in weights_of(branch)}
     totals = {branch.axes[0]: 0 * by_channel(model.axes, branch, scored) for branch in branches}
     rows = [(batch, row) for batch in batches for row in range(len(batch["inputs"]))]

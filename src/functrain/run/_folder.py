@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.io.internal import Place, Whole, saved_places, stored_state
+from functrain.parallel.internal import is_paged
 from functrain.run._config import CONFIG, RunConfig, write_config
 from functrain.run._metrics import METRICS
 from functrain.run._stages import blocks_folder
@@ -79,9 +80,9 @@ def restored(saved: Whole, template: TrainState, own_params: bool, donate: bool)
 
     Masks and shapes are the checkpoint's own, and with `own_params` so are the names of the parameters.
     """
-    device, shard = template.step.device, parallel.is_sharded(template.params)
+    device, shard, paged = template.step.device, parallel.is_sharded(template.params), is_paged(template.params)
     release(template if donate else ())  # first, so that there are never two states
-    state = stored_state(saved.folder, saved.manifest, device, shard)
+    state = stored_state(saved.folder, saved.manifest, device, shard, paged=paged)
     edited = own_params or saved.place.stage > 1
     if edited and isinstance(template.params, dict) and template.params.keys() - state.params.keys():
         return state  # leaves have gone, as with whole blocks, and so has the optimizer's state for them

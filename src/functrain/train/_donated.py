@@ -37,7 +37,7 @@ class Donated(Tensor):
 
 def retire(tensor: Tensor) -> None:
     """Make a tensor object unusable, and release its hold on its memory."""
-    if type(tensor).__name__ in ("Donated", "DonatedShards"):
+    if type(tensor).__name__ in ("Donated", "DonatedShards", "Paged"):
         return
     if parallel.is_sharded(tensor):
         with torch.no_grad():

@@ -16,6 +16,7 @@ from functrain.losses import Objective
 from functrain.masks import Masks
 from functrain.optim import Transform
 from functrain.optim.internal import clip_factor
+from functrain.parallel.internal import is_paged
 from functrain.random import Key
 from functrain.train import _donated, _pure
 from functrain.train._batch_loss import BatchLoss
@@ -83,6 +84,8 @@ class Step:
     def _advance(
         self, state: TrainState, batch: Tree, donate: bool, due: Collection[str]
     ) -> tuple[TrainState, Metrics]:
+        if is_paged(state.params):
+            raise InputError("Paged weights cannot be trained. Load them without `paged`, or use `parallel.whole`.")
         way = _donated if donate else _pure
         number = state.step + 1
         key = random.fold_in(state.key, number)
