@@ -23,7 +23,7 @@ class Options(one_shot.OneShotOptions, CompressOptions):
 def main(given: Options) -> ft.run.Result | None:
     given = training.as_begun(given, compressing.EARLIER)
     compressing.check(given)
-    base = loading.load_model(given)
+    base = loading.load_paged(given)
     options = compressing.resolve(given, base, "refit")
     if not compressing.asked_for(options):
         raise ft.InputError("There is nothing to do: --sparse-fmt is dense, and no --quant-cfg is given.")

@@ -46,7 +46,7 @@ def main(options: Options) -> None:
         raise ft.InputError("--answers has nothing to write: answers are generated only for ROUGE, on records.")
     if options.answers and (Path(options.answers).exists() or not Path(options.answers).parent.is_dir()):
         raise ft.InputError(f"--answers {options.answers} must be a new file in a folder that exists.")
-    base = loading.load_model(options, wrap=True)
+    base = loading.load_for_inference(options, wrap=True)
     base = replace(base, params=ft.quant.rounded(base.model, base.params))  # once, and not in every forward pass
     length = loading.choose_length(options, base, 512)
     found = of_records(options, base, length, records) if records else of_text(options, base)

@@ -36,7 +36,7 @@ def main(options: Options) -> None:
     if (source / "checkpoints").is_dir() or (source / "manifest.json").exists() or source.parent.name == "checkpoints":
         name, bundle = from_checkpoint(options)
     else:
-        name, bundle = options.checkpoint, ft.load(options.checkpoint, shard=options.shard)
+        name, bundle = options.checkpoint, ft.load(options.checkpoint, shard=options.shard, paged=not options.shard)
     ft.save(options.out, bundle, dtype=options.export_dtype)
     print(f"Exported {name} to {options.out}")
     if name.startswith("stage-") and not ft.quant.step_names(bundle.params):
@@ -49,7 +49,7 @@ def from_checkpoint(options: Options) -> tuple[str, ft.Bundle]:
     summary = Path(options.checkpoint, "summary.json")
     finished = summary.is_file() and json.loads(summary.read_bytes()).get("finished")
     folder = ft.run.best_checkpoint(options.checkpoint) if finished else options.checkpoint
-    saved = ft.load_checkpoint(folder, shard=options.shard, model_only=True)
+    saved = ft.load_checkpoint(folder, shard=options.shard, model_only=True, paged=not options.shard)
     if saved.bundle is None:
         raise ft.InputError(f"{saved.folder} was saved without a model. Pass bundle= to fit to make exports possible.")
     return saved.folder.name, saved.bundle

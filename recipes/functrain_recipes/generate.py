@@ -43,7 +43,7 @@ def main(options: Options) -> None:
         raise ft.InputError("--top-k and --top-p shape the sampling, so they need a --temperature above 0.")
     if options.system is not None and not options.chat:
         raise ft.InputError("--system is a part of a conversation, so it needs --chat.")
-    base = loading.load_model(options)
+    base = loading.load_for_inference(options)
     base, tokenizer = replace(base, params=ft.quant.rounded(base.model, base.params)), ft.io.tokenizer_of(base)
     if options.chat:
         return converse(options, base)

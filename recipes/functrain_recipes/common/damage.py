@@ -18,7 +18,7 @@ def assessment(options: RunOptions, held_out: list[ft.losses.Batch]) -> Callable
     """For `fit`: KL and top-token agreement against the source, on the held-out data and on text that it writes."""
 
     def assess(result: ft.Bundle) -> dict[str, float]:
-        source = loading.load_model(options)  # anew, since the run has used up its weights
+        source = loading.load_paged(options)  # anew, since the run has used up its weights
         length = min(_GENERAL_LENGTH, source.decoder.positions)
         general, figures = ft.data.own_windows(source, _GENERAL_WINDOWS, length, batch_size=4), dict[str, float]()
         for prefix, windows in {

@@ -66,7 +66,7 @@ def memory(
         return {}
     step = ft.make_step(
         ft.losses.next_token(bundle.model), optimizer or optimizing.make_optimizer(options),
-        probes=probes | loading.load_probes(options), frozen=bundle.frozen,
+        probes=probes | loading.load_probes(options, bundle), frozen=bundle.frozen,
     )  # fmt: skip
     teacher = (
         bundle if options.teacher == "self" else options.teacher and ft.load(options.teacher, wrap=True, weights="meta")

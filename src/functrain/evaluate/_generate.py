@@ -10,8 +10,11 @@ from functrain import parallel, quant, random
 from functrain.errors import InputError
 from functrain.evaluate._beams import Reader, beam_search
 from functrain.models import Cache, Decoder
+from functrain.parallel.internal import is_paged, resident
 from functrain.random import Key
 from functrain.tree import Params
+
+_RESIDENT = 1 << 30  # bytes, on a CPU
 
 
 @torch.no_grad()
@@ -41,7 +44,7 @@ def generate(
     _require_room(model, prompts, max_new_tokens)
     if beams > 1 and temperature:
         raise InputError("Beam search does not sample. Give beams or a temperature, not both.")
-    params, device = quant.rounded(model, params), params["embed.weight"].device
+    params, device = for_writing(model, params), params["embed.weight"].device
     stop, root = sorted({token for token in stop if token < model.vocab}), random.key(key, device)
     written: dict[int, list[int]] = {}
 
@@ -78,16 +81,25 @@ def generate(
     return [written[place] for place in range(len(prompts))]
 
 
+def for_writing(model: Decoder, params: Params) -> Params:
+    """Rounded once and for all. Each token needs every weight, so as many paged ones are read as there is room for."""
+    params, device = quant.rounded(model, params), params["embed.weight"].device
+    if not (is_paged(params) and model.config.gains) or model.overlaid(params):
+        return params
+    return resident(params, torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else _RESIDENT, model.dtype)
+
+
 @torch.no_grad()
 def free_text(
-    model: Decoder, params: Params, prompt: Sequence[int], draws: Tensor, advance: Callable[[], object]
+    model: Decoder, params: Params, prompts: Tensor, draws: Tensor, banned: Sequence[int], advance: Callable[[], object]
 ) -> Tensor:
-    """The prompt and a token at temperature 1 for each of the (rows, tokens) uniform `draws`. It never stops early."""
+    """Each row of `prompts` and a token at temperature 1 for each of its uniform `draws`. It never stops early."""
     device, (rows, count) = params["embed.weight"].device, draws.shape
-    cache, written = Cache(torch.zeros(rows, dtype=torch.int64, device=device), len(prompt) + count), []
-    written.append(torch.tensor([list(prompt)] * rows, device=device))
+    cache = Cache(torch.zeros(rows, dtype=torch.int64, device=device), prompts.shape[1] + count)
+    written, never = [prompts.to(device)], torch.tensor(banned, dtype=torch.int64, device=device)
     for draw in draws.to(device).T:
-        written.append(random.choice(model.extend(params, written[-1], cache).softmax(1), draw)[:, None])
+        logits = model.extend(params, written[-1], cache).index_fill_(1, never, -torch.inf)
+        written.append(random.choice(logits.softmax(1), draw)[:, None])
         advance()
     return torch.cat(written, 1).cpu()
 

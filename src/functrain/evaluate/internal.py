@@ -1,3 +1,3 @@
 """What the other packages use, and users should not."""
 
-from functrain.evaluate._generate import free_text
+from functrain.evaluate._generate import for_writing, free_text
