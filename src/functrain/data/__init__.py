@@ -29,11 +29,12 @@ from functrain.data._prepare import EVAL_SPLITS, Data, prepare, prepare_records,
 from functrain.data._records import holds_records, read_records
 from functrain.data._shapes import Record
 from functrain.data._sources import from_batches
+from functrain.data._teacher import with_top_logits
 from functrain.data._text import Text
 from functrain.data._write_shards import write_shards
 
 __all__ = [
     "EVAL_SPLITS", "Data", "Examples", "Question", "Record", "Text", "from_batches", "holds_records", "mix",
     "own_windows", "prepare", "prepare_records", "prompt_of", "questions", "read_records", "shown", "tokenize_records",
-    "windows", "write_own_text", "write_shards",
+    "windows", "with_top_logits", "write_own_text", "write_shards",
 ]  # fmt: skip

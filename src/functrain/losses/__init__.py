@@ -9,7 +9,10 @@ tensor(16.)
 True
 """
 
-from functrain.losses._distillation import distillation
+from functrain.losses._distillation import distillation, kept_distillation
 from functrain.losses._objectives import Aux, Batch, Composed, Objective, TokenObjective, next_token, token_batch
 
-__all__ = ["Aux", "Batch", "Composed", "Objective", "TokenObjective", "distillation", "next_token", "token_batch"]
+__all__ = [
+    "Aux", "Batch", "Composed", "Objective", "TokenObjective", "distillation", "kept_distillation", "next_token",
+    "token_batch",
+]  # fmt: skip

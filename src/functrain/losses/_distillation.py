@@ -7,7 +7,7 @@ from torch import Tensor
 
 from functrain import autodiff
 from functrain.errors import InputError
-from functrain.losses._cross_entropy import logits_at_once
+from functrain.losses._cross_entropy import at_least_fp32, cross_entropy, head_cross_entropy, logits_at_once
 from functrain.losses._objectives import (
     Aux,
     Batch,
@@ -16,11 +16,15 @@ from functrain.losses._objectives import (
     head_factors,
     is_readable,
     logits_of,
+    on_targets,
     weighted_targets,
 )
 from functrain.models import LanguageModel
+from functrain.models.internal import embedding, sent
 from functrain.random import Key
 from functrain.tree import Params, Scalar
+
+TAUGHT = ("teacher_ids", "teacher_shares")
 
 
 def distillation(
@@ -45,14 +49,53 @@ def distillation(
         terms: Callable[..., Tensor] = autodiff.remat(_terms) if len(features) > rows else _terms
         chunks = zip(*(x.split(rows) for x in (features, taught, targets, weights)), strict=True)
         kl, next_token = torch.stack([terms(*chunk, head, teacher_head) for chunk in chunks]).sum(0)
-        loss = weight * kl + (1 - weight) * next_token
-        return (
-            loss if penalty is None else loss + penalty,
-            weights.sum(),
-            Aux({"kl": kl, "next_token_loss": next_token}),
-        )
+        return _weighed(kl, next_token, weight, penalty, weights)
 
     return TokenObjective(objective)
+
+
+@torch.no_grad()
+def top_logits(teacher: LanguageModel, params: Params, batch: Batch, top: int) -> tuple[Tensor, Tensor]:
+    """For each target, the teacher's likeliest tokens, and their probabilities scaled to add up to 1."""
+    features, head = head_factors(teacher, params, batch, None)
+    chunks = features.split(max(1, logits_at_once(features.device) // teacher.vocab))
+    logits, ids = map(torch.cat, zip(*(logits_of(chunk, head).topk(top) for chunk in chunks), strict=True))
+    return ids, logits.softmax(1)
+
+
+def kept_distillation(
+    model: LanguageModel, weight: Scalar = 0.5, *, balance: float = 0.0
+) -> TokenObjective[tuple[Tensor, Tensor, Aux]]:
+    """`distillation` from the likeliest tokens that `data.with_top_logits` puts into each batch.
+
+    The teacher's distribution is cut down to those tokens, and scaled to add up to 1.
+    """
+
+    def objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor, Aux]:
+        if not batch.keys() >= {*TAUGHT}:
+            raise InputError("This batch has no teacher's tokens. Wrap the source in data.with_top_logits.")
+        features, head, penalty = balanced_factors(model, params, batch, key, balance)
+        targets, weights = weighted_targets(batch, features.device, model.vocab)
+        ids, shares = (sent(on_targets(batch, batch[name].flatten(0, 1)), features.device) for name in TAUGHT)
+        shares, ids = torch.where(ids < model.vocab, shares, 0), torch.cat([targets[:, None], ids % model.vocab], 1)
+        shares = shares / shares.sum(1, keepdim=True).clamp(min=1e-30)
+        if head is None:
+            next_token, logits = cross_entropy(features, targets, weights), at_least_fp32(features.gather(1, ids))
+        else:
+            next_token = head_cross_entropy(features, head, targets, weights)
+            logits = (at_least_fp32(embedding(head, ids)) @ at_least_fp32(features)[..., None])[..., 0]
+        # -log p of any token is that of the target plus the gap between their logits, so no other logit is needed.
+        kl = next_token + (weights * (shares * (logits[:, :1] - logits[:, 1:]) + shares.xlogy(shares)).sum(1)).sum()
+        return _weighed(kl, next_token, weight, penalty, weights)
+
+    return TokenObjective(objective)
+
+
+def _weighed(
+    kl: Tensor, next_token: Tensor, weight: Scalar, penalty: Tensor | None, weights: Tensor
+) -> tuple[Tensor, Tensor, Aux]:
+    loss = weight * kl + (1 - weight) * next_token
+    return loss if penalty is None else loss + penalty, weights.sum(), Aux({"kl": kl, "next_token_loss": next_token})
 
 
 def _terms(

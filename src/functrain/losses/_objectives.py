@@ -103,7 +103,7 @@ def weighted_targets(batch: Batch, device: torch.device, vocab: int) -> tuple[Te
     targets = torch.where(weights != 0, batch["targets"].flatten(), 0)
     if is_readable(batch) and ((targets < 0) | (targets >= vocab)).any():
         raise InputError(f"A target with a weight lies outside the vocabulary of {vocab}.")
-    return sent(_on_targets(batch, targets), device), sent(_on_targets(batch, weights), device)
+    return sent(on_targets(batch, targets), device), sent(on_targets(batch, weights), device)
 
 
 def is_readable(batch: Batch) -> bool:
@@ -116,7 +116,7 @@ def _has_work_to_skip(batch: Batch) -> bool:
     return is_readable(batch) and 0 < int(batch["weights"].count_nonzero()) < batch["weights"].numel()
 
 
-def _on_targets(batch: Batch, flat: Tensor) -> Tensor:
+def on_targets(batch: Batch, flat: Tensor) -> Tensor:
     if not _has_work_to_skip(batch):
         return flat
     return flat.index_select(0, sent(batch["weights"].flatten().nonzero()[:, 0], flat.device))
@@ -170,13 +170,13 @@ def balanced_factors(
             penalty = balance * penalty
         else:
             hidden = model.hidden(params, sent(batch["inputs"], device), key=key, **layout(batch))
-        hidden = _on_targets(batch, hidden.flatten(0, 1))
+        hidden = on_targets(batch, hidden.flatten(0, 1))
         factors = (model.head(params, hidden), None) if model.overrides("head") else model.head_inputs(params, hidden)
         return factors[0], factors[1], penalty
     if layout(batch) and not isinstance(model, Decoder):
         raise InputError("A wrapped module cannot keep records in one row apart. Give it one record a row.")
     logits = model.apply(params, sent(batch["inputs"], device), key=key, **layout(batch))
-    return _on_targets(batch, logits.flatten(0, 1)), None, None
+    return on_targets(batch, logits.flatten(0, 1)), None, None
 
 
 def logits_of(features: Tensor, head: Tensor | None) -> Tensor:
