@@ -19,6 +19,7 @@ from functrain.io import _quantized as quantized
 from functrain.io import _state_dict as state_dict
 from functrain.io._bits import unpack
 from functrain.io._bundle import STORED_TYPES, Bundle, Placer
+from functrain.io._dequantize import Dequantized, require_readable, tell_of
 from functrain.io._described import overlays_from_json
 from functrain.io._files import read_json, require_format
 from functrain.io._save import FORMAT, MASKS_FILE, SIDE_FILE
@@ -37,7 +38,9 @@ def plain_config(config: dict[str, Any], folder: Path | None) -> dict[str, Any]:
         log.info("This Gemma 3 also has a vision tower. Its text model is taken, and the tower and projector are left.")
         config = text_config(config)
     if config.get("quantization_config"):
-        quantized.require_readable(config, ours=any(map(_side_file(folder).get, ("quantization", "overlays"))))
+        require_readable(
+            config["quantization_config"], ours=any(map(_side_file(folder).get, ("quantization", "overlays")))
+        )
     return {name: value for name, value in config.items() if name != "quantization_config"}
 
 
@@ -75,7 +78,9 @@ def read(
     if paged := paged and {file.suffix for file in files} == {".safetensors"} and known:
         weights = {name: tensor for file in files for name, tensor in paged_file(file).items()}
     weights = text_weights(weights) if decoder.config.family == "gemma3_text" else weights
-    side, padded = _side_file(folder), state_dict.fitted(folder, decoder, quantized.Dequantized(weights))
+    scheme = read_json(folder / "config.json").get("quantization_config") or {}
+    side, plain = _side_file(folder), Dequantized(weights, scheme)
+    padded = state_dict.fitted(folder, decoder, plain)
     stale = InputError(f"{folder / SIDE_FILE} no longer describes the weights beside it. Delete it to load them whole.")
     model, packed = overlays_from_json(decoder, side), _packed_masks(folder) if side["masks"] else {}
     scales = quantized.stored_scales(folder) if model.linear is model.overlays else {}
@@ -85,7 +90,7 @@ def read(
     take = axes.taker(Axes(decoder.axes.patterns, size_of), {}, {a: torch.arange(n) for a, n in side["widths"].items()})
 
     def again(name: str) -> Tensor:
-        return take(name, dict(leaves_from_hf(decoder, quantized.Dequantized(weights), False, only=name))[name])
+        return take(name, dict(leaves_from_hf(decoder, plain, False, only=name))[name])
 
     params, masks, patterns = Params(), Params(), Counter[str]()
     for name, stored in padded:
@@ -110,8 +115,8 @@ def read(
         log.info(
             f"The zeros of {len(masks)} of the model's {len(in_blocks)} matrices form a {usual} pattern. It is held."
         )
-    if not scales and any(name.endswith(".weight_scale") for name in weights):
-        log.info("The model's weights were quantized by another tool, and are dequantized here.")
+    if scheme and not scales:
+        tell_of(scheme)
     return Bundle(
         model,
         {name: params[name] for name in decoder.axes.patterns} | place(scales),

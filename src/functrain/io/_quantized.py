@@ -1,7 +1,6 @@
 """Quantized models on disk: the compressed-tensors layout, and our scales beside it."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ def _layout(weights: Quantizer, inputs: Quantizer | None) -> str:
     return "pack-quantized" if weights.number == "int8" and not inputs else _LAYOUTS[weights.number]
 
 
-def _shifts(bits: int) -> Tensor:
+def shifts(bits: int) -> Tensor:
     """Of the codes in a word, the first of which is in the lowest bits."""
     return torch.arange(0, 32, bits, dtype=torch.int32)
 
@@ -96,7 +95,7 @@ class Packed:
             return found | {stored.name: rounded.to(torch.int8 if last.number == "int8" else torch.float8_e4m3fn)}
         bits = int(last.number[-1])
         words = (
-            (in_groups(rounded.long() + 2 ** (bits - 1), 32 // bits) << _shifts(bits).to(rounded.device)).sum(2).int()
+            (in_groups(rounded.long() + 2 ** (bits - 1), 32 // bits) << shifts(bits).to(rounded.device)).sum(2).int()
         )
         return found | {f"{module}.weight_packed": words, f"{module}.weight_shape": torch.tensor(weight.shape)}
 
@@ -148,57 +147,6 @@ class Packed:
         by_row = Axes({part: f"({' '.join(hf.model.axes.dims[part][0])}) groups"}, size_of | hf.widths)
         padded = axes.pad(by_row, {part: scale}, size_of | {"groups": width // (quantizer.group or width)})[part]
         return torch.where(padded > 0, padded, 1)
-
-
-def require_readable(config: Mapping[str, Any], ours: bool) -> None:
-    """Another tool's folder loads if its weights alone are quantized, symmetrically: dequantizing is then exact."""
-    scheme = config["quantization_config"]
-    groups = scheme.get("config_groups", {}).values() if scheme.get("quant_method") == "compressed-tensors" else ()
-
-    def plain(group: Mapping[str, Any]) -> bool:
-        kind = group.get("weights") or {}
-        number = f"{kind.get('type')}{kind.get('num_bits')}", group.get("format") or scheme.get("format")
-        known = number in (("int4", "pack-quantized"), ("int8", "pack-quantized")) or (
-            number[0] in ("int8", "float8") and "pack" not in number[1]
-        )
-        in_rows = kind.get("strategy") in _STRATEGIES.values() and kind.get("symmetric", True)
-        return known and in_rows and not (group.get("input_activations") or group.get("output_activations"))
-
-    extras = scheme.get("kv_cache_scheme") or scheme.get("transform_config")
-    if not ours and (extras or not groups or not all(map(plain, groups))):
-        raise InputError(
-            "The model's config has a quantization_config that functrain does not implement. It reads its own exports "
-            "with their functrain.json, and compressed-tensors folders with symmetric weights and plain inputs."
-        )
-
-
-class Dequantized(Mapping[str, Tensor]):
-    """Hugging Face weights from compressed ones, each made when it is asked for."""
-
-    def __init__(self, stored: Params) -> None:
-        self._stored = stored
-        beside = (name for name in stored if not re.search(r"\.(weight_(scale|shape)|input_scale)$", name))
-        self._names = dict.fromkeys(name.removesuffix("_packed") for name in beside)
-
-    def __getitem__(self, name: str) -> Tensor:
-        if f"{name}_scale" not in self._stored:
-            return self._stored[name]
-        whole = parallel.whole(self._stored.get(name))
-        if whole is None:
-            words, width = parallel.whole(self._stored[f"{name}_packed"]), int(self._stored[f"{name}_shape"][1])
-            bits = 4 if words.shape[1] == -(-width // 8) else 8
-            whole = (words[..., None] >> _shifts(bits) & 2**bits - 1).flatten(1)[:, :width] - 2 ** (bits - 1)
-        scale: Tensor = torch.atleast_2d(parallel.whole(self._stored[f"{name}_scale"]).float())
-        return torch.mul(whole.float().unflatten(1, (scale.shape[1], -1)), scale[..., None]).flatten(1)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def stored_scales(folder: Path) -> Params:

@@ -117,6 +117,6 @@ def fitted(
 
 
 def stored_dtype(weights: Params) -> str:
-    matrices = [x for name, x in weights.items() if x.ndim == 2 and not name.endswith("_scale")]
+    matrices = [x for name, x in weights.items() if x.ndim == 2 and not name.endswith(("_scale", ".scales"))]
     dtype = max(matrices, key=lambda x: (x.dtype in STORED_TYPES.values(), x.numel())).dtype
     return next((name for name, known in STORED_TYPES.items() if known == dtype), "float32")

@@ -13,7 +13,7 @@ from functrain.masks import Masks
 from functrain.sparse._select import share_of, smallest
 
 _LONGEST_GROUP = 16
-_LEAST_UNSTRUCTURED = 0.3  # rounding to int4 alone leaves up to a quarter of the weights at zero
+_LEAST_SHARE, _MOST_BY_ROUNDING = 0.02, 0.3  # rounding to int4 alone leaves up to a quarter of the weights at zero
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ def is_sparse(masks: Masks, matrix: str) -> bool:
 
 
 def find_pattern(matrix: Tensor) -> Pattern | None:
-    """The pattern of a matrix's zeros; None if they are too few to be meant, or are whole rows and columns."""
-    if matrix.is_meta or matrix.count_nonzero() > 0.95 * matrix.numel():
+    """The pattern of a matrix's zeros; None if they are few, come from rounding, or are whole rows and columns."""
+    if matrix.is_meta or matrix.count_nonzero() > (1 - _LEAST_SHARE) * matrix.numel():
         return None
     live = matrix != 0
     live = live[live.any(1)]
@@ -77,4 +77,11 @@ def find_pattern(matrix: Tensor) -> Pattern | None:
         if 0 < most < size and (counts == most).sum() > 0.6 * len(counts) * counts.any(0).sum():
             return Pattern(most, size)
     share = 1 - int(in_use.count_nonzero()) / in_use.numel()
-    return Pattern(remove=share) if share >= _LEAST_UNSTRUCTURED else None
+    meant = share >= _MOST_BY_ROUNDING or (share >= _LEAST_SHARE and not _is_on_a_grid(matrix))
+    return Pattern(remove=share) if meant else None
+
+
+def _is_on_a_grid(matrix: Tensor) -> bool:
+    """Whether neighbours in a row share few magnitudes, as those of a dequantized matrix do."""
+    sizes = matrix[:: max(1, len(matrix) // 64), :128].abs().sort().values
+    return bool((sizes.diff() != 0).sum() < 0.7 * (sizes[:, 1:] != 0).sum())

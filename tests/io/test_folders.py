@@ -1,0 +1,143 @@
+"""Model folders as other tools leave them."""
+
+import json
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import functrain as ft
+from helpers import CONFIGS, assert_close, assert_same_bits, bundle_of, read_json, stock, tokens
+
+WIDE = CONFIGS["llama"] | {"hidden_size": 64, "intermediate_size": 128}
+
+
+def with_config(folder, **more):
+    (folder / "config.json").write_text(json.dumps(read_json(folder / "config.json") | more))
+
+
+def test_plain_weights_with_a_sparsity_config_are_loaded(tmp_path):
+    ft.save(tmp_path, sparse := ft.passes.run(bundle_of("llama"), [], [ft.passes.sparsify("2:4", "sparse_magnitude")]))
+    (tmp_path / "functrain.json").unlink()
+    scheme = {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}}
+    with_config(tmp_path, quantization_config=scheme)
+    assert_same_bits(ft.load(tmp_path).masks, sparse.masks)
+    with_config(tmp_path, quantization_config=scheme | {"sparsity_config": {"format": "sparse-24-bitmask"}})
+    with pytest.raises(ft.InputError, match="sparse-24-bitmask"):
+        ft.load(tmp_path)
+
+
+def test_an_export_leaves_out_what_is_large_or_no_longer_true(tmp_path, caplog):
+    ft.save(tmp_path / "source", bundle_of("llama"))
+    for name, size in {"hf_quant_config.json": 2, "recipe.yaml": 2, "train.jsonl": 5 << 20, "USE_POLICY.md": 9}.items():
+        (tmp_path / "source" / name).write_bytes(b" " * size)
+    with caplog.at_level(logging.INFO, "functrain"):
+        ft.save(tmp_path / "out", ft.load(tmp_path / "source"))
+    assert "leave out hf_quant_config.json, recipe.yaml, train.jsonl" in caplog.text
+    assert {x.name for x in (tmp_path / "source").iterdir()} - {x.name for x in (tmp_path / "out").iterdir()} == {
+        "hf_quant_config.json", "recipe.yaml", "train.jsonl",
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("share", [0.05, 0.2])
+def test_a_few_zeros_are_held_and_those_of_rounding_are_not(share, cli, corpus, tmp_path):
+    sparse = ft.passes.run(bundle_of(WIDE), [], [ft.passes.sparsify(share, "sparse_magnitude")])
+    ft.save(tmp_path / "sparse", replace(sparse, masks={}), dtype="bfloat16")
+    cli("pretrain --steps 3 --length 16 --model", tmp_path / "sparse", "--data", corpus, "--out", tmp_path / "run")
+    assert_same_bits(
+        {k: x != 0 for k, x in ft.load(tmp_path / "run").params.items() if k in sparse.masks}, sparse.masks
+    )
+    small = ft.overlays.add(bundle_of(WIDE), ft.quant.Quantizer("int4", "group", 32))
+    model, params = ft.quant.unquantized(small.model, small.params)
+    ft.save(tmp_path / "rounded", replace(small, model=model, params=params), dtype="bfloat16")
+    assert (params["blocks.0.up.weight"] == 0).float().mean() > 0.05 and not ft.load(tmp_path / "rounded").masks
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8_DYNAMIC"])
+def test_compressed_tensors_own_folders_give_its_own_weights(scheme, tmp_path):
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    ft.save(tmp_path / "plain", bundle_of(WIDE | {"hidden_size": 128, "intermediate_size": 256}))
+    theirs, group, expected = stock(tmp_path / "plain"), preset_name_to_scheme(scheme, ["Linear"]), {}
+    apply_quantization_config(theirs, QuantizationConfig(config_groups={"all": group}, ignore=["lm_head"]))
+    for name, module in ((name, x) for name, x in theirs.named_modules() if hasattr(x, "weight_scale")):
+        groups = module.weight.data.unflatten(1, (module.weight_scale.shape[1], -1))
+        scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), group.weights)
+        module.weight_scale.data, module.weight_zero_point.data = scale, zero
+        expected[f"{name}.weight"] = fake_quantize(module.weight.data, scale, zero, group.weights)
+    (compressor := ModelCompressor.from_pretrained_model(theirs)).compress_model(theirs)
+    theirs.save_pretrained(tmp_path / "small")
+    compressor.update_config(tmp_path / "small")
+    found = ft.models.to_stock_weights((ours := ft.load(tmp_path / "small")).model, ours.params)
+    assert len(expected) == 14
+    assert_close({name: found[name] for name in expected}, expected, 1e-6)
+
+
+def words(codes, bits, order=None):
+    """Along the last axis, the first code in the lowest bits."""
+    parts = codes.unflatten(-1, (-1, 32 // bits))[..., order or slice(None)]
+    return sum(parts[..., place] << bits * place for place in range(32 // bits)).int().contiguous()
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
+        {"quant_method": "gptq", "bits": 8, "group_size": 64, "checkpoint_format": "gptq_v2"},
+        {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True},
+    ],
+    ids=["gptq", "gptq_v2", "awq"],
+)
+def test_gptq_and_awq_folders_are_read_as_their_layouts_say(scheme, tmp_path):
+    ft.save(tmp_path, base := bundle_of(WIDE))
+    (tmp_path / "functrain.json").unlink()
+    with_config(tmp_path, quantization_config=scheme)
+    stored, expected, bits = load_file(tmp_path / "model.safetensors"), {}, scheme["bits"]
+    torch.manual_seed(0)
+    for name in [name for name in stored if "_proj" in name]:
+        (outputs, inputs), module = stored.pop(name).shape, name.removesuffix("weight")
+        groups = (torch.randperm(inputs) if scheme.get("desc_act") else torch.arange(inputs)) // scheme["group_size"]
+        codes, zeros = (torch.randint(1, 2**bits, (n, outputs)) for n in (inputs, inputs // scheme["group_size"]))
+        scales = torch.rand(zeros.shape).half()
+        expected[name] = ((codes - zeros[groups]) * scales[groups].float()).T
+        if scheme["quant_method"] == "awq":
+            own = {name: words(x, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for name, x in (("qweight", codes), ("qzeros", zeros))}
+        else:
+            own = {"qweight": words(codes.T, bits).T.contiguous(), "g_idx": groups.int(), "bias": torch.zeros(outputs)}
+            own["qzeros"] = words(zeros - int("checkpoint_format" not in scheme), bits)
+        stored |= {module + key: x for key, x in (own | {"scales": scales}).items()}
+    save_file({name: x.clone() for name, x in stored.items()}, tmp_path / "model.safetensors")
+    for paged in (False, True):
+        found = ft.models.to_stock_weights(base.model, ft.load(tmp_path, paged=paged).params)
+        assert_same_bits({name: found[name] for name in expected}, expected)
+    with_config(tmp_path, quantization_config=scheme | {"bits": 3})
+    with pytest.raises(ft.InputError, match="3 bits"):
+        ft.load(tmp_path)
+
+
+def test_a_config_value_that_the_decoder_lacks_runs_wrapped_where_no_axes_are_needed(cli, refused, corpus, tmp_path):
+    ft.save(tmp_path / "m", bundle_of("llama"))
+    with_config(tmp_path / "m", hidden_act="mish")
+    found = ft.load(tmp_path / "m", wrap=True)
+    assert_close(
+        found.model.apply(found.params | found.buffers, tokens()), stock(tmp_path / "m")(tokens()).logits, 1e-5
+    )
+    flags = ("--model", tmp_path / "m", "--length 16 --data", corpus)
+    cli("diagnose --steps 2", *flags, "--out", tmp_path / "run")
+    cli("export", tmp_path / "run", "--out", tmp_path / "exported")
+    assert read_json(tmp_path / "exported/config.json")["hidden_act"] == "mish"
+    assert "hidden_act = 'mish'" in refused("prune-train", *flags, "--out", tmp_path / "pruned")
+
+
+def test_a_weight_that_is_nan_is_named(refused, corpus, tmp_path):
+    ft.save(tmp_path / "m", bundle_of("llama"))
+    stored = {name: x.clone() for name, x in load_file(tmp_path / "m/model.safetensors").items()}
+    stored["model.layers.1.mlp.up_proj.weight"][3, 4] = torch.nan
+    save_file(stored, tmp_path / "m/model.safetensors")
+    for command in ("eval", f"pretrain --out {tmp_path}/run", f"quantize --out {tmp_path}/run"):
+        assert "blocks.1.up.weight" in refused(command, "--model", tmp_path / "m", "--data", corpus)
