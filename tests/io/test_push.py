@@ -19,6 +19,8 @@ class Hub(BaseHTTPRequestHandler):
             return
         if self.headers.get("Authorization") != "Bearer good":
             status = 401
+        elif "whoami" in self.path:
+            reply = {"auth": {"accessToken": server.token}}
         elif self.path == "/api/repos/create":
             server.created.append(json.loads(body))
             reply = {"url": f"{server.url}/me/{server.created[-1]['name']}"}
@@ -47,7 +49,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.url, server.created, server.files, server.refusing = f"http://127.0.0.1:{server.server_port}", [], {}, False
-    server.dropping = []
+    server.dropping, server.token = [], {"role": "write"}
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
     monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "no-token"))
@@ -100,3 +102,13 @@ def test_a_push_that_cannot_work_is_refused_before_training(command, hub, refuse
     monkeypatch.delenv("HF_TOKEN")
     assert "HF_TOKEN" in refused(command, "--model tiny-llama --push-to-hub me/a")
     assert not hub.created and not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    "token",
+    [{"role": "read"}, {"role": "fineGrained", "fineGrained": {"scoped": [{"permissions": ["repo.content.read"]}]}}],
+)
+def test_a_token_that_may_only_read_is_refused_at_the_start(token, hub, refused, tmp_path):
+    hub.token = token
+    assert "may only read" in refused("pretrain --model tiny-llama --push-to-hub me/a --out run")
+    assert not (tmp_path / "run").exists()

@@ -56,7 +56,9 @@ class Bundle(Generic[Model]):
     def decoder(self) -> Decoder:
         """The model, for work that needs named axes or a cache."""
         if not isinstance(self.model, Decoder):
-            raise InputError(f"functrain's decoder does not implement {self.config['model_type']}, and this needs it.")
+            raise InputError(
+                f"functrain's decoder does not implement this {self.config['model_type']}, and this needs it."
+            )
         return self.model
 
     @property

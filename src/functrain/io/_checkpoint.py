@@ -22,7 +22,7 @@ from functrain.io._structure import describe, leaf_names, rebuild
 from functrain.io._tensors import STATE, read_state, write_state
 from functrain.io._tokenizer import tokenizer_in
 from functrain.models import Decoder, ModuleLM
-from functrain.models.internal import FAMILIES
+from functrain.models.internal import is_implemented
 from functrain.train import Cursor, TrainState
 from functrain.tree import Params
 
@@ -230,7 +230,7 @@ def stored_state(
 
 def _bundle(saved: Mapping[str, Any], files: Path) -> Bundle:
     config = saved["config"]
-    model = models.decoder(config) if config["model_type"] in FAMILIES else _wrapped.shapes(config).model
+    model = models.decoder(config) if is_implemented(config) else _wrapped.shapes(config).model
     model = overlays_from_json(model, saved) if isinstance(model, Decoder) else model
     bundle = Bundle(model, {}, config, frozen=tuple(saved["frozen"]), stored_dtype=saved["stored_dtype"])
     return replace(bundle, tokenizer=tokenizer_in(files), files=companions(files)) if files.is_dir() else bundle

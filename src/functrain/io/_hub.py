@@ -1,8 +1,9 @@
 """Finding a model's files, on disk or on the Hub, and putting them there."""
 
 import glob
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -32,32 +33,64 @@ def quiet_downloads() -> Iterator[None]:
             enable_progress_bars()
 
 
-def find_folder(name: str | Path, what: str, built_in: Collection[str]) -> Path:
+def find_folder(name: str | Path, what: str, built_in: Collection[str], revision: str | None = None) -> Path:
     """The folder itself, or the Hub repository's, with all but its weights fetched."""
     path = Path(name).expanduser()
     if path.is_dir() and str(name):
+        refuse_revision(name, revision)
         return path
     if path.is_file():
         raise InputError(f"{name} is a file. A {what} is a folder; name the one that holds it.")
     missing = f"There is no {what} {str(name)!r}: it is not a folder, nor built in ({', '.join(built_in)})"
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(missing + ".")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
     try:
         with quiet_downloads():
-            return Path(snapshot_download(name, ignore_patterns=[*_WEIGHTS, "onnx/*", "coreml/*", "original/*"]))
+            unwanted = [*_WEIGHTS, "onnx/*", "coreml/*", "original/*"]
+            return Path(snapshot_download(name, revision=revision, ignore_patterns=unwanted))
+    except errors.GatedRepoError as error:
+        raise InputError(f"{name} is gated. Accept its terms on the Hub, and then run `hf auth login`.") from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"{name} has no `revision` called {revision!r}.") from error
+    except errors.RepositoryNotFoundError as error:
+        raise InputError(f"{missing}, and the Hub has none. A private one needs `hf auth login`.") from error
     except Exception as error:
+        # transformers caches only what it needs, and that is enough.
+        with suppress(ValueError):
+            if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
+                return Path(cached).parent
         raise InputError(f"{missing}, and the Hub does not give it ({first_line(error)[:120]}).") from error
 
 
-def small_files(folder: Path) -> dict[str, bytes]:
-    """Everything at the top of a model folder but weights."""
-    files = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+def refuse_revision(name: object, revision: str | None) -> None:
+    if revision:
+        raise InputError(f"`revision` is for what is on the Hub, and {name} is not. Leave it out.")
+
+
+def commit_of(repository: str, revision: str | None = None, *, dataset: bool = False) -> str | None:
+    """The commit that a Hub model or data set has at `revision`; None if it is local, or the Hub does not tell."""
+    from huggingface_hub import HfApi
+
+    if Path(repository).expanduser().exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
+        return None
+    with suppress(Exception):  # reading it will name the cause
+        if dataset:
+            return HfApi().dataset_info(repository, revision=revision).sha
+        return find_folder(repository, "model", (), revision).name
+    return None
+
+
+def small_files(folder: Path, wanted: Callable[[str], bool]) -> dict[str, bytes]:
+    """Those `wanted` of the files at the top of a model folder, but no weights."""
+    files = {
+        x.relative_to(folder).as_posix(): x for x in (*folder.iterdir(), *folder.glob("additional_chat_templates/*"))
+    }
     return {
-        file.relative_to(folder).as_posix(): file.read_bytes()
-        for file in sorted(files)
-        if file.is_file() and not file.name.startswith(".") and not any(fnmatch(file.name, p) for p in _WEIGHTS)
+        name: file.read_bytes()
+        for name, file in sorted(files.items())
+        if file.is_file() and file.name[0] != "." and not any(fnmatch(file.name, p) for p in _WEIGHTS) and wanted(name)
     }
 
 
@@ -73,11 +106,13 @@ def weight_files(name: str | Path, folder: Path) -> list[Path]:
     """The files that hold the weights, fetched now if the model is on the Hub."""
     on_hub = not Path(name).expanduser().is_dir()
     for single, pattern in _LAYOUTS:
-        if on_hub and not (folder / single).exists():
-            _fetch(str(name), [pattern, *_BESIDE_WEIGHTS])
+        index = folder / f"{single}.index.json"
+        whole = (folder / single).exists() or (index.exists() and all(map(Path.exists, _shards(index))))
+        if on_hub and not whole:
+            _fetch(str(name), folder, [pattern, *_BESIDE_WEIGHTS])
         if (folder / single).exists():
             return [folder / single]
-        if (index := folder / f"{single}.index.json").exists():
+        if index.exists():
             return _shards(index)
     raise InputError(
         f"{name} holds no weights: there is no model.safetensors, no index of shards, no pytorch_model.bin."
@@ -90,7 +125,7 @@ def adapter_file(name: str | Path, folder: Path) -> Path | None:
         return None
     for file in ADAPTER_WEIGHTS:
         if not (Path(name).expanduser().is_dir() or (folder / file).exists()):
-            _fetch(str(name), [file])
+            _fetch(str(name), folder, [file])
         if (folder / file).is_file():
             return folder / file
     if (folder / "config.json").exists():  # a merged model may have carried the file along
@@ -106,11 +141,16 @@ def _shards(index: Path) -> list[Path]:
     return [index.parent / name for name in sorted(set(names))]
 
 
-def _fetch(repository: str, patterns: list[str]) -> None:
-    from huggingface_hub import snapshot_download
+def _fetch(repository: str, snapshot: Path, patterns: list[str]) -> None:
+    """At the commit that the snapshot's folder is named after."""
+    from huggingface_hub import errors, snapshot_download
 
     try:
-        snapshot_download(repository, allow_patterns=patterns)
+        snapshot_download(repository, revision=snapshot.name, allow_patterns=patterns)
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{repository} is gated. Accept its terms on the Hub, and then run `hf auth login`."
+        ) from error
     except Exception as error:
         raise InputError(f"Cannot download the weights of {repository}: {first_line(error)}.") from error
 
@@ -127,9 +167,13 @@ def check_push(repository: str) -> None:
     if not get_token():
         raise InputError("Pushing to the Hub needs a token. Run `hf auth login`, or set HF_TOKEN.")
     try:
-        HfApi().whoami()
+        token = HfApi().whoami().get("auth", {}).get("accessToken", {})
     except Exception as error:
         raise InputError(f"The Hub does not accept the token: {first_line(error)}.") from error
+    scopes = token.get("fineGrained", {}).get("scoped", ())
+    writes = any("repo.write" in scope.get("permissions", ()) for scope in scopes)
+    if token.get("role") == "read" or (token.get("role") == "fineGrained" and not writes):
+        raise InputError("The Hub token may only read, so it cannot push. Run `hf auth login` with one that may write.")
 
 
 def push(folder: str | Path, repository: str) -> str:

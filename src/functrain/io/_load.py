@@ -1,7 +1,9 @@
 """Loading a model: a built-in size, a folder, a Hub id or a single file."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
@@ -15,14 +17,26 @@ from functrain.io._bundle import Bundle, Placer, placer
 from functrain.io._connectome import read_connectome
 from functrain.io._files import read_json
 from functrain.io._gguf.read import GGUFFile
-from functrain.io._hub import ADAPTER_CONFIG, adapter_file, find_folder, gguf_file, small_files, weight_files
+from functrain.io._hub import (
+    ADAPTER_CONFIG,
+    adapter_file,
+    find_folder,
+    gguf_file,
+    refuse_revision,
+    small_files,
+    weight_files,
+)
 from functrain.io._save import SIDE_FILE
 from functrain.io._tokenizer import ByteTokenizer, Tokenizer, is_tokenizer_file, load_tokenizer, tokenizer_in
 from functrain.models import Decoder
-from functrain.models.internal import FAMILIES
+from functrain.models.internal import is_implemented
 from functrain.random import Key
 
+log = logging.getLogger("functrain")
+
 Weights: TypeAlias = Literal["stored", "fresh", "meta", "shapes"]
+_OF_THE_SOURCE = ("*quant*config.json", "recipe.y*ml", "*processor_config.json", "*_results.json", "trainer_state.json")
+_LARGE = 1 << 22  # bytes
 _SINGLE_FILES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
@@ -30,13 +44,13 @@ _SINGLE_FILES = (".pt", ".pth", ".ckpt", ".safetensors")
 def load(
     model: str | Path | Mapping[str, Any], *, tokenizer: str | Path | None = ..., key: Key | int = ...,
     init_from: str | Path | None = ..., wrap: Literal[False] = ..., weights: Weights = ..., vocab: int | None = ...,
-    device: torch.device | str = ..., shard: bool = ..., paged: bool = ...,
+    device: torch.device | str = ..., shard: bool = ..., paged: bool = ..., revision: str | None = ...,
 ) -> Bundle[Decoder]: ...  # fmt: skip
 @overload
 def load(
     model: str | Path | Mapping[str, Any], *, tokenizer: str | Path | None = ..., key: Key | int = ...,
     init_from: str | Path | None = ..., wrap: bool, weights: Weights = ..., vocab: int | None = ...,
-    device: torch.device | str = ..., shard: bool = ..., paged: bool = ...,
+    device: torch.device | str = ..., shard: bool = ..., paged: bool = ..., revision: str | None = ...,
 ) -> Bundle: ...  # fmt: skip
 def load(
     model: str | Path | Mapping[str, Any],
@@ -50,6 +64,7 @@ def load(
     device: torch.device | str = "cpu",
     shard: bool = False,
     paged: bool = False,
+    revision: str | None = None,
 ) -> Bundle:
     """A model with fp32 parameters, from a Hub id, a model or run folder, a GGUF file or a connectome's file.
 
@@ -59,8 +74,9 @@ def load(
     with `weights="fresh"`. Their vocabulary is `vocab`, or else grows to fit `tokenizer`. `weights="meta"` gives shapes
     alone, with no tokenizer, and `"shapes"` those with the tokenizer.
     `init_from` takes the weights from a state dict's file, and the sizes too if it has them.
-    With `wrap`, an architecture that the decoder lacks comes through `from_module`. With `shard`, each
-    rank keeps only its rows of each matrix, and never holds the whole model.
+    `revision` is a Hub model's branch, tag or commit.
+    With `wrap`, an architecture or a config value that the decoder lacks comes through `from_module`.
+    With `shard`, each rank keeps only its rows of each matrix, and never holds the whole model.
 
     With `paged`, the decoder's matrices stay on disk, and each block is read for as long as it is used. Passes,
     evaluation and `save` take such a model; training does not. What they change goes to the temporary folder.
@@ -80,6 +96,7 @@ def load(
         )
     place = placer(device, shard, paged)
     if not isinstance(model, Mapping) and (file := gguf_file(model)):
+        refuse_revision(file, revision)
         if weights == "fresh" or init_from is not None or vocab:
             raise InputError(f"{file} gives its own weights only. For others, name the model that it was made from.")
         opened = GGUFFile(file)
@@ -89,7 +106,8 @@ def load(
         init_from = model
         model = {}
     whole, found = _read_file(Path(init_from), place) if init_from is not None else (None, None)
-    config, folder = (dict(whole.config), None) if whole else _config(model, init_from)
+    config, folder = (dict(whole.config), None) if whole else _config(model, init_from, revision)
+    refuse_revision(model, None if folder else revision)
     adapter = adapter_file(str(model), folder) if folder else None
     bundle: Bundle
     if adapter and not config:
@@ -108,7 +126,7 @@ def load(
         raise InputError("Only fresh weights can be given another vocabulary size.")
 
     # The config and the tokenizer go first, so that a mistake in them shows before a long download.
-    wrapped = wrap and folder is not None and init_from is None and config.get("model_type") not in FAMILIES
+    wrapped = wrap and folder is not None and init_from is None and not is_implemented(config)
     decoder = None if wrapped else models.decoder(config | ({"vocab_size": vocab} if vocab else {}))
     reader = None if weights == "meta" else _tokenizer(tokenizer, None if whole else model, folder, decoder)
 
@@ -149,13 +167,13 @@ def _base_of(adapter: Path) -> str:
     raise InputError(f"{adapter} is an adapter for {base!r}. {reason} Put the base model's files beside the adapter's.")
 
 
-def weight_bytes(model: str | Path) -> int | None:
+def weight_bytes(model: str | Path, revision: str | None = None) -> int | None:
     """The size of the files that `load` reads the weights from; None if they are fresh."""
     if file := gguf_file(model):
         return file.stat().st_size
     if Path(model).suffix in _SINGLE_FILES and Path(model).is_file():
         return Path(model).stat().st_size
-    config, folder = _config(model, None)
+    config, folder = _config(model, None, revision)
     if folder is None:
         return None
     adapter = file.stat().st_size if (file := adapter_file(folder, folder)) else 0
@@ -165,10 +183,20 @@ def weight_bytes(model: str | Path) -> int | None:
 
 
 def companions(folder: Path) -> dict[str, bytes]:
-    ours = ("config.json", SIDE_FILE, ADAPTER_CONFIG)
-    return {
-        name: data for name, data in small_files(folder).items() if name not in ours and not is_tokenizer_file(name)
-    }
+    """The files that an export carries along: none that describe the source's weights, and no large ones."""
+    left: list[str] = []
+
+    def wanted(name: str) -> bool:
+        if name in ("config.json", SIDE_FILE, ADAPTER_CONFIG) or is_tokenizer_file(name):
+            return False
+        if stale := any(fnmatch(name, own) for own in _OF_THE_SOURCE) or (folder / name).stat().st_size > _LARGE:
+            left.append(name)
+        return not stale
+
+    found = small_files(folder, wanted)
+    if left:
+        log.info(f"An export of this model will leave out {', '.join(left)}: large, or true of the source alone.")
+    return found
 
 
 def _read_file(file: Path, place: Placer) -> tuple[Bundle | None, state_dict.StateDict | None]:
@@ -180,7 +208,9 @@ def _read_file(file: Path, place: Placer) -> tuple[Bundle | None, state_dict.Sta
     return (state_dict.to_bundle(found, config, place), None) if config else (None, found)
 
 
-def _config(model: str | Path | Mapping[str, Any], file: str | Path | None) -> tuple[dict[str, Any], Path | None]:
+def _config(
+    model: str | Path | Mapping[str, Any], file: str | Path | None, revision: str | None = None
+) -> tuple[dict[str, Any], Path | None]:
     """The Hugging Face config, and the folder if the model has one."""
     if not model and file:
         raise InputError(f"{file} does not tell the model's sizes. Name its folder, or a `model` and `init_from` it.")
@@ -192,13 +222,13 @@ def _config(model: str | Path | Mapping[str, Any], file: str | Path | None) -> t
         if any(Path(model).parent.glob("*.safetensors")) and Path(model).name == "config.json":
             raise InputError(f"{model} has weights beside it. Name their folder, or for fresh ones a copy of the file.")
         return read_json(Path(model)), None
-    folder = _model_folder(model)
+    folder = _model_folder(model, revision)
     alone = not (folder / "config.json").exists()  # an adapter, with no base beside it
     return {} if alone else read_json(folder / "config.json"), folder
 
 
-def _model_folder(model: str | Path) -> Path:
-    folder = find_folder(model, "model", models.SIZES)
+def _model_folder(model: str | Path, revision: str | None) -> Path:
+    folder = find_folder(model, "model", models.SIZES, revision)
     if (folder / "metrics.jsonl").exists() and (folder / "model").is_dir():
         return folder / "model"
     if (folder / "metrics.jsonl").exists() and (stages := [*folder.glob("stages/[0-9]*")]):

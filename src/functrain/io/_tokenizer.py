@@ -188,7 +188,7 @@ def is_tokenizer_file(name: str) -> bool:
 
 
 def _tokenizer_files(folder: Path) -> dict[str, bytes]:
-    return {name: content for name, content in small_files(folder).items() if is_tokenizer_file(name)}
+    return small_files(folder, is_tokenizer_file)
 
 
 def tokenizer_in(folder: Path) -> Tokenizer | None:

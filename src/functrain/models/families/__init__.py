@@ -4,7 +4,7 @@ from typing import Any
 
 from functrain.errors import InputError
 from functrain.models._decoder import Decoder
-from functrain.models.families._family import Family, HFConfig, setting
+from functrain.models.families._family import Family, HFConfig, UnimplementedError, setting
 from functrain.models.families.connectome import CONNECTOME, MODEL_TYPE
 from functrain.models.families.gemma3 import GEMMA3
 from functrain.models.families.gpt2 import GPT2
@@ -99,6 +99,17 @@ def decoder(config: str | HFConfig) -> Decoder:
     if config["model_type"] != "phi3":  # whose published configs still name the code that transformers has taken in
         setting(config, "auto_map", [None])
     return Decoder(FAMILIES[config["model_type"]].read_config(config))
+
+
+def is_implemented(config: HFConfig) -> bool:
+    """False if only transformers' own class computes this model. A config that is wrong raises."""
+    if config.get("model_type") not in FAMILIES:
+        return False
+    try:
+        FAMILIES[config["model_type"]].read_config(config)
+    except UnimplementedError:
+        return False
+    return True
 
 
 def hf_config(model: Decoder, source: HFConfig) -> dict[str, Any]:

@@ -15,6 +15,10 @@ HFConfig: TypeAlias = Mapping[str, Any]
 """The contents of a Hugging Face `config.json`."""
 
 
+class UnimplementedError(InputError):
+    """A value that may be sound, and that the decoder lacks."""
+
+
 class Stored(NamedTuple):
     """One Hugging Face module, whose weight and bias stack ours along their output axis."""
 
@@ -87,7 +91,9 @@ def setting(hf: HFConfig, name: str, supported: Collection[Any]) -> Any:
         return next(iter(supported))
     if value not in supported:
         choices = ", ".join(repr(choice) for choice in supported)
-        raise InputError(f"The model's config has {name} = {value!r}, which functrain does not implement ({choices}).")
+        raise UnimplementedError(
+            f"The model's config has {name} = {value!r}, which functrain does not implement ({choices})."
+        )
     return value
 
 

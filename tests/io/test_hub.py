@@ -1,0 +1,105 @@
+"""Models on the Hub, through the real client, against a local stand-in."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import functrain as ft
+from helpers import assert_same_bits, read_json
+
+FIRST, SECOND = "1" * 40, "2" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def answer(self):
+        path, server = self.path.partition("?")[0], self.server
+        found = re.match(r"(?:/api/models)?/me/(\w+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?", path)
+        name, kind, revision, file = found.groups() if found else [None] * 4
+        commit = server.branches.get(revision or "main", revision)
+        files, status, headers, body = server.commits.get(commit, {}), 200, {"X-Repo-Commit": commit}, b""
+        if name not in ("open", "gated"):
+            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif not files:
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif kind == "resolve" and name == "gated":
+            status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif kind == "resolve":
+            body, headers["ETag"] = files[file], hashlib.sha1(files[file]).hexdigest()
+        elif kind == "tree":
+            listed = [
+                {"type": "file", "path": k, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
+                for k, x in files.items()
+            ]
+            body = json.dumps(listed).encode()
+        else:
+            body = json.dumps(
+                {"id": f"me/{name}", "sha": commit, "siblings": [{"rfilename": k} for k in files]}
+            ).encode()
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command != "HEAD"))
+
+    do_GET = do_HEAD = answer
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.branches, server.commits, url = {"main": FIRST, "old": FIRST}, {}, f"http://127.0.0.1:{server.server_port}"
+    for key, commit in enumerate((FIRST, SECOND)):
+        ft.save(tmp_path / commit, ft.load("tiny-llama", key=key))
+        server.commits[commit] = {"README.md": b"A card"} | {
+            x.name: x.read_bytes() for x in (tmp_path / commit).iterdir()
+        }
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+    monkeypatch.setattr(
+        "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    yield server
+    server.shutdown()
+
+
+def test_a_run_records_its_commit_and_resumes_from_it(hub, cli, corpus, tmp_path):
+    words = ("pretrain --model me/open --steps 4 --length 16 --data", corpus, "--out")
+    cli(*words, "whole")
+    cli(*words, "stopped --stop-at 2")
+    hub.branches["main"] = SECOND
+    cli(*words, "stopped")
+    assert read_json("stopped/config.json")["options"]["commit"] == FIRST
+    assert_same_bits(ft.load("stopped").params, ft.load("whole").params)
+    assert_same_bits(ft.load("me/open").params, ft.load(tmp_path / SECOND).params)
+    assert_same_bits(ft.load("me/open", revision="old").params, ft.load(tmp_path / FIRST).params)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--model me/gated", "is gated. Accept its terms"),
+        ("--model me/none", "the Hub has none"),
+        ("--model me/open --revision lost", "no --revision called 'lost'"),
+        ("--model tiny-llama --revision main", "--revision is for what is on the Hub"),
+        ("--model tiny-llama --data-revision main", "is no Hub data set"),
+    ],
+)
+def test_the_hubs_errors_are_told_apart(flags, said, hub, refused):
+    assert said in refused("eval", flags)
+
+
+def test_offline_a_model_loads_from_what_transformers_has_cached(hub, tmp_path, monkeypatch):
+    expected = ft.load("me/open").params
+    next((tmp_path / "cache").rglob("README.md")).unlink()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert_same_bits(ft.load("me/open").params, expected)
