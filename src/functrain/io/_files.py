@@ -5,8 +5,9 @@ import json
 import math
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +50,35 @@ def strict(value: Any) -> Any:
 def replacing_file(file: Path) -> Iterator[Path]:
     """A scratch file that takes the place of `file` if the block succeeds."""
     partial = file.with_name(f".{file.name}.partial")
+    partial.touch()
+    with _alone(partial, file):
+        try:
+            yield partial
+            flush(partial)
+            partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _alone(scratch: Path, target: Path) -> Iterator[None]:
+    """Hold the scratch file or folder against a second process. The lock is on itself, and so leaves no file."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(scratch, os.O_RDONLY)
     try:
-        yield partial
-        flush(partial)
-        partial.replace(file)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another process is writing {target}. Wait for it, or name another `out`.") from None
+        except OSError:  # some network disks lock nothing that is only open for reading
+            pass
+        yield
     finally:
-        partial.unlink(missing_ok=True)
+        os.close(descriptor)
 
 
 def write_text(file: Path, text: str) -> None:
@@ -86,10 +110,12 @@ def replacing(folder: Path, *, overwrite: bool = True) -> Iterator[Path]:
     def begin() -> None:
         if os.path.ismount(folder) or folder == Path.cwd():
             raise InputError(f"{given} is a mount point or the current folder, and cannot be replaced. Name one in it.")
+        partial.mkdir(parents=True, exist_ok=True)
+        held.enter_context(_alone(partial, given))
         recover(folder)
-        for leftover in (partial, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir(parents=True)
+        shutil.rmtree(old, ignore_errors=True)
+        for leftover in partial.iterdir():
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
     @parallel.once
     def finish() -> None:
@@ -106,13 +132,14 @@ def replacing(folder: Path, *, overwrite: bool = True) -> Iterator[Path]:
         flush(folder.parent)
         shutil.rmtree(old, ignore_errors=True)
 
-    begin()
-    try:
-        yield partial
-        finish()
-    finally:
-        if parallel.rank() == 0:
-            shutil.rmtree(partial, ignore_errors=True)
+    with ExitStack() as held:
+        begin()
+        try:
+            yield partial
+            finish()
+        finally:
+            if parallel.rank() == 0:
+                shutil.rmtree(partial, ignore_errors=True)
 
 
 def recover(folder: Path) -> None:
