@@ -84,6 +84,16 @@ def require_distinct(file: Path, wanted: Sequence[str], header: list[str]) -> No
         raise InputError(f"{file} has two columns called {column!r}. Rename one of them.")
 
 
+def require_header(place: str, header: list[str], above: list[list[str]]) -> None:
+    """Raise if the rows above are as full as this one. It is then a row of a table that has no header."""
+    full = [len(row) == len(header) and all(row) for row in above[-2 if len(header) == 1 else -1 :]]
+    if len(full) == 1 + (len(header) == 1) and all(full):
+        raise InputError(
+            f"{place} could be the header, but rows like it come before. Start the table with a line that names its "
+            "columns, or put an empty line between it and the notes above."
+        )
+
+
 def _header(file: Path, lines: list[str], wanted: Sequence[str], mend: str) -> tuple[int, str]:
     """The line that holds a wanted column tells where the table starts, and what separates its cells."""
     separators = "\t,;|" if ".tsv" in file.name.lower() else ",;\t|"
@@ -105,6 +115,7 @@ def _header(file: Path, lines: list[str], wanted: Sequence[str], mend: str) -> t
         for separator, cells in readings(line):
             if match_column(wanted, cells) and not is_title(number, separator, cells):
                 require_distinct(file, wanted, cells)
+                require_header(f"{file}, line {number + 1}", cells, [split(own, separator) for own in lines[:number]])
                 return number, separator
     first = next((line for line in lines if line.strip()), "")
     raise missing_column(str(file), wanted, [cell[:40] for cell in readings(first)[0][1][:40]], mend)

@@ -14,7 +14,7 @@ from functrain.errors import InputError, first_line
 
 _FORMATS = {
     ".txt": "text", ".md": "text", ".py": "text", ".json": "json", ".jsonl": "json", ".ndjson": "json",
-    ".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".tsv": "csv", ".xlsx": "xlsx",
+    ".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow", ".csv": "csv", ".tsv": "csv", ".xlsx": "xlsx",
 }  # fmt: skip
 
 
@@ -25,17 +25,28 @@ def _zstandard(file: Path, mode: str) -> Any:
 
 
 _COMPRESSED: dict[str, Callable[[Path, str], Any]] = {
-    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _zstandard,
+    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _zstandard, ".zstd": _zstandard,
 }  # fmt: skip
+
+
+_NOT_READ = {
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "an archive. Unpack it, and name its folder"),
+    **dict.fromkeys((".xls", ".xlsb", ".xlsm", ".ods", ".numbers"), "a spreadsheet. Save it as .xlsx or .csv"),
+    **dict.fromkeys((".pdf", ".doc", ".docx", ".odt", ".epub"), "a document. Save its text as .txt"),
+}
 
 
 def _plain_name(name: str) -> PurePath:
     return PurePath(name.lower().replace(" ", ""))
 
 
-def format_of(name: str) -> str | None:
+def _inner_suffix(name: str) -> str:
     path = _plain_name(name)
-    return _FORMATS.get((path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix)
+    return (path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix
+
+
+def format_of(name: str) -> str | None:
+    return _FORMATS.get(_inner_suffix(name))
 
 
 @contextmanager
@@ -64,6 +75,8 @@ def codec(encoding: str) -> str:
 @contextmanager
 def opened(file: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
     """As text with `\\n` for each line end, decompressed if its name says so."""
+    if kind := _NOT_READ.get(_inner_suffix(file.name)):
+        raise InputError(f"{file} is not read, since it is {kind}.")
     open_bytes = _COMPRESSED.get(_plain_name(file.name).suffix, open)
     with blaming(file), open_bytes(file, "rb") as raw, io.TextIOWrapper(raw, codec(encoding)) as stream:
         yield stream

@@ -47,6 +47,11 @@ def plain_text(file: Path, encoding: str) -> Iterator[Document]:
     with opened(file, encoding) as stream:
         rest, continues = "", False
         while text := rest + (block := stream.read(PIECE)):
+            if "\0" in block:
+                raise InputError(
+                    f"{file} holds NUL characters, so it is not text. If it is UTF-16, say so with `encoding`; or else "
+                    "leave it out with a glob."
+                )
             end = len(text) if len(block) < PIECE else text.rfind("\n") + 1 or max(0, text.rfind(" "))
             if not end and len(text) > limits.RECORD:
                 raise InputError(
@@ -72,10 +77,26 @@ def table(
         elif kind == "json":
             # Without `on_mixed_types=None`, "007" can become 7.
             yield from _load("json", file, encoding=encoding, on_mixed_types=None)
+        elif kind == "parquet" and isinstance(file, Path):
+            yield from _load(kind, file, **_readable_columns(file))
         elif kind in ("parquet", "arrow"):
             yield from _load(kind, file)
         else:
             raise InputError(f"{file} must end in .parquet, .json or .jsonl. Download other files first.")
+
+
+def _readable_columns(file: Path) -> dict[str, Any]:
+    """The settings that leave out each column of a type for which `datasets` would refuse the file, such as a map."""
+    import datasets
+    import pyarrow.parquet
+
+    schema, known = pyarrow.parquet.read_schema(file), datasets.Features()
+    for column in schema:
+        try:
+            known |= datasets.Features.from_arrow_schema(pyarrow.schema([column], schema.metadata))
+        except (ValueError, TypeError, NotImplementedError):
+            log.info(f"{file}: leaving out the column {column.name!r}, whose type is {column.type}.")
+    return {"columns": list(known), "features": known} if len(known) < len(schema) else {}
 
 
 def placed_rows(file: Path, encoding: str, wanted: Sequence[str], mend: str) -> Iterator[tuple[str, Row]]:
@@ -90,7 +111,7 @@ def placed_rows(file: Path, encoding: str, wanted: Sequence[str], mend: str) -> 
 
 
 def dataset(
-    name: str, config: str | None, split: str | None, usual: Sequence[str], streaming: bool
+    name: str, config: str | None, split: str | None, usual: Sequence[str], streaming: bool, revision: str | None
 ) -> Callable[[], Iterator[Row]]:
     """What reads the rows of a Hub data set, or of a folder that is laid out like one or is from `save_to_disk`."""
     import datasets
@@ -101,7 +122,7 @@ def dataset(
         if saved_to_disk(Path(name)):
             found = datasets.load_from_disk(name)
         else:
-            found = datasets.load_dataset(name, config, streaming=streaming or local)
+            found = datasets.load_dataset(name, config, streaming=streaming or local, revision=revision)
         splits = found if isinstance(found, dict) else {"train": found}
         chosen = split or next(choice for choice in chain(usual, splits) if choice in splits)
         if chosen not in splits:
@@ -111,6 +132,6 @@ def dataset(
 
     def rows() -> Iterator[Row]:
         with blaming(blamed):
-            yield from splits[chosen]
+            yield from splits[chosen].with_format(None)  # a saved one remembers `set_format`
 
     return rows

@@ -37,6 +37,18 @@ class Text:
     encoding: str = "utf-8"
     columns: Mapping[str, str] = field(default_factory=dict)
     """For records, the column that holds each field, as in `{"prompt": "Frage", "completion": "Antwort"}`."""
+    revision: str | None = None
+    """The branch, tag or commit of a Hub data set."""
+
+    def __post_init__(self) -> None:
+        if self.revision and not self.is_on_hub:
+            raise InputError(f"{self.path} is no Hub data set, so it has no revision. Leave `data_revision` out.")
+
+    @property
+    def is_on_hub(self) -> bool:
+        """Whether this is the id of a Hub data set."""
+        path = Path(self.path).expanduser()
+        return not path.exists() and self._is_dataset(str(self.path), path)
 
     def documents(self, splits: tuple[str, ...] = ("train",)) -> Iterator[Document]:
         """Every document that is not empty, in a fixed order. `splits` are tried in turn if `split` is not set."""
@@ -82,7 +94,7 @@ class Text:
         opened = vars(self).setdefault("_opened", {})  # a look at the first row should not load a data set twice
         if splits not in opened:
             source = str(path) if path.exists() else name
-            opened[splits] = readers.dataset(source, self.config, self.split, splits, self.streaming)
+            opened[splits] = readers.dataset(source, self.config, self.split, splits, self.streaming, self.revision)
         rows: Iterator[readers.Row] = opened[splits]()
         return rows
 
@@ -133,6 +145,7 @@ def _is_table(file: Path) -> bool:
 
 def _files(name: str, path: Path) -> list[Path]:
     matches = [path] if path.exists() else _matches(path)
+    matches = matches if path.exists() else [match for match in matches if not _is_run(match)]
     if not name or not matches:
         raise InputError(f"No file or folder matches {name!r}. A Hub id has the form owner/name.")
     files = list(dict.fromkeys(file for match in matches for file in (_inside(match) if match.is_dir() else [match])))
@@ -145,14 +158,30 @@ def _matches(pattern: Path) -> list[Path]:
     """The leading folders that exist are literal, as in `export [1]/*.csv`."""
     root = next((folder for folder in pattern.parents if folder.is_dir()), Path())
     found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return sorted(root / match for match in found)
+    return sorted(root / match for match in found if not any(_is_run(root / x) for x in Path(match).parents[:-1]))
+
+
+def _is_run(folder: Path) -> bool:
+    """A run that is written among its own data is no part of that."""
+    return all((folder / name).is_file() for name in ("config.json", "metrics.jsonl"))
+
+
+def _below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The files that are not hidden. A link to a folder is followed, unless it leads back up."""
+    above |= {folder.resolve()}
+    for entry in folder.iterdir():
+        if entry.name.startswith((".", "~$", "__pycache__", "__MACOSX")):
+            continue
+        if entry.is_symlink() and not entry.exists():
+            raise InputError(f"{entry} is a link to {entry.readlink()}, which is not there. Mend it, or remove it.")
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and not _is_run(entry) and not any(x.is_relative_to(entry.resolve()) for x in above):
+            yield from _below(entry, above)
 
 
 def _inside(folder: Path) -> list[Path]:
-    def hidden(file: Path) -> bool:
-        return any(part.startswith((".", "~$", "__pycache__", "__MACOSX")) for part in file.relative_to(folder).parts)
-
-    files = sorted(file for file in folder.rglob("*") if file.is_file() and not hidden(file))
+    files = sorted(_below(folder))
     notes = [file for file in files if file.stem.upper() in ("README", "LICENSE")]
     if notes and any(map(_is_table, files)):
         log.info(f"Leaving out {', '.join(file.name for file in notes)}: beside tables, it describes the data.")

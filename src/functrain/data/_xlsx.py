@@ -7,7 +7,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from functrain.data._csv import HEADER_WITHIN, require_distinct
+from functrain.data._csv import HEADER_WITHIN, require_distinct, require_header
 from functrain.data._documents import match_column, missing_column
 from functrain.errors import InputError
 
@@ -22,7 +22,7 @@ def xlsx_rows(file: Path, wanted: Sequence[str], mend: str) -> Iterator[tuple[st
         raise InputError(f"Reading {file} needs the openpyxl package. Run: pip install openpyxl") from None
 
     with file.open("rb") as stream, closing(load_workbook(stream, read_only=True, data_only=True)) as book:
-        sheets = [(sheet, _header(sheet, wanted)) for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        sheets = [(sheet, _header(file, sheet, wanted)) for sheet in book.worksheets if sheet.sheet_state == "visible"]
         if not any(header for _, header in sheets):
             first = next((cells for sheet, _ in sheets for _, cells in _cells(sheet)), [])
             raise missing_column(str(file), wanted, [str(name)[:40] for name in first[:40]], mend)
@@ -37,12 +37,18 @@ def xlsx_rows(file: Path, wanted: Sequence[str], mend: str) -> Iterator[tuple[st
                     yield f"{file}, sheet {sheet.title!r}, row {number}", row
 
 
-def _header(sheet: Any, wanted: Sequence[str]) -> tuple[int, list[str]] | None:
+def _header(file: Path, sheet: Any, wanted: Sequence[str]) -> tuple[int, list[str]] | None:
     """Its row and its names. A title such as `Question` stands alone above a wider one."""
     rows = [(number, [str(value) for value in cells]) for number, cells in islice(_cells(sheet), HEADER_WITHIN)]
     found = [row for row in rows if match_column(wanted, row[1])][:2]
     titled = len(found) == 2 and sum(map(bool, found[0][1])) == 1 < sum(map(bool, found[1][1]))
-    return found[titled] if found else None
+    if not found:
+        return None
+    by_number, (number, header) = dict(rows), found[titled]
+    require_header(
+        f"{file}, sheet {sheet.title!r}, row {number}", header, [by_number.get(n, []) for n in range(1, number)]
+    )
+    return number, header
 
 
 def _cells(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
