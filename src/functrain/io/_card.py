@@ -68,4 +68,8 @@ def _public(value: Any) -> Any:
     """A card may be published, so it does not tell where files lie on this machine."""
     if isinstance(value, list):
         return [_public(entry) for entry in value]
-    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
+    return re.sub(r"(^|[,=])(/|~|\.\./)[^,]*", _last_part, value) if isinstance(value, str) else value
+
+
+def _last_part(found: re.Match[str]) -> str:
+    return found[1] + PurePath(found[0].removeprefix(found[1])).name

@@ -48,7 +48,15 @@ def read_config(file: str | Path) -> dict[str, Any]:
     saved = read_json(Path(file))
     if "format" in saved:
         require_format(Path(file), saved, FORMAT)
-    kinds = {"options": dict, "derived": list, "fingerprints": dict, "machine": dict, "earlier": list, "added": list}
+    kinds = {
+        "options": dict,
+        "derived": list,
+        "fingerprints": dict,
+        "machine": dict,
+        "earlier": list,
+        "added": list,
+        "as_derived": dict,
+    }
     if "options" not in saved or not all(isinstance(saved.get(name, kind()), kind) for name, kind in kinds.items()):
         raise InputError(f"{file} is not the config.json of a run.")
     return {"command": None, "fingerprints": {}} | saved
@@ -114,6 +122,7 @@ def write_config(out: Path, config: RunConfig, step: int) -> None:
     recorded: dict[str, Any] = {
         "options": config.options,
         "derived": sorted(config.derived),
+        "as_derived": {name: config.options[name] for name in sorted(config.derived) if name in config.options},
         "fingerprints": fingerprints,
     }
     now, then = strict(config.options), before.get("options", {})

@@ -1,9 +1,10 @@
 """`fit`: the one loop, with a run folder around it."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from functrain.io.internal import (
     shaped,
     strict,
 )
+from functrain.models import Decoder
 from functrain.models.internal import Wrapped
 from functrain.progress import bar
 from functrain.run import _folder as folder
@@ -108,6 +110,7 @@ def fit(
     # A stream can only go back by replaying, so a later stage takes its sample from where the data stands.
     sample = source(saved.manifest["cursor"] if saved and stage.number > 1 else cursor)[0]
     config = _identified(config, stage, steps, state, sample)
+    config = replace(config, fingerprints={**config.fingerprints, **_of_settings(bundle)})
     parallel.require_same(strict(config.fingerprints), "data or weights")
     check_folder(out, config)
     if bundle:
@@ -179,6 +182,8 @@ def fit(
 
         finished = int(state.step) >= steps
         state = record.best_of_stage(state.averaged()) if finished and steps else state
+        if finished:
+            record.require_sound()
         if finished and stage.end:
             state = stage.end(state)
         if finished and stage.last and module:
@@ -203,6 +208,19 @@ def _identified(
     if not stage.number:
         config = replace(config, options={"steps": steps, **config.options}, extensible={"steps", *config.extensible})
     return replace(config, fingerprints={**config.fingerprints, **own})
+
+
+def _of_settings(bundle: Bundle | None) -> dict[str, str]:
+    """All that the model computes with beside its weights, but for the sizes that a stage may change."""
+    if bundle is None:
+        return {}
+    if isinstance(model := bundle.model, Decoder):
+        config = replace(model.config, layers=1)
+        usual = {field.name: field.default for field in fields(config)}  # so that a new field changes no older run
+        found = {name: x for name, x in vars(config).items() if x != usual[name] and name not in ("vocab", "init_std")}
+    else:
+        found = {name: x for name, x in sorted(bundle.config.items()) if name[0] != "_" and "version" not in name}
+    return {"model's config": hashlib.sha256(repr(found).encode()).hexdigest()[:16]}
 
 
 @parallel.once

@@ -1,6 +1,7 @@
 """What one call of `fit` writes as it goes: metrics, checkpoints, models and the summary."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from functrain import io, parallel, quant
+from functrain.errors import InputError
 from functrain.io import Bundle
 from functrain.io.internal import (
     LICENCES,
@@ -111,6 +113,15 @@ class Record:
             state, latest, step = _best.restored(self.out, self.stage.number, state, self.totals["latest"])
             self.totals["latest"] = latest | {"best_step": self.offset + step}
         return state
+
+    def require_sound(self) -> None:
+        """A model that no longer computes numbers is no result."""
+        for name, value in self.totals["latest"].items():
+            if name.endswith("/loss") and not (value is not None and math.isfinite(value)):
+                raise InputError(
+                    f"The run has diverged: its {name} is not finite at the end, so no model is written. Lower the "
+                    "learning rate, and name another `out`."
+                )
 
     def log(self, now: Progress, evaluating: bool) -> None:
         row = {"step": self.offset + now.step, **self._staged, **now.metrics, "tokens": self.totals["tokens"]}

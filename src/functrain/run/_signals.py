@@ -1,4 +1,4 @@
-"""How a run takes Ctrl-C and SIGTERM."""
+"""How a run takes Ctrl-C, SIGTERM and the loss of its terminal."""
 
 import signal
 import threading
@@ -10,17 +10,19 @@ import torch
 
 from functrain.parallel.internal import largest
 
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
 
 @contextmanager
 def deferred_signals() -> Iterator[Callable[[], bool]]:
-    """Note SIGINT and SIGTERM instead of acting on them, since a donated step cannot stop halfway.
+    """Note SIGINT, SIGTERM and SIGHUP instead of acting on them, since a donated step cannot stop halfway.
 
     Gives `interrupted()`, which tells all ranks alike whether one has had a signal. That is raised when the block
     ends. A second Ctrl-C acts at once; a second SIGTERM does not, since a scheduler and torchrun each send one.
     """
     received: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+    before = {number: signal.getsignal(number) for number in _SIGNALS if in_main_thread}
     before = {number: handler for number, handler in before.items() if handler not in (None, signal.SIG_IGN)}
 
     def note(number: int, frame: Any) -> None:
