@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
-from typing import Any
+from typing import Any, TextIO, cast
 
 import functrain as ft
+from functrain_recipes.common.messages import UntilClosed
 
 COMMANDS = {
     "demo": "An offline tour: train a small model, prune it, and compare",
@@ -36,6 +38,13 @@ def _command(name: str) -> Any:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    out, err = (cast(TextIO, UntilClosed(stream)) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(out), redirect_stderr(err):
+        _run(arguments)
+        out.flush()
+
+
+def _run(arguments: Sequence[str] | None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     command = name.replace("_", "-")
     if name in ("-h", "--help"):

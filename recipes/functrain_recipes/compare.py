@@ -42,7 +42,8 @@ def main(options: Options) -> None:
         raise ft.InputError("compare needs a reference and at least one model to compare with it.")
 
     def load(model: str, **how: Any) -> ft.Bundle:
-        return loading.load_model(replace(options, model=model), **how)
+        revision = options.revision if model == options.models[0] else None
+        return loading.load_paged(replace(options, model=model, revision=revision), **how)
 
     def windows(base: ft.Bundle) -> list[ft.losses.Batch]:
         return list(loading.eval_windows(options, base, options.windows, options.batch_size, options.seed))

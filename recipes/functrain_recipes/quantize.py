@@ -46,7 +46,7 @@ class Options(one_shot.OneShotOptions, RefitOptions):
 
 
 def main(given: Options) -> ft.run.Result | None:
-    base = loading.load_model(given, **{"weights": "shapes"} if given.dry_run else {})
+    base = loading.load_paged(given, **{"weights": "shapes"} if given.dry_run else {})
     chosen = plan(given, base)  # before any work, so that a mistake shows at once
     length, dtype = loading.choose_length(given, base, 512), loading.choose_device(given)[1]
     options = replace(given, length=length, dtype=dtype, export_dtype=chosen.dtype)  # type: ignore[arg-type]
@@ -104,7 +104,10 @@ def max_bytes(options: Options, base: ft.Bundle) -> int | None:
     if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(%|([KMG]?)(I?)B?)", options.max_size.strip().upper())):
         raise ft.InputError(f"--max-size {options.max_size!r} is not a size. Write it as in 80MB, 1.5GB or 30%.")
     if found[2] == "%":  # a dry run has not fetched a Hub model's files
-        size = ft.io.weight_bytes(options.model) if Path(options.model).exists() or not options.dry_run else None
+        revision = options.commit or options.revision
+        size = (
+            ft.io.weight_bytes(options.model, revision) if Path(options.model).exists() or not options.dry_run else None
+        )
         return int(
             Decimal(found[1]) * (size or ft.tree.size(base.params) * (2 + 2 * (base.stored_dtype == "float32"))) / 100
         )

@@ -16,7 +16,7 @@ import functrain as ft
 from functrain_recipes.common import damage, loading, optimizing, results, training
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.options import Count, RefitOptions, Share, TrainOptions, Whole, token_count
-from functrain_recipes.common.spellings import Spellings, value_of
+from functrain_recipes.common.spellings import Spellings, value_of, weighted
 
 log = logging.getLogger("functrain")
 
@@ -97,7 +97,7 @@ class Part(NamedTuple):
 
 def main(given: Options) -> ft.run.Result | None:
     given = training.as_begun(given, EARLIER)
-    base, shots = loading.load_model(given), given.prune_shots
+    base, shots = loading.load_paged(given), given.prune_shots
     ft.prune.require_sliceable(base.decoder, base.masks)
     parts = plan(given, base)
     options = replace(parts[-1].options, steps=given.steps, warmup=given.warmup, warmdown=given.warmdown)
@@ -123,6 +123,7 @@ def main(given: Options) -> ft.run.Result | None:
         raise ft.InputError("--mode ft has no tokens to train on. Give --ft-tokens.")
     require_disjoint(options)
     steps = sum(part.options.steps for part in parts)
+    base = loading.in_memory(base) if steps else base
     if given.mode == "ft" and first <= shots and loading.is_own(options.data):  # for the fine-tune's length
         ft.parallel.once(Path(options.out, "self.jsonl").unlink)(missing_ok=True)
     run = training.prepare(options, config, base, steps=steps, calibration_rows=options.calib_size, hold_out_all=True)
@@ -150,7 +151,7 @@ def main(given: Options) -> ft.run.Result | None:
 def require_disjoint(options: Options) -> None:
     own = loading.is_own(options.data) or loading.is_own(options.eval_data)
     if options.eval_data and options.eval_split in (None, options.split) and not own:
-        paths = (loading.weighted(options.data)[0], options.eval_data)
+        paths = (weighted(options.data)[0], options.eval_data)
         training_files, eval_files = (ft.data.Text(path).files() for path in paths)
         if options.eval_data == options.data or {*map(Path.resolve, training_files)} & {*map(Path.resolve, eval_files)}:
             raise ft.InputError("--data includes --eval-data, so calibration would see it. Leave --eval-data out.")

@@ -1,15 +1,19 @@
 """From a command line to a recipe's options, and from a user's mistake to one message and exit status 2."""
 
 import io
+import json
 import logging
 import math
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TextIO, TypeVar, cast, get_args, get_type_hints
+from typing import Annotated, Any, Generic, Literal, TextIO, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import tyro
 
@@ -17,9 +21,12 @@ import functrain as ft
 from functrain import InputError
 from functrain_recipes.common.help import print_help
 from functrain_recipes.common.messages import FlagFormatter, TextOnly, explained, in_one_line
-from functrain_recipes.common.spellings import Spellings, launched_ranks, respelled, value_of
+from functrain_recipes.common.spellings import Spellings, launched_ranks, respelled, value_of, weighted
 
 Options = TypeVar("Options")
+
+_WORDS = ("prompt", "prompts", "system", "add_tokens")  # the options that are users' text, and no paths
+_LARGEST = 10**15
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class Command(Generic[Options]):
         logger.setLevel(logging.INFO)
         try:
             with self._among_ranks():
-                options = _dated(self.parse(arguments))
+                options = _pinned(_dated(self.parse(arguments)))
                 flags = {"--" + name.replace("_", "-"): value for name, value in vars(options).items()}
                 ft.parallel.require_same({"the command": self.name, **flags, "--device": None}, "options")
                 with redirect_stdout(io.StringIO() if ft.parallel.rank() else out):
@@ -92,16 +99,17 @@ class Command(Generic[Options]):
         words, start = self.rewrite(respelled(self.aliases, [*self._normalized(arguments)])), dict[str, Any]()
         words = _with_mix(words) if "mix" in self._hints else words
         if "config" in self._hints and (file := value_of(words, "--config")):
-            start |= self._saved_options(Path(file), words)
+            start |= self._saved_options(Path(_at_home(file)), words)
         start |= self.presets.get(value_of(words, "--preset") or "", {})
         with in_one_line(self.name):
             default = self.options(**start) if start else tyro.MISSING_NONPROP
             options: Options = tyro.cli(self.options, args=words, prog=f"functrain {self.name}", default=default)
         for name, hint in self._hints.items():
-            for limit in _ranges(hint):
-                if getattr(options, name) is not None:
-                    limit.check("--" + name.replace("_", "-"), getattr(options, name))
-        return options
+            _require_sane(flag := "--" + name.replace("_", "-"), value := getattr(options, name))
+            for limit in _ranges(hint) if value is not None else ():
+                limit.check(flag, value)
+        homes = {name: _at_home(value) for name, value in vars(options).items() if name not in _WORDS}
+        return replace(options, **homes)  # type: ignore[type-var]
 
     @property
     def _hints(self) -> dict[str, Any]:
@@ -141,7 +149,11 @@ class Command(Generic[Options]):
                     f"{file} names code to run, {options[name]}. If you trust it, repeat it after --{name}."
                 )
         # What was derived is derived again, so that it follows a new --steps. A variant must not push over its source.
-        dropped = {*saved.get("derived", ()), "config", "preset", "stop_at", "dry_run", "push_to_hub", "mode", "ranks"}
+        then = saved.get("as_derived", {})
+        dropped = {name for name in saved.get("derived", ()) if then.get(name, options.get(name)) == options.get(name)}
+        dropped |= {"config", "preset", "stop_at", "dry_run", "push_to_hub", "mode", "ranks", "commit", "data_commit"}
+        for name in (name for name in options if name not in dropped and not _fits(options[name], self._hints[name])):
+            raise InputError(f"{file} has {name} = {json.dumps(options[name])[:80]}, which that option cannot be.")
         options |= {"out": str(file.parent)} if file.with_name("metrics.jsonl").exists() else {}  # it may have moved
         options = {**self.presets.get("0.1", {}), **options}  # an option that it lacks had no other value then
         return {k: tuple(v) if isinstance(v, list) else v for k, v in options.items() if k not in dropped}
@@ -168,6 +180,53 @@ def _dated(options: Any) -> Any:
     if begun is None and first:  # it began before there was such an option
         begun = ft.run.read_config(Path(options.out, "config.json"))["options"].get("date")
     return replace(options, date=begun or ft.parallel.once(date.today)().isoformat())
+
+
+def _pinned(options: Any) -> Any:
+    """A run keeps the commits that it began with, whatever their branches have become."""
+    if "commit" not in vars(options):
+        return options
+    first, data = ft.run.first_options(options.out), weighted(options.data)[0]
+
+    def commit(name: str, what: str, resolve: Callable[[], str | None]) -> str | None:
+        same = name in first and first.get(what) == getattr(options, what)
+        return first[name] if same else None if options.dry_run else ft.parallel.once(resolve)()
+
+    def of_data() -> str | None:
+        on_hub = ft.data.Text(data, config=options.data_config, split=options.split).is_on_hub
+        return ft.io.commit_of(data, options.data_revision, dataset=True) if on_hub else None
+
+    of_model = partial(ft.io.commit_of, options.model, options.revision)
+    return replace(
+        options, commit=commit("commit", "model", of_model), data_commit=commit("data_commit", "data", of_data)
+    )
+
+
+def _at_home(value: Any) -> Any:
+    """A shell leaves the ~ of `--out=~/run` as it is."""
+    if isinstance(value, tuple):
+        return tuple(map(_at_home, value))
+    return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value  # noqa: PTH111
+
+
+def _require_sane(flag: str, value: Any) -> None:
+    for each in value if isinstance(value, tuple) else (value,):
+        if isinstance(each, int | float) and flag != "--seed" and _LARGEST <= abs(each) != math.inf:
+            raise InputError(f"{flag} is {each}, which is beyond any run. It must be below {_LARGEST:.0e}.")
+        if flag[2:].replace("-", "_") in _WORDS and each and re.search("[\ud800-\udfff]", each):
+            raise InputError(f"{flag} holds bytes that are not text in this terminal's encoding.")
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    """Whether a value from JSON is of an option's type."""
+    origin, inner = get_origin(hint), get_args(hint)
+    if origin is Literal:
+        return value in inner
+    if origin is tuple:
+        return isinstance(value, list) and all(_fits(each, inner[0]) for each in value)
+    if origin is not None:  # a union, or a type with annotations
+        return any(_fits(value, own) for own in inner[: 1 if origin is Annotated else None])
+    return type(value) is hint or (hint is float and type(value) is int)
 
 
 def _ranges(hint: Any) -> list[Range]:

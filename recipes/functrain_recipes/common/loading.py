@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import os
-import re
 import runpy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -20,8 +18,11 @@ from functrain_recipes.common.options import ModelOptions, RunOptions, SourceOpt
 
 if TYPE_CHECKING:
     import torch
+from functrain_recipes.common.spellings import weighted
 
 log = logging.getLogger("functrain")
+
+LEAST_PAGED = 1 << 24  # parameters
 
 
 def choose_device(options: ModelOptions) -> tuple[torch.device, str]:
@@ -56,11 +57,17 @@ def load_model(options: ModelOptions, **how: Any) -> ft.Bundle:
     bundle = load(
         options.model,
         tokenizer=options.tokenizer,
+        revision=getattr(options, "commit", None) or options.revision,
         key=options.seed,
         device=device,
         shard=getattr(options, "shard", False),
         **how,
     )
+    for name, leaf in bundle.params.items():
+        if not (leaf.is_meta or torch.stack(ft.parallel.whole(leaf).aminmax()).isfinite().all()):
+            raise InputError(
+                f"{name} of {options.model} holds NaN or an infinity. Its file is damaged, or its run diverged."
+            )
     settings: dict[str, Any] = {name: getattr(options, name, None) for name in ("dropout", "remat", "compile")}
     settings = {name: value for name, value in settings.items() if value}
     if settings and not isinstance(bundle.model, ft.models.Decoder):
@@ -70,6 +77,36 @@ def load_model(options: ModelOptions, **how: Any) -> ft.Bundle:
     if bundle.tokenizer or (options.chat_template and not getattr(options, "dry_run", False)):
         bundle = bundle.with_chat_template(options.chat_template, day=_day(options.date))
     return bundle.to("meta") if getattr(options, "dry_run", False) else bundle
+
+
+def load_paged(options: ModelOptions, **how: Any) -> ft.Bundle:
+    """For work that takes a block at a time. A model that is not small then stays on disk."""
+    if ft.parallel.size() > 1 or getattr(options, "shard", False) or getattr(options, "modelopt_restore_path", None):
+        return load_model(options, **how)
+    bundle = load_model(options, paged=True, **how)
+    return bundle if ft.tree.size(bundle.params) > LEAST_PAGED else in_memory(bundle)
+
+
+def in_memory(bundle: ft.Bundle) -> ft.Bundle:
+    if ft.parallel.is_sharded(bundle.params):
+        return bundle
+    return replace(bundle, params=ft.parallel.whole(bundle.params), masks=ft.parallel.whole(bundle.masks))
+
+
+def load_for_inference(options: ModelOptions, **how: Any) -> ft.Bundle:
+    """With its matrices in the compute type, and never all in a wider one."""
+    if choose_device(options)[1] == "float32" or ft.parallel.size() > 1:
+        return load_model(options, **how)
+    return in_compute_type(load_paged(options, **how))
+
+
+def in_compute_type(bundle: ft.Bundle) -> ft.Bundle:
+    """For a model that is not trained. The embedding, which starts the residual stream, keeps its type."""
+    if not isinstance(model := bundle.model, ft.models.Decoder) or not model.dtype:
+        return in_memory(bundle)
+    plain = {f"{x}.weight" for names in model.matrices for x in names if not model.overlays.active(bundle.params, x)}
+    params = {name: leaf.to(model.dtype) if name in plain else leaf for name, leaf in bundle.params.items()}
+    return in_memory(replace(bundle, params=params))
 
 
 def _day(given: str | None) -> date | None:
@@ -87,7 +124,6 @@ def saved_model(options: RunOptions, base: ft.Bundle) -> ft.Bundle:
 
 def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
     """Call it before training starts, since training overwrites the student's weights."""
-    import torch
 
     if options.teacher is None:
         return None
@@ -95,7 +131,9 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
         stored = getattr(options, "init_from", None) or options.model not in ft.models.SIZES
         if not stored or getattr(options, "init_method", None) == "dense":
             log.warning("--teacher self is the model as loaded, and that has fresh weights.")
-        return replace(student, params=ft.tree.map(torch.clone, student.params))
+        narrow = in_compute_type(student)
+        copies = {name: x.clone() for name, x in narrow.params.items() if x is student.params.get(name)}
+        return replace(narrow, params=narrow.params | copies)
     if options.teacher in ft.models.SIZES and not Path(options.teacher).is_dir():
         raise InputError(f"--teacher {options.teacher} would have fresh weights. Name a trained model, or self.")
     teacher = ft.load(options.teacher, wrap=True, device=choose_device(options)[0], shard=options.shard)
@@ -106,7 +144,7 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
         )
     if (teacher.model.positions or math.inf) < (options.length or 0):
         raise InputError(f"--length is {options.length}, and the teacher has {teacher.model.positions} positions.")
-    return replace(teacher, model=replace(teacher.model, dtype=student.model.dtype))
+    return in_compute_type(replace(teacher, model=replace(teacher.model, dtype=student.model.dtype)))
 
 
 def choose_length(options: TextOptions, bundle: ft.Bundle, usual: int) -> int:
@@ -119,17 +157,6 @@ def choose_length(options: TextOptions, bundle: ft.Bundle, usual: int) -> int:
 def is_own(data: str | None) -> bool:
     """Whether this names text that the model writes. A path that exists is literal."""
     return data is not None and weighted(data)[0] == "self" and not Path("self").exists()
-
-
-def weighted(source: str) -> tuple[str, float | None]:
-    """A source apart from its weight, as in `general.txt:0.2`. A path that exists is literal."""
-    found = re.fullmatch(r"(.+):(-?[\d.]+(?:e-?\d+)?)", source)
-    if not found or os.path.exists(source):  # noqa: PTH110  (a name may be too long for `Path.exists`)
-        return source, None
-    try:
-        return found[1], float(found[2])
-    except ValueError:
-        raise InputError(f"The weight in {source} is not a number.") from None
 
 
 def mixed(options: RunOptions, data: ft.data.Data, bundle: ft.Bundle, length: int, **settings: Any) -> ft.data.Data:
@@ -188,7 +215,8 @@ def text_of(options: SourceOptions) -> ft.data.Text:
     path = weighted(options.data)[0] if isinstance(options, RunOptions) else options.data
     where = _pairs("--where", "COLUMN=VALUE", options.where)
     settings = (options.text_column, options.data_config, options.split, where, options.streaming, options.encoding)
-    return ft.data.Text(path, *settings, _pairs("--columns", "FIELD=COLUMN", options.columns))
+    revision = getattr(options, "data_commit", None) or options.data_revision
+    return ft.data.Text(path, *settings, _pairs("--columns", "FIELD=COLUMN", options.columns), revision)
 
 
 def _pairs(flag: str, form: str, words: Sequence[str]) -> dict[str, str]:
@@ -221,8 +249,9 @@ def load_probes(options: TrainOptions, bundle: ft.Bundle | None = None) -> dict[
         if ".py:" in name:
             file, _, name = name.rpartition(":")
             probe = _users_probe(Path(file), name)
+        elif (name := name.replace("-", "_")) == "expert_load" and not bundle:
+            continue
         else:
-            name = name.replace("-", "_")
             own = {"model": bundle.decoder} if bundle and name == "expert_load" else _settings(name, options)
             probe = ft.probes.by_name(name, **own)
         probes[name] = (

@@ -3,7 +3,9 @@
 import errno
 import io
 import logging
+import os
 import re
+import signal
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stderr
 from typing import Any, TextIO
@@ -62,6 +64,35 @@ class TextOnly:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+class UntilClosed:
+    """A stream whose reader may go. The process then gets SIGHUP, so that a run saves and ends without a word."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with self._hanging_up():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._hanging_up():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextmanager
+    def _hanging_up(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            signal.raise_signal(getattr(signal, "SIGHUP", signal.SIGTERM))
 
 
 def explained(error: Exception, options: Collection[str]) -> str | None:

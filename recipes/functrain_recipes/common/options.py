@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Literal, TypeAlias
 
+from tyro.conf import Suppress
+
 from functrain import InputError
 from functrain_recipes.common.command import Range
 
@@ -18,7 +20,7 @@ ScheduleName: TypeAlias = Literal["cosine", "linear", "constant", "hold"]
 ADJUSTABLE = (
     "out", "stop_at", "dry_run", "config", "preset", "log_every", "eval_every", "save_every", "keep", "wandb",
     "wandb_project", "wandb_entity", "tensorboard", "device", "micro_batch_size", "remat", "compile", "export_dtype",
-    "push_to_hub", "shard", "ranks", "date",
+    "push_to_hub", "shard", "ranks", "date", "commit", "data_commit",
 )  # fmt: skip
 """What may change when a run resumes: none of it changes the trajectory by more than rounding."""
 MOVABLE = ("model", "tokenizer", "data", "eval_data", "teacher", "init_from", "modelopt_restore_path")
@@ -41,6 +43,8 @@ def token_count(text: str, what: str = "tokens. Write it as in 50000, 2M or 1B")
 class ModelOptions:
     model: str
     """A Hub id, a model or run folder, or for fresh weights a config's JSON file or a size such as tiny-llama."""
+    revision: str | None = None
+    """The branch, tag or commit of a model on the Hub."""
     tokenizer: str | None = None
     """A Hub id, a folder, or bytes. By default the model's own."""
     chat_template: str | None = None
@@ -66,6 +70,8 @@ class SourceOptions:
     """For records with other names: FIELD=COLUMN, as in prompt=Frage completion=Antwort."""
     data_config: str | None = None
     """The config of a Hub data set."""
+    data_revision: str | None = None
+    """Its branch, tag or commit."""
     split: str | None = None
     """The split of a Hub data set."""
     where: tuple[str, ...] = ()
@@ -122,6 +128,9 @@ class RunOptions(ShardOptions, TextOptions, ModelOptions):
     """The type of the result's weights that are not quantized. By default the source's."""
     push_to_hub: str | None = None
     """Upload the result to this Hub repository at the end. A new one is private."""
+    commit: Suppress[str | None] = None
+    """Those of the model and the data on the Hub when the run began, from which it resumes."""
+    data_commit: Suppress[str | None] = None
     config: str | None = None
     """Start from the options in a run's config.json."""
     preset: Literal["published", "0.1"] | None = None
@@ -181,6 +190,8 @@ class TrainOptions(RunOptions):
     """Distil from this model, which must share the tokenizer. self is --model as loaded."""
     teacher_weight: Annotated[float, Range(0, 1, closed=True)] = 0.5
     """a in the loss a x KL(teacher || student) + (1 - a) x the next-token loss."""
+    teacher_top: Count | None = None
+    """Compute the teacher's likeliest tokens once, so many for each target, and train with the student alone."""
     balance_weight: Amount | None = None
     """The weight of a mixture's load-balancing loss. By default it is the config's router_aux_loss_coef."""
     probes: tuple[str, ...] = ()

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import TypeAlias
 
+from functrain import InputError
+
 Rule: TypeAlias = Callable[[str, list[str]], list[str]]
 """From a flag's value, which is empty for a bare switch, and the other words, to the words that mean the same."""
 Spellings: TypeAlias = Mapping[str, str | Rule]
@@ -47,3 +49,14 @@ def launched_ranks(words: Sequence[str] = ()) -> int:
     """How many ranks torchrun started, or the words' `--ranks` plans for. It needs no torch."""
     planned = value_of(words, "--ranks") or ""
     return int(planned if planned.isdecimal() else os.environ.get("WORLD_SIZE", 1))
+
+
+def weighted(source: str) -> tuple[str, float | None]:
+    """A source apart from its weight, as in `general.txt:0.2`. A path that exists is literal."""
+    found = re.fullmatch(r"(.+):(-?[\d.]+(?:e-?\d+)?)", source)
+    if not found or os.path.exists(source):  # noqa: PTH110  (a name may be too long for `Path.exists`)
+        return source, None
+    try:
+        return found[1], float(found[2])
+    except ValueError:
+        raise InputError(f"The weight in {source} is not a number.") from None

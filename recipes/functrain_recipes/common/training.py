@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import functrain as ft
@@ -211,6 +212,8 @@ def prepare(
     A command that reads something other than text brings its own `data`.
     """
     probes = loading.load_probes(options, bundle)
+    if options.teacher_top and not options.teacher:
+        raise InputError("--teacher-top needs a --teacher.")
     optimizing.check_users(options, {name: x for name, x in bundle.params.items() if name not in bundle.frozen})
     if options.preset == "published" and options.data == TrainOptions.data:
         log.warning(f"The preset names no data, so this run reads {options.data}. Name the paper's corpus with --data.")
@@ -225,6 +228,8 @@ def prepare(
     def objective_of(student: ft.Bundle) -> ft.losses.Objective:
         mixture = student.model.config.mixture if isinstance(student.model, ft.models.Decoder) else None
         balance = (mixture.balance if mixture else 0.0) if options.balance_weight is None else options.balance_weight
+        if options.teacher_top:
+            return ft.losses.kept_distillation(student.model, options.teacher_weight, balance=balance)
         if teacher is None:
             return ft.losses.next_token(student.model, balance=balance)
         weights = teacher.params | teacher.buffers
@@ -240,4 +245,11 @@ def prepare(
     if data.rows and (passes := drawn / data.rows):
         log.info(f"{options.data}: {data.rows:,} {rows}; the run makes {passes:.2g} passes.")
     config = replace(config, fingerprints={"data": data.fingerprint, **fingerprints})
+    if teacher and options.teacher_top:
+        ft.run.check_folder(options.out, config)
+        # Named by the teacher, since it is written before the folder belongs to this run.
+        file = Path(options.out, f".teacher-{fingerprints['teacher']}-{options.teacher_top}.db")
+        count = drawn // options.batch_size + 1  # a stage looks at the batch after its last
+        source = ft.data.with_top_logits(data.source, teacher, file, batches=count, top=options.teacher_top)
+        data, teacher = data._replace(source=source), None
     return Run(config, data, objective_of(bundle), probes, loggers, objective_of)
