@@ -1,7 +1,8 @@
-"""A usual job beside one of ten times the corpus, records, steps or calibration windows, each in a new process."""
+"""A usual job beside one of ten times the corpus, records, depth, steps or windows, each in a new process."""
 
 import argparse
 import json
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -40,10 +41,27 @@ def records(folder: Path, count: int) -> Job:
     file, tokenizer = jsonl(folder, rows), ft.load(MODEL).tokenizer
 
     def prepare() -> object:
-        examples = ft.data.tokenize_records(ft.data.read_records(str(file)), tokenizer, length=512)
+        examples = ft.data.tokenize_records(ft.data.read_records(str(file), on_disk=True), tokenizer, length=512)
         return ft.data.prepare_records(examples, batch_size=8, eval_records=32)
 
     return prepare
+
+
+def japanese(folder: Path, megabytes: int) -> Job:
+    """One line with no spaces, through a real tokenizer."""
+    sentences = "".join(f"第{n}章では、小さな言語モデルの重みを減らす方法を説明します。" for n in range(10_000))
+    with (folder / "text.txt").open("w") as stream:
+        stream.writelines([sentences] * math.ceil(megabytes * 10**6 / len(sentences.encode())))
+    tokenizer = ft.io.load_tokenizer("HuggingFaceTB/SmolLM2-135M")
+    return lambda: ft.data.prepare(str(folder / "text.txt"), tokenizer, length=512, batch_size=8).source(None)
+
+
+def depth(folder: Path, layers: int) -> Job:
+    (folder / "config.json").write_text(json.dumps(ft.models.SIZES[MODEL] | {"num_hidden_layers": layers}))
+    base = ft.load(folder / "config.json")
+    windows = ft.data.prepare(str(documents(folder, 1)), base.tokenizer, length=LENGTH, batch_size=8).calibration(32)
+    ft.compress(base.decoder, base.params, windows[:1], method="sparsegpt")
+    return lambda: ft.compress(base.decoder, base.params, windows, method="sparsegpt")
 
 
 def steps(folder: Path, count: int) -> Job:
@@ -67,10 +85,12 @@ JOBS = {
     "stored": (partial(corpus, False), 20, "MB"),
     "streamed": (partial(corpus, True), 20, "MB"),
     "records": (records, 50_000, "records"),
+    "japanese": (japanese, 10, "MB"),
+    "depth": (depth, 8, "layers"),
     "steps": (steps, 500, "steps"),
     "calibration": (calibration, 512, "windows"),
 }
-FLAT = ("streamed", "steps")
+FLAT, UNDER_A_GIGABYTE = ("streamed", "steps"), ("records", "japanese")
 
 
 def measure(name: str, size: int) -> tuple[float, int]:
@@ -94,6 +114,8 @@ def main() -> None:
         met.append(verdict(f"Time of {name}", more_seconds / seconds, at_most=TIME_AT_MOST))
         if name in FLAT:
             met.append(verdict(f"Peak memory of {name}", higher_peak / peak, at_most=FLAT_AT_MOST))
+        if name in UNDER_A_GIGABYTE:
+            met.append(verdict(f"Peak memory of {name}, in GB", higher_peak / 1e9, at_most=1))
     raise SystemExit(not all(met))
 
 

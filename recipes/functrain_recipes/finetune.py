@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -104,8 +106,8 @@ def main(given: Options) -> ft.run.Result | None:
 
     base = base.with_tokens(given.add_tokens) if given.add_tokens else base
     mixed = filter(ft.data.holds_records, loading.mixed_texts(given))
-    others = [record for text in mixed for record in ft.data.read_records(text)]
-    prompts = {ft.data.prompt_of(record, ft.io.tokenizer_of(base)) for record in (*read.training, *others)}
+    others = (ft.data.read_records(text, on_disk=True) for text in mixed)
+    prompts = {ft.data.prompt_of(record, ft.io.tokenizer_of(base)) for record in chain(read.training, *others)}
     ft.run.check_folder(given.out, ft.run.RunConfig(command="finetune"))  # before anything is written there
     loading.write_own_text(given, base, length, min(len(read.training), MOST_OWN_ROWS))
     at_once = given.eval_batch_size or training.rows_at_once(given)
@@ -151,7 +153,7 @@ def remembering(prompts: set[str], base: ft.Bundle) -> ft.Bundle:
     return base.with_chat_template(min(prompts))
 
 
-def show_record(read: list[ft.data.Record], base: ft.Bundle, length: int) -> None:
+def show_record(read: Sequence[ft.data.Record], base: ft.Bundle, length: int) -> None:
     """On standard error, since scripts read the plan."""
     for record in read[:_SHOWN_WITHIN] if base.tokenizer else ():
         if rows := ft.data.shown(record, ft.io.tokenizer_of(base), length=length):

@@ -190,7 +190,7 @@ def test_hub_ids_go_to_datasets_with_their_config_split_and_streaming(tmp_path, 
         (tmp_path / f"{split}.jsonl").write_text(jsonl([{"text": split}]))
     real, calls = datasets.load_dataset, []
 
-    def hub(name, config, streaming):
+    def hub(name, config, streaming, revision):
         calls.append((name, config, streaming))
         return real(str(tmp_path), streaming=True)
 
@@ -305,3 +305,22 @@ def test_a_stream_is_known_by_more_than_its_start(tmp_path):
         return ft.data.prepare(text, ft.load("tiny-llama").tokenizer, length=8, batch_size=2).fingerprint
 
     assert fingerprint(200) == fingerprint(200) != fingerprint(300)
+
+
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+def test_a_long_text_is_tokenized_in_parts_to_the_ids_of_the_whole(model, tmp_path, monkeypatch):
+    kinds = [
+        "小さな言語モデルの重みを減らす方法",
+        "def f(x):\n\n\n        return x\n",
+        "1234567" * 9,
+        "<|endoftext|> é🙂 ",
+    ]
+    text = "".join(kinds[n * n % 7 % 4] + kinds[n % 4] for n in range(600)) + "a" * 3001
+    (tmp_path / "a.txt").write_text(text)
+    tokenizer, lengths = ft.io.load_tokenizer(model), []
+    expected, encode_each = tokenizer.stock(text, add_special_tokens=False).input_ids, tokenizer.encode_each
+    monkeypatch.setattr("functrain.data._tokens._TOKENIZE_AT_ONCE", 500)
+    monkeypatch.setattr(tokenizer, "encode_each", lambda texts: lengths.extend(map(len, texts)) or encode_each(texts))
+    (batch,) = ft.data.windows(str(tmp_path / "a.txt"), tokenizer, length=len(expected))
+    assert batch["inputs"][0].tolist() == expected[:-1] and batch["targets"][0, -1] == expected[-1]
+    assert max(lengths) < len(text) / 5

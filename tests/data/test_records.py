@@ -176,3 +176,14 @@ def test_rouge_is_stemmed_f1_and_lsum_goes_by_sentence():
     found = ft.evaluate.rouge(["Dogs barked. The cat sits.", "no"], ["The cat sits. A dog barks.", "yes"])
     expected = {"rouge1": 10 / 11, "rouge2": 6 / 9, "rougeL": 6 / 11, "rougeLsum": 10 / 11}
     assert found == pytest.approx({name: 50 * value for name, value in expected.items()})
+
+
+def test_records_on_disk_give_the_batches_of_those_in_memory(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"instruction": f"Double {n}", "output": "2" * n} for n in range(50)]))
+    listed, spooled = (ft.data.read_records(str(tmp_path / "a.json"), on_disk=choice) for choice in (False, True))
+    assert list(spooled) == listed and spooled[-1] == listed[-1] and spooled[3:9:2] == listed[3:9:2]
+    examples = [ft.data.tokenize_records(records, BYTES, length=512) for records in (listed, spooled)]
+    assert [isinstance(own.rows, list) for own in examples] == [True, False]
+    one, other = (ft.data.prepare_records(own, batch_size=4) for own in examples)
+    assert one.fingerprint == other.fingerprint
+    assert one.source(None)[0]["inputs"].equal(other.source(None)[0]["inputs"])

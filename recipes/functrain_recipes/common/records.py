@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import functrain as ft
@@ -11,7 +12,7 @@ from functrain_recipes.common.options import RunOptions
 
 
 class Records(NamedTuple):
-    training: list[ft.data.Record]
+    training: Sequence[ft.data.Record]
     held_out: list[ft.data.Record] | None
 
     def planned(self, options: RunOptions) -> int:
@@ -36,14 +37,16 @@ class Records(NamedTuple):
         return loading.mixed(options, data, bundle, length, shuffle=settings.get("shuffle", True)), counts
 
 
-def tokenized(records: list[ft.data.Record], bundle: ft.Bundle, length: int) -> tuple[ft.data.Examples, dict[str, int]]:
+def tokenized(
+    records: Sequence[ft.data.Record], bundle: ft.Bundle, length: int
+) -> tuple[ft.data.Examples, dict[str, int]]:
     found = ft.data.tokenize_records(records, ft.io.tokenizer_of(bundle), length=length, vocab=bundle.model.vocab)
     return found, {"records": len(records), "truncated_records": found.truncated, "dropped_records": found.dropped}
 
 
 def read(options: RunOptions) -> Records:
     """Those of --data, and of --eval-data unless that is text."""
-    other, training = loading.eval_text_of(options), ft.data.read_records(loading.text_of(options))
+    other, training = loading.eval_text_of(options), ft.data.read_records(loading.text_of(options), on_disk=True)
     if other and not loading.is_own(options.eval_data) and ft.data.holds_records(other, ft.data.EVAL_SPLITS):
         return Records(training, ft.data.read_records(other, ft.data.EVAL_SPLITS))
     return Records(training, None)

@@ -10,6 +10,7 @@ import numpy as np
 
 from functrain.data._documents import IGNORED
 from functrain.data._shapes import Record
+from functrain.data._spool import Spool
 from functrain.data._tokens import FurtherRow, Tokens, in_batches
 from functrain.errors import InputError
 from functrain.io.internal import Encoded, chat_of, has_answer, remembered_prompt
@@ -28,7 +29,8 @@ class RecordEncoder(Protocol):
 class Examples(NamedTuple):
     """Tokenized records, and how many were truncated and dropped."""
 
-    rows: list[Tokens]
+    rows: Sequence[Tokens]
+    """A list, unless the records are on disk."""
     truncated: int
     dropped: int
 
@@ -54,25 +56,27 @@ def tokenize_records(
     One with no target left is dropped. Both kinds are counted, and if all are dropped that is an error. A record has
     one row, and a further one for each answer that its template shows another way once it is history.
     """
-    rows, truncated, dropped = list[Tokens](), 0, 0
-    for record in records:
-        kept, shortened = _rows(record, tokenizer, length, vocab)
-        rows += [*kept[:1], *(row.view(FurtherRow) for row in kept[1:])]
-        truncated += bool(kept) and shortened
-        dropped += not kept
+    truncated, dropped, prompts = 0, 0, set[str]()
+
+    def each_row() -> Iterator[Tokens]:
+        nonlocal truncated, dropped
+        for record in records:
+            kept, shortened = _rows(record, tokenizer, length, vocab)
+            truncated += bool(kept) and shortened
+            dropped += not kept
+            prompts.add(prompt_of(record, tokenizer))
+            yield from (*kept[:1], *(row.view(FurtherRow) for row in kept[1:]))
+
+    rows = Spool(each_row()) if isinstance(records, Spool) else list(each_row())
     source = records[0].place.rpartition(",")[0] if records else "The data"
     if not rows:
         raise InputError(
             f"{source} has no targets left: each of its {len(records):,} records has no answer, or does not fit in "
             f"the {length} tokens of `length`."
         )
-    if (
-        (chat := chat_of(tokenizer))
-        and not remembered_prompt(tokenizer)
-        and any(x.own_prompt == "alpaca" for x in records)
-    ):
+    if (chat := chat_of(tokenizer)) and not remembered_prompt(tokenizer) and "alpaca" in prompts:
         log.warning(f"{source} keeps Alpaca's prompt. To use the model's chat template, give `chat_template` own.")
-    if chat and chat.end_of_turn is None and any(prompt_of(record, tokenizer) == "chat" for record in records):
+    if chat and chat.end_of_turn is None and "chat" in prompts:
         log.warning("The chat template ends an answer with no control token, so the model cannot learn to stop.")
     if truncated or dropped:
         log.warning(

@@ -7,7 +7,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from functrain import limits
 from functrain.data._csv import csv_rows
 from functrain.data._documents import Document
 from functrain.data._json import json_rows
@@ -19,8 +18,7 @@ log = logging.getLogger("functrain")
 
 Row: TypeAlias = dict[str, Any]
 
-# A tokenizer needs about a hundred times its input in memory, so a larger file goes in pieces.
-PIECE = 1 << 22
+PIECE = 1 << 22  # characters
 
 
 def saved_to_disk(folder: Path) -> bool:
@@ -43,7 +41,7 @@ def _load(builder: str, file: Path | str, **settings: Any) -> Any:
 
 
 def plain_text(file: Path, encoding: str) -> Iterator[Document]:
-    """One document, in pieces that end at a line end or, in a very long line, before a space."""
+    """One document, in pieces that end at a line end or, in a very long line, before a space if it has one."""
     with opened(file, encoding) as stream:
         rest, continues = "", False
         while text := rest + (block := stream.read(PIECE)):
@@ -52,15 +50,9 @@ def plain_text(file: Path, encoding: str) -> Iterator[Document]:
                     f"{file} holds NUL characters, so it is not text. If it is UTF-16, say so with `encoding`; or else "
                     "leave it out with a glob."
                 )
-            end = len(text) if len(block) < PIECE else text.rfind("\n") + 1 or max(0, text.rfind(" "))
-            if not end and len(text) > limits.RECORD:
-                raise InputError(
-                    f"{file} goes on for more than {limits.RECORD:,} characters with no space or line end, which is "
-                    "the limit. Break it into lines."
-                )
-            if end:
-                yield Document(text[:end], continues=continues)
-            rest, continues = text[end:], continues or bool(end)
+            end = len(text) if len(block) < PIECE else text.rfind("\n") + 1 or max(0, text.rfind(" ")) or len(text)
+            yield Document(text[:end], continues=continues)
+            rest, continues = text[end:], True
 
 
 def table(

@@ -1,14 +1,15 @@
 """Reading records from files and data sets. A malformed one is named by its file and place."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, overload
 
 from functrain.data import _readers as readers
 from functrain.data._documents import cell, match_column, matches, missing_column, wanted_columns
 from functrain.data._json import NotJson, json_rows
 from functrain.data._local import format_of
 from functrain.data._shapes import FIELDS, LEADING, SHAPES, Record, record_of
+from functrain.data._spool import Spool
 from functrain.data._text import Text
 from functrain.errors import InputError
 
@@ -18,24 +19,37 @@ _TEXT_COLUMNS = wanted_columns(None)
 _UNSHOWN = {"context": "give `columns` input=context", "reasoning": "put it in the turns of messages"}
 
 
-def read_records(text: Text | str, splits: tuple[str, ...] = ("train",)) -> list[Record]:
-    """The records of JSON, JSONL, CSV, parquet or xlsx files, or of a data set. `splits` are tried in turn."""
-    text, records, unshown = text if isinstance(text, Text) else Text(text), [], set[str]()
+@overload
+def read_records(text: Text | str, splits: tuple[str, ...] = ..., *, on_disk: Literal[False] = ...) -> list[Record]: ...
+@overload
+def read_records(text: Text | str, splits: tuple[str, ...] = ..., *, on_disk: bool) -> Sequence[Record]: ...
+def read_records(text: Text | str, splits: tuple[str, ...] = ("train",), *, on_disk: bool = False) -> Sequence[Record]:
+    """The records of JSON, JSONL, CSV, parquet or xlsx files, or of a data set. `splits` are tried in turn.
+
+    They come as a list, or with `on_disk` as a sequence in a temporary file, which then holds their tokens too.
+    """
+    found = _checked(text if isinstance(text, Text) else Text(text), splits)
+    return Spool(found) if on_disk else list(found)
+
+
+def _checked(text: Text, splits: tuple[str, ...]) -> Iterator[Record]:
+    roles, unshown = set[str](), set[str]()
     if unknown := text.columns.keys() - set(FIELDS):
         raise InputError(f"`columns` maps {min(unknown)!r}, which is no field. There are: {', '.join(FIELDS)}.")
     for place, row in _rows(text, splits):
         if _wanted(place, row, text.where):
-            records.append(record_of(place, row := _renamed(place, row, text.columns)))
-            unshown |= {name for name in _UNSHOWN if cell(row, name) and not (name == "context" and records[-1].input)}
-            if records[-1].messages[-1]["role"] == "user" and cell(row, "chosen"):
+            record = record_of(place, row := _renamed(place, row, text.columns))
+            unshown |= {name for name in _UNSHOWN if cell(row, name) and not (name == "context" and record.input)}
+            if record.messages[-1]["role"] == "user" and cell(row, "chosen"):
                 raise InputError(f"{place}: its answers are chosen and rejected, which is for preference tuning.")
+            roles |= {turn["role"] for turn in record.messages}
+            yield record
     for name in sorted(unshown):
         log.warning(f"{text.path} has a {name}, which no prompt shows. If the answers need it, {_UNSHOWN[name]}.")
-    if not records:
+    if not roles:
         raise InputError(f"{text.path} holds no records{''.join(f' with {c}={v}' for c, v in text.where.items())}.")
-    if "assistant" not in (roles := {turn["role"] for record in records for turn in record.messages}):
+    if "assistant" not in roles:
         raise InputError(f"No turn in {text.path} has the role assistant. Its roles are: {', '.join(sorted(roles))}.")
-    return records
 
 
 def holds_records(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -12,6 +12,7 @@ import numpy as np
 from functrain import random
 from functrain.data._shards import Shard, Windows, validation_apart
 from functrain.data._sources import RowAt, StreamedRows
+from functrain.data._spool import Spool
 from functrain.data._tokens import Corpus, FurtherRow, Piece, Tokens
 from functrain.errors import InputError
 
@@ -41,22 +42,22 @@ def fingerprint(rows: Iterable[Tokens]) -> str:
 
 def from_corpus(corpus: Corpus, rows_of: Cutter, length: int, pack: bool, least: int, wanted: int) -> Rows:
     """Holds out `least` rows if it can, and returns up to `wanted` of those that it holds out."""
-    held = []
+    held = list[Tokens]()
     if wanted:
         corpus, aside = _split_corpus(corpus, least * length + 1 if pack else 2, keep_whole=not pack)
-        held = list(rows_of(Piece(tokens, False) for tokens in aside.documents()))
-        held = [held[i * len(held) // min(wanted, len(held))] for i in range(min(wanted, len(held)))]
+        rows = Spool(rows_of(aside.documents(range(len(aside.bounds) - 1))))
+        held = [rows[i * len(rows) // min(wanted, len(rows))] for i in range(min(wanted, len(rows)))]
     return Rows(*(_packed(corpus, length) if pack else _unpacked(corpus, length + 1)), held, corpus.fingerprint)
 
 
-def from_records(rows: list[Tokens], wanted: int | None) -> Rows:
+def from_records(rows: Sequence[Tokens], wanted: int | None) -> Rows:
     """Holds out every twentieth record from the end, up to `wanted` of them."""
-    owners = np.cumsum([not isinstance(row, FurtherRow) for row in rows]).tolist()
-    aside = set(range(owners[-1], 0, -round(1 / _HELD_OUT_SHARE))[:wanted])
-    kept, held = ([row for at, row in zip(owners, rows, strict=True) if (at in aside) == out] for out in (False, True))
-    if not kept:
+    owners = np.cumsum([not isinstance(row, FurtherRow) for row in rows])
+    aside = np.isin(owners, range(owners[-1], 0, -round(1 / _HELD_OUT_SHARE))[:wanted])
+    kept, held = np.flatnonzero(~aside), [rows[place] for place in np.flatnonzero(aside).tolist()]
+    if not len(kept):
         raise InputError("A single record cannot serve for training and for validation. Give more, or `held_out`.")
-    return Rows(kept.__getitem__, len(kept), held, fingerprint(kept))
+    return Rows(lambda place: rows[kept[place]], len(kept), held, fingerprint(rows[place] for place in kept))
 
 
 def from_stream(
@@ -86,7 +87,7 @@ def from_shards(shards: list[Shard], length: int, vocab: int | None, least: int,
 
 
 def _packed(corpus: Corpus, length: int) -> tuple[RowAt, int]:
-    return lambda row: corpus.tokens[row * length : (row + 1) * length + 1], max(0, len(corpus.tokens) - 1) // length
+    return lambda row: corpus.read(row * length, (row + 1) * length + 1), max(0, corpus.size - 1) // length
 
 
 def _unpacked(corpus: Corpus, size: int) -> tuple[RowAt, int]:
@@ -94,12 +95,12 @@ def _unpacked(corpus: Corpus, size: int) -> tuple[RowAt, int]:
     starts, lengths = corpus.bounds[:-1][lengths > 1], lengths[lengths > 1]
     if cut_short := int((lengths > size).sum()):
         log.info(f"{cut_short:,} of {len(lengths):,} documents are longer than a row, and lose their ends.")
-    return lambda row: corpus.tokens[starts[row] : starts[row] + min(size, lengths[row])], len(starts)
+    return lambda row: corpus.read(starts[row], starts[row] + min(size, lengths[row])), len(starts)
 
 
 def _split_corpus(corpus: Corpus, least: int, keep_whole: bool) -> tuple[Corpus, Corpus]:
     """The training part and the held-out part."""
-    lengths, total = np.diff(corpus.bounds), len(corpus.tokens)
+    lengths, total = np.diff(corpus.bounds), corpus.size
     wanted = max(least, min(int(_HELD_OUT_SHARE * total), _HELD_OUT_MOST))
     aside, taken = set(), 0
     for document in random.uniform(random.key(0), (len(lengths),)).argsort(stable=True).tolist():
@@ -109,13 +110,10 @@ def _split_corpus(corpus: Corpus, least: int, keep_whole: bool) -> tuple[Corpus,
             aside.add(document)
             taken += lengths[document]
     if taken < least and not keep_whole:
-        parts = np.split(corpus.tokens, [max(0, total - wanted)])
-        return Corpus([Piece(parts[0], False)] if len(parts[0]) else []), Corpus([Piece(parts[1], False)])
-    training, held = (
-        Corpus(Piece(tokens, False) for place, tokens in enumerate(corpus.documents()) if (place in aside) == held)
-        for held in (False, True)
-    )
-    return training, held
+        cut = max(0, total - wanted)
+        return Corpus(corpus.pieces(0, cut)), Corpus(corpus.pieces(cut, total))
+    training = (place for place in range(len(lengths)) if place not in aside)
+    return Corpus(corpus.documents(training)), Corpus(corpus.documents(sorted(aside)))
 
 
 def _split_stream(pieces: Pieces, rows_of: Cutter, wanted: int) -> tuple[list[Piece], Pieces]:

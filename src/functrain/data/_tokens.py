@@ -1,26 +1,27 @@
 """From documents to tokens, and from tokens to the rows of a batch."""
 
 import hashlib
-import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from functrain.data._documents import IGNORED, Document
+from functrain.data._spool import Scratch
 from functrain.errors import InputError
 from functrain.losses import Batch
 
 Tokens: TypeAlias = NDArray[np.int32]
 """(count, 2): each token's id, and its label when it is a target."""
 
-_TOKENIZE_AT_ONCE = 1 << 19  # characters
+_TOKENIZE_AT_ONCE, _CONTEXT, _SEAM_WITHIN = 1 << 19, 256, 64  # characters
+_READ_AT_ONCE, _TOKEN_BYTES = 1 << 22, 8
 
 
 class FurtherRow(np.ndarray[Any, Any]):
@@ -62,7 +63,7 @@ def _encoded(name: str, group: list[Document], tokenizer: Encoder | None, vocab:
     texts = [document.content for document in group if isinstance(document.content, str)]
     if texts and tokenizer is None:
         raise InputError("The model comes with no tokenizer. Name one with `tokenizer`, or give tokenized data.")
-    encoded, pieces = iter(tokenizer.encode_each(texts) if tokenizer and texts else ()), []
+    encoded, pieces = iter(_ids(texts, tokenizer) if tokenizer and texts else ()), []
     for document in group:
         ids = np.asarray(next(encoded) if isinstance(document.content, str) else document.content, np.int64)
         if not len(ids):
@@ -78,6 +79,31 @@ def _encoded(name: str, group: list[Document], tokenizer: Encoder | None, vocab:
         tokens[:, 0], tokens[:, 1] = ids, labels
         pieces.append(Piece(tokens, document.continues))
     return pieces
+
+
+def _ids(texts: list[str], tokenizer: Encoder) -> Sequence[ArrayLike]:
+    """A tokenizer needs about a hundred times its input in memory, so a long text goes in parts.
+
+    Each part follows the end of the one before, which makes the ids those of the whole text.
+    """
+    *others, text = texts  # a long one has filled its group
+    if len(text) <= _TOKENIZE_AT_ONCE:
+        return tokenizer.encode_each(texts)
+    parts, start = [], 0
+    while start < len(text):
+        near = range(start + _TOKENIZE_AT_ONCE, len(text))[:_SEAM_WITHIN]
+        end = next((at for at in near if _is_seam(text, at, tokenizer)), len(text))
+        known, ids = tokenizer.encode_each([text[max(0, start - _CONTEXT) : at] for at in (start, end)])
+        parts.append(np.asarray(ids[len(known) :], np.int64))
+        start = end
+    return [*tokenizer.encode_each(others), np.concatenate(parts)]
+
+
+def _is_seam(text: str, at: int, tokenizer: Encoder) -> bool:
+    """Whether a token ends here whatever follows. Two starts tell a run whose tokens depend on where it began."""
+    spans = [text[at - back : end] for back in (_CONTEXT, _CONTEXT - 1) for end in (at, at + _CONTEXT)]
+    ids = [list(own) for own in tokenizer.encode_each(spans)]
+    return all(before == across[: len(before)] for before, across in (ids[:2], ids[2:]))
 
 
 def _groups(documents: Iterable[Document]) -> Iterator[list[Document]]:
@@ -111,25 +137,32 @@ def separated(pieces: Iterable[Piece], eos: int | None, *, at_end: bool = True) 
 
 
 class Corpus:
-    """Documents end to end, in a temporary file, so that the heap stays flat however large they are."""
+    """Documents end to end, in a temporary file, so that memory stays flat however large they are."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
-        digest, starts, size = hashlib.sha256(), [], 0
-        with tempfile.TemporaryFile() as file:
-            for tokens, continues in pieces:
-                if not continues:
-                    starts.append(size)
-                size += len(tokens)
-                digest.update(tokens.data)
-                file.write(tokens.data)
-            file.flush()
-            mapped = np.memmap(file, np.int32, "r", shape=(size, 2)) if size else np.empty((0, 2), np.int32)
-        self.tokens: Tokens = mapped.view(np.ndarray)  # slices of a plain array are quicker to make
-        self.bounds = np.array([*starts, size])
+        digest, starts, self.size = hashlib.sha256(), [], 0
+
+        def placed(piece: Piece) -> memoryview:
+            if not piece.continues:
+                starts.append(self.size)
+            self.size += len(piece.tokens)
+            digest.update(piece.tokens.data)
+            return piece.tokens.data
+
+        self._scratch = Scratch(map(placed, pieces))
+        self.bounds = np.array([*starts, self.size])
         self.fingerprint = digest.hexdigest()[:16]
 
-    def documents(self) -> Iterator[Tokens]:
-        return (self.tokens[start:end] for start, end in pairwise(self.bounds))
+    def read(self, start: int, end: int) -> Tokens:
+        return np.frombuffer(self._scratch.read(_TOKEN_BYTES * start, _TOKEN_BYTES * end), np.int32).reshape(-1, 2)
+
+    def pieces(self, start: int, end: int) -> Iterator[Piece]:
+        """These tokens as one document."""
+        for at in range(start, end, _READ_AT_ONCE):
+            yield Piece(self.read(at, min(at + _READ_AT_ONCE, end)), at > start)
+
+    def documents(self, places: Iterable[int]) -> Iterator[Piece]:
+        return chain.from_iterable(self.pieces(*self.bounds[place : place + 2]) for place in places)
 
 
 def cut_windows(pieces: Iterable[Piece], size: int, stride: int) -> Iterator[Tokens]:

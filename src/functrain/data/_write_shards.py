@@ -67,7 +67,7 @@ def write_shards(
 
 def _whole_records(text: Text, tokenizer: Any) -> Iterator[Document]:
     log.warning(f"{text.path} holds records, and shards cannot mark their answers. Every token will be a target.")
-    return (Document(encoded(record, tokenizer)[0].ids) for record in read_records(text))
+    return (Document(encoded(record, tokenizer)[0].ids) for record in read_records(text, on_disk=True))
 
 
 def _starts_with(shard: Path, ids: NDArray[Any]) -> bool:

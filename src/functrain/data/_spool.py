@@ -1,0 +1,51 @@
+"""Sequences that live in a temporary file, so that memory stays flat however long they are."""
+
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import TypeVar, overload
+
+T = TypeVar("T")
+
+
+class Scratch:
+    """Bytes end to end. They are read and not mapped, since mapped pages count towards a job's memory."""
+
+    def __init__(self, parts: Iterable[bytes | memoryview]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.writelines(parts)
+        self._file.flush()
+
+    def read(self, start: int, end: int) -> bytes:
+        return os.pread(self._file.fileno(), end - start, start)
+
+
+class Spool(Sequence[T]):
+    """Each item is pickled, into a file that has no name and that only this process has written."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._bounds = array("q", [0])
+
+        def placed(item: T) -> bytes:
+            content = pickle.dumps(item)
+            self._bounds.append(self._bounds[-1] + len(content))
+            return content
+
+        self._scratch = Scratch(map(placed, items))
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    @overload
+    def __getitem__(self, place: int) -> T: ...
+    @overload
+    def __getitem__(self, place: slice) -> list[T]: ...
+    def __getitem__(self, place: int | slice) -> T | list[T]:
+        if isinstance(found := range(len(self))[place], range):
+            return [self[own] for own in found]
+        item: T = pickle.loads(self._scratch.read(*self._bounds[found : found + 2]))
+        return item
