@@ -6,11 +6,13 @@ from typing import Any
 from functrain.errors import InputError, first_line
 
 RECORD = 1 << 25
-"""Characters in one row of a table or one record, and in plain text between two spaces or line ends."""
+"""Characters in one row of a table or one record."""
 JSON_DEPTH = 100
 """Arrays and objects inside one another."""
 JSON_BYTES = 1 << 26
 """A JSON file that is read whole, such as a config, an index of weights or a manifest."""
+GGUF_ITEMS = 1 << 20
+"""In one list of a GGUF header. The longest in use hold a tokenizer's merges, about half as many."""
 LAYERS = 1024
 """Llama 3.1 405B has 126."""
 DIMENSION = 1 << 27

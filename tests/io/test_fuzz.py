@@ -1,4 +1,4 @@
-"""The parsers of shard headers and connectome files give what the file holds, or an InputError, and nothing else.
+"""Readers of shards, connectomes, GGUF, adapters and records give what the file holds, or an InputError.
 
 Set FUZZ_CASES, and FUZZ_SEED, for a longer run.
 """
@@ -9,6 +9,7 @@ import random
 import re
 import struct
 
+import gguf
 import pytest
 import torch
 from safetensors import safe_open
@@ -18,7 +19,7 @@ import functrain as ft
 from helpers import FAMILIES, bundle_of
 
 CASES, SEED = int(os.environ.get("FUZZ_CASES", 200)), int(os.environ.get("FUZZ_SEED", 0))
-HEADER = "functrain.connectome"
+HEADER, BASE = "functrain.connectome", "base_model_name_or_path"
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 32, "high_freq_factor": 4}
 ODD_VALUES = [
     None, True, 0, -1, 1, 2, 3, 7, 64, 1000, 2**20, 2**31, 10**30, 10**400, 0.5, -1.0, float("nan"), float("inf"), "",
@@ -168,3 +169,75 @@ def test_headers_and_tensors_that_the_fuzzing_found(header, name, change, connec
     tensors = tensors | ({name: change(tensors[name]).clone()} if name else {})
     with pytest.raises(ft.InputError, match=r"a\.safetensors (is cut short or damaged|was not written by functrain)"):
         read_connectome(tmp_path / "a.safetensors", save(tensors, {HEADER: header or written}))
+
+
+def fuzzed(rng, read):
+    """`read` gets a function that damages a file's start, and gives its result or an InputError."""
+    passed = 0
+    for _ in range(CASES):
+        try:
+            read(lambda content, within: damaged(content, rng, within))
+            passed += 1
+        except ft.InputError:
+            pass
+    assert CASES / 20 < passed < CASES
+
+
+def test_fuzzed_gguf_files(tmp_path):
+    rng, file, wholes = random.Random(SEED), tmp_path / "a.gguf", []
+    for size in ("tiny-llama", "tiny-gpt2", "tiny-mixtral"):
+        ft.save(whole := tmp_path / size / "a.gguf", ft.load(size))
+        wholes.append((whole.read_bytes(), gguf.GGUFReader(whole).data_offset))
+
+    def read(damage):
+        content, header = rng.choice(wholes)
+        file.write_bytes(damage(content, rng.choice([24, 1000, header])))
+        loaded = ft.load(file)
+        loaded.model.apply(loaded.params, torch.zeros(1, 1, dtype=torch.long))
+
+    fuzzed(rng, read)
+
+
+def test_fuzzed_records(tmp_path):
+    rng, call = random.Random(SEED), {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes", "tool_calls": [call]}]
+    shapes = [
+        {"messages": turns, "tools": [call]},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}], "system": "Be brief."},
+        {"prompt": turns[:1], "completion": turns[1:]},
+        {"instruction": "Add", "input": "1 2", "output": "3", "history": [["Hi", "Yes"]]},
+    ]
+
+    def changed(value):
+        """One value, at any depth, becomes another."""
+        if not isinstance(value, dict | list) or rng.random() < 0.2:
+            return rng.choice(ODD_VALUES)
+        place, copy = rng.choice(list(value) if isinstance(value, dict) else range(len(value))), value.copy()
+        copy[place] = changed(value[place])
+        return copy
+
+    def read(damage):
+        content = json.dumps(changed(rng.choice(shapes))).encode()
+        (tmp_path / "a.jsonl").write_bytes(rng.choice([content, content, damage(content, 999)]))
+        for record in ft.data.read_records(str(tmp_path / "a.jsonl")):
+            assert all(isinstance(turn["role"], str) and isinstance(turn["content"], str) for turn in record.messages)
+
+    fuzzed(rng, read)
+
+
+def test_fuzzed_adapters(tmp_path):
+    ft.save(tmp_path / "base", bundle_of("llama"))
+    ft.io.save_adapter(
+        folder := tmp_path / "a", ft.overlays.lora(ft.load(tmp_path / "base"), 2), str(tmp_path / "base")
+    )
+    rng, files = random.Random(SEED), {file: file.read_bytes() for file in folder.glob("adapter_*")}
+    config = json.loads(files[folder / "adapter_config.json"])
+    settings = sorted({*config, "target_parameters", "modules_to_save", "use_rslora", "init_lora_weights"} - {BASE})
+
+    def read(damage):
+        for file, content in files.items():
+            changed = json.dumps(config | {rng.choice(settings): rng.choice(ODD_VALUES)}).encode()
+            file.write_bytes(changed if file.suffix == ".json" else rng.choice([content, damage(content, 3000)]))
+        assert ft.load(folder).params.keys() >= {"embed.weight", "blocks.0.q.weight"}
+
+    fuzzed(rng, read)

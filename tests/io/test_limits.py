@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import struct
 import subprocess
 import sys
 
@@ -16,6 +17,11 @@ LLAMA_405B = {
     "model_type": "llama", "hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126,
     "num_attention_heads": 128, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072,
 }  # fmt: skip
+
+DEEP_LLAMA = {
+    "general.architecture": struct.pack("<IQ", 8, 5) + b"llama",
+    "llama.block_count": struct.pack("<II", 4, 4 * 10**9),
+}
 
 UNDER_A_CAP = """
 import json, re, resource, sys
@@ -44,6 +50,12 @@ def bomb(start, repeated, megabytes=2000, end=""):
     return gzip.compress(start.encode()) + member * megabytes + gzip.compress(end.encode())
 
 
+def gguf_file(tensors=0, **fields):
+    """A header of these raw fields, before 20 MB of zeros."""
+    named = (struct.pack("<Q", len(name)) + name.encode() + value for name, value in fields.items())
+    return b"GGUF" + struct.pack("<IQQ", 3, tensors, len(fields)) + b"".join(named) + bytes(20 * 2**20)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere RLIMIT_DATA does not cover mapped memory")
 def test_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path):
     long, deep, tiny = "longer than 33,554,432 characters", "more than 100 deep", ft.models.SIZES["tiny-llama"]
@@ -54,7 +66,6 @@ def test_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path):
         ("text", "line.csv.gz", bomb("text\n", "a"), long),
         ("text", "header.csv.gz", bomb("", "a"), long),
         ("text", "quote.csv.gz", bomb('text\n"', "a" * 1023 + "\n"), "a double quote may be left open"),
-        ("text", "line.txt.gz", bomb("", "a"), "no space or line end"),
         ("text", "deep.jsonl.gz", bomb('{"text": ', "["), deep),
         ("records", "record.jsonl.gz", bomb('{"instruction": "', "a"), long),
         ("records", "record.csv.gz", bomb("instruction,output\n", "a"), long),
@@ -64,7 +75,13 @@ def test_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path):
         ("model", "product.json", tiny | {"hidden_size": 2**22}, "parameters, and the limit"),
         ("model", "claims.safetensors", LLAMA_405B, "which the file's tensors do not fill"),
         ("text", "claims.bin", b"".join(n.to_bytes(4, "little") for n in (20240801, 7, 2**31 - 1)), "cut short"),
+        ("model", "list.gguf", gguf_file(a=struct.pack("<IIQ", 9, 0, 2**40)), "list of 1,099,511,627,776 items"),
+        ("model", "lists.gguf", gguf_file(a=struct.pack("<IIQ", 9, 9, 2**19)), "a list of lists"),
+        ("model", "string.gguf", gguf_file(a=struct.pack("<IQ", 8, 2**40)), "header calls for 1,099,511,"),
+        ("model", "tensors.gguf", gguf_file(2**40), "list of 1,099,511,627,776 items"),
+        ("model", "layers.gguf", gguf_file(**DEEP_LLAMA), "claims 4,000,000,000 layers"),
         # Below the limits, files that are larger than the cap go through it.
+        ("text", "line.txt.gz", bomb("", "a", 300), str(300 * 2**20)),
         ("text", "words.txt.gz", bomb("", "a" * 15 + " ", 300), str(300 * 2**20)),
         ("text", "array.json.gz", bomb("[", row.replace("a" * 1011, "a" * 65523), 300, "{}]"), str(4800 * 65523)),
     ]

@@ -48,7 +48,7 @@ def _obstacle(scheme: Mapping[str, Any]) -> str | None:
     for name in filter(scheme.get, ("kv_cache_scheme", "transform_config")):
         return f"a {name}"
     for group in (scheme.get("config_groups") or {}).values():
-        kind, layout = group.get("weights") or {}, group.get("format") or scheme.get("format")
+        kind, layout = group.get("weights") or {}, group.get("format") or scheme.get("format", "")
         number, packed = f"{kind.get('type')}{kind.get('num_bits')}", layout == "pack-quantized"
         known = number in ("int4", "int8") if packed else number in ("int8", "float8") and "pack" not in layout
         if not known or kind.get("strategy") not in ("tensor", "channel", "group"):
@@ -105,11 +105,11 @@ class Dequantized(Mapping[str, Tensor]):
                 zeros = (zeros + 1) % 2**bits
         size = self._scheme.get("group_size", -1)
         groups = own.get("g_idx", torch.arange(len(codes)) // (size if size > 0 else len(codes))).long()
-        return ((codes - zeros[groups]) * scales[groups]).T
+        return torch.mul(codes - zeros[groups], scales[groups]).T
 
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:
-    return (words[..., None] >> shifts(bits) & 2**bits - 1).flatten(1)
+    return torch.flatten(words[..., None] >> shifts(bits) & 2**bits - 1, 1)
 
 
 def _compressed_tensors(own: Params) -> Tensor:
@@ -123,4 +123,4 @@ def _compressed_tensors(own: Params) -> Tensor:
     width = codes.shape[1]
     groups = own.get("weight_g_idx", torch.arange(width) // -(-width // scale.shape[1])).long()
     codes = codes.float() if zeros is None else codes.float() - torch.atleast_2d(zeros.float())[:, groups]
-    return codes * scale[:, groups]
+    return torch.mul(codes, scale[:, groups])

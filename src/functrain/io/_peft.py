@@ -23,6 +23,7 @@ from functrain.tree import Params
 log = logging.getLogger("functrain")
 
 _PREFIX = "base_model.model."
+_KINDS = {"alpha_pattern": dict, "modules_to_save": list, "target_parameters": list}
 _OTHER_METHODS = (
     "use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication",
     "arrow_config", "kasa_config", "trainable_token_indices",
@@ -118,12 +119,10 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     if config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
         other.append("init_lora_weights")
     # Before 0.19.1 the factors of experts were transposed, which a square matrix would not show.
-    if config.get("target_parameters") and [*map(int, re.findall(r"\d+", str(config.get("peft_version"))))] < [
-        0,
-        19,
-        1,
-    ]:
+    version = [int(number) for number in re.findall(r"\d+", str(config.get("peft_version")))]
+    if config.get("target_parameters") and version < [0, 19, 1]:
         other.append("target_parameters")
+    other += [name for name, kind in _KINDS.items() if config.get(name) and not isinstance(config[name], kind)]
     if other:
         raise InputError(f"The adapter in {folder} has {other[0]} = {config.get(other[0])!r}, not plain LoRA. {mend}.")
     return config
@@ -162,7 +161,7 @@ def merged(base: Bundle, config: Mapping[str, Any], file: Path) -> Bundle:
                 weights[name] = weights[name] + (update.T if stored[name].transposed or name == embed else update)
         if given:
             raise KeyError(min(given))
-    except (KeyError, RuntimeError, TypeError, re.error) as error:
+    except (KeyError, OverflowError, RuntimeError, TypeError, re.error) as error:
         raise InputError(f"The adapter {file} does not fit its base model, or is no plain LoRA: {error}.") from error
     tied = hf.model.config.tied and torch.equal(weights[embed], weights[head])
     model = models.Decoder(replace(hf.model.config, tied=tied, vocab=len(weights[embed])))

@@ -8,7 +8,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from functrain import axes, models
+from functrain import axes, limits, models
 from functrain.errors import InputError, first_line
 from functrain.io._bundle import Bundle, Placer
 from functrain.io._gguf.architecture import (
@@ -20,6 +20,7 @@ from functrain.io._gguf.architecture import (
     tensor_names,
     turned_rows,
 )
+from functrain.io._gguf.header import Reader
 from functrain.io._gguf.packing import unpacked_scales
 from functrain.io._gguf.settings import BY_LAYER, Settings
 from functrain.io._gguf.vocabulary import read_vocabulary, special_ids
@@ -42,7 +43,7 @@ class GGUFFile:
         if not file.is_file():
             raise InputError(f"There is no file {file}.")
         try:
-            reader = gguf.GGUFReader(file)
+            reader = Reader(file)
             self._fields = {name: field.contents() for name, field in reader.fields.items()}
         except Exception as error:
             raise InputError(f"{file} is not a whole GGUF file: {first_line(error)}.") from error
@@ -55,6 +56,8 @@ class GGUFFile:
         self._architecture: Architecture = ARCHITECTURES[name]
         own = {key.removeprefix(f"{name}."): value for key, value in self._fields.items()}
         self._settings = Settings(name, own, self._tensors.__contains__, self._values, self._unknown)
+        if isinstance(layers := own.get("block_count"), int) and layers > limits.LAYERS:
+            raise InputError(f"{file} claims {layers:,} layers, and the limit is {limits.LAYERS:,}.")
         try:
             vocabulary = special_ids(self._fields) | {"vocab_size": int(self._tensors["token_embd.weight"].shape[-1])}
             self.config = vocabulary | self._settings.config()
