@@ -1,6 +1,6 @@
 """Seeded SIGKILLs of real processes, each followed by the same command, beside an unbroken run.
 
-Run it for a long trial: python tests/kills.py FOLDER 200
+Run it for a long trial: python tests/kills.py FOLDER 200 [SEED [COMMAND...]]
 """
 
 import json
@@ -29,6 +29,8 @@ COMMANDS = {
     "shrink": f"shrink --model tiny-llama {TEXT} -s 50 -k 3 --calib-size 2 --prune-tokens 400 --steps 3",
     "compress": f"compress --model tiny-llama {TEXT} --calib-size 8 --quant-cfg INT8_SMOOTHQUANT_CFG",
     "finetune": "finetune --model long.json --data records.json --steps 4 --batch-size 2 --pattern 2:4 --calib-size 4",
+    "quantize": f"quantize --model wide.json {TEXT} --calib-size 8 --format q4_0",
+    "lora": "finetune --model long --data records.json --mix text.txt --steps 6 --save-every 2 --lora-rank 2",
     "export": "export prune-train-whole",
     "tokenize": "tokenize --data text.txt --shard-tokens 2000",
 }
@@ -89,18 +91,20 @@ def assert_same_result(found, expected):
         assert untimed([summary]) == untimed([other]), found
 
 
-def trial(kills, seed):
-    """At least `kills` kills that hit, over all commands in turn, up to three in a run."""
+def trial(kills, seed, names):
+    """At least `kills` kills that hit, over these commands in turn, up to three in a run."""
     Path("text.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(400)))
     Path("records.json").write_text(
         json.dumps([{"instruction": f"Double {n}", "output": str(2 * n)} for n in range(9)])
     )
     Path("long.json").write_text(json.dumps(ft.models.SIZES["tiny-llama"] | {"max_position_embeddings": 256}))
+    Path("wide.json").write_text(json.dumps(ft.models.SIZES["tiny-llama"] | {"intermediate_size": 128}))
+    ft.save("long", ft.load("long.json"))
     # Whatever the commands import goes into this process first, so that the forks spend their time on the run.
     main([*shlex.split(COMMANDS["finetune"]), "--out", "warm"])
     rng, hits, unbroken, runs = random.Random(seed), Counter(), {}, 0
     while hits.total() < kills:
-        name, runs = list(COMMANDS)[runs % len(COMMANDS)], runs + 1
+        name, runs = names[runs % len(names)], runs + 1
         words = [*shlex.split(COMMANDS[name]), "--out"]
         seconds, events = unbroken[name] = unbroken.get(name) or attempt([*words, f"{name}-whole"])
         for _ in range(3):
@@ -117,4 +121,4 @@ def trial(kills, seed):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     os.chdir(sys.argv[1])
-    print(json.dumps(trial(int(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 0)))
+    print(json.dumps(trial(int(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 0, sys.argv[4:] or list(COMMANDS))))

@@ -20,7 +20,7 @@ CASES = int(os.environ.get("FUZZ_CASES", 300))
 
 
 def test_a_sample_of_kills_changes_no_bit(tmp_path):
-    done = subprocess.run([sys.executable, Path(__file__).parents[1] / "kills.py", tmp_path, "14"], capture_output=True)
+    done = subprocess.run([sys.executable, Path(__file__).parents[1] / "kills.py", tmp_path, "20"], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
     assert len(json.loads(done.stdout.splitlines()[-1])) >= 5
 
