@@ -40,9 +40,23 @@ def test_a_new_optimizer_trains_and_without_its_slow_average_is_adam(example):
     assert_close(state.params, x.detach())
 
 
-def test_a_new_score_prunes(example):
-    result = example("own_score.py")["result"]
-    assert sum(len(result.state.params[f"blocks.{i}.up.weight"]) for i in (0, 1)) == 48
+def test_a_new_score_decides_what_is_pruned(example):
+    found = example("own_score.py")
+    base, step, data = found["base"], found["step"], found["data"]
+    assert sum(len(found["result"].state.params[f"blocks.{i}.up.weight"]) for i in (0, 1)) == 48
+
+    state = step(step.init(ft.load("tiny-llama").params), data.source(None)[0])[0]
+    nu, weights = ft.tree.find(state.opt, "nu"), state.params
+    sums = {"gate": 1, "up": 1, "down": 0}
+    expected = sum((weights[k := f"blocks.0.{name}.weight"] ** 2 * nu[k]).sum(dim) for name, dim in sums.items())
+    assert_close(found["saliency"](base.axes, "mlp", state)["mlp.0"], expected, 1e-5)
+
+    def first_layer_first(axes, kind, state):
+        return {name: x * 0 + (name == "mlp.1") for name, x in found["saliency"](axes, kind, state).items()}
+
+    edit = ft.prune.gradual(base.axes, [found["plan"]], score=first_layer_first)
+    params = ft.fit(step, state, data.source, steps=20, out="other", edit=edit).state.params
+    assert len(params["blocks.0.up.weight"]) < 10 < 40 < len(params["blocks.1.up.weight"])
 
 
 def test_a_new_recipe_prunes_sparsifies_and_tunes(example):

@@ -25,6 +25,17 @@ def test_a_donated_step_never_reads_a_value_from_its_device(optimizer, monkeypat
     assert all(leaf.is_meta for leaf in ft.tree.leaves(stepped(optimizer, "meta")))
 
 
+@pytest.mark.parametrize("read", [bool, float, torch.Tensor.tolist, torch.Tensor.cpu, torch.Tensor.nonzero])
+def test_a_read_inside_the_step_would_be_noticed(read, monkeypatch):
+    def reading(grads, state, params, **_):
+        read(ft.tree.leaves(grads)[0].sum())
+        return grads, state
+
+    monkeypatch.setitem(OPTIMIZERS, "reading", ft.optim.Transform(lambda params: (), reading))
+    with pytest.raises((NotImplementedError, RuntimeError), match=r"meta|data-independent"):
+        stepped("reading", "meta")
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_the_paths_for_a_gpu_give_what_those_for_a_cpu_do(optimizer, as_on_a_gpu):
     expected = stepped(optimizer, "cpu")
