@@ -1,6 +1,6 @@
 """Sequences that live in a temporary file, so that memory stays flat however long they are."""
 
-import os
+import mmap
 import pickle
 import tempfile
 import weakref
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Scratch:
-    """Bytes end to end. They are read and not mapped, since mapped pages count towards a job's memory."""
+    """Bytes end to end. Each read maps them anew, since pages that stay mapped count towards a job's memory."""
 
     def __init__(self, parts: Iterable[bytes | memoryview]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -21,7 +21,9 @@ class Scratch:
         self._file.flush()
 
     def read(self, start: int, end: int) -> bytes:
-        return os.pread(self._file.fileno(), end - start, start)
+        first = start - start % mmap.ALLOCATIONGRANULARITY
+        with mmap.mmap(self._file.fileno(), end - first, access=mmap.ACCESS_READ, offset=first) as mapped:
+            return mapped[start - first :]
 
 
 class Spool(Sequence[T]):
