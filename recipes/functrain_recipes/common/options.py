@@ -202,7 +202,7 @@ class TrainOptions(RunOptions):
     remat: bool = False
     """Recompute each block in the backward pass, to save memory."""
     compile: bool = False
-    """Compile the blocks. On a CPU it needs a C++ compiler."""
+    """Compile the blocks. It is meant for GPUs: on a CPU it is no faster, and needs a C++ compiler."""
 
     log_every: Count | None = None
     """By default every step, or as rarely as gives a thousand rows."""
