@@ -187,3 +187,15 @@ def test_records_on_disk_give_the_batches_of_those_in_memory(tmp_path):
     one, other = (ft.data.prepare_records(own, batch_size=4) for own in examples)
     assert one.fingerprint == other.fingerprint
     assert one.source(None)[0]["inputs"].equal(other.source(None)[0]["inputs"])
+
+
+def test_spaces_that_were_typed_around_a_role_or_after_each_separator_are_no_text(tmp_path):
+    def turns(name, content):
+        (tmp_path / name).write_text(content)
+        return [(turn["role"], turn["content"]) for turn in ft.data.read_records(str(tmp_path / name))[0].messages]
+
+    expected = [("user", "Hi"), ("assistant", "Yes, here")]
+    assert turns("a.csv", 'prompt, completion\nHi, "Yes, here"\n') == expected
+    assert turns("b.csv", "prompt,completion\nHi, Yes\n")[1] == ("assistant", " Yes")
+    messages = [{"role": f" {role.title()} ", "content": text} for role, text in expected]
+    assert turns("a.json", json.dumps({"messages": messages})) == expected

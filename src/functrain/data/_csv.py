@@ -26,7 +26,9 @@ def csv_rows(file: Path, encoding: str, wanted: Sequence[str], mend: str) -> Ite
         lines = _Lines(file, stream)
         for _ in islice(lines.each_a_row(), skip):
             pass
-        rows = _cells(lines, separator)
+        # Only the header can tell a space that was typed after each separator from one that starts a text.
+        spaced = leading[skip].count(separator) == leading[skip].count(separator + " ") > 0
+        rows = _cells(lines, separator, spaced)
         header = next(rows)
         for cells in rows:
             if len(cells) != len(header):
@@ -65,10 +67,10 @@ class _Lines:
             yield line
 
 
-def _cells(lines: _Lines, separator: str) -> Iterator[list[str]]:
+def _cells(lines: _Lines, separator: str, spaced: bool) -> Iterator[list[str]]:
     try:
         # Unless it is strict, a quote that is never closed swallows the rows after it.
-        for cells in csv.reader(lines, delimiter=separator, strict=True):
+        for cells in csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced):
             if any(cell.strip() for cell in cells):
                 yield cells
             lines.start_row()

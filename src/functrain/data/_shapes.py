@@ -183,10 +183,10 @@ def _turns(place: str, name: str, value: Any) -> list[dict[str, Any]]:
 def _turn(place: str, name: str, given: Any) -> dict[str, Any]:
     turn = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
     speaker, content = turn.pop("from", None), turn.pop("content", turn.pop("value", None))
-    role = turn.pop("role", _SHAREGPT_ROLES.get(str(speaker).lower()))
+    role = turn.pop("role", _SHAREGPT_ROLES.get(str(speaker).strip().lower()))
     if role is None and speaker is not None:
         raise InputError(f"{place}: {name} is from {speaker!r}, which is none of: {', '.join(_SHAREGPT_ROLES)}.")
-    role = role.lower() if isinstance(role, str) and role.lower() in _SHAREGPT_ROLES.values() else role
+    role = known if (known := str(role).strip().lower()) in _SHAREGPT_ROLES.values() else role
     calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
     if "function_call" in (speaker, role):
         role, calls, content = "assistant", content, None
