@@ -3,17 +3,15 @@
 import json
 from itertools import takewhile
 from pathlib import Path
-from typing import cast
 
 import torch
-from torch import Tensor
 
 from functrain import parallel, random
 from functrain.data._documents import IGNORED
 from functrain.errors import InputError
 from functrain.evaluate.internal import for_writing, free_text
 from functrain.io import Bundle
-from functrain.io.internal import HFTokenizer, write_text
+from functrain.io.internal import write_text
 from functrain.losses import Batch, token_batch
 from functrain.progress import bar
 from functrain.random import Key
@@ -26,28 +24,20 @@ def own_windows(
 ) -> list[Batch]:
     """`count` windows of `length` tokens that the model samples at temperature 1, seeded by `key`.
 
-    Each starts as a document does. With a chat template, every other one starts at the user's turn, and the model
-    writes both sides of the conversation; the rest are plain text from a random token. No opening is a target.
+    Each starts as a document does. With a chat template it starts at the user's turn, and the model writes both sides
+    of the conversation. The tokens of that opening are no targets.
 
     >>> own_windows(ft.load("tiny-llama"), 3, 16)[0]["inputs"].shape
     torch.Size([1, 15])
     """
-    model, config = bundle.decoder, bundle.decoder.config
-    params, kinds = for_writing(model, bundle.params), _openings(bundle, count, length, random.key(key))
+    model, config, opening = bundle.decoder, bundle.decoder.config, _opening(bundle, length)
+    params, draws = for_writing(model, bundle.params), random.uniform(random.key(key), (count, length - len(opening)))
     at_once = _LARGEST_CACHE // (2 * config.layers * config.kv_heads * config.head_dim * length)
-    tokens, weights = torch.empty(count, length, dtype=torch.int64), torch.ones(count, length - 1)
-    parts = [
-        (rows, openings[rows], banned)
-        for first, (openings, banned) in enumerate(kinds)
-        for rows in torch.arange(count)[first :: len(kinds)].split(max(1, min(_ROWS_AT_ONCE, at_once)))
-        if len(rows)
-    ]
-    with bar("Writing", sum(length - openings.shape[1] for _, openings, _ in parts), visible=progress) as advance:
-        for rows, openings, banned in parts:
-            draws = random.uniform(random.key(key), (count, length - openings.shape[1]))[rows]
-            tokens[rows] = free_text(model, params, openings, draws, banned, advance)
-            weights[rows, : openings.shape[1] - 1] = 0
-    batch = token_batch(parallel.from_first(tokens)) | {"weights": weights}
+    parts = draws.split(max(1, min(_ROWS_AT_ONCE, at_once)))
+    with bar("Writing", len(parts) * draws.shape[1], visible=progress) as advance:
+        tokens = parallel.from_first(torch.cat([free_text(model, params, opening, part, advance) for part in parts]))
+    batch = token_batch(tokens)
+    batch["weights"][:, : len(opening) - 1] = 0
     return [{name: x[start : start + batch_size] for name, x in batch.items()} for start in range(0, count, batch_size)]
 
 
@@ -65,23 +55,14 @@ def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *,
     parallel.once(write_text)(Path(file), "".join(lines))
 
 
-def _openings(bundle: Bundle, count: int, length: int, key: Key) -> list[tuple[Tensor, list[int]]]:
-    """For each kind of window, its first tokens as (count, tokens), and the tokens that it never has."""
+def _opening(bundle: Bundle, length: int) -> list[int]:
     if (tokenizer := bundle.tokenizer) is None:
-        first = bundle.config.get("bos_token_id")
-        return [(torch.full((count, 1), first if isinstance(first, int) and first < bundle.model.vocab else 0), [])]
-    start = tokenizer.encode("", special=True)[:1]
+        return [
+            first if isinstance(first := bundle.config.get("bos_token_id"), int) and first < bundle.model.vocab else 0
+        ]
     try:
         one, other = (tokenizer.encode_chat([{"role": "user", "content": word}])[0] for word in ("Why", "1"))
-        turn = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+        shared = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
     except InputError:  # it has no chat template
-        turn = []
-    if not 0 < len(turn) < length - 1:
-        return [(torch.tensor([start or [tokenizer.eos or 0]] * count), [])]
-    # Conversations alone are too narrow: what is calibrated on them does worse on prose.
-    known = range(min(tokenizer.size, bundle.model.vocab))
-    special = [token for token in cast(HFTokenizer, tokenizer).stock.added_tokens_decoder if token in known]
-    ordinary = torch.tensor(sorted(set(known) - set(special)))
-    drawn = ordinary[(random.uniform(random.fold_in(key, "first"), (count,)) * len(ordinary)).long()]
-    plain = torch.tensor([[*start, token] for token in drawn.tolist()])
-    return [(torch.tensor([turn] * count), []), (plain, special)]
+        shared = []
+    return shared if 0 < len(shared) < length - 1 else tokenizer.encode("", special=True)[:1] or [tokenizer.eos or 0]

@@ -91,15 +91,14 @@ def for_writing(model: Decoder, params: Params) -> Params:
 
 @torch.no_grad()
 def free_text(
-    model: Decoder, params: Params, prompts: Tensor, draws: Tensor, banned: Sequence[int], advance: Callable[[], object]
+    model: Decoder, params: Params, prompt: Sequence[int], draws: Tensor, advance: Callable[[], object]
 ) -> Tensor:
-    """Each row of `prompts` and a token at temperature 1 for each of its uniform `draws`. It never stops early."""
+    """The prompt and a token at temperature 1 for each of the (rows, tokens) uniform `draws`. It never stops early."""
     device, (rows, count) = params["embed.weight"].device, draws.shape
-    cache = Cache(torch.zeros(rows, dtype=torch.int64, device=device), prompts.shape[1] + count)
-    written, never = [prompts.to(device)], torch.tensor(banned, dtype=torch.int64, device=device)
+    cache, written = Cache(torch.zeros(rows, dtype=torch.int64, device=device), len(prompt) + count), []
+    written.append(torch.tensor([list(prompt)] * rows, device=device))
     for draw in draws.to(device).T:
-        logits = model.extend(params, written[-1], cache).index_fill_(1, never, -torch.inf)
-        written.append(random.choice(logits.softmax(1), draw)[:, None])
+        written.append(random.choice(model.extend(params, written[-1], cache).softmax(1), draw)[:, None])
         advance()
     return torch.cat(written, 1).cpu()
 

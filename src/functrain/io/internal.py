@@ -27,4 +27,4 @@ from functrain.io._quantized import Packed
 from functrain.io._save import save_module
 from functrain.io._templates import ALPACA, ALPACA_WITH_INPUT, remembered_prompt
 from functrain.io._tensors import write_tensors
-from functrain.io._tokenizer import HFTokenizer, chat_of, tokenizer_difference
+from functrain.io._tokenizer import chat_of, tokenizer_difference
