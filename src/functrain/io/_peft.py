@@ -3,7 +3,9 @@
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,20 @@ from functrain import axes, masks, models, parallel, quant
 from functrain.errors import InputError
 from functrain.io._bundle import Bundle
 from functrain.io._files import is_taken, read_json, replacing, taken, write_files, write_json
-from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_folder
 from functrain.io._state_dict import read_state_dict
 from functrain.io._tensors import write_tensors
-from functrain.models.internal import LoRA, Stored, fresh_sizes, hf_config, hf_tensor, stored_tensors, to_hf
+from functrain.models.internal import (
+    LoRA,
+    Stored,
+    fresh_sizes,
+    hf_config,
+    hf_sized_config,
+    hf_tensor,
+    stored_tensors,
+    text_weights,
+    to_hf,
+)
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")
@@ -44,9 +56,12 @@ def adapter_obstacle(bundle: Bundle) -> str | None:
         return "its update is masked, to keep the model's zeros"
     if any(len(stack) > 1 for stack in adapted):
         return "its update is rounded, to keep the model's format"
-    cut = masks.live_indices(bundle.masks) or bundle.params["embed.weight"].shape[1] != bundle.decoder.config.width
+    config, width = bundle.decoder.config, bundle.params["embed.weight"].shape[1]
+    if config.mixture:  # whose folder is padded
+        width = hf_sized_config(config, axes.sizes(bundle.decoder.axes, bundle.params)).width
+    cut = masks.live_indices(bundle.masks) or width != config.width
     counts = [len(bundle.params[f"{router}.weight"]) for router in bundle.decoder.routers]
-    fewer = (mixture := bundle.decoder.config.mixture) and any(count != mixture.experts for count in counts)
+    fewer = config.mixture and any(count != config.mixture.experts for count in counts)
     return "it was pruned in memory, and no folder holds that base" if cut or fewer else None
 
 
@@ -91,10 +106,24 @@ def save_adapter(folder: str | Path, bundle: Bundle, base: str) -> None:
         "rank_pattern": {module: own for module, (own, _) in sizes.items() if own != rank},
         "alpha_pattern": {module: own for module, (_, own) in sizes.items() if own != alpha},
     }  # fmt: skip
+    if _sees(model, base):  # the text model then lies a level deeper, beside a tower with modules of the same names
+        deeper = partial(re.sub, rf"^((?:{re.escape(_PREFIX)})?model\.)", r"\1language_model.")
+        tensors, config["target_modules"] = {deeper(k): x for k, x in tensors.items()}, list(map(deeper, modules))
+        for name in ("rank_pattern", "alpha_pattern"):
+            config[name] = {module.removeprefix("model."): own for module, own in config[name].items()}
     with replacing(folder) as scratch:
         write_tensors(scratch / ADAPTER_WEIGHTS[0], {k: x.detach().cpu().contiguous() for k, x in tensors.items()})
         parallel.once(write_json)(scratch / ADAPTER_CONFIG, config)
         parallel.once(write_files)(scratch, bundle.tokenizer.files if bundle.tokenizer else {})
+
+
+def _sees(model: models.Decoder, base: str) -> bool:
+    """Whether `base` is a Gemma 3 with a vision tower."""
+    if model.config.family != "gemma3_text":
+        return False
+    with suppress(InputError):
+        return bool(read_json(find_folder(base, "model", ()) / "config.json").get("model_type") == "gemma3")
+    return False
 
 
 def _fused(
@@ -146,6 +175,7 @@ def merged(base: Bundle, config: Mapping[str, Any], file: Path) -> Bundle:
         for key, x in read_state_dict(file).weights.items()
         if not re.search(r"\.(original_module|modules_to_save)\.", key)  # with bias="all", PEFT writes these twice
     }
+    given = text_weights(given) if apart.config.family == "gemma3_text" else given
     copied = any(embed.endswith(f"{module}.weight") for module in config.get("modules_to_save") or ())
     if hf.model.config.tied and embed in given and not copied:
         given.setdefault(head, given[embed])
