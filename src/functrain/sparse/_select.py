@@ -1,6 +1,7 @@
 """Choosing an exact number of weights, also when their scores tie."""
 
 import math
+import re
 from bisect import bisect_left
 from fractions import Fraction
 from typing import Literal
@@ -36,10 +37,15 @@ def smallest(scores: Tensor, count: int) -> Tensor:
     return flags.view(scores.shape)
 
 
+def is_router(name: str) -> bool:
+    """A router stays dense: a row of zeros is a dead expert here, and a logit of 0 anywhere else."""
+    return bool(re.fullmatch(r"blocks\.\d+\.router\.weight", name))
+
+
 def prune_smallest(
     params: Params, masks: Masks, share: float, *, scope: Literal["matrix", "global"] = "matrix"
 ) -> Params:
-    """A mask for every matrix, without the floor(share n) live weights of least magnitude; vectors are exempt.
+    """A mask for every matrix, without the floor(share n) live weights of least magnitude; no router loses any.
 
     n counts the live weights of each matrix, or with `scope="global"` those of all together.
 
@@ -54,15 +60,16 @@ def prune_smallest(
         for name, leaf in sorted(params.items())
         if leaf.ndim >= 2
     }
+    chosen = {name: own for name, own in live.items() if not is_router(name)}
     if scope == "global":
-        counts = _counts_by_matrix(params, live, share_of(share, tree.nonzeros(live)))
+        counts = _counts_by_matrix(params, chosen, share_of(share, tree.nonzeros(chosen)))
     else:
-        counts = {name: share_of(share, tree.nonzeros(own)) for name, own in live.items()}
+        counts = {name: share_of(share, tree.nonzeros(own)) for name, own in chosen.items()}
 
     def pruned(leaf: Tensor, live: Tensor, count: int) -> Tensor:
         return live.masked_scatter(live, ~smallest(leaf[live].abs(), count))
 
-    return {name: parallel.on_whole(pruned, params[name], own, counts[name]) for name, own in live.items()}
+    return {name: parallel.on_whole(pruned, params[name], own, counts.get(name, 0)) for name, own in live.items()}
 
 
 def _counts_by_matrix(params: Params, live: Params, count: int) -> dict[str, int]:
