@@ -142,7 +142,9 @@ def _for_servers(bundle: Bundle, format: str, kept: Mapping[str, str], dtype: st
         (rows, width), weights = params[f"{name}.weight"].shape, stack_named(type, group)[0]
         assert isinstance(weights, quant.Quantizer)
         if weights.group and width % 32:
-            others = ", ".join(other for other in SERVER_FORMATS if other != type)
+            others = ", ".join(
+                other for other in SERVER_FORMATS if other not in (type, model.routers and "w8a8-dynamic")
+            )
             raise InputError(f"{name} has rows of {width}, and {type} needs a multiple of 32. It can take: {others}.")
         size += rows * (width * int(weights.number[-1]) // 8 - width * item + width // (weights.group or width) * item)
     return Plan(types, dtype, size)

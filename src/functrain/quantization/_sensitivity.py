@@ -73,7 +73,7 @@ def _by_column(model: Decoder, params: Params, batch: Batch, key: Key) -> dict[s
     _, at_logits = backward_on_sampled_labels(features, head.detach(), batch, key)
     assert entered.grad is not None
     found["head"] = at_logits[real] @ at_least_fp32(features.detach()[real]).square() * head.square().mean()
-    sizes = parallel.whole(params["embed.weight"])[inputs[real]].square().mean(1)
+    sizes = parallel.whole(params["embed.weight"])[inputs[real]].square().mean(1) * model.config.embed_factor**2
     return found | {_LOOKUP: entered.grad[real].square().sum(1) @ sizes}
 
 
