@@ -164,6 +164,8 @@ def final_goal(given: Options, base: ft.Bundle) -> ft.prune.Goal:
         raise ft.InputError("--max-parameters chooses the widths itself. Leave out --sparsity and the target widths.")
     if given.widths_by_layer and not given.max_parameters:
         raise ft.InputError("--widths-by-layer needs --max-parameters, which it shares out among the layers.")
+    if given.sparsity and not given.target_mha_dim and (reason := base.decoder.axes.uncuttable.get("group")):
+        raise ft.InputError(f"--sparsity cuts heads too, but {reason}. Use --target-mlp-dim or --max-parameters.")
     size = ft.prune.count_parameters(base.decoder, base.params, padded=not given.widths_by_layer)
     if text := given.max_parameters:
         what = "parameters. Write it as in 100M, or as a share of the model's, such as 75%"

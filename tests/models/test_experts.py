@@ -141,7 +141,7 @@ def test_an_expert_that_saw_no_token_is_counted_and_not_taken_for_dead(caplog):
         (
             "tiny-olmo2",
             "--sparsity 0.5",
-            "one norm spans all heads, and would change with them. These can: residual, mlp",
+            "one norm spans all heads, and would change with them. Use --target-mlp-dim",
         ),
     ],
 )
@@ -170,3 +170,34 @@ def test_the_text_model_of_a_gemma_that_sees_is_taken(tmp_path, caplog):
         ft.save(tmp_path / "text", ft.load(tmp_path / "sees"))
     assert "vision tower" in caplog.text
     assert_close(stock(tmp_path / "text")(tokens()).logits, theirs(tokens()).logits, 1e-5)
+
+    from peft import PeftModel
+
+    base = ft.load(tmp_path / "sees")
+    tuned = ft.overlays.lora(base, 2)
+    tuned.params.update({name: x + 0.3 for name, x in tuned.params.items() if name.endswith("lora_b")})
+    ft.io.save_adapter(tmp_path / "adapter", tuned, str(tmp_path / "sees"))
+    expected, again = tuned.model.apply(tuned.params, tokens()), ft.load(tmp_path / "adapter")
+    assert not torch.allclose(expected, base.model.apply(base.params, tokens()), atol=1e-2)
+    assert_close(PeftModel.from_pretrained(theirs, tmp_path / "adapter")(tokens()).logits, expected, 1e-4)
+    assert_close(again.model.apply(again.params, tokens()), expected, 1e-4)
+
+
+def test_no_method_masks_a_router():
+    params, router = ft.load("tiny-mixtral").params, "blocks.0.router.weight"
+    assert router not in ft.sparse.random_masks(params, 0.9)
+    for scope in ("matrix", "global"):
+        found = ft.sparse.prune_smallest(params, {}, 0.9, scope=scope)
+        assert found[router].all() and not found["blocks.0.up.weight"].all()
+
+
+def test_the_adapter_of_a_mixture_whose_folder_is_padded(cli, corpus, tmp_path):
+    from peft import PeftModel
+
+    flags = "--residual-sparsity 0.3 --steps 2 --length 16 --calib-size 4 --eval-windows 2"
+    cli("prune-train --model tiny-granitemoe", flags, "--data", corpus, "--out", tmp_path / "run")
+    tuned = ft.overlays.lora(ft.load(base := tmp_path / "run/model"), 2)
+    tuned.params.update({name: x + 0.1 for name, x in tuned.params.items() if name.endswith("lora_b")})
+    ft.io.save_adapter(tmp_path / "adapter", tuned, str(base))
+    found = PeftModel.from_pretrained(stock(base), tmp_path / "adapter")(tokens()).logits
+    assert_close(found, tuned.model.apply(tuned.params, tokens()), 1e-4)

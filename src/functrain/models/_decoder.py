@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -291,11 +291,13 @@ class Decoder:
 
     def extend(self, params: Params, tokens: Tensor, cache: Cache) -> Tensor:
         """The logits of the token that follows the cached ones and `tokens`, which are written into the cache."""
-        time, layout = tokens.shape[1], dict[str, Tensor]()
+        time, layout = tokens.shape[1], dict[str, Any]()
         if cache.padded:
             real = torch.arange(cache.length + time, device=tokens.device) >= cache.padding[:, None]
             layout = {"positions": cache.positions(time).clamp(min=0), "segments": real.long()}
-        context = self.context(params, tokens, past=cache.length, reach=cache.capacity, **layout)
+        if self.config.rotary and self.config.rotary.long:  # a subclass's `context` may take no `reach`
+            layout["reach"] = cache.capacity
+        context = self.context(params, tokens, past=cache.length, **layout)
         x, _ = self.through_blocks(params, tokens, context._replace(cache=cache))
         cache.length += time
         return self.head(params, x[:, -1])

@@ -71,7 +71,8 @@ def hf_tensor(model: Decoder, stored: Stored, params: Params) -> Tensor:
     stacked = torch.cat(parts) if len(parts) > 1 else parts[0]
     if stored.by_head:
         stacked = rearrange(stacked, "(part h d) ... -> (h part d) ...", part=len(parts), d=model.config.head_dim)
-    return stacked.T.contiguous() if stored.transposed else stacked - 1 if stored.less_one else stacked
+    less_one = stored.less_one and stacked.is_floating_point()  # and not a mask
+    return stacked.T.contiguous() if stored.transposed else stacked - 1 if less_one else stacked
 
 
 def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out_in: bool = False) -> Params:
