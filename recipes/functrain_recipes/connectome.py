@@ -62,8 +62,6 @@ def main(given: Options) -> ft.run.Result | None:
         result = run.fit(options, base, step, stage, **measures)
         if not result.finished:
             break
-        if result.summary["eval/loss"] is None:  # setting the weights to their signs would hide it
-            raise ft.InputError(f"Generation {generation} diverged: its loss is not finite. Lower --lr.")
         base = base.at(result.state)
         ft.io.save_connectome(Path(options.out, "connectome.safetensors"), base)
     else:

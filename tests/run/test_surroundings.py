@@ -60,8 +60,9 @@ def test_an_edited_config_is_used_or_refused_by_name(cli, refused, corpus, tmp_p
     assert rows_of(tmp_path / "second")[0]["lr"] == 0.05 and not (tmp_path / "~").exists()
 
 
-def test_a_run_that_diverged_is_no_success(refused, corpus, tmp_path):
-    assert "diverged" in refused(QUICK, "--steps 10 --lr 1e12 --data", corpus, "--out", tmp_path)
+@pytest.mark.parametrize("lr", [1e6, 1e12])
+def test_a_run_that_diverged_is_no_success(lr, refused, corpus, tmp_path):
+    assert "diverged" in refused(QUICK, f"--steps 10 --lr {lr} --data", corpus, "--out", tmp_path)
     assert not (tmp_path / "model").exists()
 
 
@@ -94,3 +95,20 @@ def test_no_card_shows_a_local_path(cli, corpus, tmp_path):
     cli(QUICK, "--steps 1 --data", corpus, f"--probes cosines,{tmp_path}/own.py:mine --out", tmp_path / "run")
     card = (tmp_path / "run/model/README.md").read_text()
     assert "cosines,own.py:mine" in card and tmp_path.name not in card and corpus.parent.name + "/" not in card
+
+
+def test_a_resume_notices_the_config_of_a_teacher_and_of_a_later_layer(cli, refused, corpus, tmp_path):
+    for name in ("teacher", "model"):
+        ft.save(
+            tmp_path / name, ft.load(ft.models.SIZES["tiny-smollm3"] | {"no_rope_layers": [1, 0]}, tokenizer="bytes")
+        )
+    words = (
+        f"pretrain --model {tmp_path}/model --teacher {tmp_path}/teacher --steps 4 --length 16 --batch-size 2",
+        f"--data {corpus} --out {tmp_path}/run",
+    )
+    cli(*words, "--stop-at 2")
+    for name, said in (("teacher", "teacher's config changed"), ("model", "changed")):
+        before = (file := tmp_path / name / "config.json").read_text()
+        file.write_text(json.dumps(json.loads(before) | {"no_rope_layers": [1, 1]}))
+        assert said in refused(*words)
+        file.write_text(before)

@@ -151,6 +151,11 @@ class Command(Generic[Options]):
         # What was derived is derived again, so that it follows a new --steps. A variant must not push over its source.
         then = saved.get("as_derived", {})
         dropped = {name for name in saved.get("derived", ()) if then.get(name, options.get(name)) == options.get(name)}
+        if dropped and "as_derived" not in saved:  # so an edit cannot be told
+            logging.getLogger("functrain").warning(
+                f"These options in {file} are derived again, whatever it says: {', '.join(sorted(dropped))}. To set "
+                "one, give its flag."
+            )
         dropped |= {"config", "preset", "stop_at", "dry_run", "push_to_hub", "mode", "ranks", "commit", "data_commit"}
         for name in (name for name in options if name not in dropped and not _fits(options[name], self._hints[name])):
             raise InputError(f"{file} has {name} = {json.dumps(options[name])[:80]}, which that option cannot be.")
@@ -211,7 +216,7 @@ def _at_home(value: Any) -> Any:
 
 def _require_sane(flag: str, value: Any) -> None:
     for each in value if isinstance(value, tuple) else (value,):
-        if isinstance(each, int | float) and flag != "--seed" and _LARGEST <= abs(each) != math.inf:
+        if (flag == "--epochs" or (isinstance(each, int) and flag != "--seed")) and _LARGEST <= abs(each) != math.inf:
             raise InputError(f"{flag} is {each}, which is beyond any run. It must be below {_LARGEST:.0e}.")
         if flag[2:].replace("-", "_") in _WORDS and each and re.search("[\ud800-\udfff]", each):
             raise InputError(f"{flag} holds bytes that are not text in this terminal's encoding.")

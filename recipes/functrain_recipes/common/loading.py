@@ -63,11 +63,7 @@ def load_model(options: ModelOptions, **how: Any) -> ft.Bundle:
         shard=getattr(options, "shard", False),
         **how,
     )
-    for name, leaf in bundle.params.items():
-        if not (leaf.is_meta or torch.stack(ft.parallel.whole(leaf).aminmax()).isfinite().all()):
-            raise InputError(
-                f"{name} of {options.model} holds NaN or an infinity. Its file is damaged, or its run diverged."
-            )
+    _require_finite(options.model, bundle)
     settings: dict[str, Any] = {name: getattr(options, name, None) for name in ("dropout", "remat", "compile")}
     settings = {name: value for name, value in settings.items() if value}
     if settings and not isinstance(bundle.model, ft.models.Decoder):
@@ -77,6 +73,12 @@ def load_model(options: ModelOptions, **how: Any) -> ft.Bundle:
     if bundle.tokenizer or (options.chat_template and not getattr(options, "dry_run", False)):
         bundle = bundle.with_chat_template(options.chat_template, day=_day(options.date))
     return bundle.to("meta") if getattr(options, "dry_run", False) else bundle
+
+
+def _require_finite(model: str, bundle: ft.Bundle) -> None:
+    for name, leaf in bundle.params.items():
+        if not (leaf.is_meta or all(end.isfinite() for end in ft.parallel.whole(leaf).aminmax())):
+            raise InputError(f"{name} of {model} holds NaN or an infinity. Its file is damaged, or its run diverged.")
 
 
 def load_paged(options: ModelOptions, **how: Any) -> ft.Bundle:
@@ -137,6 +139,7 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
     if options.teacher in ft.models.SIZES and not Path(options.teacher).is_dir():
         raise InputError(f"--teacher {options.teacher} would have fresh weights. Name a trained model, or self.")
     teacher = ft.load(options.teacher, wrap=True, device=choose_device(options)[0], shard=options.shard)
+    _require_finite(options.teacher, teacher)
     if teacher.tokenizer and student.tokenizer and not ft.io.same_tokens(teacher.tokenizer, student.tokenizer):
         raise InputError(
             f"The teacher {options.teacher} has another tokenizer than the model, so their ids mean different "

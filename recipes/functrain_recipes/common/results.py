@@ -72,7 +72,9 @@ def memory(
         bundle if options.teacher == "self" else options.teacher and ft.load(options.teacher, wrap=True, weights="meta")
     )
     state = step.init(bundle.params, masks=bundle.masks)
-    found = training.estimate_memory(options, bundle.model, state, teacher.params if teacher else None)
+    found = training.estimate_memory(
+        options, bundle.model, state, teacher.params if teacher and not options.teacher_top else None
+    )
     return {"state GB/rank": f"{found.state / 1e9:.2f}", "peak GB/rank": f"{found.peak / 1e9:.2f}"}
 
 

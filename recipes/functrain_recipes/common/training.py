@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -197,6 +198,10 @@ def warn_of_memory(options: TrainOptions, bundle: ft.Bundle, state: ft.TrainStat
             log.warning(f"This run needs {sizes}. {to_save_memory(vars(options))}")
 
 
+def _hashed(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
 def prepare(
     options: TrainOptions,
     config: ft.run.RunConfig,
@@ -224,6 +229,10 @@ def prepare(
     fingerprints = {"starting model": ft.run.fingerprint(bundle.params)}
     if teacher := loading.load_teacher(options, bundle):
         fingerprints["teacher"] = ft.run.fingerprint(teacher.params)
+        settings = {name: x for name, x in sorted(teacher.config.items()) if name[0] != "_" and "version" not in name}
+        fingerprints["teacher's config"] = _hashed(settings)
+    if isinstance(bundle.model, ft.models.Decoder) and bundle.model.config.pattern:  # `fit` may get fewer of them
+        fingerprints["kinds of layer"] = _hashed(bundle.model.config.pattern)
 
     def objective_of(student: ft.Bundle) -> ft.losses.Objective:
         mixture = student.model.config.mixture if isinstance(student.model, ft.models.Decoder) else None
@@ -248,7 +257,8 @@ def prepare(
     if teacher and options.teacher_top:
         ft.run.check_folder(options.out, config)
         # Named by the teacher, since it is written before the folder belongs to this run.
-        file = Path(options.out, f".teacher-{fingerprints['teacher']}-{options.teacher_top}.db")
+        known_by = _hashed([fingerprints["teacher"], fingerprints["teacher's config"]])
+        file = Path(options.out, f".teacher-{known_by}-{options.teacher_top}.db")
         count = drawn // options.batch_size + 1  # a stage looks at the batch after its last
         source = ft.data.with_top_logits(data.source, teacher, file, batches=count, top=options.teacher_top)
         data, teacher = data._replace(source=source), None

@@ -183,7 +183,7 @@ def fit(
         finished = int(state.step) >= steps
         state = record.best_of_stage(state.averaged()) if finished and steps else state
         if finished:
-            record.require_sound()
+            record.require_sound(steps)
         if finished and stage.end:
             state = stage.end(state)
         if finished and stage.last and module:

@@ -51,6 +51,8 @@ _OF_THE_FILE = {
     "general_kl": "KL from the base model, general text", "general_top1_agreement": "same top token, general text",
 }  # fmt: skip
 
+_DIVERGED = 5  # steps in a row at the end. Fewer may be bad batches
+
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
@@ -91,6 +93,9 @@ class Record:
             return None
         self.totals["tokens"] += sum(round(metrics["weight"]) for metrics in steps)
         self.totals["seconds"] += sum(metrics["step_seconds"] for metrics in steps)
+        for metrics in steps:
+            sound = not metrics["weight"] or math.isfinite(metrics["loss"])
+            self.totals["not_finite"] = 0 if sound else self.totals.get("not_finite", 0) + 1
         if self.meter and (name := self.meter.energy_name):
             self.totals["energy"] = {name: self.totals.get("energy", {}).get(name, 0.0) + self.meter.energy()}
         return steps[-1]
@@ -114,14 +119,18 @@ class Record:
             self.totals["latest"] = latest | {"best_step": self.offset + step}
         return state
 
-    def require_sound(self) -> None:
+    def require_sound(self, steps: int) -> None:
         """A model that no longer computes numbers is no result."""
-        for name, value in self.totals["latest"].items():
-            if name.endswith("/loss") and not (value is not None and math.isfinite(value)):
-                raise InputError(
-                    f"The run has diverged: its {name} is not finite at the end, so no model is written. Lower the "
-                    "learning rate, and name another `out`."
-                )
+        losses = {name: x for name, x in self.totals["latest"].items() if name.endswith("/loss")}
+        faults = [f"its {name} is not finite" for name, x in losses.items() if x is None or not math.isfinite(x)]
+        streak = self.totals.get("not_finite", 0)
+        if steps and not self.keep_best and streak >= min(_DIVERGED, steps // 2 + 1):
+            faults.append(f"its last {streak} steps were not finite")
+        if faults:
+            raise InputError(
+                f"The run has diverged: {faults[0]}, so no model is written. Lower the learning rate, and name "
+                "another `out`."
+            )
 
     def log(self, now: Progress, evaluating: bool) -> None:
         row = {"step": self.offset + now.step, **self._staged, **now.metrics, "tokens": self.totals["tokens"]}
