@@ -29,6 +29,11 @@ def test_a_table_with_no_header_is_refused_though_a_row_looks_like_one(tmp_path)
             read(file)
     (tmp_path / "a.csv").write_text("Exported,today\n\nid,text\n1,Only row\n")
     assert read(tmp_path / "a.csv") == ["Only row"]
+    (tmp_path / "a.csv").write_text("Reviews, March 2024\nid,text\n1,Only row\n")
+    assert read(tmp_path / "a.csv") == ["Only row"]
+    (tmp_path / "a.csv").write_text("1,First row\n2,\n3,text\n4,Last row\n")
+    with pytest.raises(ft.InputError, match="3 could be the header"):
+        read(tmp_path / "a.csv")
 
 
 def test_a_link_to_a_folder_is_followed_and_one_back_up_is_not(tmp_path):
@@ -37,7 +42,11 @@ def test_a_link_to_a_folder_is_followed_and_one_back_up_is_not(tmp_path):
         (tmp_path / name / "a.txt").write_text(name)
     (tmp_path / "data/part2").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/up").symlink_to(tmp_path)
-    assert read(tmp_path / "data") == ["data", "elsewhere"]
+    (tmp_path / "data/v2").mkdir()
+    (tmp_path / "data/v2/b.txt").write_text("once")
+    (tmp_path / "data/latest").symlink_to("v2")
+    (tmp_path / "data/same").symlink_to(tmp_path / "elsewhere")
+    assert read(tmp_path / "data") == ["data", "elsewhere", "once"]
     (tmp_path / "data/part3").symlink_to(tmp_path / "unmounted")
     with pytest.raises(ft.InputError, match="part3 is a link"):
         read(tmp_path / "data")

@@ -1,6 +1,7 @@
 """The rows of a CSV file. Every cell is a string, so `NA` and `007` stay as they are."""
 
 import csv
+import logging
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -10,6 +11,8 @@ from functrain import limits
 from functrain.data._documents import match_column, missing_column
 from functrain.data._local import opened
 from functrain.errors import InputError
+
+log = logging.getLogger("functrain")
 
 HEADER_WITHIN, _LONGEST_HEADER = 50, 100_000
 
@@ -22,12 +25,15 @@ def csv_rows(file: Path, encoding: str, wanted: Sequence[str], mend: str) -> Ite
     if not any(line.strip() for line in leading) and len(leading) < HEADER_WITHIN:
         return
     skip, separator = _header(file, leading, wanted, mend)
+    if skip:
+        log.info(f"{file}: line {skip + 1} is the header, and what stands above it is left out.")
     with opened(file, encoding) as stream:
         lines = _Lines(file, stream)
         for _ in islice(lines.each_a_row(), skip):
             pass
-        # Only the header can tell a space that was typed after each separator from one that starts a text.
+        # A space after the separators of every line, the header too, was typed there and starts no text.
         spaced = leading[skip].count(separator) == leading[skip].count(separator + " ") > 0
+        spaced &= all(separator + " " in line for line in leading[skip:] if separator in line)
         rows = _cells(lines, separator, spaced)
         header = next(rows)
         for cells in rows:
@@ -87,9 +93,10 @@ def require_distinct(file: Path, wanted: Sequence[str], header: list[str]) -> No
 
 
 def require_header(place: str, header: list[str], above: list[list[str]]) -> None:
-    """Raise if the rows above are as full as this one. It is then a row of a table that has no header."""
-    full = [len(row) == len(header) and all(row) for row in above[-2 if len(header) == 1 else -1 :]]
-    if len(full) == 1 + (len(header) == 1) and all(full):
+    """Raise if this may be a row of a table that has no header: it has a number, or two full rows stand above it."""
+    alike = [row for row in above if len(row) == len(header) and any(row)]
+    numbered = alike and any(cell.strip().isdecimal() for cell in header)
+    if numbered or sum(len(row) == len(header) and all(row) for row in above[-2:]) == 2:
         raise InputError(
             f"{place} could be the header, but rows like it come before. Start the table with a line that names its "
             "columns, or put an empty line between it and the notes above."

@@ -45,7 +45,7 @@ def plain_text(file: Path, encoding: str) -> Iterator[Document]:
     with opened(file, encoding) as stream:
         rest, continues = "", False
         while text := rest + (block := stream.read(PIECE)):
-            if "\0" in block:
+            if block.count("\0") > len(block) / 100:  # text from a PDF has a few
                 raise InputError(
                     f"{file} holds NUL characters, so it is not text. If it is UTF-16, say so with `encoding`; or else "
                     "leave it out with a glob."

@@ -57,7 +57,7 @@ def from_records(rows: Sequence[Tokens], wanted: int | None) -> Rows:
     kept, held = np.flatnonzero(~aside), [rows[place] for place in np.flatnonzero(aside).tolist()]
     if not len(kept):
         raise InputError("A single record cannot serve for training and for validation. Give more, or `held_out`.")
-    return Rows(lambda place: rows[kept[place]], len(kept), held, fingerprint(rows[place] for place in kept))
+    return Rows(lambda place: rows[kept[place]], len(kept), held, fingerprint(rows[int(at)] for at in kept))
 
 
 def from_stream(

@@ -166,22 +166,26 @@ def _is_run(folder: Path) -> bool:
     return all((folder / name).is_file() for name in ("config.json", "metrics.jsonl"))
 
 
-def _below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The files that are not hidden. A link to a folder is followed, unless it leads back up."""
-    above |= {folder.resolve()}
-    for entry in folder.iterdir():
+def _below(folder: Path, read: list[Path]) -> Iterator[Path]:
+    """The files that are not hidden. A link is followed, unless it leads above or into a folder that is `read`."""
+    for entry in sorted(folder.iterdir()):
         if entry.name.startswith((".", "~$", "__pycache__", "__MACOSX")):
             continue
         if entry.is_symlink() and not entry.exists():
             raise InputError(f"{entry} is a link to {entry.readlink()}, which is not there. Mend it, or remove it.")
         if entry.is_file():
             yield entry
-        elif entry.is_dir() and not _is_run(entry) and not any(x.is_relative_to(entry.resolve()) for x in above):
-            yield from _below(entry, above)
+        elif entry.is_dir() and not _is_run(entry):
+            if entry.is_symlink():
+                if any(x.is_relative_to(entry.resolve()) or entry.resolve().is_relative_to(x) for x in read):
+                    log.info(f"Not following {entry}, which would read files twice.")
+                    continue
+                read.append(entry.resolve())
+            yield from _below(entry, read)
 
 
 def _inside(folder: Path) -> list[Path]:
-    files = sorted(_below(folder))
+    files = sorted(_below(folder, [folder.resolve()]))
     notes = [file for file in files if file.stem.upper() in ("README", "LICENSE")]
     if notes and any(map(_is_table, files)):
         log.info(f"Leaving out {', '.join(file.name for file in notes)}: beside tables, it describes the data.")
