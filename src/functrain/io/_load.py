@@ -79,7 +79,8 @@ def load(
     With `shard`, each rank keeps only its rows of each matrix, and never holds the whole model.
 
     With `paged`, the decoder's matrices stay on disk, and each block is read for as long as it is used. Passes,
-    evaluation and `save` take such a model; training does not. What they change goes to the temporary folder.
+    evaluation and `save` take such a model; training does not. A slice of a matrix is a copy.
+    What passes change goes to the temporary folder.
     """
     if paged and shard:
         raise InputError("A model is either paged or sharded. Leave one of them out.")

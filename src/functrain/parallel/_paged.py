@@ -17,6 +17,7 @@ from torch import Tensor
 aten = torch.ops.aten
 _DEFERRED = (aten._to_copy.default, aten.index_select.default)
 _SPOOL_BYTES = 1 << 30
+_READ_ONLY = "A paged tensor cannot be written into. Make it whole with functrain.parallel.whole."
 TYPES = {
     "F64": torch.float64, "I64": torch.int64, "F32": torch.float32, "I32": torch.int32, "F16": torch.float16,
     "BF16": torch.bfloat16, "I16": torch.int16, "F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8,
@@ -51,6 +52,9 @@ class Paged(Tensor):
         Paged.seconds = before + time.perf_counter() - start
         return found
 
+    def __setitem__(self, *arguments: Any) -> None:
+        raise RuntimeError(_READ_ONLY)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<paged tensor of shape {tuple(self.shape)}>"
 
@@ -59,13 +63,15 @@ class Paged(Tensor):
         if func in (aten.detach.default, aten.alias.default, aten.clone.default):
             return Paged(args[0]._make, args[0].shape, args[0].dtype, args[0].device)
         if func._schema.is_mutable and isinstance(args[0], Paged):
-            raise RuntimeError("A paged tensor cannot be written into. Make it whole with functrain.parallel.whole.")
+            raise RuntimeError(_READ_ONLY)
+        waits = (torch.Tag.pointwise in func.tags or func in _DEFERRED) and not func._schema.is_mutable
+        if waits:  # the other operands may have changed by then
+            args = optree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, args)
 
         def run() -> Any:
             own, options = read((args, kwargs or {}))
             return func(*own, **options)
 
-        waits = (torch.Tag.pointwise in func.tags or func in _DEFERRED) and not func._schema.is_mutable
         return deferred(run) if waits else run()
 
 
@@ -105,7 +111,8 @@ class _File:
 
 
 def as_bytes(tensor: Tensor) -> Any:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    # A single entry counts as contiguous whatever its stride.
+    return tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 _spool: Callable[[], _File | None] = lambda: None  # noqa: E731
