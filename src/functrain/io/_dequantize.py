@@ -66,8 +66,9 @@ def tell_of(scheme: Mapping[str, Any]) -> None:
 class Dequantized(Mapping[str, Tensor]):
     """Hugging Face weights from compressed ones, each made when it is asked for."""
 
-    def __init__(self, stored: Params, scheme: Mapping[str, Any]) -> None:
-        self._stored, self._scheme = stored, scheme
+    def __init__(self, stored: Params, scheme: Mapping[str, Any], transposed: bool = False) -> None:
+        """`transposed` says that the family stores its matrices as (in, out)."""
+        self._stored, self._scheme, self._transposed = stored, scheme, transposed
         names = (re.sub(r"\.(weight_packed|qweight)$", ".weight", x) for x in stored if not re.search(_BESIDE, x))
         self._names = dict.fromkeys(names)
 
@@ -77,7 +78,7 @@ class Dequantized(Mapping[str, Tensor]):
             return self._stored[name]
         own = parallel.whole({k.removeprefix(prefix): x for k, x in self._stored.items() if k.startswith(prefix)})
         try:
-            return self._gptq_or_awq(own) if "qweight" in own else _compressed_tensors(own)
+            return self._gptq_or_awq(own) if "qweight" in own else _compressed_tensors(own, self._scheme)
         except (KeyError, IndexError, RuntimeError, ValueError) as error:
             raise InputError(f"The quantized tensors of {name} do not fit together: {first_line(error)}.") from error
 
@@ -105,14 +106,15 @@ class Dequantized(Mapping[str, Tensor]):
                 zeros = (zeros + 1) % 2**bits
         size = self._scheme.get("group_size", -1)
         groups = own.get("g_idx", torch.arange(len(codes)) // (size if size > 0 else len(codes))).long()
-        return torch.mul(codes - zeros[groups], scales[groups]).T
+        weight = torch.mul(codes - zeros[groups], scales[groups])
+        return weight if self._transposed else weight.T
 
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:
     return torch.flatten(words[..., None] >> shifts(bits) & 2**bits - 1, 1)
 
 
-def _compressed_tensors(own: Params) -> Tensor:
+def _compressed_tensors(own: Params, scheme: Mapping[str, Any]) -> Tensor:
     codes, scale, zeros = own.get("weight"), torch.atleast_2d(own["weight_scale"].float()), own.get("weight_zero_point")
     if codes is None:
         rows, width = own["weight_shape"].tolist()
@@ -121,6 +123,8 @@ def _compressed_tensors(own: Params) -> Tensor:
         if zeros is not None and zeros.dtype == torch.int32:  # packed along the rows
             zeros = _unpacked(zeros.T, bits).T[:rows] - 2 ** (bits - 1)
     width = codes.shape[1]
-    groups = own.get("weight_g_idx", torch.arange(width) // -(-width // scale.shape[1])).long()
+    sizes = ((group.get("weights") or {}).get("group_size") for group in (scheme.get("config_groups") or {}).values())
+    size = next((n for n in sizes if n and -(-width // n) == scale.shape[1]), -(-width // scale.shape[1]))
+    groups = own.get("weight_g_idx", torch.arange(width) // size).long()
     codes = codes.float() if zeros is None else codes.float() - torch.atleast_2d(zeros.float())[:, groups]
     return torch.mul(codes, scale[:, groups])

@@ -24,7 +24,7 @@ from functrain.io._described import overlays_from_json
 from functrain.io._files import read_json, require_format
 from functrain.io._save import FORMAT, MASKS_FILE, SIDE_FILE
 from functrain.models import Decoder
-from functrain.models.internal import fresh_sizes, leaves_from_hf, text_config, text_weights
+from functrain.models.internal import fresh_sizes, leaves_from_hf, stored_tensors, text_config, text_weights
 from functrain.parallel.internal import TYPES, Paged, paged_file
 from functrain.sparse import find_pattern
 from functrain.tree import Params
@@ -79,7 +79,7 @@ def read(
         weights = {name: tensor for file in files for name, tensor in paged_file(file).items()}
     weights = text_weights(weights) if decoder.config.family == "gemma3_text" else weights
     scheme = read_json(folder / "config.json").get("quantization_config") or {}
-    side, plain = _side_file(folder), Dequantized(weights, scheme)
+    side, plain = _side_file(folder), Dequantized(weights, scheme, any(x.transposed for x in stored_tensors(decoder)))
     padded = state_dict.fitted(folder, decoder, plain)
     stale = InputError(f"{folder / SIDE_FILE} no longer describes the weights beside it. Delete it to load them whole.")
     model, packed = overlays_from_json(decoder, side), _packed_masks(folder) if side["masks"] else {}

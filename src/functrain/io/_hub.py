@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
+from functrain import models
 from functrain.errors import InputError, first_line
 from functrain.io._files import read_json
 
@@ -58,9 +59,9 @@ def find_folder(name: str | Path, what: str, built_in: Collection[str], revision
         raise InputError(f"{missing}, and the Hub has none. A private one needs `hf auth login`.") from error
     except Exception as error:
         # transformers caches only what it needs, and that is enough.
-        with suppress(ValueError):
-            if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
-                return Path(cached).parent
+        offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if offline and isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return Path(cached).parent
         raise InputError(f"{missing}, and the Hub does not give it ({first_line(error)[:120]}).") from error
 
 
@@ -73,7 +74,8 @@ def commit_of(repository: str, revision: str | None = None, *, dataset: bool = F
     """The commit that a Hub model or data set has at `revision`; None if it is local, or the Hub does not tell."""
     from huggingface_hub import HfApi
 
-    if Path(repository).expanduser().exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
+    named = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*|\w[\w-]*", repository) and repository not in models.SIZES
+    if Path(repository).expanduser().exists() or not named:
         return None
     with suppress(Exception):  # reading it will name the cause
         if dataset:
