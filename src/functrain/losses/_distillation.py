@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from functrain import autodiff
+from functrain.autodiff import transforms_active
 from functrain.errors import InputError
 from functrain.losses._cross_entropy import at_least_fp32, cross_entropy, head_cross_entropy, logits_at_once
 from functrain.losses._objectives import (
@@ -20,7 +21,7 @@ from functrain.losses._objectives import (
     weighted_targets,
 )
 from functrain.models import LanguageModel
-from functrain.models.internal import embedding, sent
+from functrain.models.internal import sent
 from functrain.random import Key
 from functrain.tree import Params, Scalar
 
@@ -79,16 +80,24 @@ def kept_distillation(
         ids, shares = (sent(on_targets(batch, batch[name].flatten(0, 1)), features.device) for name in TAUGHT)
         shares, ids = torch.where(ids < model.vocab, shares, 0), torch.cat([targets[:, None], ids % model.vocab], 1)
         shares = shares / shares.sum(1, keepdim=True).clamp(min=1e-30)
+        # -log p of any token is that of the target plus the gap between their logits, so no other logit is needed.
+        signed = torch.cat([shares.sum(1, keepdim=True), -shares], 1)
         if head is None:
-            next_token, logits = cross_entropy(features, targets, weights), at_least_fp32(features.gather(1, ids))
+            next_token = cross_entropy(features, targets, weights)
+            gaps = (signed * features.gather(1, ids)).sum(1)
         else:
             next_token = head_cross_entropy(features, head, targets, weights)
-            logits = (at_least_fp32(embedding(head, ids)) @ at_least_fp32(features)[..., None])[..., 0]
-        # -log p of any token is that of the target plus the gap between their logits, so no other logit is needed.
-        kl = next_token + (weights * (shares * (logits[:, :1] - logits[:, 1:]) + shares.xlogy(shares)).sum(1)).sum()
+            gaps = (_summed_rows(at_least_fp32(head), ids, signed) * features).sum(1)
+        kl = next_token + (weights * (gaps + shares.xlogy(shares).sum(1))).sum()
         return _weighed(kl, next_token, weight, penalty, weights)
 
     return TokenObjective(objective)
+
+
+def _summed_rows(table: Tensor, ids: Tensor, factors: Tensor) -> Tensor:
+    if transforms_active():
+        return (table[ids] * factors[..., None]).sum(1)
+    return torch.nn.functional.embedding_bag(ids, table, per_sample_weights=factors.to(table.dtype), mode="sum")
 
 
 def _weighed(
