@@ -281,8 +281,8 @@ def test_a_compressed_folder_without_our_side_file(tmp_path):
     plain = ft.load(tmp_path / "INT4_AWQ_CFG")
     assert not plain.masks
     assert_close(plain.model.apply(plain.params, tokens()), stock(tmp_path / "INT4_AWQ_CFG")(tokens()).logits, 1e-4)
-    with pytest.raises(ft.InputError, match="quantization_config"):
-        ft.load(tmp_path / "FP8_DEFAULT_CFG")
+    expected = ft.quant.rounded(found.model, found.params)
+    assert_close(ft.load(tmp_path / "FP8_DEFAULT_CFG").params, {name: expected[name] for name in plain.params}, 1e-6)
 
 
 def test_weights_that_left_their_grid_are_noticed(tmp_path):

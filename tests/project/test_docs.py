@@ -51,6 +51,9 @@ def test_the_commands_run(page, corpus, cli, tmp_path, monkeypatch):
     """With few steps, and with stand-ins for the model to download and for the reader's files."""
     monkeypatch.chdir(tmp_path)
     ft.save("HuggingFaceTB/SmolLM2-135M", bundle_of(CONFIGS["llama"] | {"max_position_embeddings": 256}))
+    if "ibm-granite" in PAGES[page]:
+        mixture = ft.models.SIZES["tiny-granitemoe"] | {"num_local_experts": 32}
+        ft.save("ibm-granite/granite-3.1-1b-a400m-instruct", bundle_of(mixture))
     for name in ("my_code/a.py", "my_text/a.txt", "large_corpus/a.txt", "small_corpus.txt"):
         Path(name).parent.mkdir(exist_ok=True)
         shutil.copy(corpus, name)

@@ -134,7 +134,7 @@ def test_help(command, cli):
     [
         ("--model ./nowhere", "no model './nowhere'"),
         ("--model .", "no config.json"),
-        ("--model yarn", "rope_type = 'yarn'"),
+        ("--model dynamic", "rope_type = 'dynamic'"),
         ("--model untokenized", "--tokenizer"),
         ("--data nowhere.txt", "No file or folder matches 'nowhere.txt'"),
         ("--data runs/nowhere.jsonl", "No file or folder matches"),
@@ -163,14 +163,14 @@ def test_help(command, cli):
         ("--config rows.jsonl", "not the config.json of a run"),
         ("--config nowhere.json", "nowhere.json"),
         ("--out rows.jsonl", "is a file"),
-        ("--out yarn", "not a functrain run"),
+        ("--out dynamic", "not a functrain run"),
     ],
 )
 def test_a_mistake_gets_one_message_and_writes_nothing(flags, cause, refused, corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "rows.jsonl").write_text('{"text": "short"}\n')
-    (tmp_path / "yarn").mkdir()
-    (tmp_path / "yarn/config.json").write_text(json.dumps(CONFIGS["llama"] | {"rope_scaling": {"type": "yarn"}}))
+    (tmp_path / "dynamic").mkdir()
+    (tmp_path / "dynamic/config.json").write_text(json.dumps(CONFIGS["llama"] | {"rope_scaling": {"type": "dynamic"}}))
     ft.save("untokenized", bundle_of(CONFIGS["llama"] | {"vocab_size": 300}))
     before = snapshot(tmp_path)
     assert cause in refused("prune-train", "--model", "tiny-llama", "--data", corpus, "--steps", 20, *flags.split())

@@ -18,11 +18,12 @@ def base(request):
     return bundle_of(family, torch.float64, dropout=dropout)
 
 
-def all_probes():
+def all_probes(base):
     # After many Lanczos steps, rounding moves the single nodes of a spectrum, though not the density.
     few = {name: {"iterations": 2} for name in ("sharpness", "adam_sharpness", "spectrum")}
-    few |= {"gradient_noise": {"rows": 2}}
-    return {name: ft.probes.by_name(name, **few.get(name, {})) for name in KNOWN} | {"ema": ft.probes.grad_ema()}
+    few |= {"gradient_noise": {"rows": 2}, "expert_load": {"model": base.model}}
+    names = [name for name in KNOWN if name != "expert_load" or base.model.routers]
+    return {name: ft.probes.by_name(name, **few.get(name, {})) for name in names} | {"ema": ft.probes.grad_ema()}
 
 
 def step_for(base, lr=1e-2, probes=None, micro_batch_size=None, **settings):
@@ -42,11 +43,12 @@ def trained(step, state, batches, **how):
 
 def with_cuts(base, state):
     units = [("mlp.0", 3), ("mlp.1", 0), ("mlp.0", 7), ("kv_heads.1", 0)]
-    return ft.prune.cut(base.axes, state, units + [("residual", 5)] * (base.model.config.norm == "rms"))
+    units = [unit for unit in (*units, ("residual", 5)) if unit[0].partition(".")[0] not in base.axes.uncuttable]
+    return ft.prune.cut(base.axes, state, units)
 
 
 def test_1_a_pure_step_changes_nothing_and_the_donated_one_agrees(base):
-    step = step_for(base, probes=all_probes())
+    step = step_for(base, probes=all_probes(base))
     state = with_cuts(base, step(step.init(base.params), batch(0))[0])
     data = batch(1)
     before, rng = copy((state, data)), torch.get_rng_state()
@@ -75,7 +77,7 @@ def test_3_micro_batches_padding_and_remat_change_only_rounding(base, donate):
 def test_4_probes_logging_and_evaluation_leave_the_trajectory_alone(base, tmp_path):
     source, quiet = ft.data.from_batches([batch(seed) for seed in range(3)]), step_for(base)
     *_, expected = ft.loop(quiet, quiet.init(base.params), source, 3)
-    busy = step_for(base, probes=all_probes())
+    busy = step_for(base, probes=all_probes(base))
 
     def evaluate(state):
         return ft.evaluate.perplexity(base.model, state.params, [batch(9)])
@@ -104,7 +106,8 @@ def test_5_pruned_weights_stay_exactly_zero(base, donate, tmp_path):
     def check(params):
         assert not params["blocks.0.up.weight"][[3, 7]].any() and not params["blocks.1.down.weight"][:, 0].any()
         assert not params["blocks.0.up.weight"][~sparse["blocks.0.up.weight"]].any()
-        assert not params["blocks.1.v.weight"][:8].any() and params["blocks.1.v.weight"][8:].any()
+        assert params["blocks.1.v.weight"][:8].any() == ("kv_heads" in base.axes.uncuttable)
+        assert params["blocks.1.v.weight"][8:].any()
         assert base.model.config.norm != "rms" or not params["embed.weight"][:, 5].any()
         assert base.model.config.norm != "rms" or "head.weight" not in params or not params["head.weight"][:, 5].any()
 
@@ -143,7 +146,7 @@ def test_7_losses_have_true_first_and_second_derivatives(base):
 
 
 def test_7_the_step_composes_with_vmap(base):
-    rates, seeds, probes = [1e-2, 3e-2], [4, 5], all_probes()
+    rates, seeds, probes = [1e-2, 3e-2], [4, 5], all_probes(base)
     runs = ft.sweep(lambda lr: step_for(base, lr, probes), lr=rates, seeds=seeds)
     found = trained(runs, runs.init(base.params), [batch(0), batch(1)])
     steps = [step_for(base, lr, probes) for lr in rates]
