@@ -201,3 +201,28 @@ def test_the_adapter_of_a_mixture_whose_folder_is_padded(cli, corpus, tmp_path):
     ft.io.save_adapter(tmp_path / "adapter", tuned, str(base))
     found = PeftModel.from_pretrained(stock(base), tmp_path / "adapter")(tokens()).logits
     assert_close(found, tuned.model.apply(tuned.params, tokens()), 1e-4)
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_a_masked_expert_is_never_chosen(family):
+    base = bundle_of(family)
+    step = ft.make_step(ft.losses.next_token(base.model), ft.optim.sgd(0.1), axes=base.axes)
+    masked = ft.prune.cut(base.axes, step.init(base.params), [("experts.1", 0)]).params
+    kept = torch.arange(1, base.model.config.mixture.experts)
+    sliced = ft.axes.take(base.axes, base.params, {"experts.1": kept})
+    assert_close(base.model.apply(masked, tokens()), base.model.apply(sliced, tokens()), 1e-5)
+
+
+def test_a_later_expert_makes_up_for_what_a_pass_took_from_an_earlier_one():
+    """Two equal experts share every token evenly, so the second can do the work of both."""
+    base, refit = bundle_of(CONFIGS["mixtral"] | {"num_local_experts": 2}, torch.float64), ft.passes.refit(ridge=1e-9)
+    for name in (f"blocks.{i}.{own}.weight" for i in (0, 1) for own in ("router", "gate", "up", "down")):
+        base.params[name] = base.params[name].chunk(2)[0].repeat(2, 1)
+
+    def apply(site):
+        if site.expert is None or site.matrices != (site.branch.writer,):
+            return site
+        return refit.apply(site) if site.expert else site.with_weight(0 * site.weight)
+
+    found = ft.passes.run(base, WINDOWS, [refit._replace(apply=apply)])
+    assert not found.params["blocks.1.down.weight"].chunk(2)[0].any() and kl(base, found) < 1e-8

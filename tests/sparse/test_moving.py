@@ -63,3 +63,11 @@ def test_pretrain_reaches_the_sparsity_and_resumes_exactly(method, cli, corpus, 
     assert torch.equal(first, whole.masks["blocks.0.up.weight"]) == (method == "static")
     densities = {k: x for k, x in read_json(tmp_path / "whole/summary.json").items() if k.startswith("density/")}
     assert set(densities.values()) == {0.25} and len(densities) == 14
+
+
+@pytest.mark.parametrize(("step", "swapped"), [(1, 39), (50, 20), (75, 5), (100, 0)])
+def test_the_share_that_rigl_swaps_falls_on_a_cosine(step, swapped):
+    live = torch.arange(200).view(10, 20) < 100
+    state = ft.make_step(lambda x, batch, key: (x["w"].sum(), 1), ft.optim.sgd(0.1)).init({"w": live * 1.0})
+    state = state._replace(step=state.step + step, masks={"w": live}, probes={"unmasked": {"w": ~live * 1.0}})
+    assert (ft.sparse.rigl(end=100, every=1, drop=0.4)(state).masks["w"] & ~live).sum() == swapped
