@@ -319,7 +319,8 @@ def test_a_long_text_is_tokenized_in_parts_to_the_ids_of_the_whole(model, tmp_pa
     (tmp_path / "a.txt").write_text(text)
     tokenizer, lengths = ft.io.load_tokenizer(model), []
     expected, encode_each = tokenizer.stock(text, add_special_tokens=False).input_ids, tokenizer.encode_each
-    monkeypatch.setattr("functrain.data._tokens._TOKENIZE_AT_ONCE", 500)
+    for name in ("_TOKENIZE_AT_ONCE", "_PART"):
+        monkeypatch.setattr(f"functrain.data._tokens.{name}", 500)
     monkeypatch.setattr(tokenizer, "encode_each", lambda texts: lengths.extend(map(len, texts)) or encode_each(texts))
     (batch,) = ft.data.windows(str(tmp_path / "a.txt"), tokenizer, length=len(expected))
     assert batch["inputs"][0].tolist() == expected[:-1] and batch["targets"][0, -1] == expected[-1]

@@ -20,7 +20,7 @@ from functrain.losses import Batch
 Tokens: TypeAlias = NDArray[np.int32]
 """(count, 2): each token's id, and its label when it is a target."""
 
-_TOKENIZE_AT_ONCE, _CONTEXT, _SEAM_WITHIN = 1 << 19, 256, 64  # characters
+_TOKENIZE_AT_ONCE, _PART, _CONTEXT, _SEAM_WITHIN = 1 << 19, 1 << 16, 256, 64  # characters
 _READ_AT_ONCE, _TOKEN_BYTES = 1 << 22, 8
 
 
@@ -91,10 +91,10 @@ def _ids(texts: list[str], tokenizer: Encoder) -> Sequence[ArrayLike]:
         return tokenizer.encode_each(texts)
     parts, start = [], 0
     while start < len(text):
-        near = range(start + _TOKENIZE_AT_ONCE, len(text))[:_SEAM_WITHIN]
+        near = range(start + _PART, len(text))[:_SEAM_WITHIN]
         end = next((at for at in near if _is_seam(text, at, tokenizer)), len(text))
         known, ids = tokenizer.encode_each([text[max(0, start - _CONTEXT) : at] for at in (start, end)])
-        parts.append(np.asarray(ids[len(known) :], np.int64))
+        parts.append(np.asarray(ids[len(known) :], np.int32))
         start = end
     return [*tokenizer.encode_each(others), np.concatenate(parts)]
 
