@@ -10,6 +10,7 @@ from functrain.tree import Params, Tree
 
 # Measured on Linux: Python with torch and a tokenizer; what DTensor imports; the allocator's keep on activations.
 _PROCESS, _DTENSOR, _SLACK = 550e6, 150e6, 1.25
+_COPIES_FOR_KL = 8  # of a chunk of logits: both sides' own, their logarithms, the terms and their gradients
 
 
 class Memory(NamedTuple):
@@ -45,13 +46,15 @@ def estimate_memory(
     weights = sum(leaf.nbytes for leaf in block.values())
     casts = weights // 2 if model.dtype else 0
     activations = layers * stream + stored if model.remat or parts > 1 else layers * (stored + casts)
-    logits = 4 * min(logits_at_once(embedding.device), tokens * len(embedding)) * (3 if teacher else 1)
+    most = logits_at_once(embedding.device) // (2 if teacher else 1)
+    logits = 4 * min(most, tokens * len(embedding)) * (_COPIES_FOR_KL if teacher else 1)
     if parts > 1:
         # All gradients are there from the start. The head is whole, with its gradient and the messages that sum that.
         working = _DTENSOR + held(params) + _SLACK * activations + logits + 4 * max(embedding.nbytes, weights)
     else:
         at_the_loss, at_the_end = _SLACK * activations + logits, held(params) + (_SLACK - 1) * activations
         working = embedding.nbytes + max(at_the_loss, at_the_end)
+    working += min(held(state.probes), held(params))  # a probe's new state is made beside its old one
     return Memory(held(state), int(_PROCESS + held((state, teacher)) + working))
 
 
