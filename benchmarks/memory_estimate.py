@@ -8,6 +8,7 @@ import tempfile
 from functrain_recipes.cli import main as run_command
 from side_by_side import in_new_process, peak_bytes, verdict
 
+COLUMN = "peak GB/rank"
 RUNS = {
     "plain": "pretrain",
     "teacher": "pretrain --teacher self",
@@ -20,9 +21,9 @@ RUNS = {
 def estimate_and_peak(words: list[str]) -> tuple[float, float]:
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         run_command([*words, "--dry-run"])
-        rows = printed.getvalue().partition("\n\n")[0].splitlines()[1:]
+        header, first, *_ = printed.getvalue().splitlines()
         run_command(words)
-    return max(float(row.split()[-1]) for row in rows if row.split()[-1] != "-"), peak_bytes() / 1e9
+    return float(first[: header.index(COLUMN) + len(COLUMN)].split()[-1]), peak_bytes() / 1e9
 
 
 def main() -> None:

@@ -53,7 +53,8 @@ def estimate_memory(
         working = _DTENSOR + held(params) + _SLACK * activations + logits + 4 * max(embedding.nbytes, weights)
     else:
         at_the_loss, at_the_end = _SLACK * activations + logits, held(params) + (_SLACK - 1) * activations
-        working = embedding.nbytes + max(at_the_loss, at_the_end)
+        # The heap keeps a step's memory, and the export's rounded copy comes on top of that.
+        working = embedding.nbytes + max(at_the_loss, at_the_end) + held(params)
     working += min(held(state.probes), held(params))  # a probe's new state is made beside its old one
     return Memory(held(state), int(_PROCESS + held((state, teacher)) + working))
 
