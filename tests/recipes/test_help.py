@@ -2,10 +2,12 @@
 
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
 from importlib.metadata import version
+from typing import get_type_hints
 
 import pytest
 
@@ -23,6 +25,7 @@ def test_the_options_that_matter_come_first(cli):
     shown = cli("prune-train --help").out
     listed = shown[shown.index("Example:") :].split("\n", 2)[2]
     places = [listed.index(f" {flag} ") for flag in ("--model", "--data", "--steps", "--neuron-sparsity", "--seed")]
+    assert re.findall(r"(?m)^\W+(\w[\w-]*) options ", listed)[:4] == ["common", "prune-train", "model", "data"]
     assert places == sorted(places) and "The share of MLP neurons" in shown and "--max-steps is --steps" in shown
 
 
@@ -57,3 +60,11 @@ def test_the_version_is_the_packages(cli):
 def test_a_missing_logger_names_the_command_that_installs_it(extra, refused, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, extra, None)
     assert refused(f"diagnose --model tiny-gpt2 --{extra} --out", tmp_path).endswith(f"pip install {extra}")
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_option_is_listed_once(name, cli):
+    listed = re.findall(r"(?m)^. (--[\w-]+)", cli(name, "--help").out.partition("Other spellings")[0])
+    hints = get_type_hints(_command(name).options, include_extras=True)
+    flags = [f"--{x.replace('_', '-')}" for x, hint in hints.items() if not re.search("Suppress|Positional", str(hint))]
+    assert sorted(listed) == sorted(flags)
