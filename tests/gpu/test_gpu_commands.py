@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import functrain as ft
-from helpers import CONFIGS, bundle_of, read_json, rows_of
+from helpers import CONFIGS, assert_same_bits, batch, bundle_of, read_json, rows_of
 
 TRAINING = "--steps 6 --lr 0.001 --length 32 --batch-size 4"
 SMALL = "-k 1 -l 32 -n 2 --calib-size 8 --prune-tokens 0 -t 0"
@@ -64,3 +64,13 @@ def test_a_gpu_writes_the_cpus_text():
     for how in ({}, {"beams": 2}, {"temperature": 1.0}):
         cpu, gpu = (ft.evaluate.generate(own.model, own.params, prompts, 8, **how) for own in (base, base.to("cuda")))
         assert gpu == cpu
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "granitemoe"])
+def test_hidden_states_on_the_host_change_no_bit(family, monkeypatch):
+    base, windows = bundle_of(family).to("cuda"), [batch(seed, 4, 40) for seed in range(2)]
+    method = [ft.passes.refit(), ft.passes.quantize("w8a16")]
+    on_the_gpu = ft.passes.run(base, windows, method)
+    monkeypatch.setattr("functrain.calibrate._calibration._SHARE_OF_GPU", 0)
+    assert ft.calibrate.Calibration(base.model, base.params, windows).hidden[0].is_cpu
+    assert_same_bits(ft.passes.run(base, windows, method).params, on_the_gpu.params)

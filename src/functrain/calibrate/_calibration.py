@@ -16,6 +16,7 @@ from functrain.models.internal import tokens_of
 from functrain.tree import Params
 
 _MOST_KEPT = 1 << 31  # bytes
+_SHARE_OF_GPU = 0.25  # of its free memory, for one stream: the source's and the solver need room too
 
 
 class Calibration:
@@ -23,7 +24,8 @@ class Calibration:
 
     Ask for matrices in the order of the model. Each call first moves the states on to that matrix's branch, through
     the `params` that it is given, so a caller can change each branch once it has seen that branch's inputs.
-    Under `parallel.joined`, each rank holds its share of the windows, and statistics are those of all.
+    Under `parallel.joined`, each rank holds its share of the windows, and statistics are those of all. States that
+    would crowd a GPU wait on the host.
 
     >>> base = ft.load("tiny-llama")
     >>> windows = Calibration(base.model, base.params, [ft.losses.token_batch(torch.arange(18).view(2, 9))])
@@ -46,7 +48,9 @@ class Calibration:
         tables = {"embed.weight": model.overlays.computed(params, "embed")}  # once, and not for each batch
         tables |= parallel.whole({name: params[name] for name in params if name.startswith("positions.")})
         plain, params = replace(model, linear=linear), params | tables
-        self.hidden = [plain.embed(params, batch["inputs"], self._context(params, batch)) for batch in self._batches]
+        size = sum(batch["inputs"].numel() for batch in self._batches) * params["embed.weight"].shape[1] * 4
+        home = device if _has_room(device, size) else torch.device("cpu")
+        self.hidden = [plain.embed(params, b["inputs"], self._context(params, b)).to(home) for b in self._batches]
         self._waiting: dict[int, Tensor] = {}  # in a parallel block, until the next branch has read its input too
         self.kept: dict[int, Tensor] = {}
 
@@ -59,7 +63,7 @@ class Calibration:
         """
         index, branch = self._branches[self.move_to(params, name)]
         params, held = self.model.gathered(params, index), 0
-        for place, (x, batch) in enumerate(zip(self.hidden, self._batches, strict=True)):
+        for place, (x, batch) in enumerate(self._states()):
             if branch.router:
                 yield self._of_all_experts(params, branch, name, x, batch)
                 continue
@@ -73,7 +77,7 @@ class Calibration:
         """For the mixture with the matrix `name`, a batch at a time: its input, and each expert's gate for each row."""
         index, branch = self._branches[self.move_to(params, name)]
         params = self.model.gathered(params, index)
-        for x, batch in zip(self.hidden, self._batches, strict=True):
+        for x, batch in self._states():
             rows = _real_rows(self.model.normed(params, branch.norm, x), batch)
             yield rows, self.model.gates(params, branch, rows)
 
@@ -84,7 +88,7 @@ class Calibration:
         self.move_to(params, branches[0].writer)
         params, groups = self.model.gathered(params, index), [g for b in branches for g in (b.readers, (b.writer,))]
         found = {names: Statistics(names[-1], gram=gram, ranges=ranges) for names in groups}
-        for entered, batch in zip(self.hidden, self._batches, strict=True):
+        for entered, batch in self._states():
             x = entered
             for branch in branches:
                 for names in (branch.readers, (branch.writer,)):
@@ -110,8 +114,8 @@ class Calibration:
     def residual(self, params: Params, name: str, *, after: bool = False) -> Iterator[Tensor]:
         """The stream before the branch of the matrix `name` has added to it, or `after`, in the rows of `inputs`."""
         self.move_to(params, name, after)
-        for place, (x, batch) in enumerate(zip(self.hidden, self._batches, strict=True)):
-            yield _real_rows(x + self._waiting[place] if self._waiting else x, batch)
+        for place, (x, batch) in enumerate(self._states()):
+            yield _real_rows(x + self._waiting[place].to(x.device) if self._waiting else x, batch)
 
     def statistics(self, params: Params, name: str, *, gram: bool, ranges: bool = False) -> Statistics:
         """Of the inputs of the matrix `name`."""
@@ -133,17 +137,23 @@ class Calibration:
                 self.model.gathered(params, index),
                 any(b.parallel for _, b in self._branches[depth + 1 :][:1]),
             )
-            for place, (x, batch) in enumerate(zip(self.hidden, self._batches, strict=True)):
+            for place, (x, batch) in enumerate(self._states()):
                 if (kept := self.kept.pop(place, None)) is None:
                     added = self.model.added(own, branch, x, self._context(own, batch))
                 else:
                     added = self.model.write(own, branch, kept)
+                home = self.hidden[place].device
                 if waits:
-                    self._waiting[place] = added
+                    self._waiting[place] = added.to(home)
                 else:
-                    (x.add_(self._waiting.pop(place)) if branch.parallel else x).add_(added)
+                    x = x.add_(self._waiting.pop(place).to(x.device)) if branch.parallel else x
+                    self.hidden[place] = x.add_(added).to(home)
         self._depth = goal
         return goal
+
+    def _states(self) -> Iterator[tuple[Tensor, Batch]]:
+        """Each batch's, on the model's device."""
+        return ((x.to(batch["inputs"].device), batch) for x, batch in zip(self.hidden, self._batches, strict=True))
 
     @torch.no_grad()
     def _input(self, params: Params, branch: Branch, name: str, x: Tensor, batch: Batch) -> Tensor:
@@ -161,6 +171,10 @@ class Calibration:
 
     def _context(self, params: Params, batch: Batch) -> Context:
         return self.model.context(params, batch["inputs"], **layout(batch))  # type: ignore[arg-type]
+
+
+def _has_room(device: torch.device, size: int) -> bool:
+    return device.type != "cuda" or size <= _SHARE_OF_GPU * torch.cuda.mem_get_info(device)[0]
 
 
 def _with_held_out(batches: list[Batch]) -> list[Batch]:
