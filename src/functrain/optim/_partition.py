@@ -11,9 +11,13 @@ from functrain.random import Key
 from functrain.tree import Tree
 
 
+def is_router(name: str) -> bool:
+    return name.startswith("blocks.") and name.endswith(".router.weight")
+
+
 def block_matrices(name: str, leaf: Tensor) -> bool:
     """Choose the matrices inside the decoder's blocks: no embeddings, head, routers, gains or biases."""
-    return leaf.ndim == 2 and name.startswith("blocks.") and not name.endswith(".router.weight")
+    return leaf.ndim == 2 and name.startswith("blocks.") and not is_router(name)
 
 
 def partition(

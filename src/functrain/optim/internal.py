@@ -1,4 +1,5 @@
 """What the other packages use, and users should not."""
 
 from functrain.optim._moments import adam_denominator
+from functrain.optim._partition import is_router
 from functrain.optim._scaling import LeafChoice, clip_factor

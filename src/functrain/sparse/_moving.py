@@ -10,9 +10,9 @@ from functrain import masks as masking
 from functrain import parallel, random, tree
 from functrain.errors import InputError
 from functrain.optim import matrices
-from functrain.optim.internal import LeafChoice
+from functrain.optim.internal import LeafChoice, is_router
 from functrain.random import Key
-from functrain.sparse._select import is_router, share_of, smallest
+from functrain.sparse._select import share_of, smallest
 from functrain.train import Edit, TrainState
 from functrain.train.internal import Owner, TimedEdit, rewritten
 from functrain.tree import Params, Tree
@@ -39,7 +39,7 @@ def with_masks(state: TrainState, masks: Mapping[str, Tensor]) -> TrainState:
 def random_masks(params: Tree, sparsity: float, key: Key | int = 0, *, where: LeafChoice = matrices) -> Params:
     """For each leaf that `where` chooses, a mask without exactly the share `sparsity` of its weights."""
     _require_share(sparsity)
-    chosen = {name: x for name, x in tree.named(params).items() if where(name, x) and not is_router(name)}
+    chosen = _chosen(params, where)
     draws = (
         (name, random.uniform(random.fold_in(random.key(key, x.device), name), x.shape)) for name, x in chosen.items()
     )
@@ -64,7 +64,7 @@ def gradual_magnitude(
         def pruned(x: Tensor, live: Tensor | bool) -> Tensor:
             return ~smallest(torch.where(torch.as_tensor(live), x.abs(), -1), share_of(now, x.numel())) & live
 
-        chosen = {name: x for name, x in tree.named(state.params).items() if where(name, x) and not is_router(name)}
+        chosen = _chosen(state.params, where)
         return with_masks(state, {k: parallel.on_whole(pruned, x, old.get(k, True)) for k, x in chosen.items()})
 
     return TimedEdit(lambda step: step == end or (start < step < end and (step - start) % every == 0), edit)
@@ -92,11 +92,16 @@ def rigl(*, end: int, every: int = 100, drop: float = 0.3) -> Edit:
             kept = live & ~smallest(torch.where(live, x.abs(), torch.inf), count)
             return kept | smallest(torch.where(kept, torch.inf, -grad.abs()), count)
 
-        named, old = tree.named(state.params), masking.weights(state.masks)
-        moving = [name for name in old if name in grads and not is_router(name)]
-        return with_masks(state, {k: parallel.on_whole(swapped, named[k], old[k], grads[k]) for k in moving})
+        old = masking.weights(state.masks)
+        moving = _chosen(state.params, lambda name, _: name in old and name in grads)
+        return with_masks(state, {k: parallel.on_whole(swapped, x, old[k], grads[k]) for k, x in moving.items()})
 
     return TimedEdit(lambda step: step == 1 or step % every == 0, edit)  # the first step checks what it needs
+
+
+def _chosen(params: Tree, where: LeafChoice) -> Params:
+    """Routers stay dense."""
+    return {name: x for name, x in tree.named(params).items() if where(name, x) and not is_router(name)}
 
 
 def _require_share(share: float) -> None:

@@ -1,7 +1,6 @@
 """Choosing an exact number of weights, also when their scores tie."""
 
 import math
-import re
 from bisect import bisect_left
 from fractions import Fraction
 from typing import Literal
@@ -13,6 +12,7 @@ from functrain import masks as masking
 from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.masks import Masks
+from functrain.optim.internal import is_router
 from functrain.tree import Params
 
 
@@ -37,11 +37,6 @@ def smallest(scores: Tensor, count: int) -> Tensor:
     return flags.view(scores.shape)
 
 
-def is_router(name: str) -> bool:
-    """A router stays dense: a row of zeros is a dead expert here, and a logit of 0 anywhere else."""
-    return bool(re.fullmatch(r"blocks\.\d+\.router\.weight", name))
-
-
 def prune_smallest(
     params: Params, masks: Masks, share: float, *, scope: Literal["matrix", "global"] = "matrix"
 ) -> Params:
@@ -60,6 +55,7 @@ def prune_smallest(
         for name, leaf in sorted(params.items())
         if leaf.ndim >= 2
     }
+    # A router stays dense: a row of zeros is a dead expert here, and a logit of 0 anywhere else.
     chosen = {name: own for name, own in live.items() if not is_router(name)}
     if scope == "global":
         counts = _counts_by_matrix(params, chosen, share_of(share, tree.nonzeros(chosen)))
