@@ -202,6 +202,12 @@ def _hashed(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
+def _fingerprints(role: str, bundle: ft.Bundle) -> dict[str, str]:
+    """Of the model as it was loaded, since a later stage hands `fit` a smaller one."""
+    settings = {name: x for name, x in sorted(bundle.config.items()) if name[0] != "_" and "version" not in name}
+    return {role: ft.run.fingerprint(bundle.params), f"{role}'s config": _hashed(settings)}
+
+
 def prepare(
     options: TrainOptions,
     config: ft.run.RunConfig,
@@ -226,13 +232,9 @@ def prepare(
     loggers += [ft.run.TensorBoard()] if options.tensorboard else []
     if options.push_to_hub:
         ft.parallel.once(ft.io.check_push)(options.push_to_hub)
-    fingerprints = {"starting model": ft.run.fingerprint(bundle.params)}
+    fingerprints = _fingerprints("starting model", bundle)
     if teacher := loading.load_teacher(options, bundle):
-        fingerprints["teacher"] = ft.run.fingerprint(teacher.params)
-        settings = {name: x for name, x in sorted(teacher.config.items()) if name[0] != "_" and "version" not in name}
-        fingerprints["teacher's config"] = _hashed(settings)
-    if isinstance(bundle.model, ft.models.Decoder) and bundle.model.config.pattern:  # `fit` may get fewer of them
-        fingerprints["kinds of layer"] = _hashed(bundle.model.config.pattern)
+        fingerprints |= _fingerprints("teacher", teacher)
 
     def objective_of(student: ft.Bundle) -> ft.losses.Objective:
         mixture = student.model.config.mixture if isinstance(student.model, ft.models.Decoder) else None

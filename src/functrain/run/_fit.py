@@ -167,10 +167,11 @@ def fit(
                 latest = record.count(taken.read()) or latest
             if number == start + 1:  # not before, so that a mistake that the first step shows leaves no trace
                 _open(record, start, stack)
+            now = Progress(number, state, cursor, latest)
             if evaluating:
-                record.evaluate_and_keep_best(Progress(number, state, cursor, latest))
+                record.evaluate_and_keep_best(now)
             if logging_now:
-                record.log(Progress(number, state, cursor, latest), evaluating)
+                record.log(now, evaluating)
             stopping = interrupted()
             if stopping or number == end or _falls_on(number, save_every):
                 latest = record.count(taken.read()) or latest
