@@ -120,9 +120,10 @@ def test_patterns_give_exact_counts_inside_the_blocks_alone(method, pattern, kep
 
 
 def test_a_width_that_the_pattern_does_not_divide_is_padded():
+    """32 columns leave a last group of 4, which keeps 3 as the others do, and not all 4."""
     for method in ("sparse_magnitude", "refit"):
-        live = compressed(bundle_of("llama"), method=method, pattern="3:5").masks["blocks.0.up.weight"]
-        assert (live[:, :30].unflatten(1, (6, 5)).sum(2) == 3).all() and live[:, 30:].all()
+        live = compressed(bundle_of("llama"), method=method, pattern="3:7").masks["blocks.0.up.weight"]
+        assert (live[:, :28].unflatten(1, (4, 7)).sum(2) == 3).all() and (live[:, 28:].sum(1) == 3).all()
 
 
 def test_magnitude_and_wanda_follow_their_scores():
