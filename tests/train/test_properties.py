@@ -1,4 +1,4 @@
-"""Laws that hold for any shapes, cuts, splits and stops. The examples are the same on every run."""
+"""Laws that hold for any shapes, cuts, splits and stops."""
 
 import math
 import tempfile
@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import functrain as ft
 from functrain import tree
 from functrain.quant._quantizer import codes
 from helpers import FAMILIES, assert_close, assert_same_bits, batch, bundle_of, copy, rows_of, tokens, untimed
+from strategies import SEEDS, configs, examples
 
-SEEDS = st.integers(0, 2**31)
 SCALARS = st.floats(-4, 4)
 SHAPES = st.recursive(
     st.lists(st.integers(0, 3), max_size=3).map(lambda sizes: torch.empty(sizes)),
@@ -25,10 +25,6 @@ SHAPES = st.recursive(
     ),
     max_leaves=6,
 )
-
-
-def examples(count):
-    return settings(max_examples=count, derandomize=True, database=None, deadline=None)
 
 
 def normal(seed):
@@ -59,23 +55,6 @@ def test_tree_algebra_is_that_of_one_flat_vector(shapes, seed, a):
     assert_close(tree.cosine(x, y), torch.nn.functional.cosine_similarity(u, v, dim=0))
     assert tree.size(x) == len(u) and tree.cosine(x, tree.zeros_like(x)) == 0
     assert_same_bits((x, y), before)
-
-
-@st.composite
-def configs(draw):
-    family, layers, mlp = draw(st.sampled_from(FAMILIES)), draw(st.integers(1, 3)), draw(st.integers(1, 9))
-    kv_heads, group, head_dim = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.sampled_from([4, 8]))
-    config = {"model_type": family, "vocab_size": 256, "tie_word_embeddings": draw(st.booleans())}
-    width = kv_heads * head_dim
-    if family in ("gpt2", "connectome_gpt"):
-        return config | {"n_layer": layers, "n_embd": width, "n_head": kv_heads, "n_inner": mlp, "n_positions": 16}
-    config |= {"num_hidden_layers": layers, "intermediate_size": mlp, "max_position_embeddings": 16}
-    if family in ("opt", "gpt_neox"):
-        return config | {"hidden_size": width, "num_attention_heads": kv_heads, "ffn_dim": mlp, "rotary_pct": 0.5}
-    return config | {
-        "hidden_size": draw(st.integers(2, 13)), "num_attention_heads": kv_heads * group, "head_dim": head_dim,
-        "num_key_value_heads": kv_heads, "attention_bias": draw(st.booleans()), "mlp_bias": draw(st.booleans()),
-    }  # fmt: skip
 
 
 def step_for(base, **how):
