@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from dataclasses import replace
 
 import pytest
@@ -78,6 +79,18 @@ def test_compressed_tensors_own_folders_give_its_own_weights(scheme, tmp_path):
     assert_close({name: found[name] for name in expected}, expected, 1e-6)
 
 
+def test_a_last_group_of_compressed_tensors_may_be_short(tmp_path):
+    ft.save(tmp_path, bundle_of("llama"))
+    (tmp_path / "functrain.json").unlink()
+    group = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "int", "strategy": "group", "group_size": 32}}
+    scheme = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"all": group}}
+    with_config(tmp_path, quantization_config=scheme)
+    stored, name = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp.down_proj.weight"
+    stored |= {name: torch.ones(32, 48, dtype=torch.int8), f"{name}_scale": torch.tensor([[2.0, 3.0]] * 32)}
+    save_file({name: x.clone() for name, x in stored.items()}, tmp_path / "model.safetensors")
+    assert ft.load(tmp_path).params["blocks.0.down.weight"][0].tolist() == [2] * 32 + [3] * 16
+
+
 def words(codes, bits, order=None):
     """Along the last axis, the first code in the lowest bits."""
     parts = codes.unflatten(-1, (-1, 32 // bits))[..., order or slice(None)]
@@ -93,18 +106,20 @@ def words(codes, bits, order=None):
     ],
     ids=["gptq", "gptq_v2", "awq"],
 )
-def test_gptq_and_awq_folders_are_read_as_their_layouts_say(scheme, tmp_path):
-    ft.save(tmp_path, base := bundle_of(WIDE))
+@pytest.mark.parametrize("config", [WIDE, CONFIGS["gpt2"] | {"n_embd": 64, "n_inner": 128}], ids=["llama", "gpt2"])
+def test_gptq_and_awq_folders_are_read_as_their_layouts_say(scheme, config, tmp_path):
+    ft.save(tmp_path, base := bundle_of(config))
     (tmp_path / "functrain.json").unlink()
     with_config(tmp_path, quantization_config=scheme)
     stored, expected, bits = load_file(tmp_path / "model.safetensors"), {}, scheme["bits"]
     torch.manual_seed(0)
-    for name in [name for name in stored if "_proj" in name]:
-        (outputs, inputs), module = stored.pop(name).shape, name.removesuffix("weight")
+    for name in [name for name in stored if re.search(r"(_proj|c_attn|c_fc)\.weight", name)]:
+        as_stored = torch.clone if ".c_" in name else torch.t  # GPT-2's matrices are (in, out)
+        (inputs, outputs), module = as_stored(stored.pop(name)).shape, name.removesuffix("weight")
         groups = (torch.randperm(inputs) if scheme.get("desc_act") else torch.arange(inputs)) // scheme["group_size"]
         codes, zeros = (torch.randint(1, 2**bits, (n, outputs)) for n in (inputs, inputs // scheme["group_size"]))
         scales = torch.rand(zeros.shape).half()
-        expected[name] = ((codes - zeros[groups]) * scales[groups].float()).T
+        expected[name] = as_stored((codes - zeros[groups]) * scales[groups].float())
         if scheme["quant_method"] == "awq":
             own = {name: words(x, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for name, x in (("qweight", codes), ("qzeros", zeros))}
         else:

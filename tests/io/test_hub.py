@@ -17,7 +17,7 @@ FIRST, SECOND = "1" * 40, "2" * 40
 class Hub(BaseHTTPRequestHandler):
     def answer(self):
         path, server = self.path.partition("?")[0], self.server
-        found = re.match(r"(?:/api/models)?/me/(\w+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?", path)
+        found = re.match(r"(?:/api/models)?(?:/me)?/(\w+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?", path)
         name, kind, revision, file = found.groups() if found else [None] * 4
         commit = server.branches.get(revision or "main", revision)
         files, status, headers, body = server.commits.get(commit, {}), 200, {"X-Repo-Commit": commit}, b""
@@ -72,8 +72,9 @@ def hub(monkeypatch, tmp_path):
     server.shutdown()
 
 
-def test_a_run_records_its_commit_and_resumes_from_it(hub, cli, corpus, tmp_path):
-    words = ("pretrain --model me/open --steps 4 --length 16 --data", corpus, "--out")
+@pytest.mark.parametrize("model", ["me/open", "open"])
+def test_a_run_records_its_commit_and_resumes_from_it(model, hub, cli, corpus, tmp_path):
+    words = (f"pretrain --model {model} --steps 4 --length 16 --data", corpus, "--out")
     cli(*words, "whole")
     cli(*words, "stopped --stop-at 2")
     hub.branches["main"] = SECOND

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import functrain as ft
-from helpers import CONFIGS, FAMILIES, bundle_of, read_json, stock, tokens
+from functrain.quantization._sensitivity import sensitivities
+from helpers import CONFIGS, FAMILIES, batch, bundle_of, read_json, stock, tokens
 from llama_cpp import EXPORTED, log_probabilities, needs_llama_cpp, run
 
 QUICK = "--length 32 --calib-size 8 --eval-windows 2"
@@ -265,3 +266,12 @@ def test_transformers_loads_a_mixture_in_a_server_format(family, format, tmp_pat
 @pytest.mark.parametrize(("model", "format"), [("tiny-mixtral", "w8a8-dynamic"), ("tiny-granitemoe", "w4a16")])
 def test_a_server_format_that_cannot_hold_the_experts_is_refused(model, format, refused, tmp_path):
     assert ". Use " in refused("quantize --model", model, "--format", format, "--out", tmp_path)
+
+
+def test_a_multiplier_of_the_embedding_counts_as_larger_rows_would():
+    scaled, plain = (
+        bundle_of(CONFIGS["granite"] | {"tie_word_embeddings": False, "embedding_multiplier": x}) for x in (3.0, 1.0)
+    )
+    plain = replace(plain, params=scaled.params | {"embed.weight": 3 * scaled.params["embed.weight"]})
+    found, expected = (sensitivities(own.model, own.params, [batch()], False) for own in (scaled, plain))
+    assert found == pytest.approx(expected, rel=1e-3)
