@@ -8,6 +8,8 @@ from torch import Tensor
 from functrain.quant import BlockQuantizer
 from functrain.quant.internal import BlockType
 
+_WEIGHTS_AT_ONCE = 1 << 20
+
 
 class _Field(NamedTuple):
     """Some `bits` of each number, from the bit `shift` up. The numbers in one byte are `stride` places apart."""
@@ -36,7 +38,12 @@ _LAYOUTS = {
 
 
 def packed(quantizer: BlockQuantizer, weight: Tensor, step: Tensor) -> Tensor:
-    """The matrix as (rows, bytes)."""
+    """The matrix as (rows, bytes). It goes a few rows at a time, since packing takes several copies of them."""
+    rows = max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
+    return torch.cat([_packed(quantizer, *own) for own in zip(weight.split(rows), step.split(rows), strict=True)])
+
+
+def _packed(quantizer: BlockQuantizer, weight: Tensor, step: Tensor) -> Tensor:
     kind, (scale, offset, unit, offset_unit) = quantizer.type, quantizer.parts(step)
     codes, blocks = quantizer.codes(weight, step).view(-1, kind.span), kind.counts[0]
     if not isinstance(kind.codes, range):
