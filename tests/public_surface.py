@@ -19,6 +19,30 @@ RECORD = Path(__file__).parent / "reference/public-surface.json"
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 BETTER_DEFAULTS = {"prune-train": ["score"], "shrink": ["prune_mode"]}
 """For each command, the options that choose its method and whose default has changed. The old value is a flag away."""
+SHARED_ARGUMENTS = {
+    "params state bundle model": "The weights, a `TrainState`, a `Bundle`, and a model such as `bundle.model`",
+    "axes masks kind": "A model's `Axes`; what is alive, as in `state.masks`; a kind of axis, such as `mlp`",
+    "batch batches windows": "A dict of `inputs`, `targets` and `weights`; some of them; those to calibrate on",
+    "objective optimizer source cursor": "As in [Architecture](architecture.md#types)",
+    "frozen buffers micro_batch_size": "As for a step: leaves that are not trained, a module's buffers, rows at once",
+    "tree x y": "Any pytrees of tensors, or tensors",
+    "key": "A key from `random.key`, or a seed where the default is one",
+    "shape device": "Those of the result",
+    "lr": "The learning rate: a number, a tensor or a schedule",
+    "b1 b2 eps": "The decays of the first and the second moment, and what is added to the root of the second",
+    "where decay name leaf": "`where(name, leaf)` chooses leaves. An optimizer's `decay` chooses those that decay",
+    "steps warmup": "In a schedule, all steps and those in which the learning rate rises",
+    "operator iterations samples": "A product from `curvature`; the most Lanczos steps; the number of random vectors",
+    "text records tokenizer": "A `data.Text` or a path; what `read_records` gives; a bundle's tokenizer",
+    "length batch_size count": "The tokens in a row, the rows in a batch, and the number of rows",
+    "vocab": "The model's vocabulary, which every id must fit",
+    "passes sequential": "As in `passes.run`",
+    "donate": "The call may use up the tensors that it is given, which saves memory",
+    "folder file out revision": "Paths, of which `out` is a run's folder or a page; a Hub branch, tag or commit",
+    "progress visible label": "Whether to show a progress bar, and its title",
+    "head_dim wiring": "The size of one head; a connectome's weights and masks",
+}
+"""They mean the same wherever they stand, so the page explains them once."""
 MODULES = {f"ft.{name}": getattr(ft, name) for name in ft.__all__ if inspect.ismodule(getattr(ft, name))}
 
 
@@ -127,6 +151,8 @@ def page():
     text += "`functrain as ft`\nand the module's own names imported.\n"
     text += f"These are also at the top, as in `ft.load`: {tops}.\n\n"
     text += " · ".join(f"[{prefix[3:]}](#ft{prefix[3:]})" for prefix in MODULES) + "\n\n"
+    text += "These arguments mean the same wherever they stand.\n\n| Arguments | Meaning |\n|---|---|\n"
+    text += "".join(f"| `{'`, `'.join(names.split())}` | {x} |\n" for names, x in SHARED_ARGUMENTS.items()) + "\n"
     for prefix, module in MODULES.items():
         text += f"## {prefix}\n\n{prose(module)}"
         for name in (name for name in module.__all__ if ours(getattr(module, name))):

@@ -159,14 +159,20 @@ def expand(axes: Axes, flags: Mapping[str, Tensor], tree: Params) -> Params:
 
 
 def take(axes: Axes, tree: Params, indices: Mapping[str, Tensor]) -> Params:
-    """Keep only the listed units of each listed axis, in every leaf."""
+    """Keep only the listed units of each listed axis, in every leaf.
+
+    `indices` maps an axis to the places of the units that stay.
+    """
     take_from = taker(axes, tree, indices)
     taken: Params = map_named(take_from, tree)
     return taken
 
 
 def resized(axes: Axes, tree: Params, size_of: Mapping[str, int]) -> Params:
-    """The shapes that `tree` would have with these sizes of its axes, as leaves on the meta device."""
+    """The shapes that `tree` would have with these sizes of its axes, as leaves on the meta device.
+
+    `size_of` maps axes to their new sizes, and any other axis keeps its own.
+    """
     wanted = sizes(axes, tree) | dict(size_of)
     return {name: torch.empty(shape(axes, name, wanted), device="meta") for name in tree if name in axes.dims}
 

@@ -52,7 +52,8 @@ def compress(
     """Sparsify and quantize every matrix inside the blocks, calibrated on `batches`. Weights that are zero stay zero.
 
     A quantized model starts from its rounded weights, and keeps its format unless given another. `passes.sparsify`,
-    `passes.quantize` and `passes.run` explain the other arguments.
+    `passes.quantize` and `passes.run` explain `method`, `pattern`, `ridge`, `rounding`, `smooth_alpha` and the rest.
+    `on_block()` is called after each block.
 
     >>> base, windows = ft.load("tiny-llama"), [ft.losses.token_batch(torch.arange(66).view(2, 33))]
     >>> small = compress(base.model, base.params, windows, pattern="1:4", format="INT4_AWQ_CFG")

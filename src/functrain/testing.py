@@ -31,7 +31,10 @@ _STEPS = 4
 
 
 def check_transform(transform: Transform, *, tolerance: float = 1e-5) -> None:
-    """On a small decoder in fp64, with dense weights, masked ones and cut units. `tolerance` is for rounding."""
+    """On a small decoder in fp64, with dense weights, masked ones and cut units. `tolerance` is for rounding.
+
+    It raises at the first law that `transform` breaks.
+    """
     base = _small()
     with _law("A transform is a pure function that keeps its trees' structure"):
         optim.require_pure(transform, base.params)
@@ -49,7 +52,10 @@ def check_transform(transform: Transform, *, tolerance: float = 1e-5) -> None:
 
 
 def check_probe(probe: Probe, *, optimizer: Transform | None = None, tolerance: float = 1e-5) -> None:
-    """Beside `optimizer`, by default AdamW with its update recorded."""
+    """Beside `optimizer`, by default AdamW with its update recorded.
+
+    It raises at the first law that `probe` breaks. `tolerance` is for rounding.
+    """
     base, optimizer = _small(), optimizer or optim.record_update(optim.adamw(0.01, eps=1e-4))
     plain = make_step(losses.next_token(base.model), optimizer, axes=base.axes)
     step = replace(plain, probes={"probe": probe})
@@ -61,7 +67,7 @@ def check_probe(probe: Probe, *, optimizer: Transform | None = None, tolerance: 
 
 
 def check_pass(method: Pass | Callable[[Site], Site] | Sequence[Pass], *, model: str | Bundle = "tiny-llama") -> None:
-    """One pass or a list, on a built-in size or a bundle."""
+    """One pass or a list, on a built-in size or a bundle. `method` is what `passes.run` takes."""
     base, steps = (
         io.load(model) if isinstance(model, str) else model,
         [method] if isinstance(method, Pass) or callable(method) else method,

@@ -35,7 +35,7 @@ _SMALL_LEAF = 1 << 16  # up to here a temporary product costs less than a call t
 
 
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
-    """`fn` of the matching leaves of the trees."""
+    """`fn` of the matching leaves of the trees. `rest` are further trees of the same structure."""
     return optree.tree_map(fn, tree, *rest)
 
 
@@ -45,7 +45,7 @@ def leaves(tree: Tree) -> list[Tensor]:
 
 
 def map_named(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
-    """Like `map`, with each leaf's name as the first argument."""
+    """Like `map`, with each leaf's name as the first argument. `fn` also gets the matching leaves of `rest`."""
     return optree.tree_map_with_accessor(lambda path, *found: fn(_name(path), *found), tree, *rest)
 
 
@@ -67,7 +67,8 @@ _REQUIRED = object()
 def find(tree: Tree, field: str, default: Any = _REQUIRED) -> Any:
     """The field of that name in the first NamedTuple that has one, at any depth.
 
-    Where that has only some of the leaves, as under `optim.partition`, later ones fill in the others.
+    Where that has only some of the leaves, as under `optim.partition`, later ones fill in the others. If there is none,
+    it returns `default` or else raises.
     """
 
     def holds(node: Any) -> bool:
@@ -160,7 +161,7 @@ def zeros_like(tree: Tree) -> Tree:
 
 
 def stack(trees: list[Tree]) -> Tree:
-    """One tree whose leaves have a new first axis, ready for `vmap`."""
+    """One tree whose leaves have a new first axis, ready for `vmap`. The `trees` must have one structure."""
     return map(lambda *found: torch.stack(found), *trees)
 
 
@@ -297,7 +298,7 @@ def cosine_by_leaf(x: Tree, y: Tree) -> Tree:
 
 
 def fingerprint(tensors: Tree) -> str:
-    """A hash of shapes and leading entries. Of a float it takes the sign, which no processor's rounding changes."""
+    """A hash of the shapes and leading entries of `tensors`. Of a float it takes the sign, which rounding keeps."""
     digest = hashlib.sha256()
     for name, leaf in named(tensors).items():
         lead = parallel.whole(torch.as_tensor(leaf)).flatten()[:4096]

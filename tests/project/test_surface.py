@@ -1,11 +1,12 @@
 """Programs written against a release keep working."""
 
+import inspect
 import json
 import re
 
 import pytest
 
-from public_surface import MODULES, PAGE, RECORD, breaks, ours, page, surface, written_doc
+from public_surface import MODULES, PAGE, RECORD, SHARED_ARGUMENTS, breaks, ours, page, surface, written_doc
 
 
 def test_nothing_public_is_gone_or_changed():
@@ -22,6 +23,14 @@ def test_every_public_function_and_class_says_what_it_does(prefix):
     things = [getattr(MODULES[prefix], name) for name in MODULES[prefix].__all__]
     assert not [thing.__name__ for thing in things if ours(thing) and not written_doc(thing)]
     assert any(">>>" in (thing.__doc__ or "") for thing in (MODULES[prefix], *filter(ours, things))), "no example"
+
+
+@pytest.mark.parametrize("prefix", MODULES)
+def test_every_argument_of_a_public_function_is_explained(prefix):
+    things = (getattr(MODULES[prefix], name) for name in MODULES[prefix].__all__)
+    for function in filter(inspect.isfunction, filter(ours, things)):
+        words = re.findall(r"\w+", " ".join([function.__doc__.partition(">>>")[0].lower(), *SHARED_ARGUMENTS]))
+        assert not inspect.signature(function).parameters.keys() - set(words), function.__name__
 
 
 def test_recipes_and_examples_use_public_names_alone():

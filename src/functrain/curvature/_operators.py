@@ -47,7 +47,7 @@ class Operator:
 
 
 def of_view(view: View) -> Operator:
-    """In a probe: the Hessian of this step's batch."""
+    """In a probe, from its `view`: the Hessian of this step's batch."""
     return Operator(view.hvp, view.params, view.masked)
 
 

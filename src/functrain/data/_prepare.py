@@ -70,6 +70,10 @@ def prepare(
     `eval_text` is given, whole documents are held out, or the tail of a single one, whatever the seed: a twentieth of
     the text, or with `hold_out_all` as much more as `eval_windows` needs. Records give a row each, as in
     `prepare_records`.
+
+    The rows come in an order that `seed` fixes, or without `shuffle` in sequence; a stream is shuffled within
+    `shuffle_buffer` rows. A batch in which one token makes up more than `max_token_share` is skipped. Held-out rows
+    come `eval_batch_size` at a time.
     """
     size, order_seed = length + 1, seed if shuffle else None
     wanted, at_once = 0 if eval_text else eval_windows, eval_batch_size or batch_size
@@ -142,7 +146,11 @@ def prepare_records(
     eval_records: int | None = None,
     eval_batch_size: int | None = None,
 ) -> Data:
-    """Batches of `batch_size` records. Without `held_out`, every twentieth record is held out, whatever the seed."""
+    """Batches of `batch_size` records. Without `held_out`, every twentieth record is held out, whatever the seed.
+
+    `training` and `held_out` come from `tokenize_records`. Up to `eval_records` are evaluated on, `eval_batch_size` at
+    a time. Without `shuffle`, the records come in sequence.
+    """
     rows, at_once = _rows.from_records(training.rows, 0 if held_out else eval_records), eval_batch_size or batch_size
     held = held_out.rows[:eval_records] if held_out else rows.held
     row_at = stored_rows(rows.at, rows.size, seed if shuffle else None)

@@ -53,7 +53,10 @@ def _checked(text: Text, splits: tuple[str, ...]) -> Iterator[Record]:
 
 
 def holds_records(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
-    """Whether the first row is a record. Naming a text column says that the data is text."""
+    """Whether the first row is a record. Naming a text column says that the data is text.
+
+    `splits` are tried in turn.
+    """
     return _holds(text, splits, beside_text=("instruction", "messages"))
 
 

@@ -37,7 +37,8 @@ def write_shards(
     """Tokenize into a new folder of shards, whole or not at all, with EOS after each document.
 
     Each has `shard_tokens` tokens but the last, which takes in a short tail so as to hold a window. `workers` threads
-    tokenize, by default one a core and at most 8; the files are the same for any number.
+    tokenize, by default one a core and at most 8; the files are the same for any number. It writes to `out`, calls
+    `on_tokens(count)` as it goes, and returns the shards' paths.
     """
     text, out = text if isinstance(text, Text) else Text(text), Path(out)
     if not 0 < shard_tokens <= limits.SHARD_TOKENS:

@@ -40,6 +40,9 @@ def generate(
     Temperature 0 takes the likeliest token, or with `beams` the sequence with the highest mean log-probability that the
     search finds. Prompts of like length run `batch_size` at a time, which changes only rounding. `on_token` gets a
     prompt's place and each of its tokens as it is chosen, or under `beams` once the search has ended.
+
+    An answer has from `min_new_tokens` to `max_new_tokens` tokens. Sampling is among the `top_k` likeliest, and of
+    those the fewest that together have the probability `top_p`. `on_done()` is called for each finished answer.
     """
     _require_room(model, prompts, max_new_tokens)
     if beams > 1 and temperature:

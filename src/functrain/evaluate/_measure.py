@@ -29,7 +29,7 @@ def perplexity(model: LanguageModel, params: Params, batches: Iterable[Batch]) -
 
 
 def latency(model: LanguageModel, params: Params, batch: Batch, repeats: int = 3) -> float:
-    """The median seconds that scoring one batch takes, after a first pass to warm up."""
+    """The median seconds that scoring one batch takes, after a first pass to warm up. It is timed `repeats` times."""
     seconds = []
     for _ in range(repeats + 1):
         start = time.perf_counter() - Paged.seconds

@@ -9,7 +9,10 @@ _KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
 
 def rouge(answers: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """The mean F1 x 100 of `rouge1`, `rouge2`, `rougeL` and `rougeLsum`, with stemming."""
+    """The mean F1 x 100 of `rouge1`, `rouge2`, `rougeL` and `rougeLsum`, with stemming.
+
+    Each of the `answers` is held against its entry of `references`.
+    """
     try:
         from nltk.tokenize import PunktSentenceTokenizer
         from rouge_score.rouge_scorer import RougeScorer

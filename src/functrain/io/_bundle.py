@@ -176,7 +176,7 @@ def unlearnt_tokens(bundle: Bundle) -> tuple[int, ...]:
 
 
 def chat_prompt(bundle: Bundle, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-    """The tokens that ask the model for its next answer. Each message has a `role` and a `content`."""
+    """The tokens that ask the model for its answer to `messages`, each of which has a `role` and a `content`."""
     if not (chat := chat_of(tokenizer_of(bundle))):
         raise InputError(NO_TEMPLATE)
     return chat.prompt(messages, {})

@@ -60,7 +60,10 @@ def save_checkpoint(
     bundle: Bundle | None = None,
     totals: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write a checkpoint, whole or not at all. `bundle` gives the model's config, tokenizer and other files."""
+    """Write a checkpoint, whole or not at all. `bundle` gives the model's config, tokenizer and other files.
+
+    `totals` is any JSON to keep with it.
+    """
     folder, tensors = Path(folder), Params()
     _require_room(folder)
     model = described(bundle) if bundle else {}
@@ -98,10 +101,10 @@ def load_checkpoint(
     model_only: bool = False,
     paged: bool = False,
 ) -> Checkpoint:
-    """A checkpoint folder, or the newest whole checkpoint of a run folder, saved by any number of ranks.
+    """The checkpoint at `path`, or the newest whole one of that run folder, saved by any number of ranks.
 
-    With `shard`, each rank reads only its rows. `model_only` leaves `opt` and `probes` empty, and gives the
-    `averaged` weights. `load` explains `paged`.
+    With `shard`, each rank reads only its rows. `model_only` leaves `opt` and `probes` empty, and gives the `averaged`
+    weights. `load` explains `paged`.
     """
     path = Path(path)
     if not path.is_dir():

@@ -87,7 +87,10 @@ def write_text(file: Path, text: str) -> None:
 
 
 def write_json(file: Path, content: Any) -> None:
-    """Write strict JSON, whole or not at all."""
+    """Write strict JSON, whole or not at all.
+
+    `content` may hold tensors, and a number that is not finite becomes null.
+    """
     write_text(file, json.dumps(strict(content), indent=2) + "\n")
 
 

@@ -71,7 +71,10 @@ def refuse_revision(name: object, revision: str | None) -> None:
 
 
 def commit_of(repository: str, revision: str | None = None, *, dataset: bool = False) -> str | None:
-    """The commit that a Hub model or data set has at `revision`; None if it is local, or the Hub does not tell."""
+    """The commit that a Hub model or data set has at `revision`; None if it is local, or the Hub does not tell.
+
+    `dataset` says that `repository` is a data set.
+    """
     from huggingface_hub import HfApi
 
     named = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*|\w[\w-]*", repository) and repository not in models.SIZES
@@ -158,7 +161,7 @@ def _fetch(repository: str, snapshot: Path, patterns: list[str]) -> None:
 
 
 def check_push(repository: str) -> None:
-    """Raise if `push` is bound to fail, so that a run finds out before it trains. It changes nothing on the Hub."""
+    """Raise if a `push` to `repository` is bound to fail, so that a run finds out early. It changes nothing there."""
     from huggingface_hub import HfApi, get_token
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 

@@ -16,7 +16,10 @@ from functrain.models.internal import stored_tensors, to_hf
 
 
 def save_modelopt(file: str | Path, bundle: Bundle, *, like: str | Path, dtype: str | None = None) -> None:
-    """The weights and masks in the layout of the state file `like`, whose `modelopt_state` is passed through."""
+    """The weights and masks in the layout of the state file `like`, whose `modelopt_state` is passed through.
+
+    The weights are stored in `dtype`, by default that of their source.
+    """
     file, source, alive = Path(file), _read(like), masks.weights(bundle.masks)
     checked_config(bundle.decoder, bundle.config)
     hf = to_hf(*quant.unquantized(bundle.decoder, bundle.params), bundle.masks)

@@ -54,7 +54,9 @@ def save(
     `dtype` is float16, or bfloat16 if that was the source's.
 
     Dead units are sliced out, and layers are padded with zeros to one width. `load` drops that padding again. A
-    quantized model goes out in the compressed-tensors format where that holds it exactly, and otherwise dequantized.
+    quantized model goes out in the compressed-tensors format where that holds it exactly, and otherwise dequantized. A
+    model that is there already is replaced only with `overwrite`. A folder's weights are split into files of about
+    `shard_bytes`.
     """
     if (dtype or bundle.stored_dtype) not in STORED_TYPES:
         raise InputError(f"Weights cannot be stored as {dtype!r}. Choose one of: {', '.join(STORED_TYPES)}.")

@@ -160,7 +160,7 @@ def with_tokens(tokenizer: Tokenizer, tokens: Sequence[str], *, special: bool = 
 
 
 def same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
-    """Whether each id that both have stands for the same token. One of them may have added tokens of its own."""
+    """Whether each id that both have stands for the same token in `one` as in the `other`. Either may have more."""
     if not (isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer)):
         return type(one) is type(other) or tokenizer_difference(one, other) is None
     shared = list(range(min(one.size, other.size)))
@@ -202,7 +202,7 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """`bytes`, or the tokenizer of a Hub model, a model or run folder, a GGUF file, or a built-in size."""
+    """The tokenizer of `name`: a Hub model, a model or run folder, a GGUF file, a built-in size, or `bytes`."""
     if name == "bytes" or (name in SIZES and not Path(name).is_dir()):
         reads_bytes = name == "bytes" or SIZES[str(name)].get("vocab_size") == ByteTokenizer.size
         return ByteTokenizer() if reads_bytes else load_tokenizer("openai-community/gpt2")

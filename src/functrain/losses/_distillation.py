@@ -35,7 +35,7 @@ def distillation(
 
     If the vocabularies differ in size, both distributions of the KL are over the ids that they share. The teacher runs
     without dropout, and is never part of a state. The two terms are reported as `kl` and `next_token_loss`.
-    `next_token` explains `balance`.
+    `next_token` explains `balance`. `teacher_params` are the teacher's weights.
     """
 
     def objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor, Aux]:
@@ -69,7 +69,8 @@ def kept_distillation(
 ) -> TokenObjective[tuple[Tensor, Tensor, Aux]]:
     """`distillation` from the likeliest tokens that `data.with_top_logits` puts into each batch.
 
-    The teacher's distribution is cut down to those tokens, and scaled to add up to 1.
+    The teacher's distribution is cut down to those tokens, and scaled to add up to 1. `weight` and `balance` are as
+    there.
     """
 
     def objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor, Aux]:

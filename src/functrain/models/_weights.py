@@ -76,7 +76,7 @@ def hf_tensor(model: Decoder, stored: Stored, params: Params) -> Tensor:
 
 
 def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out_in: bool = False) -> Params:
-    """fp32 parameters from a Hugging Face ("stock") state dict, which must fit the config exactly.
+    """fp32 parameters from the Hugging Face ("stock") state dict `weights`, which must fit the config exactly.
 
     `all_out_in` says that every matrix is stored as (out, in), even where transformers stores it transposed.
     """

@@ -23,7 +23,7 @@ def muon(
 ) -> Transform:
     """Delta = -lr (orthogonalized Nesterov momentum + weight_decay x), for matrices only: see `partition`.
 
-    `dtype` is that of `orthogonalize`. With bfloat16 this is `torch.optim.Muon`.
+    `dtype` is that of `orthogonalize`. With bfloat16 this is `torch.optim.Muon`. `beta` is the momentum.
     """
     return chain(nesterov(beta), orthogonalize(dtype=dtype), add_decay(weight_decay), scale_by_lr(lr), name="muon")
 

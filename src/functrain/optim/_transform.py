@@ -59,7 +59,10 @@ def no_state(params: Tree) -> Tree:
 
 
 def chain(*transforms: Transform, name: str = "chain") -> Transform:
-    """Apply transforms in order. The state is a dict by their names, with `_2`, `_3`... added to repeats."""
+    """Apply transforms in order. The state is a dict by their names, with `_2`, `_3`... added to repeats.
+
+    `name` is the whole chain's, in a longer one.
+    """
     links: dict[str, Transform] = {}
     for place, transform in enumerate(transforms):
         repeats = sum(earlier.name == transform.name for earlier in transforms[:place])

@@ -61,7 +61,10 @@ def like(tree: Any, leaf: Tensor) -> Any:
 
 
 def on_whole(fn: Callable[..., Any], leaf: Tensor, *others: Any) -> Any:
-    """`fn` of whole tensors, for work that needs more than a rank's rows. The result is held as `leaf` was."""
+    """`fn` of whole tensors, for work that needs more than a rank's rows. The result is held as `leaf` was.
+
+    `fn` gets `leaf` and then `others`.
+    """
     if isinstance(leaf, Paged):
         return deferred(lambda: fn(*read((leaf, *others))))
     return like(fn(*whole((leaf, *others))), leaf) if size() > 1 else fn(leaf, *others)

@@ -31,7 +31,7 @@ def quantize(
     rounding: Literal["nearest", "gptq", "search"] | None = None,
     smooth_alpha: float = 1.0,
 ) -> Pass:
-    """Give each matrix a format, by its name or as a `Format`, or one `Quantizer`.
+    """Give each matrix a `scheme`: a format, by its name or as a `Format`, or one `Quantizer`.
 
     A name is one of llama.cpp's types such as `"q4_0"`, a server format such as `"w4a16"`, or one of `quant.FORMATS`.
     In a mapping such as `{"*.down": "q8_0", "*": "q4_0"}`, the first glob that matches decides, and None leaves a

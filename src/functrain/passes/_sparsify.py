@@ -14,11 +14,11 @@ Method: TypeAlias = Literal["refit", "sparsegpt", "wanda", "sparse_magnitude"]
 
 
 def sparsify(pattern: Pattern | str | float = "2:4", method: Method = "refit", *, ridge: float | None = None) -> Pass:
-    """Remove weights to a `pattern`, such as `"2:4"` or the share 0.7. Weights that are zero stay zero.
+    """Remove weights by a `method` to a `pattern`, such as `"2:4"` or the share 0.7. Weights that are zero stay zero.
 
     `sparse_magnitude` and `wanda` only choose. `sparsegpt` also passes each removed weight's error on to the others.
-    `refit` aims at the source model's outputs, and so makes up for the errors before it too. Its `ridge` is a share
-    of H's mean diagonal; by default each matrix's is chosen on held-out windows.
+    `refit` aims at the source model's outputs, and so makes up for the errors before it too. Its `ridge` is a share of
+    H's mean diagonal; by default each matrix's is chosen on held-out windows.
     """
     require_among("method", method, get_args(Method))
     parsed = Pattern.parse(pattern)

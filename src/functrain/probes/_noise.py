@@ -13,10 +13,10 @@ from functrain.tree import Tree
 def gradient_noise(rows: int = 1, decay: float = 0.9) -> Probe:
     """tr(Sigma) / |G|^2, in examples: the batch size at which noise and signal are equal. Costs one gradient.
 
-    The batch is cut into pieces of `rows` examples. With weights w_i and mean gradients g_i of the n pieces,
-    and W and g of the whole, S = sum w_i |g_i - g|^2 / (n - 1) / W estimates the variance of g without bias,
-    and |g|^2 - S estimates |G|^2. Their ratio at one step is very noisy, so `noise/scale_ema`
-    divides exponential averages of the two.
+    The batch is cut into pieces of `rows` examples. With weights w_i and mean gradients g_i of the n pieces, and W and
+    g of the whole, S = sum w_i |g_i - g|^2 / (n - 1) / W estimates the variance of g without bias, and |g|^2 - S
+    estimates |G|^2. Their ratio at one step is very noisy, so `noise/scale_ema` divides exponential averages of the
+    two. Their rate is `decay`.
     """
 
     def update(state: tuple[Running, Running], view: View) -> tuple[Tree, Metrics]:

@@ -102,7 +102,10 @@ def diagnostics() -> Probe:
 
 
 def convexity(decay: float = 0.9) -> Probe:
-    """f(x_t) - f(y) - <grad f(x_t), x_t - y> with y = x_{t-1}: at most 0 if f is convex. Costs one forward pass."""
+    """f(x_t) - f(y) - <grad f(x_t), x_t - y> with y = x_{t-1}: at most 0 if f is convex. Costs one forward pass.
+
+    `decay` is that of its exponential average.
+    """
 
     def measure(p: _Pair, totals: tuple[Running, Running]) -> tuple[Tree, Metrics]:
         gap = torch.where(p.distance == 0, torch.nan, p.loss_change - tree.inner(p.g, p.move))
@@ -147,7 +150,10 @@ _BY_LEAF: dict[str, Callable[[_Pair], Tree]] = {
 
 
 def by_layer(*quantities: str) -> Probe:
-    """The other probes' norms and inner products for each leaf, as `by_layer/QUANTITY/LEAF`; all of them by default."""
+    """The other probes' norms and inner products for each leaf, as `by_layer/QUANTITY/LEAF`; all of them by default.
+
+    `quantities` are the names of those to log.
+    """
     if unknown := set(quantities) - _BY_LEAF.keys():
         raise InputError(f"by_layer knows no quantity {min(unknown)!r}. There are: {'; '.join(_BY_LEAF)}.")
     chosen = quantities or tuple(_BY_LEAF)

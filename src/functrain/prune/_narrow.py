@@ -47,8 +47,9 @@ def narrow(
 
     Each branch is scored on `batches` just before its cut, behind the blocks already cut; `taylor` needs the whole
     model, so it scores once, at the start. `repair` refits the matrix that ends a branch by least squares. Weight-level
-    `masks` are cut along, and held. `passes.run` explains `donate`, `folder` and `progress`.
-    `shrink` scores and refits better, and can choose the widths.
+    `masks` are cut along, and held. `passes.run` explains `donate`, `folder` and `progress`. `shrink` scores and refits
+    better, and can choose the widths. `score` is as in `passes.cut`, or `taylor`. `on_branch()` is called for each
+    finished branch.
     """
     require_among("score", score, (*get_args(Score), "taylor"))
     require_sliceable(model, masks or {})

@@ -51,7 +51,7 @@ def plan(
     """Remove ceil(sparsity x total) units, `number` every `interval` steps; an error if `steps` are too few for that.
 
     Whichever of the two is not given is chosen so that the last cut falls halfway through the run. With `round_to` or
-    `scope="layer"` the goal rises to the next count that those allow.
+    `scope="layer"` the goal rises to the next count that those allow. No cut falls within the first `warmup` steps.
     """
     if not 0 <= sparsity < 1:
         raise InputError(f"The {kind} sparsity is {sparsity}. It is the share removed: at least 0, and below 1.")

@@ -10,7 +10,10 @@ from functrain.tree import Params, named
 
 
 def attribution(axes: Axes, kind: str, params: Params, grads: Params) -> dict[str, Tensor]:
-    """|sum of g w| over all of a unit's weights: to first order, how much the loss changes if the unit goes."""
+    """|sum of g w| over all of a unit's weights: to first order, how much the loss changes if the unit goes.
+
+    `grads` is a gradient, or an average of them. The result has a score for each unit of each axis of that `kind`.
+    """
     params, grads = named(params), named(grads)
     require_fitting(axes, params)
     products = {name: grads[name] * params[name] for name in axes.leaves_on(kind) if name in grads}

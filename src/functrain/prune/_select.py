@@ -20,6 +20,7 @@ def lowest(
 
     Units go in groups that leave their axis a multiple of `round_to` wide, and each axis keeps its last group. With
     `scope="global"` the groups compete on their mean score; with `"layer"` the widest axis always gives the next one.
+    `scores` maps each axis to the scores of its units.
 
     >>> lowest({"mlp.0": torch.tensor([3.0, 1.0, 9.0]), "mlp.1": torch.tensor([1.0, 0.0])}, 3)
     [('mlp.1', 1), ('mlp.0', 1), ('mlp.0', 0)]

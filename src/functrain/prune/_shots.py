@@ -52,7 +52,8 @@ def target_widths(
     """Where pruning ends. `attention` (heads x head size) and `mlp` each override `sparsity`; with neither, one stays.
 
     Heads go as whole KV groups, or as many from each group. Of the layouts that give a width, the one with the most
-    groups is taken, unless `kv_heads` says how many. `sparsity` rounds to the nearest layout.
+    groups is taken, unless `kv_heads` says how many. `sparsity` rounds to the nearest layout. `now` are the present
+    widths.
 
     >>> target_widths(Widths(kv_heads=3, group=3, mlp=1536), 64, sparsity=0.25)
     Widths(kv_heads=3, group=2, mlp=1152)

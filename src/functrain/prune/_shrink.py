@@ -99,7 +99,7 @@ def shrink(
 
 
 def preview(bundle: Bundle, goal: Goal) -> Bundle:
-    """The shapes that `shrink` gives, on the meta device. Where it would choose by scores, these are a guess."""
+    """The shapes that `shrink` gives for `goal`, on the meta device. Where it would choose by scores, it guesses."""
     shape = allocate(bundle.decoder, bundle.params, goal, None)
     params = axes.resized(bundle.decoder.axes, bundle.params, shape.widths)
     return _without_blocks(replace(bundle, params=params, masks={}), shape.removed)

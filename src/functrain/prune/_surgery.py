@@ -15,7 +15,10 @@ from functrain.train.internal import Owner, rewritten
 
 
 def require_sliceable(model: Decoder, alive: Masks) -> None:
-    """Raise if removing inputs would shift the groups of an N:M pattern or of a quantizer."""
+    """Raise if removing inputs would shift the groups of an N:M pattern or of a quantizer.
+
+    `alive` are the model's masks.
+    """
     mend = "so slicing would break its groups. Slice the original first, and then compress it"
     if quantizers := [each for name in model.overlayable for each in model.overlays.of(name) if each.quantizes]:
         name = getattr(quant.format_of(model), "name", None) or getattr(quantizers[0], "number", quantizers[0])

@@ -67,7 +67,7 @@ def plan(
     windows: Sequence[Batch] = (),
     progress: bool = False,
 ) -> Plan:
-    """The types for one of `FORMATS`: by default the best of 4 bits that the model's widths allow.
+    """The types for a `format` from `FORMATS`: by default the best of 4 bits that the model's widths allow.
 
     With `max_size`, in bytes, each matrix gets the type that loses least within it. So it does for a mixture such as
     `Q4_K_M`, within the size of llama.cpp's. The first of `windows` tell what matters; without any, that is a guess.

@@ -14,7 +14,7 @@ from functrain.quantization._plan import Plan, padded_for_servers, plain, plan
 
 
 def prepared(bundle: Bundle, chosen: Plan) -> Bundle:
-    """The model as `quantize` starts from it: in the shapes of its file, with the plan's quantizers still off."""
+    """The model as `quantize` starts from it: in the shapes of its file, with the `chosen` plan's quantizers off."""
     if chosen.is_gguf:
         warn_of_lost_zeros(bundle)
     bundle = (shaped if chosen.is_gguf else padded_for_servers)(plain(bundle))
@@ -40,6 +40,7 @@ def quantize(
 
     `quantization.plan` explains `format`, `max_size` and `keep_precision`; its result can stand for all three.
     `passes.refit` explains `ridge`, and `passes.run` the rest. Save a GGUF format under a name that ends in `.gguf`.
+    `on_block()` is called after each block.
     """
     if not isinstance(format, Plan):
         format = plan(

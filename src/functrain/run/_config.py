@@ -64,7 +64,7 @@ def read_config(file: str | Path) -> dict[str, Any]:
 
 @parallel.once
 def check_folder(out: str | Path, config: RunConfig) -> None:
-    """Raise unless `out` is new, empty, or holds this same run. It writes nothing."""
+    """Raise unless `out` is new, empty, or holds the run that `config` describes. It writes nothing."""
     out = Path(out)
     mend = "Name another `out`"
     if blocked := next((path for path in (out, *out.parents) if path.is_file()), None):

@@ -98,6 +98,10 @@ def fit(
 
     A `stage` may have no steps. `stop_at` counts the steps of all stages, and everything else this stage's own.
     Under `parallel.joined` every rank calls it alike, with a folder that all of them see; the first one writes.
+
+    `edit(state)` runs after each step. A row of metrics is written at `log_every` step, also to the `loggers`, with the
+    rates of a `meter`. A checkpoint is saved at `save_every` step, and at the end. `export_dtype` is the type of the
+    exported weights, and `report` writes `report.html`.
     """
     out, whole_run, first = Path(out), stage is None, parallel.rank() == 0
     stage = stage or Stage(0, last=True, own_folder=False)

@@ -32,8 +32,9 @@ def estimate_memory(
 ) -> Memory:
     """For steps of `rows` x `length` tokens in each forward pass of a rank. The tensors may be on the meta device.
 
-    The peak adds the process, the state, the teacher, and the larger of two moments: the loss, when all activations
-    are stored, and the end of the backward pass, when all gradients are. Probes that differentiate need more.
+    The peak adds the process, the state, the teacher, and the larger of two moments: the loss, when all activations are
+    stored, and the end of the backward pass, when all gradients are. Probes that differentiate need more. With `shard`,
+    the state is split over the `ranks`.
     """
     params, parts = state.params, ranks if shard else 1
 

@@ -77,7 +77,7 @@ class Meter:
 
 
 def known_peak(device_name: str) -> float | None:
-    """The bfloat16 FLOP/s of an A40, A100, H100 or H200."""
+    """The bfloat16 FLOP/s of an A40, A100, H100 or H200. `device_name` is torch's. Any other gives None."""
     words = set(device_name.upper().replace("-", " ").replace("_", " ").split())
     return next((peak for name, peak in PEAK_BFLOAT16.items() if words >= set(name.upper().split())), None)
 

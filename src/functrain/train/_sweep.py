@@ -91,6 +91,8 @@ def sweep(
 ) -> Sweep:
     """Run i uses the step `build(name=values[i], ...)` and `seeds[i]`; without `seeds`, all runs have seed 0.
 
+    `hyperparameters` are those lists of values, by name.
+
     >>> square = lambda x, batch, key: (x.square().sum(), 1)
     >>> runs = sweep(lambda lr: ft.make_step(square, ft.optim.sgdm(lr, beta=0.0)), lr=[0.25, 0.5])
     >>> runs(runs.init(torch.ones(1)), {})[0].params
