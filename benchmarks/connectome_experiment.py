@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("--outer-steps", type=int, default=800, help="of each of the six generations")
     parser.add_argument("--inner-steps", type=int, default=480)
     parser.add_argument("--at-once", type=int, default=2, help="inner runs side by side, on one thread each")
+    parser.add_argument("--starts", nargs="+", choices=STARTS, default=STARTS)
     options = parser.parse_args()
     out = options.out
     out.mkdir(parents=True, exist_ok=True)
@@ -70,7 +71,7 @@ def main() -> None:
     live = ft.masks.weights(ft.load(out / "connectome").masks)
     inner = partial(inner_loop, out, options.inner_steps, 1 - ft.tree.nonzeros(live) / ft.tree.size(live))
     with ThreadPoolExecutor(options.at_once) as pool:
-        runs = {s: [pool.submit(inner, s, seed) for seed in SEEDS] for s in STARTS}
+        runs = {s: [pool.submit(inner, s, seed) for seed in SEEDS] for s in options.starts}
 
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     panel = figure.subplots()
