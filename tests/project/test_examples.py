@@ -3,6 +3,7 @@
 import os
 import runpy
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import functrain as ft
 from helpers import assert_close, assert_same_bits, stock, tokens
+from llama_cpp import needs_llama_cpp
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -151,3 +153,21 @@ def test_a_convolutional_network_is_pruned_with_its_batch_norm(example):
     found = example("prune_a_convnet.py")
     assert found["end"].buffers["4.running_var"].shape == (12,) and found["module"][3].weight.shape == (12, 12, 3, 3)
     assert found["right"].float().mean() > 0.9
+
+
+@needs_llama_cpp
+def test_the_showcase_ends_in_a_file_of_its_size_that_llama_cpp_serves(tmp_path):
+    wide = ft.models.SIZES["tiny-llama"] | {"hidden_size": 64, "intermediate_size": 256, "max_position_embeddings": 256}
+    ft.save(tmp_path / "model", ft.load(wide))
+    words = f"--model {tmp_path}/model --out {tmp_path}/run --records 20 --parameters 80% --steps 2 --size 90KB"
+    words += " --requests 2"
+    done = subprocess.run([sys.executable, EXAMPLES / "showcase.py", *words.split()], capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines()[-5:]]
+    assert [row[0] for row in rows[:3]] == ["Tuned", "Pruned", "Quantized"] and all(int(row[3]) for row in rows)
+    assert (tmp_path / "run/small/model.gguf").stat().st_size <= 90_000 < (tmp_path / "run/pruned.gguf").stat().st_size
+
+
+def test_the_showcase_names_the_command_that_installs_llama_cpp():
+    done = subprocess.run([sys.executable, EXAMPLES / "showcase.py"], capture_output=True, text=True, env={"PATH": ""})
+    assert done.returncode and "Install it with: micromamba" in done.stderr

@@ -1,0 +1,126 @@
+"""From a Hub model to a small file that does one job: tune on tool calls, prune, quantize, and serve with llama.cpp.
+
+Each stage is a command that you could type. The script resumes when it is run again, and ends with a table of sizes,
+exact matches on wordings that no stage has seen, and speeds.
+"""
+
+import argparse
+import json
+import shutil
+import socket
+import statistics
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import tool_requests
+from functrain_recipes.cli import main as run_command
+
+INSTALL = "micromamba create --name llama.cpp --channel conda-forge llama.cpp"
+GREEDY = {"temperature": 0, "n_predict": 60}
+
+
+def functrain(words: str, **paths: object) -> None:
+    run_command([*words.split(), *(f"--{flag}={path}" for flag, path in paths.items())])
+
+
+def make(options: argparse.Namespace) -> dict[str, Path]:
+    """The GGUF file of each stage."""
+    out, data = options.out, options.out / "train.json"
+    tool_requests.write(out, options.records)
+
+    # 1. Teach the model the tools. The template is one that shows tool calls.
+    functrain("finetune --chat-template chatml --epochs 1", model=options.model, data=data, out=out / "tuned")
+
+    # 2. Remove what this job does not need, and train a little more. GGUF keeps widths that differ by layer.
+    cut = f"--max-parameters {options.parameters} --widths-by-layer --prune-shots 1 --calib-size 256"
+    functrain(
+        f"shrink {cut} --batch-size 8 --steps {options.steps}", model=out / "tuned", data=data, out=out / "pruned"
+    )
+
+    # 3. Give each matrix the type that serves these requests best, within the size.
+    functrain(
+        f"quantize --max-size {options.size} --calib-size 256", model=out / "pruned", data=data, out=out / "small"
+    )
+
+    for name in ("tuned", "pruned"):
+        run_command(["export", str(out / name), "--export-dtype", "float16", "--out", str(out / f"{name}.gguf")])
+    return {"Tuned": out / "tuned.gguf", "Pruned": out / "pruned.gguf", "Quantized": out / "small/model.gguf"}
+
+
+def without_functrain(out: Path) -> dict[str, Path]:
+    """The tuned model as small as `llama-quantize` makes it in 4 bits, and in any type."""
+    turns = (record["messages"] for record in json.loads((out / "train.json").read_text())[:256])
+    chats = (
+        f"<|im_start|>user\n{q['content']}<|im_end|>\n<|im_start|>assistant\n{call(a)}<|im_end|>\n" for q, a in turns
+    )
+    (out / "train.txt").write_text("".join(chats))
+    files, matrix = {kind: out / f"{kind}.gguf" for kind in ("IQ4_NL", "IQ1_S")}, out / "imatrix.gguf"
+    if not matrix.exists():
+        text = ["-f", out / "train.txt", "--parse-special", "--no-ppl", "-c", "256"]
+        subprocess.run(
+            ["llama-imatrix", "-m", out / "tuned.gguf", "-o", matrix, *text], check=True, capture_output=True
+        )
+    for kind, file in files.items():
+        how = ["--imatrix", matrix, "--token-embedding-type", "iq4_nl", *["--pure"] * (kind == "IQ4_NL")]
+        subprocess.run(["llama-quantize", *how, out / "tuned.gguf", file, kind], check=True, capture_output=True)
+    return {f"Tuned, then `llama-quantize` to {kind}": file for kind, file in files.items()}
+
+
+def call(answer: dict) -> str:
+    return f"<tool_call>\n{json.dumps(answer['tool_calls'][0]['function'])}\n</tool_call>"
+
+
+def serve(file: Path, records: list[dict]) -> tuple[float, float]:
+    """The share of answers that are the very call and then stop, and the tokens that llama.cpp writes in a second."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-c", "256", "-np", "1"]
+
+    def ask(path: str, body: dict | None = None) -> dict:
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", body and json.dumps(body).encode())
+        try:
+            return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120))
+        except urllib.error.URLError:  # it is still loading, or it refuses a broken model's answer that is not text
+            return {}
+
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while not ask("health") and server.poll() is None:
+                time.sleep(0.2)
+            right, speeds = [], []
+            for question, answer in (record["messages"] for record in records):
+                found = ask("completion", ask("apply-template", {"messages": [question]}) | GREEDY)
+                right.append(found.get("content") == call(answer) and found["stop_type"] != "limit")
+                speeds += [found["timings"]["predicted_per_second"]] if found else []
+            if server.poll() is not None:
+                raise SystemExit(f"llama-server could not serve {file}.")
+        finally:
+            server.kill()
+    return statistics.fmean(right), statistics.median(speeds or [0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--out", type=Path, default=Path("runs/showcase"))
+    parser.add_argument("--records", type=int, default=800, help="to tune on")
+    parser.add_argument("--parameters", default="92M", help="after pruning")
+    parser.add_argument("--steps", type=int, default=60, help="of training after pruning")
+    parser.add_argument("--size", default="55MB", help="of the final file")
+    parser.add_argument("--requests", type=int, default=200, help="held-out ones to ask each file")
+    options = parser.parse_args()
+    if not shutil.which("llama-server"):
+        raise SystemExit(f"This needs llama.cpp on the PATH. Install it with: {INSTALL}")
+    files = make(options) | without_functrain(options.out)
+    held_out = json.loads((options.out / "held-out.json").read_text())[: options.requests]
+    print("\n| Stage | MB | Exact match | Tokens a second |\n|---|---|---|---|")
+    for stage, file in files.items():
+        right, speed = serve(file, held_out)
+        print(f"| {stage} | {file.stat().st_size / 1e6:.1f} | {right:.1%} | {speed:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
