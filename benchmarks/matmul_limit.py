@@ -16,7 +16,7 @@ _HEAD_TILE = 2048
 def matmuls(work: Work) -> Side:
     shapes, tokens = ft.load(work.model, weights="meta"), work.rows * work.length
     config = shapes.decoder.config
-    ones = partial(torch.ones, device=work.device, dtype=torch.float32 if work.device == "cpu" else torch.bfloat16)
+    ones = partial(torch.ones, device=work.device, dtype=work.dtype or torch.float32)
     stacked = ([shapes.params[f"{name}.weight"].shape for name in names] for names in shapes.decoder.matrices)
     counts = Counter((sum(rows for rows, _ in group), group[0][1]) for group in stacked)
     vocab, width = shapes.params["embed.weight"].shape

@@ -98,7 +98,7 @@ def hardware(device: str) -> str:
     name = (
         torch.cpu.get_capabilities().get("cpu_name") if hasattr(torch.cpu, "get_capabilities") else platform.machine()
     )
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads, fp32"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
 
 
 def main() -> None:
@@ -110,6 +110,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--compile", action="store_true", help="also time both sides compiled")
     parser.add_argument("--remat", action="store_true", help="recompute each block, on both sides")
+    parser.add_argument("--bfloat16", action="store_true", help="on a CPU too, beside transformers under autocast")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--warmup", type=int, default=2)
     parser.add_argument("--sample", type=int, default=1, help="in prune-train, run one in so many of masking's steps")
@@ -120,7 +121,7 @@ def main() -> None:
         model = options.model
         if model in ft.models.SIZES or model.endswith(".json"):  # so that both sides get the same fresh weights
             ft.save(model := str(Path(scratch, "model")), ft.load(options.model))
-        work = Work(model, options.rows, options.length, options.device, options.remat)
+        work = Work(model, options.rows, options.length, options.device, options.remat, options.bfloat16)
         raise SystemExit(not all(JOBS[options.job](work, options)))
 
 
