@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint notebooks
+.PHONY: demo test test-slow lint notebooks
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -14,7 +14,10 @@ demo: $(INSTALLED)
 	$(BIN)/functrain demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not notebook'
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow'
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'slow and not notebook'
 
 notebooks: $(INSTALLED)
 	$(BIN)/pytest -q -m notebook --durations 3

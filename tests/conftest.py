@@ -21,6 +21,19 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+SLOW = """
+    ranks docs release ecosystem examples notebooks finetune quantize shrink optimizers faults resume driver paged
+    shrink_to_a_goal connectome devices gguf_tokenizers properties pass_properties
+""".split()  # noqa: SIM905
+"""The files that take longest, so that the others take under ten minutes on two cores."""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in (item for item in items if item.path.stem.removeprefix("test_") in SLOW):
+        item.add_marker("slow")
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and requires its exit status. Strings are split as a shell would."""
