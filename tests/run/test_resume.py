@@ -243,3 +243,16 @@ def test_a_stage_frees_the_optimizer_state_that_its_first_edit_replaces(tmp_path
     stage = ft.run.Stage(1, last=True, begin=lambda state: step.init(state.params))
     ft.fit(step, state, ft.data.from_batches([batch()]), steps=1, out=tmp_path, stage=stage, donate=True, report=False)
     assert {repr(leaf) for leaf in ft.tree.leaves(state.opt)} == {"<donated tensor>"}
+
+
+def test_a_stored_gguf_file_adapter_and_run_between_blocks_open(cli, tmp_path, monkeypatch):
+    """A 2:4 model in q4_0, a LoRA adapter on its source, and `quantize --max-size` stopped after one block."""
+    monkeypatch.chdir(shutil.copytree(REFERENCE / "format-2/files", tmp_path / "copy"))
+    for name, expected in load_file("logits.safetensors").items():
+        found = ft.load(name)
+        assert_close(found.model.apply(found.params, torch.arange(8)[None]), expected, 1e-5)
+    assert len(ft.load("sparse.gguf").masks) == 14
+    done = load_file("stopped/checkpoints/blocks/block-0000.safetensors")["params/blocks.0.up.weight"].clone()
+    cli("quantize --config stopped")
+    assert torch.equal(ft.load("stopped").params["blocks.0.up.weight"], done)
+    assert Path("stopped/model.gguf").stat().st_size <= 36_000
