@@ -1,29 +1,37 @@
-"""The peak memory of short runs, each in a new process, beside the estimate that --dry-run prints."""
+"""The peak memory of short runs, each in a new process, beside the estimate that the command prints."""
 
 import argparse
 import contextlib
 import io
+import re
 import tempfile
 
 from functrain_recipes.cli import main as run_command
 from side_by_side import in_new_process, peak_bytes, verdict
 
-COLUMN = "peak GB/rank"
+TEXT = "--length {length} --data " + argparse.__file__
+TRAINING = "--model {model} --out {out} --batch-size 2 --steps 3 --eval-windows 2 --eval-every 3 --save-every 3 " + TEXT
+PASSES = "--model {model} --out {out} --calib-size 4 --eval-windows 2 " + TEXT
 RUNS = {
-    "plain": "pretrain",
-    "teacher": "pretrain --teacher self",
-    "kept teacher": "pretrain --teacher self --teacher-top 32",
-    "diagnose": "diagnose",
-    "prune-train": "prune-train --calib-size 4",
+    "plain": f"pretrain {TRAINING}",
+    "teacher": f"pretrain --teacher self {TRAINING}",
+    "kept teacher": f"pretrain --teacher self --teacher-top 32 {TRAINING}",
+    "diagnose": f"diagnose {TRAINING}",
+    "prune-train": f"prune-train --calib-size 4 {TRAINING}",
+    "quantize": f"quantize {PASSES}",
+    "compress": f"compress {PASSES}",
+    "shrink": f"shrink --max-parameters 95% -k 1 --ft-tokens 0 {PASSES}",
+    "eval": "eval --model {model} --windows 4 " + TEXT,
+    "compare": "compare {model} {model} --windows 4 " + TEXT,
+    "generate": "generate --model {model} --max-new-tokens 8",
+    "export": "export {model} --out {out}/model.gguf",
 }
 
 
 def estimate_and_peak(words: list[str]) -> tuple[float, float]:
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        run_command([*words, "--dry-run"])
-        header, first, *_ = printed.getvalue().splitlines()
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as said:
         run_command(words)
-    return float(first[: header.index(COLUMN) + len(COLUMN)].split()[-1]), peak_bytes() / 1e9
+    return float(re.search(r"needs about ([\d.]+) GB", said.getvalue())[1]), peak_bytes() / 1e9
 
 
 def main() -> None:
@@ -32,12 +40,10 @@ def main() -> None:
     parser.add_argument("--length", default="512")
     parser.add_argument("--runs", nargs="+", choices=list(RUNS), default=list(RUNS))
     options, met = parser.parse_args(), []
-    shared = f"--model {options.model} --length {options.length} --batch-size 2 --steps 3 --eval-windows 2"
     for name in options.runs:
         with tempfile.TemporaryDirectory() as out:
-            words = f"{RUNS[name]} {shared} --eval-every 3 --save-every 3 --data {argparse.__file__} --out {out}"
-            estimate, peak = in_new_process(estimate_and_peak, words.split())
-        print(f"{name}: {peak:.2f} GB, and an estimate of {estimate:.2f}")
+            estimate, peak = in_new_process(estimate_and_peak, RUNS[name].format(out=out, **vars(options)).split())
+        print(f"{name}: {peak:.2f} GB, and an estimate of {estimate:.2f}", flush=True)
         met.append(verdict("Error of the estimate", abs(estimate / peak - 1), at_most=0.15))
     raise SystemExit(not all(met))
 

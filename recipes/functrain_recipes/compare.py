@@ -12,7 +12,7 @@ from typing import Any
 from tyro.conf import Positional, Suppress
 
 import functrain as ft
-from functrain_recipes.common import loading, results
+from functrain_recipes.common import loading, memory, results
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.messages import TextOnly
 from functrain_recipes.common.options import Count, ModelOptions, ShardOptions, TextOptions
@@ -46,6 +46,10 @@ def main(options: Options) -> None:
         return loading.load_paged(replace(options, model=model, revision=revision), **how)
 
     def windows(base: ft.Bundle) -> list[ft.losses.Batch]:
+        length = loading.choose_length(options, base, 512)
+        rows, written = options.batch_size or max(1, 1024 // length), loading.own_rows(options, options.windows)
+        paged = loading.stays_paged(options, base)
+        memory.of_inference(options, base, rows, length, paged=paged, written=(written, length), compared=True)
         return list(loading.eval_windows(options, base, options.windows, options.batch_size, options.seed))
 
     rows = ft.compare(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import functrain as ft
-from functrain_recipes.common import compressing, loading, one_shot, results, training
+from functrain_recipes.common import compressing, loading, memory, one_shot, results, training
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.compressing import CompressOptions
 
@@ -30,6 +30,7 @@ def main(given: Options) -> ft.run.Result | None:
     length, dtype = loading.choose_length(given, base, 512), given.export_dtype or base.stored_dtype
     options = replace(options, length=length, dtype=loading.choose_device(given)[1], export_dtype=dtype)  # type: ignore[arg-type]
     config = training.identify("compress", given, options, adjustable=("batch_size", "first batch"))
+    memory.of_passes(options, base, length, options.calib_size or one_shot.usual_rows(length, MOST_TOKENS))
     if options.dry_run:
         results.print_plan(
             options, config, [{"": "compressed", **results.sizes(base), **compressing.described(options)}]

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 import functrain as ft
-from functrain_recipes.common import loading
+from functrain_recipes.common import loading, memory
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.options import Count, ModelOptions, RestoreOptions, ShardOptions, TextOptions, Whole
 from functrain_recipes.common.records import tokenized
@@ -47,8 +47,11 @@ def main(options: Options) -> None:
     if options.answers and (Path(options.answers).exists() or not Path(options.answers).parent.is_dir()):
         raise ft.InputError(f"--answers {options.answers} must be a new file in a folder that exists.")
     base = loading.load_for_inference(options, wrap=True)
-    base = replace(base, params=ft.quant.rounded(base.model, base.params))  # once, and not in every forward pass
     length = loading.choose_length(options, base, 512)
+    rows = options.batch_size or (16 if records else max(1, 1024 // length))
+    written = rows * options.num_beams if records and options.rouge else loading.own_rows(options, options.windows)
+    memory.of_inference(options, base, rows, length, written=(written, length))
+    base = replace(base, params=ft.quant.rounded(base.model, base.params))  # once, and not in every forward pass
     found = of_records(options, base, length, records) if records else of_text(options, base)
     print(json.dumps({name: value if math.isfinite(value) else None for name, value in found.items()}))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from tyro.conf import Positional
 
 import functrain as ft
+from functrain_recipes.common import memory
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.options import StoredType
 
@@ -37,6 +38,7 @@ def main(options: Options) -> None:
         name, bundle = from_checkpoint(options)
     else:
         name, bundle = options.checkpoint, ft.load(options.checkpoint, shard=options.shard, paged=not options.shard)
+    memory.of_inference(options, bundle, 0, 0, paged=True)
     ft.save(options.out, bundle, dtype=options.export_dtype)
     print(f"Exported {name} to {options.out}")
     if name.startswith("stage-") and not ft.quant.step_names(bundle.params):

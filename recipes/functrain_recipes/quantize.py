@@ -13,7 +13,7 @@ from pathlib import Path
 from tyro.conf import Suppress
 
 import functrain as ft
-from functrain_recipes.common import compressing, loading, one_shot, results, training
+from functrain_recipes.common import compressing, loading, memory, one_shot, results, training
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.options import Count, RefitOptions
 
@@ -51,6 +51,7 @@ def main(given: Options) -> ft.run.Result | None:
     length, dtype = loading.choose_length(given, base, 512), loading.choose_device(given)[1]
     options = replace(given, length=length, dtype=dtype, export_dtype=chosen.dtype)  # type: ignore[arg-type]
     config = training.identify("quantize", given, options, ADJUSTABLE)
+    memory.of_passes(options, base, length, options.calib_size or one_shot.usual_rows(length, MOST_TOKENS))
     if options.dry_run:
         results.print_plan(options, config, described(ft.quantization.prepared(base, chosen), chosen))
         if chosen.is_guess:

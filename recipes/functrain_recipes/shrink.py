@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import functrain as ft
-from functrain_recipes.common import damage, loading, optimizing, results, training
+from functrain_recipes.common import damage, loading, memory, optimizing, results, training
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.options import Count, RefitOptions, Share, TrainOptions, Whole, token_count
 from functrain_recipes.common.spellings import Spellings, value_of, weighted
@@ -106,6 +106,8 @@ def main(given: Options) -> ft.run.Result | None:
     # Until the fine-tune has begun its length is open, and under --mode ft so are its data and optimizer.
     untouched = ("ft_tokens", "steps", *(asdict(options).keys() - set(CUTTING) if given.mode == "ft" else ()))
     config = training.identify("shrink", given, options, ["mode"], extensible=(), unspent=untouched * (first <= shots))
+    if not any(part.options.steps for part in parts):
+        memory.of_passes(options, base, options.length or 0, options.calib_size)
     if options.dry_run:
         smaller = [ft.prune.preview(base, part.goal) for part in parts]
         rows = [

@@ -29,7 +29,7 @@ def held(monkeypatch):
         return tensor
 
     monkeypatch.setattr(Paged, "read", counting)
-    monkeypatch.setattr("functrain.evaluate._generate._RESIDENT", 0)
+    monkeypatch.setattr("functrain.evaluate._generate.RESIDENT", 0)
     monkeypatch.setattr("functrain_recipes.common.damage._GENERAL_LENGTH", 4)
     return found
 

@@ -34,7 +34,7 @@ def measured(reference, model, ids):
 
 
 def test_compare_gives_the_figures_of_transformers_in_chunks_and_a_page(models, cli, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("functrain.evaluate._divergence._LOGITS_AT_ONCE", 256 * 7)
+    monkeypatch.setattr("functrain.evaluate._divergence.COMPARED_LOGITS", 256 * 7)
     names, page = [models / "base", models / "<b>small", models / "base"], tmp_path / "page.html"
     printed = cli(
         "compare", *names, "--data", corpus, "--length 20 --windows 5 --batch-size 2 --prompts '<i>x' --out", page

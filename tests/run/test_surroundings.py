@@ -112,3 +112,19 @@ def test_a_resume_notices_the_config_of_a_teacher_and_of_a_later_layer(cli, refu
         file.write_text(json.dumps(json.loads(before) | {"no_rope_layers": [1, 1]}))
         assert said in refused(*words)
         file.write_text(before)
+
+
+@pytest.mark.parametrize("command", ["quantize --dry-run", "compress --dry-run", "shrink -k 1 -t 0 -f 8192 --dry-run"])
+def test_a_pass_that_will_not_fit_is_warned_of_before_any_work(command, cli, tmp_path, monkeypatch):
+    """The solver holds several fp64 matrices as wide as the MLP, each of 2.1 GB here."""
+    wide = ft.models.SIZES["tiny-llama"] | {"intermediate_size": 16384}
+    (tmp_path / "wide.json").write_text(json.dumps(wide))
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 2**21, "SC_PAGE_SIZE": 4096}.get)
+    said = cli(command, "--model", tmp_path / "wide.json", "--out", tmp_path / "run").err
+    assert "GB of memory, and this machine has 9. What helps:" in said
+    assert "GB of memory.\n" in cli(command.replace("8192", "32"), "--model tiny-llama --out", tmp_path / "run").err
+
+
+@pytest.mark.parametrize("command", ["eval --windows 1 --model", "generate --model", "compare --windows 1 tiny-llama"])
+def test_inference_says_what_memory_it_needs(command, cli):
+    assert "This run needs about 0." in cli(command, "tiny-llama").err

@@ -10,7 +10,7 @@ import functrain as ft
 from functrain_recipes.common import loading
 from functrain_recipes.common.options import RunOptions
 
-_GENERAL_WINDOWS, _GENERAL_LENGTH = 16, 128
+GENERAL = _GENERAL_WINDOWS, _GENERAL_LENGTH = 16, 128
 _LARGE_KL = 0.5  # nats a token, at which perplexity is about 1.6 times the source's
 
 

@@ -83,10 +83,19 @@ def _require_finite(model: str, bundle: ft.Bundle) -> None:
 
 def load_paged(options: ModelOptions, **how: Any) -> ft.Bundle:
     """For work that takes a block at a time. A model that is not small then stays on disk."""
-    if ft.parallel.size() > 1 or getattr(options, "shard", False) or getattr(options, "modelopt_restore_path", None):
+    if not _can_page(options):
         return load_model(options, **how)
     bundle = load_model(options, paged=True, **how)
-    return bundle if ft.tree.size(bundle.params) > LEAST_PAGED else in_memory(bundle)
+    return bundle if stays_paged(options, bundle) else in_memory(bundle)
+
+
+def stays_paged(options: object, bundle: ft.Bundle) -> bool:
+    return _can_page(options) and ft.tree.size(bundle.params) > LEAST_PAGED
+
+
+def _can_page(options: object) -> bool:
+    whole = getattr(options, "shard", False) or getattr(options, "modelopt_restore_path", None)
+    return ft.parallel.size() == 1 and not whole
 
 
 def in_memory(bundle: ft.Bundle) -> ft.Bundle:
@@ -206,10 +215,15 @@ def eval_windows(
     """Those of `eval` and `compare`."""
     length = choose_length(options, base, 512)
     size = size or max(1, 1024 // length)
-    if is_own(options.data):
-        return ft.data.own_windows(base, count or 16, length, key=seed, batch_size=size, progress=True)
+    if own := own_rows(options, count):
+        return ft.data.own_windows(base, own, length, key=seed, batch_size=size, progress=True)
     text = text_of(options)
     return ft.data.windows(text, base.tokenizer, length=length, limit=count, batch_size=size, vocab=base.model.vocab)
+
+
+def own_rows(options: TextOptions, count: int | None) -> int:
+    """How many of `eval_windows` the model writes."""
+    return (count or 16) * is_own(options.data)
 
 
 def text_of(options: SourceOptions) -> ft.data.Text:

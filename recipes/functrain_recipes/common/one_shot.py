@@ -22,11 +22,15 @@ class OneShotOptions(RunOptions):
     """Stop after this many blocks. Each is saved when it is done, so the same command resumes after a kill too."""
 
 
+def usual_rows(length: int, most_tokens: int) -> int:
+    return min(MOST_ROWS, max(1, most_tokens // length))
+
+
 def load_data(
     options: OneShotOptions, base: ft.Bundle, length: int, rows: int | None, most_tokens: int
 ) -> tuple[ft.data.Data, list[ft.losses.Batch]]:
     """The data, and the batches to calibrate on: `rows` of them, or by default up to `most_tokens` of text."""
-    usual = min(MOST_ROWS, max(1, most_tokens // length))
+    usual = usual_rows(length, most_tokens)
     loading.write_own_text(options, base, length, rows or usual)
     text, held_out = loading.text_of(options), loading.eval_text_of(options)
     if ft.data.holds_records(text):

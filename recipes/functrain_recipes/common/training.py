@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,8 +11,7 @@ from typing import Any, TypeVar
 
 import functrain as ft
 from functrain import InputError
-from functrain_recipes.common import loading, optimizing
-from functrain_recipes.common.messages import to_save_memory
+from functrain_recipes.common import loading, memory, optimizing
 from functrain_recipes.common.options import ADJUSTABLE, MOVABLE, RunOptions, TrainOptions
 
 log = logging.getLogger("functrain")
@@ -124,6 +122,7 @@ class Run:
     probes: Mapping[str, ft.Probe]
     loggers: list[ft.run.Logger]
     objective_of: Callable[[ft.Bundle], ft.losses.Objective] | None = None
+    teacher: ft.tree.Params | None = None
 
     def on(self, bundle: ft.Bundle) -> Run:
         """For a model that has gained overlays since the run was prepared."""
@@ -160,7 +159,9 @@ class Run:
         more.setdefault("evaluate", lambda state: self.evaluate(bundle, state))
         params = ft.quant.dithered(bundle.model, bundle.params, ft.random.fold_in(key, "dither"))
         state = step.init(params, key, masks=bundle.masks, buffers=bundle.buffers)
-        warn_of_memory(options, bundle, state)
+        if options.steps and state.step.is_cpu and isinstance(bundle.model, ft.models.Decoder):
+            peak = estimate_memory(options, bundle.model, state, self.teacher).peak
+            memory.announce(options, peak, quietly=bool(stage and stage.number > 1))
         return ft.fit(
             step,
             state,
@@ -187,15 +188,6 @@ def estimate_memory(
 ) -> ft.run.Memory:
     how: dict[str, Any] = {"ranks": options.ranks or ft.parallel.size(), "shard": options.shard, "teacher": teacher}
     return ft.run.estimate_memory(model, state, rows_at_once(options), options.length or 0, **how)
-
-
-def warn_of_memory(options: TrainOptions, bundle: ft.Bundle, state: ft.TrainState) -> None:
-    """Linux ends a process that outgrows its memory without a word, so the word must come first."""
-    if options.steps and state.step.is_cpu and isinstance(bundle.model, ft.models.Decoder) and os.name == "posix":
-        needed = estimate_memory(options, bundle.model, state).peak * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-            sizes = f"about {needed / 1e9:.0f} GB, and this machine has {memory / 1e9:.0f}"
-            log.warning(f"This run needs {sizes}. {to_save_memory(vars(options))}")
 
 
 def _hashed(value: object) -> str:
@@ -264,4 +256,4 @@ def prepare(
         count = drawn // options.batch_size + 1  # a stage looks at the batch after its last
         source = ft.data.with_top_logits(data.source, teacher, file, batches=count, top=options.teacher_top)
         data, teacher = data._replace(source=source), None
-    return Run(config, data, objective_of(bundle), probes, loggers, objective_of)
+    return Run(config, data, objective_of(bundle), probes, loggers, objective_of, teacher.params if teacher else None)

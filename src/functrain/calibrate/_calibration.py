@@ -15,7 +15,7 @@ from functrain.models import Branch, Context, Decoder, linear
 from functrain.models.internal import tokens_of
 from functrain.tree import Params
 
-_MOST_KEPT = 1 << 31  # bytes
+MOST_KEPT = 1 << 31  # bytes
 _SHARE_OF_GPU = 0.25  # of its free memory, for one stream: the source's and the solver need room too
 
 
@@ -68,7 +68,7 @@ class Calibration:
                 yield self._of_all_experts(params, branch, name, x, batch)
                 continue
             x = self._input(params, branch, name, x, batch)
-            if keep and name == branch.writer and (held := held + x.nbytes) <= _MOST_KEPT:
+            if keep and name == branch.writer and (held := held + x.nbytes) <= MOST_KEPT:
                 self.kept[place] = x
             yield _real_rows(x, batch)
 

@@ -13,6 +13,7 @@ from functrain.evaluate.internal import for_writing, free_text
 from functrain.io import Bundle
 from functrain.io.internal import write_text
 from functrain.losses import Batch, token_batch
+from functrain.models import Config
 from functrain.progress import bar
 from functrain.random import Key
 
@@ -30,15 +31,20 @@ def own_windows(
     >>> own_windows(ft.load("tiny-llama"), 3, 16)[0]["inputs"].shape
     torch.Size([1, 15])
     """
-    model, config, opening = bundle.decoder, bundle.decoder.config, _opening(bundle, length)
+    model, opening = bundle.decoder, _opening(bundle, length)
     params, draws = for_writing(model, bundle.params), random.uniform(random.key(key), (count, length - len(opening)))
-    at_once = _LARGEST_CACHE // (2 * config.layers * config.kv_heads * config.head_dim * length)
-    parts = draws.split(max(1, min(_ROWS_AT_ONCE, at_once)))
+    parts = draws.split(rows_written_at_once(model.config, length))
     with bar("Writing", len(parts) * draws.shape[1], visible=progress) as advance:
         tokens = parallel.from_first(torch.cat([free_text(model, params, opening, part, advance) for part in parts]))
     batch = token_batch(tokens)
     batch["weights"][:, : len(opening) - 1] = 0
     return [{name: x[start : start + batch_size] for name, x in batch.items()} for start in range(0, count, batch_size)]
+
+
+def rows_written_at_once(config: Config, length: int) -> int:
+    return max(
+        1, min(_ROWS_AT_ONCE, _LARGEST_CACHE // (2 * config.layers * config.kv_heads * config.head_dim * length))
+    )
 
 
 def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *, key: Key | int = 0) -> None:

@@ -14,7 +14,7 @@ from functrain.parallel.internal import in_turns
 from functrain.progress import bar
 from functrain.tree import Params
 
-_LOGITS_AT_ONCE, _MOST_KEPT = 1 << 23, 1 << 30  # entries; bytes
+COMPARED_LOGITS, _MOST_KEPT = 1 << 23, 1 << 30  # entries; bytes
 
 
 class Reference:
@@ -45,7 +45,7 @@ class Reference:
             for (place, batch), counts in turns:
                 theirs = self._features(place, batch)
                 ours, head = (theirs, self._head) if itself else head_factors(model, params, batch, None)
-                rows = max(1, _LOGITS_AT_ONCE // model.vocab)
+                rows = max(1, COMPARED_LOGITS // model.vocab)
                 columns = (theirs, ours, *weighted_targets(batch, ours.device, model.vocab))
                 for a, b, targets, weights in zip(*(x.split(rows) for x in columns), strict=True):
                     logits = logits_of(b, head)

@@ -14,7 +14,7 @@ from functrain.parallel.internal import is_paged, resident
 from functrain.random import Key
 from functrain.tree import Params
 
-_RESIDENT = 1 << 30  # bytes, on a CPU
+RESIDENT = 1 << 30  # bytes, on a CPU
 
 
 @torch.no_grad()
@@ -89,7 +89,7 @@ def for_writing(model: Decoder, params: Params) -> Params:
     params, device = quant.rounded(model, params), params["embed.weight"].device
     if not (is_paged(params) and model.config.gains) or model.overlaid(params):
         return params
-    return resident(params, torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else _RESIDENT, model.dtype)
+    return resident(params, torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else RESIDENT, model.dtype)
 
 
 @torch.no_grad()

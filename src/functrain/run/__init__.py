@@ -16,7 +16,7 @@ from functrain.run._compare import compare
 from functrain.run._config import RunConfig, check_folder, first_options, read_config
 from functrain.run._fit import Result, fit
 from functrain.run._loggers import Logger, TensorBoard, Wandb
-from functrain.run._memory import Memory, estimate_memory
+from functrain.run._memory import Memory, estimate_inference_memory, estimate_memory
 from functrain.run._meter import Meter, known_peak
 from functrain.run._metrics import load_metrics
 from functrain.run._record import Columns
@@ -26,6 +26,7 @@ from functrain.tree import fingerprint
 
 __all__ = [
     "Columns", "Logger", "Memory", "Meter", "Result", "RunConfig", "Stage", "Stopped", "TensorBoard", "Wandb",
-    "best_checkpoint", "blocks_folder", "check_folder", "compare", "current_stage", "estimate_memory", "fingerprint",
-    "finished_stages", "first_options", "fit", "known_peak", "load_metrics", "read_config", "report", "write_json",
+    "best_checkpoint", "blocks_folder", "check_folder", "compare", "current_stage", "estimate_inference_memory",
+    "estimate_memory", "fingerprint", "finished_stages", "first_options", "fit", "known_peak", "load_metrics",
+    "read_config", "report", "write_json",
 ]  # fmt: skip

@@ -1,8 +1,11 @@
-"""How much memory a training run will need, from shapes alone."""
+"""How much memory a run will need, from shapes alone."""
 
 from typing import NamedTuple
 
 from functrain import tree
+from functrain.calibrate.internal import MOST_KEPT
+from functrain.data.internal import rows_written_at_once
+from functrain.evaluate.internal import COMPARED_LOGITS, RESIDENT
 from functrain.losses.internal import logits_at_once
 from functrain.models import Decoder
 from functrain.train import TrainState
@@ -11,6 +14,7 @@ from functrain.tree import Params, Tree
 # Measured on Linux: Python with torch and a tokenizer; what DTensor imports; the allocator's keep on activations.
 _PROCESS, _DTENSOR, _SLACK = 550e6, 150e6, 1.25
 _COPIES_FOR_KL = 8  # of a chunk of logits: both sides' own, their logarithms, the terms and their gradients
+_COPIES_FOR_SOLVER = 11  # of H in fp64: its folds, its eigenvectors and LAPACK's workspace
 
 
 class Memory(NamedTuple):
@@ -58,6 +62,39 @@ def estimate_memory(
         working = embedding.nbytes + max(at_the_loss, at_the_end) + held(params)
     working += min(held(state.probes), held(params))  # a probe's new state is made beside its old one
     return Memory(held(state), int(_PROCESS + held((state, teacher)) + working))
+
+
+def estimate_inference_memory(
+    model: Decoder,
+    params: Params,
+    rows: int,
+    length: int,
+    *,
+    paged: bool = False,
+    written: tuple[int, int] = (0, 0),
+    calibrated: int = 0,
+    compared: bool = False,
+) -> int:
+    """The peak in bytes of work with no steps, on a CPU, with `rows` x `length` tokens in each forward pass.
+
+    The model stays on disk if it is `paged`. `written` are the rows that it writes and their length, passes see
+    `calibrated` tokens, and `compared` says that its KL is taken. Each is a phase, and the largest counts.
+    """
+    config, table, block = model.config, params["embed.weight"].nbytes, model.layout[0].leaves(params)
+    weights, of_block = (sum(leaf.nbytes for leaf in own.values()) for own in (params, block))
+    forward = rows * length * _stored_for_each_token(model, block) + paged * (of_block + 2.5 * table)
+    in_16_bits = min(RESIDENT, weights // 2) * (paged and all(written))
+    per_token = 8 * config.layers * config.kv_heads * config.head_dim
+    cache = min(written[0], rows_written_at_once(config, written[1] or 1)) * written[1] * per_token
+    phases = [forward + in_16_bits + cache]
+    if compared:
+        phases.append(forward + in_16_bits + table + 4 * _COPIES_FOR_KL * COMPARED_LOGITS)
+    if calibrated:
+        widest = max(leaf.shape[-1] for leaf in block.values())
+        streams = 8 * calibrated * params["embed.weight"].shape[1] + min(MOST_KEPT, 4 * calibrated * widest)
+        phases += [streams + 3 * of_block + 8 * _COPIES_FOR_SOLVER * widest**2, 5 * table]
+    # Rounding a quantized model once and for all makes a copy of it.
+    return int(_PROCESS + (0 if paged else weights * (1 + bool(model.overlaid(params)))) + max(phases))
 
 
 def _stored_for_each_token(model: Decoder, block: Params) -> int:
