@@ -13,6 +13,7 @@ from functrain.tree import Params, Tree
 
 # Measured on Linux: Python with torch and a tokenizer; what DTensor imports; the allocator's keep on activations.
 _PROCESS, _DTENSOR, _SLACK = 550e6, 150e6, 1.25
+_PROCESS_WITHOUT_STEPS, _MAPPED, _HEAP = 420e6, 5e9, 200e6  # the last two are the most of a file, and of old blocks
 _COPIES_FOR_KL = 8  # of a chunk of logits: both sides' own, their logarithms, the terms and their gradients
 _COPIES_FOR_SOLVER = 11  # of H in fp64: its folds, its eigenvectors and LAPACK's workspace
 
@@ -93,8 +94,11 @@ def estimate_inference_memory(
         widest = max(leaf.shape[-1] for leaf in block.values())
         streams = 8 * calibrated * params["embed.weight"].shape[1] + min(MOST_KEPT, 4 * calibrated * widest)
         phases += [streams + 3 * of_block + 8 * _COPIES_FOR_SOLVER * widest**2, 5 * table]
-    # Rounding a quantized model once and for all makes a copy of it.
-    return int(_PROCESS + (0 if paged else weights * (1 + bool(model.overlaid(params)))) + max(phases))
+    if paged:  # the allocator keeps some of each block that it has read
+        return int(_PROCESS_WITHOUT_STEPS + min(_HEAP, config.layers * of_block / 4) + max(phases))
+    # Loading maps a file, and rounding a quantized model once and for all makes a copy of it.
+    phases.append(weights if model.overlaid(params) else min(_MAPPED, weights / 2))
+    return int(_PROCESS_WITHOUT_STEPS + weights + max(phases))
 
 
 def _stored_for_each_token(model: Decoder, block: Params) -> int:
