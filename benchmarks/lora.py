@@ -1,6 +1,7 @@
 """LoRA on SmolLM2-360M-Instruct, 8 records a step at rank 16, beside PEFT with transformers padded to the longest.
 
-Both sides adapt all matrices of the blocks, compute in fp32, and take the same records at each step.
+Both sides adapt the same matrices, compute in fp32, and take the same records at each step. They run one after the
+other, since PEFT's side can fill a machine by itself. With --mixture the model is Granite's, adapted in its attention.
 """
 
 import argparse
@@ -12,21 +13,22 @@ from side_by_side import race, verdict
 from speed_sides import CLIP, Work, adamw, their_model, training
 from tuning import padded_batches, source_of
 
-MODEL, RANK = "HuggingFaceTB/SmolLM2-360M-Instruct", 16
+DENSE, MIXTURE, RANK = "HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct", 16
+MATRICES = {DENSE: ("q", "k", "v", "o", "gate", "up", "down"), MIXTURE: ("q", "k", "v", "o")}
 
 
-def pefts_step(file: str) -> Callable[[], float]:
+def pefts_step(file: str, name: str) -> Callable[[], float]:
     from peft import LoraConfig, get_peft_model
 
-    model = their_model(Work(MODEL))
-    get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))  # in place
-    return training(Work(MODEL), model, padded_batches(source_of(file, MODEL), None))
+    model, modules = their_model(Work(name)), [f"{matrix}_proj" for matrix in MATRICES[name]]
+    get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=modules))  # in place
+    return training(Work(name), model, padded_batches(source_of(file, name), None))
 
 
-def our_step(file: str) -> Callable[[], float]:
-    tuned = ft.overlays.lora(ft.load(MODEL), RANK)
+def our_step(file: str, name: str) -> Callable[[], float]:
+    tuned = ft.overlays.lora(ft.load(name), RANK, matrices=[f"*.{matrix}" for matrix in MATRICES[name]])
     step = ft.make_step(ft.losses.next_token(tuned.model), adamw(), clip=CLIP, frozen=tuned.frozen)
-    steps = ft.loop(step, step.init(tuned.params), source_of(file, MODEL), 10**9, donate=True)
+    steps = ft.loop(step, step.init(tuned.params), source_of(file, name), 10**9, donate=True)
     return lambda: next(steps).metrics["loss"]
 
 
@@ -34,12 +36,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("records", help="a file of Alpaca records")
     parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--mixture", action="store_true")
     options = parser.parse_args()
-    sides = {"PEFT": partial(pefts_step, options.records), "functrain": partial(our_step, options.records)}
-    theirs, ours = race(sides, options.rounds, warmup=1).values()
+    ours, theirs = (
+        race({label: partial(side, options.records, MIXTURE if options.mixture else DENSE)}, options.rounds, 1)[label]
+        for label, side in (("functrain", our_step), ("PEFT", pefts_step))
+    )
     # The batches differ in size, so the totals count, and not the median step.
-    fast = verdict("Speed", sum(theirs.seconds) / sum(ours.seconds), at_least=3)
-    raise SystemExit(not (verdict("Peak memory", ours.peak_bytes / theirs.peak_bytes, at_most=0.6) and fast))
+    fast = verdict("Speed", sum(theirs.seconds) / sum(ours.seconds), at_least=1.5 if options.mixture else 3)
+    small = verdict("Peak memory", ours.peak_bytes / theirs.peak_bytes, at_most=1 if options.mixture else 0.6)
+    raise SystemExit(not (fast and small))
 
 
 if __name__ == "__main__":
