@@ -12,7 +12,6 @@ They stack, and cutting, sharding, checkpoints and export work for all of them.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 import torch
 
@@ -20,7 +19,7 @@ from functrain import masks, parallel, quant, random
 from functrain.errors import InputError
 from functrain.io import Bundle
 from functrain.io.internal import STORED_TYPES, fold, unlearnt_tokens
-from functrain.models.internal import LoRA, MaskedLoRA, Overlay, TokenRows, require_fitting
+from functrain.models.internal import LoRA, MaskedLoRA, Overlay, TokenRows, matching, require_fitting
 from functrain.quant.internal import with_overlays
 from functrain.random import Key
 
@@ -84,10 +83,7 @@ def template_rows(bundle: Bundle) -> Bundle:
 
 
 def _matching(bundle: Bundle, matrices: Sequence[str]) -> list[str]:
-    names, globs = bundle.decoder.overlayable, [matrices] if isinstance(matrices, str) else matrices
-    if unmatched := [glob for glob in globs if not any(fnmatchcase(name, glob) for name in names)]:
-        raise InputError(f"No matrix matches {unmatched[0]!r}. They have names such as {names[0]} and embed.")
-    return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
+    return matching(bundle.decoder.overlayable, [matrices] if isinstance(matrices, str) else matrices)
 
 
 def _as_stored(bundle: Bundle) -> dict[str, torch.Tensor]:

@@ -342,3 +342,8 @@ def test_only_meant_zeros_are_taken_for_a_pattern():
     assert ft.sparse.find_pattern(weight * (weight > 0)).remove == pytest.approx(0.5, abs=0.02)
     for dense in (int4.round(weight, int4.fit(weight)), torch.nn.functional.pad(weight, (0, 200, 0, 64)), 0 * weight):
         assert ft.sparse.find_pattern(dense) is None
+
+
+def test_a_glob_that_matches_no_matrix_is_refused():
+    with pytest.raises(ft.InputError, match=r"No matrix matches '\*.dwon'"):
+        ft.passes.run(bundle_of("llama"), WINDOWS, [ft.passes.quantize({"*.dwon": "w8a16", "*": "w4a16"})])

@@ -1,7 +1,8 @@
 """Overlays, each of which changes how one matrix is computed, and the `linear` that applies them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from itertools import zip_longest
 from typing import ClassVar
 
@@ -151,3 +152,10 @@ def require_fitting(params: Params, name: str, overlay: Overlay, own: Params) ->
         )
     if name in ("embed", "head") and not overlay.quantizes and type(overlay).inputs is not Overlay.inputs:
         raise InputError(f"{overlay} changes a matrix's inputs, which only those inside the blocks allow.")
+
+
+def matching(names: Sequence[str], globs: Collection[str]) -> list[str]:
+    """The matrices that any of the globs matches. A glob that matches none is a mistake."""
+    if unmatched := [glob for glob in globs if not any(fnmatchcase(name, glob) for name in names)]:
+        raise InputError(f"No matrix matches {min(unmatched)!r}. They have names such as {names[0]} and embed.")
+    return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from functrain import axes
 from functrain.models import Decoder
-from functrain.models.internal import Stack, fresh_sizes, hf_sized_config, stored_tensors
+from functrain.models.internal import Stack, fresh_sizes, hf_sized_config, matching, stored_tensors
 from functrain.passes._obs import gptq, gptq_searching
 from functrain.passes._scaling import scaled
 from functrain.passes._site import Pass, Site, require_among
@@ -54,6 +54,7 @@ def quantize(
         return next((own for glob, own in schemes.items() if fnmatchcase(name, glob)), None)
 
     def apply(site: Site) -> Site:
+        matching(site.model.overlayable, schemes.keys() - {*site.model.overlayable, *_TABLES})  # raises for a typo
         group = usual_group_size(site.model, site.params) if str in map(type, schemes.values()) else 0
         stacks = {name: _stack(own, group) for name in site.matrices if (own := scheme_of(name))}
         for first in of_weights(sum(stacks.values(), ()))[:1]:
