@@ -26,6 +26,7 @@ from functrain_recipes.common.spellings import Spellings, launched_ranks, respel
 Options = TypeVar("Options")
 
 _WORDS = ("prompt", "prompts", "system", "add_tokens")  # the options that are users' text, and no paths
+_JOINED = ("--mix", "--where", "--columns", "--keep-precision")
 _LARGEST = 10**15
 
 
@@ -97,7 +98,7 @@ class Command(Generic[Options]):
     def parse(self, arguments: Sequence[str]) -> Options:
         """Later sources win: the defaults, `--config`, `--preset`, then the other flags."""
         words, start = self.rewrite(respelled(self.aliases, [*self._normalized(arguments)])), dict[str, Any]()
-        words = _with_mix(words) if "mix" in self._hints else words
+        words = _with_lists_joined(words, mixes="mix" in self._hints)
         if "config" in self._hints and (file := value_of(words, "--config")):
             start |= self._saved_options(Path(_at_home(file)), words)
         start |= self.presets.get(value_of(words, "--preset") or "", {})
@@ -164,16 +165,16 @@ class Command(Generic[Options]):
         return {k: tuple(v) if isinstance(v, list) else v for k, v in options.items() if k not in dropped}
 
 
-def _with_mix(words: list[str]) -> list[str]:
-    """The sources after the first, in `--data a b`, as `--mix b`."""
-    kept, more, flag, values = list[str](), list[str](), "", 0
+def _with_lists_joined(words: list[str], mixes: bool) -> list[str]:
+    """Of two equal flags the later would win, and each of these must count. `--data a b` is `--data a --mix b`."""
+    kept, lists, flag, values = list[str](), dict[str, list[str]](), "", 0
     for word in words:
         flag, values = (word, 0) if word.startswith("-") else (flag, values + 1)
-        if (flag == "--data" and values > 1) or (flag == "--mix" and values):
-            more.append(word)
-        elif word != "--mix":
+        if flag in _JOINED or (mixes and flag == "--data" and values > 1):
+            lists.setdefault("--mix" if flag == "--data" else flag, []).extend([word] * bool(values))
+        else:
             kept.append(word)
-    return [*kept, "--mix", *more] if more or "--mix" in words else kept
+    return [*kept, *(word for flag, own in lists.items() for word in (flag, *own))]
 
 
 def _dated(options: Any) -> Any:
