@@ -104,3 +104,10 @@ def test_offline_a_model_loads_from_what_transformers_has_cached(hub, tmp_path, 
     next((tmp_path / "cache").rglob("README.md")).unlink()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert_same_bits(ft.load("me/open").params, expected)
+
+
+def test_compare_measures_the_revision_that_it_was_given(hub, cli, corpus, tmp_path):
+    ft.save(tmp_path / "half", ft.load("tiny-llama"), dtype="bfloat16")
+    hub.commits[SECOND], hub.branches["main"] = {x.name: x.read_bytes() for x in (tmp_path / "half").iterdir()}, SECOND
+    rows = json.loads(cli("compare me/open me/open --revision old --length 16 --windows 1 --data", corpus).out)
+    assert [row["bytes"] for row in rows] == [len(hub.commits[x]["model.safetensors"]) for x in (FIRST, SECOND)]

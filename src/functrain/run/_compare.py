@@ -31,6 +31,7 @@ def compare(
     windows: Sequence[Batch] | Callable[[Bundle], Sequence[Batch]],
     out: str | Path | None = None,
     prompts: Sequence[str] = (),
+    revision: str | None = None,
     load: Callable[..., Bundle] = io.load,
     progress: bool = False,
 ) -> list[dict[str, Any]]:
@@ -38,7 +39,8 @@ def compare(
 
     A model is a bundle, or a name that `load` reads when its turn comes. `windows` are batches, or a function that
     makes them for the reference. `kl` is KL(reference || model) in nats a token. `out` is a page to write, with size
-    against KL and the models' answers to `prompts`, which are by default the windows' openings.
+    against KL and the models' answers to `prompts`, which are by default the windows' openings. `revision` is the
+    reference's.
 
     >>> base, windows = ft.load("tiny-llama"), [ft.losses.token_batch(torch.arange(18).view(2, 9))]
     >>> [row["kl"] > 0 for row in compare(base, ft.load("tiny-llama", key=1), windows=windows)]
@@ -48,7 +50,7 @@ def compare(
     labels = [
         f"model {place}" if isinstance(own, Bundle) else str(own) for place, own in enumerate((reference, *models))
     ]
-    base = reference if isinstance(reference, Bundle) else load(reference, wrap=True)
+    base = reference if isinstance(reference, Bundle) else load(reference, wrap=True, revision=revision)
     batches = list(windows(base) if callable(windows) else windows)
     for label, model in zip(labels[1:], models, strict=True):  # before the long work, from configs and tokenizers
         _require_comparable(labels[0], base, label, model, batches, load)
@@ -58,7 +60,7 @@ def compare(
         bundle = base if not place else model if isinstance(model, Bundle) else load(model, wrap=True)
         found = judge.compared(bundle.model, bundle.params | bundle.buffers if place else own, progress=progress)
         sizes = sizes_of(bundle, None)
-        size = None if isinstance(model, Bundle) else io.weight_bytes(model)
+        size = None if isinstance(model, Bundle) else io.weight_bytes(model, None if place else revision)
         rows.append({"model": label, "bytes": size or sizes["bytes"], "parameters": sizes["parameters"]})
         rows[-1] |= {name: found[name] for name in ("perplexity", "kl", "top1_agreement")}
         answers.append(_answers(bundle, asked))
