@@ -19,6 +19,11 @@ RECORD = Path(__file__).parent / "reference/public-surface.json"
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 BETTER_DEFAULTS = {"prune-train": ["score"], "shrink": ["prune_mode"]}
 """For each command, the options that choose its method and whose default has changed. The old value is a flag away."""
+FOR_OUR_PACKAGES = (
+    "Quantizer.assembled", "BlockQuantizer.assembled", "Calibration.move_to", "Calibration.of_head",
+    "Statistics.of_channels", "Site.before_cut", "Decoder.through_blocks", "View.means_of",
+)  # fmt: skip
+"""Members that one package needs of another, and that users do not."""
 SHARED_ARGUMENTS = {
     "params state bundle model": "The weights, a `TrainState`, a `Bundle`, and a model such as `bundle.model`",
     "axes masks kind": "A model's `Axes`; what is alive, as in `state.masks`; a kind of axis, such as `mlp`",
@@ -71,6 +76,7 @@ def parameters(thing):
 
 def members(thing):
     own = [name for kind in thing.__mro__ if ours(kind) for name in vars(kind)] if inspect.isclass(thing) else ()
+    own = [name for name in own if f"{thing.__name__}.{name}" not in FOR_OUR_PACKAGES]
     return {name: getattr(thing, name) for name in own if name == "__call__" or not name.startswith("_")}
 
 

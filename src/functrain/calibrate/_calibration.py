@@ -117,9 +117,9 @@ class Calibration:
         for place, (x, batch) in enumerate(self._states()):
             yield _real_rows(x + self._waiting[place].to(x.device) if self._waiting else x, batch)
 
-    def statistics(self, params: Params, name: str, *, gram: bool, ranges: bool = False) -> Statistics:
+    def statistics(self, params: Params, name: str, *, gram: bool) -> Statistics:
         """Of the inputs of the matrix `name`."""
-        found = Statistics(name, gram=gram, ranges=ranges)
+        found = Statistics(name, gram=gram)
         for x in self.inputs(params, name):
             found.add(x)
         found.sum_over_ranks()

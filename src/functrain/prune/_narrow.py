@@ -1,7 +1,6 @@
 """One shot of structured pruning, as a list of passes: score a branch, cut it, and refit what remains."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor
@@ -40,14 +39,12 @@ def narrow(
     key: Key | int = 0,
     donate: bool = False,
     on_branch: Callable[[], object] = lambda: None,
-    folder: str | Path | None = None,
-    progress: bool = False,
 ) -> Narrowed:
     """Cut every layer down to `widths`, each keeping its own best heads and neurons, in their order.
 
     Each branch is scored on `batches` just before its cut, behind the blocks already cut; `taylor` needs the whole
     model, so it scores once, at the start. `repair` refits the matrix that ends a branch by least squares. Weight-level
-    `masks` are cut along, and held. `passes.run` explains `donate`, `folder` and `progress`. `shrink` scores and refits
+    `masks` are cut along, and held. `shrink` scores and refits
     better, and can choose the widths. `score` is as in `passes.cut`, or `taylor`. `on_branch()` is called for each
     finished branch.
     """
@@ -56,7 +53,7 @@ def narrow(
     scores = taylor(model, params, batches) if score == "taylor" else score
     method = [passes.cut(widths._asdict(), scores, key=key), *[passes.refit(ridge=RIDGE, drift=False)] * repair]
     bundle = Bundle(model, params, {}, masks=masks or {})
-    for now in passes.by_block(bundle, batches, method, folder=folder, donate=donate, progress=progress):
+    for now in passes.by_block(bundle, batches, method, donate=donate, progress=False):
         for _ in model.layout[now.blocks - 1].branches:
             on_branch()
     return Narrowed(now.bundle.params, weights(now.bundle.masks), now.notes)
