@@ -41,20 +41,19 @@ def main(options: Options) -> None:
     if len(options.models) < 2:
         raise ft.InputError("compare needs a reference and at least one model to compare with it.")
 
-    def load(model: str, **how: Any) -> ft.Bundle:
-        revision = options.revision if model == options.models[0] else None
+    def load(model: str, revision: str | None = None, **how: Any) -> ft.Bundle:
         return loading.load_paged(replace(options, model=model, revision=revision), **how)
 
     def windows(base: ft.Bundle) -> list[ft.losses.Batch]:
-        length = loading.choose_length(options, base, 512)
-        rows, written = options.batch_size or max(1, 1024 // length), loading.own_rows(options, options.windows)
+        rows, length, written = loading.eval_shape(options, base, options.windows, options.batch_size)
         paged = loading.stays_paged(options, base)
         memory.of_inference(options, base, rows, length, paged=paged, written=(written, length), compared=True)
         return list(loading.eval_windows(options, base, options.windows, options.batch_size, options.seed))
 
     rows = ft.compare(
-        *options.models, windows=windows, out=options.out, prompts=options.prompts, load=load, progress=True
-    )
+        *options.models, windows=windows, out=options.out, prompts=options.prompts, revision=options.revision,
+        load=load, progress=True,
+    )  # fmt: skip
     if ft.parallel.rank() == 0:
         with contextlib.redirect_stdout(TextOnly(sys.stderr)):
             results.print_table(rows)

@@ -30,15 +30,15 @@ def main(given: Options) -> ft.run.Result | None:
     length, dtype = loading.choose_length(given, base, 512), given.export_dtype or base.stored_dtype
     options = replace(options, length=length, dtype=loading.choose_device(given)[1], export_dtype=dtype)  # type: ignore[arg-type]
     config = training.identify("compress", given, options, adjustable=("batch_size", "first batch"))
-    memory.of_passes(options, base, length, options.calib_size or one_shot.usual_rows(length, MOST_TOKENS))
     if options.dry_run:
+        memory.of_passes(
+            options, base, length, length * (options.calib_size or one_shot.usual_rows(length, MOST_TOKENS))
+        )
         results.print_plan(
             options, config, [{"": "compressed", **results.sizes(base), **compressing.described(options)}]
         )
         return None
 
-    if options.push_to_hub:
-        ft.parallel.once(ft.io.check_push)(options.push_to_hub)
     data, windows = load_data(options, base, length)
     base = compressing.with_format(options, base)
     stage, columns = compressing.stage(options, base.decoder, windows, last=True, stop_at=options.stop_at)

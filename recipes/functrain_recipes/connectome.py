@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 import functrain as ft
-from functrain_recipes.common import damage, optimizing, pretraining, results, training
+from functrain_recipes.common import damage, loading, optimizing, pretraining, results, training
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.options import Count, OptimizerName, Share, Whole
 from functrain_recipes.common.pretraining import PretrainOptions
@@ -51,7 +51,7 @@ def main(given: Options) -> ft.run.Result | None:
 
     run = training.prepare(options, config, base, steps=last * options.steps)
     measures = pretraining.measures(options, base, run)
-    measures |= {} if damage.is_fresh(options) else {"assess": damage.assessment(options, run.data.held_out)}
+    measures |= {} if loading.is_fresh(options.model) else {"assess": damage.assessment(options, run.data.held_out)}
     for generation in range(ft.run.current_stage(options.out), last + 1):
         log.info(f"Generation {generation} of {last}.")
         # A later generation starts at the rewind point, so its own start is the place to go back to.

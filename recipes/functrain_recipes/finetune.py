@@ -17,6 +17,7 @@ from functrain_recipes.common import (
     compressing,
     damage,
     loading,
+    memory,
     optimizing,
     records,
     results,
@@ -192,6 +193,7 @@ def compressed(options: Options, base: ft.Bundle, run: training.Run) -> ft.Bundl
         own = {*base.params, *ft.quant.step_names(saved.params)}  # and not the leaves of its adapters
         return replace(saved, params={name: leaf.float() for name, leaf in saved.params.items() if name in own})
     windows = run.data.calibration(options.calib_size or compressing.MOST_ROWS)
+    memory.of_passes(options, base, options.length or 1, compressing.tokens_of(windows), trains=True)
     stage, columns = compressing.stage(options, base.decoder, windows, last=False)
     idle = compressing.idle_step(base)
     return base.at(run.fit(replace(options, steps=0), base, idle, stage, columns=columns).state)

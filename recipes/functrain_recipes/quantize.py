@@ -51,15 +51,15 @@ def main(given: Options) -> ft.run.Result | None:
     length, dtype = loading.choose_length(given, base, 512), loading.choose_device(given)[1]
     options = replace(given, length=length, dtype=dtype, export_dtype=chosen.dtype)  # type: ignore[arg-type]
     config = training.identify("quantize", given, options, ADJUSTABLE)
-    memory.of_passes(options, base, length, options.calib_size or one_shot.usual_rows(length, MOST_TOKENS))
     if options.dry_run:
+        memory.of_passes(
+            options, base, length, length * (options.calib_size or one_shot.usual_rows(length, MOST_TOKENS))
+        )
         results.print_plan(options, config, described(ft.quantization.prepared(base, chosen), chosen))
         if chosen.is_guess:
             log.info("These types are a guess. The run chooses them by what each matrix matters, within the same size.")
         return None
 
-    if options.push_to_hub:
-        ft.parallel.once(ft.io.check_push)(options.push_to_hub)
     data, windows = one_shot.load_data(options, base, length, options.calib_size, MOST_TOKENS)
     if chosen.is_guess:
         earlier = tuple(ft.run.first_options(options.out).get("types", ()))
@@ -129,18 +129,7 @@ def described(base: ft.Bundle, chosen: ft.quantization.Plan) -> list[dict[str, o
     return [*rows, whole | {"MB": f"{chosen.bytes / 1e6:,.2f}", "bytes": chosen.bytes}]
 
 
-def with_repeats_joined(words: list[str]) -> list[str]:
-    """Of two equal flags the later would win, and each --keep-precision must count."""
-    flag, kept, rest = "", list[str](), list[str]()
-    for word in words:
-        flag = word if word.startswith("--") else flag
-        (kept if flag == "--keep-precision" else rest).append(word)
-    return rest + kept[:1] + [word for word in kept if word != "--keep-precision"]
-
-
-COMMAND = Command(
-    "quantize", Options, main, rewrite=with_repeats_joined, example="--model runs/small --max-size 80MB --out runs/tiny"
-)
+COMMAND = Command("quantize", Options, main, example="--model runs/small --max-size 80MB --out runs/tiny")
 
 if __name__ == "__main__":
     COMMAND.run()

@@ -106,8 +106,9 @@ def main(given: Options) -> ft.run.Result | None:
     # Until the fine-tune has begun its length is open, and under --mode ft so are its data and optimizer.
     untouched = ("ft_tokens", "steps", *(asdict(options).keys() - set(CUTTING) if given.mode == "ft" else ()))
     config = training.identify("shrink", given, options, ["mode"], extensible=(), unspent=untouched * (first <= shots))
-    if not any(part.options.steps for part in parts):
-        memory.of_passes(options, base, options.length or 0, options.calib_size)
+    steps, length = sum(part.options.steps for part in parts), loading.choose_length(given, base, 512)
+    if given.mode != "ft" and first <= shots:
+        memory.of_passes(options, base, length, options.calib_size * length, trains=steps > 0)
     if options.dry_run:
         smaller = [ft.prune.preview(base, part.goal) for part in parts]
         rows = [
@@ -124,7 +125,6 @@ def main(given: Options) -> ft.run.Result | None:
     if given.mode == "ft" and len(parts) == shots:
         raise ft.InputError("--mode ft has no tokens to train on. Give --ft-tokens.")
     require_disjoint(options)
-    steps = sum(part.options.steps for part in parts)
     base = loading.in_memory(base) if steps else base
     if given.mode == "ft" and first <= shots and loading.is_own(options.data):  # for the fine-tune's length
         ft.parallel.once(Path(options.out, "self.jsonl").unlink)(missing_ok=True)

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import functrain as ft
+from functrain_recipes.cli import _command
 from helpers import assert_same_bits, bundle_of, read_json, rows_of
 
 QUICK = "pretrain --model tiny-llama --length 16 --batch-size 2 --eval-windows 2"
@@ -128,3 +129,13 @@ def test_a_pass_that_will_not_fit_is_warned_of_before_any_work(command, cli, tmp
 @pytest.mark.parametrize("command", ["eval --windows 1 --model", "generate --model", "compare --windows 1 tiny-llama"])
 def test_inference_says_what_memory_it_needs(command, cli):
     assert "This run needs about 0." in cli(command, "tiny-llama").err
+
+
+def test_a_model_with_whole_tensor_scales_has_an_estimate_too(cli, corpus, tmp_path):
+    words = "compress --length 16 --calib-size 4 --eval-windows 2 --data", corpus
+    cli(*words, "--model tiny-llama --sparse-fmt dense --quant-cfg FP8_DEFAULT_CFG --out", tmp_path / "fp8")
+    assert "This run needs about" in cli(*words, "--model", tmp_path / "fp8", "--out", tmp_path / "sparse").err
+
+
+def test_each_of_two_filters_counts():
+    assert _command("eval").parse(["--model", "m", "--where", "a=1", "--where", "b=2"]).where == ("a=1", "b=2")

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -37,3 +39,13 @@ def test_a_command_distils_from_a_kept_teacher_and_resumes(cli, refused, corpus,
         cli(*words, "--teacher", tmp_path / "teacher", stop, "--out", tmp_path / run)
     assert_same_bits(ft.load(tmp_path / "parts").params, ft.load(tmp_path / "whole").params)
     assert rows_of(tmp_path / "whole")[-1]["kl"] < rows_of(tmp_path / "whole")[0]["kl"] - 0.2
+
+
+def test_an_adapter_with_a_kept_teacher_resumes(cli, refused, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"prompt": f"Say {n}", "completion": f"{n}"} for n in range(9)]))
+    words = f"finetune --model tiny-llama --steps 4 --lora-rank 2 --teacher-top 4 --data {tmp_path}/a.json"
+    words += f" --out {tmp_path}/run"
+    cli(words, "--teacher self --stop-at 2")
+    assert "from step 2" in cli(words, "--teacher self").err
+    (tmp_path / "fresh.json").write_text(json.dumps(ft.models.SIZES["tiny-llama"]))
+    assert "would have fresh weights" in refused(words + "2", "--teacher", tmp_path / "fresh.json")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import functrain as ft
-from functrain_recipes.common import damage
+from functrain_recipes.common import loading
 from functrain_recipes.common.options import Amount, Count, RunOptions
 
 log = logging.getLogger("functrain")
@@ -55,7 +55,7 @@ def adapter_base(options: RunOptions, tuned: ft.Bundle) -> str | None:
     """The name of the model that PEFT can put the adapter on. If there is none, it says why."""
     source = Path(options.model).expanduser()
     source = source / "model" if (source / "metrics.jsonl").exists() else source
-    unstored = damage.is_fresh(options) or vars(options).get("modelopt_restore_path") or source.is_file()
+    unstored = loading.is_fresh(options.model) or vars(options).get("modelopt_restore_path") or source.is_file()
     stacked = (source / "adapter_config.json").exists()
     obstacle = ft.io.adapter_obstacle(tuned) or ("no model folder holds its base" if unstored or stacked else None)
     if obstacle:

@@ -143,3 +143,7 @@ def stage(
         return {f"error/{name}": error for name, error in errors.items()}
 
     return ft.run.Stage(1, last=last, begin=begin, own_folder=not last), columns
+
+
+def tokens_of(windows: list[ft.losses.Batch]) -> int:
+    return sum(batch["inputs"].numel() for batch in windows)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import functrain as ft
@@ -41,16 +40,11 @@ def _known(batch: ft.losses.Batch, vocab: int) -> ft.losses.Batch:
     return batch | {"inputs": batch["inputs"].clamp(max=vocab - 1), "weights": weights}
 
 
-def is_fresh(options: RunOptions) -> bool:
-    """Fresh weights have nothing to lose."""
-    return options.model.endswith(".json") or (options.model in ft.models.SIZES and not Path(options.model).is_dir())
-
-
 def in_words(options: RunOptions, summary: Mapping[str, Any]) -> str | None:
     """None unless the damage is large."""
     kl, before, after = summary.get("general_kl", 0), summary["before"].get("eval/loss"), summary.get("eval/loss")
     on_data = before is not None and (after is None or after - before > _LARGE_KL)
-    if is_fresh(options) or "general_kl" not in summary or not (on_data or kl is None or kl > _LARGE_KL):
+    if loading.is_fresh(options.model) or "general_kl" not in summary or not (on_data or kl is None or kl > _LARGE_KL):
         return None
     ways = {
         "Remove less": True,

@@ -133,19 +133,24 @@ def saved_model(options: RunOptions, base: ft.Bundle) -> ft.Bundle:
     return base.at(ft.load_checkpoint(folder, device=device, shard=options.shard, model_only=True).state)
 
 
+def is_fresh(model: str) -> bool:
+    """Whether this name gives fresh weights."""
+    return model.endswith(".json") or (model in ft.models.SIZES and not Path(model).is_dir())
+
+
 def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
     """Call it before training starts, since training overwrites the student's weights."""
 
     if options.teacher is None:
         return None
     if options.teacher == "self":
-        stored = getattr(options, "init_from", None) or options.model not in ft.models.SIZES
+        stored = getattr(options, "init_from", None) or not is_fresh(options.model)
         if not stored or getattr(options, "init_method", None) == "dense":
             log.warning("--teacher self is the model as loaded, and that has fresh weights.")
         narrow = in_compute_type(student)
         copies = {name: x.clone() for name, x in narrow.params.items() if x is student.params.get(name)}
         return replace(narrow, params=narrow.params | copies)
-    if options.teacher in ft.models.SIZES and not Path(options.teacher).is_dir():
+    if is_fresh(options.teacher):
         raise InputError(f"--teacher {options.teacher} would have fresh weights. Name a trained model, or self.")
     teacher = ft.load(options.teacher, wrap=True, device=choose_device(options)[0], shard=options.shard)
     _require_finite(options.teacher, teacher)
@@ -213,17 +218,17 @@ def eval_windows(
     options: TextOptions, base: ft.Bundle, count: int | None, size: int | None, seed: int
 ) -> Iterable[ft.losses.Batch]:
     """Those of `eval` and `compare`."""
-    length = choose_length(options, base, 512)
-    size = size or max(1, 1024 // length)
-    if own := own_rows(options, count):
+    size, length, own = eval_shape(options, base, count, size)
+    if own:
         return ft.data.own_windows(base, own, length, key=seed, batch_size=size, progress=True)
     text = text_of(options)
     return ft.data.windows(text, base.tokenizer, length=length, limit=count, batch_size=size, vocab=base.model.vocab)
 
 
-def own_rows(options: TextOptions, count: int | None) -> int:
-    """How many of `eval_windows` the model writes."""
-    return (count or 16) * is_own(options.data)
+def eval_shape(options: TextOptions, base: ft.Bundle, count: int | None, size: int | None) -> tuple[int, int, int]:
+    """Of `eval_windows`: the rows of a batch, their length, and how many the model writes itself."""
+    length = choose_length(options, base, 512)
+    return size or max(1, 1024 // length), length, (count or 16) * is_own(options.data)
 
 
 def text_of(options: SourceOptions) -> ft.data.Text:
@@ -279,7 +284,7 @@ def load_probes(options: TrainOptions, bundle: ft.Bundle | None = None) -> dict[
 
 def _settings(name: str, options: TrainOptions) -> dict[str, Any]:
     if name == "adam_sharpness":
-        if options.optimizer not in ("adamw", "adam", "averaged-adamw", "schedule-free"):
+        if options.optimizer.replace("_", "-") not in ("adamw", "adam", "averaged-adamw", "schedule-free"):
             raise InputError("The adam_sharpness probe needs --optimizer adamw or adam. Use sharpness instead.")
         return {"b2": options.beta2}
     if name == "gradient_noise":
@@ -289,10 +294,15 @@ def _settings(name: str, options: TrainOptions) -> dict[str, Any]:
     return {}
 
 
-def _users_probe(file: Path, name: str) -> ft.Probe:
+def defined_in(flag: str, file: Path, name: str) -> object:
+    """What the user's Python `file` calls `name`, or None."""
     if not file.is_file():
-        raise InputError(f"--probes: there is no file {file}.")
-    found = runpy.run_path(str(file)).get(name)
+        raise InputError(f"{flag}: there is no file {file}.")
+    return runpy.run_path(str(file)).get(name)
+
+
+def _users_probe(file: Path, name: str) -> ft.Probe:
+    found = defined_in("--probes", file, name)
     if not isinstance(found, ft.Probe):
         raise InputError(f"{file} defines no probe {name!r}. Put @functrain.probes.probe on a function of the view.")
     return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import functrain as ft
-from functrain_recipes.common import compressing, damage, loading, records, results
+from functrain_recipes.common import compressing, damage, loading, memory, records, results
 from functrain_recipes.common.compressing import MOST_ROWS
 from functrain_recipes.common.options import Count, RunOptions
 
@@ -30,8 +30,21 @@ def load_data(
     options: OneShotOptions, base: ft.Bundle, length: int, rows: int | None, most_tokens: int
 ) -> tuple[ft.data.Data, list[ft.losses.Batch]]:
     """The data, and the batches to calibrate on: `rows` of them, or by default up to `most_tokens` of text."""
+    if options.push_to_hub:
+        ft.parallel.once(ft.io.check_push)(options.push_to_hub)
     usual = usual_rows(length, most_tokens)
+    if own := loading.is_own(options.data):  # writing it is a part of the work
+        memory.of_passes(options, base, length, (rows or usual) * length)
     loading.write_own_text(options, base, length, rows or usual)
+    data, windows = _read(options, base, length, rows, usual)
+    if not own:
+        memory.of_passes(options, base, length, compressing.tokens_of(windows))
+    return data, windows
+
+
+def _read(
+    options: OneShotOptions, base: ft.Bundle, length: int, rows: int | None, usual: int
+) -> tuple[ft.data.Data, list[ft.losses.Batch]]:
     text, held_out = loading.text_of(options), loading.eval_text_of(options)
     if ft.data.holds_records(text):
         data = records.read(options).prepare(options, base, length)[0]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import runpy
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import functrain as ft
+from functrain_recipes.common import loading
 from functrain_recipes.common.options import TrainOptions
 
 if TYPE_CHECKING:
@@ -60,9 +60,7 @@ def _choice(name: str) -> Choice:
             )
         return found
     file, _, own = name.rpartition(":")
-    if not Path(file).is_file():
-        raise ft.InputError(f"--optimizer: there is no file {file}.")
-    if not callable(make := runpy.run_path(file).get(own)):
+    if not callable(make := loading.defined_in("--optimizer", Path(file), own)):
         raise ft.InputError(f"{file} defines no function {own!r}. It should take `lr` and return a Transform.")
     return Choice(make)
 

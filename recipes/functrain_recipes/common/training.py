@@ -46,6 +46,7 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
     ft.parallel.require_divisible(options.batch_size, options.ranks or ft.parallel.size())
     name = options.optimizer.replace("_", "-")
     if name == "schedule-free" and options.schedule == type(options).schedule:  # its average does the decay's work
+        log.info("schedule-free keeps its learning rate constant. Any other --schedule than the default is used.")
         options = replace(options, schedule="constant")
     if options.warmdown is not None and options.schedule != "hold" and options.preset != "published":
         log.warning(f"--warmdown has no effect under --schedule {options.schedule}.")
@@ -161,7 +162,7 @@ class Run:
         state = step.init(params, key, masks=bundle.masks, buffers=bundle.buffers)
         if options.steps and state.step.is_cpu and isinstance(bundle.model, ft.models.Decoder):
             peak = estimate_memory(options, bundle.model, state, self.teacher).peak
-            memory.announce(options, peak, quietly=bool(stage and stage.number > 1))
+            memory.announce(options, peak, "stage" if stage else "run")
         return ft.fit(
             step,
             state,
@@ -249,7 +250,8 @@ def prepare(
         log.info(f"{options.data}: {data.rows:,} {rows}; the run makes {passes:.2g} passes.")
     config = replace(config, fingerprints={"data": data.fingerprint, **fingerprints})
     if teacher and options.teacher_top:
-        ft.run.check_folder(options.out, config)
+        # `fit` checks the starting model, once it has its adapters and masks.
+        ft.run.check_folder(options.out, replace(config, adjustable=(*config.adjustable, "starting model")))
         # Named by the teacher, since it is written before the folder belongs to this run.
         known_by = _hashed([fingerprints["teacher"], fingerprints["teacher's config"]])
         file = Path(options.out, f".teacher-{known_by}-{options.teacher_top}.db")

@@ -91,7 +91,7 @@ def estimate_inference_memory(
     if compared:
         phases.append(forward + in_16_bits + table + 4 * _COPIES_FOR_KL * COMPARED_LOGITS)
     if calibrated:
-        widest = max(leaf.shape[-1] for leaf in block.values())
+        widest = max(leaf.shape[-1] for leaf in block.values() if leaf.ndim == 2)
         streams = 8 * calibrated * params["embed.weight"].shape[1] + min(MOST_KEPT, 4 * calibrated * widest)
         phases += [streams + 3 * of_block + 8 * _COPIES_FOR_SOLVER * widest**2, 5 * table]
     if paged:  # the allocator keeps some of each block that it has read
