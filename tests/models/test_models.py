@@ -54,6 +54,8 @@ def test_missing_config_values_default_as_in_transformers(family):
 def test_fresh_weights_are_distributed_as_in_transformers(family):
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    if family == "gpt2":  # 5.12 and earlier forget to scale the matrices that write to the stream
+        pytest.importorskip("transformers", minversion="5.15")
     ours = ft.load(f"mini-{family}")
     theirs = dict(AutoModelForCausalLM.from_config(AutoConfig.for_model(**ours.config)).named_parameters())
     moments = lambda weights: {k: torch.stack([v.mean(), v.std()]) for k, v in weights.items()}  # noqa: E731
