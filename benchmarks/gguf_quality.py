@@ -15,7 +15,7 @@ import torch
 
 import functrain as ft
 
-LENGTH, TARGET = 512, 0.7
+LENGTH, TARGET, TURNS = 512, 0.7, 7
 
 
 def run(program: str, *arguments: object) -> str:
@@ -57,12 +57,12 @@ def kl(file: Path, text: Path, settings: list[object]) -> float:
 
 
 def speeds(*files: Path) -> str:
-    """Of the first file over those of the second, in turns."""
-    models = ",".join(map(str, files * 3))
-    command = ["llama-bench", "-m", models, "-p", "256", "-n", "64", "-r", "2", "-o", "json"]
+    """Of the first file over those of the second, in many short turns, since a machine's speed drifts."""
+    models = ",".join(map(str, files * TURNS))
+    command = ["llama-bench", "-m", models, "-p", "16", "-n", "8", "-r", "1", "-t", "1", "--no-warmup", "-o", "json"]
     found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    ours, others = torch.tensor([row["avg_ts"] for row in found]).view(3, 2, 2).median(0).values
-    return "reads {:.2f} and writes {:.2f} times as fast".format(*(ours / others))
+    ours, others = torch.tensor([row["avg_ts"] for row in found]).view(TURNS, 2, 2).unbind(1)
+    return "reads {:.2f} and writes {:.2f} times as fast".format(*(ours / others).median(0).values)
 
 
 def main() -> None:
