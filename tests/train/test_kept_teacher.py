@@ -41,11 +41,11 @@ def test_a_command_distils_from_a_kept_teacher_and_resumes(cli, refused, corpus,
     assert rows_of(tmp_path / "whole")[-1]["kl"] < rows_of(tmp_path / "whole")[0]["kl"] - 0.2
 
 
-def test_an_adapter_with_a_kept_teacher_resumes(cli, refused, tmp_path):
+def test_an_adapter_with_a_kept_teacher_resumes(cli, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([{"prompt": f"Say {n}", "completion": f"{n}"} for n in range(9)]))
     words = f"finetune --model tiny-llama --steps 4 --lora-rank 2 --teacher-top 4 --data {tmp_path}/a.json"
     words += f" --out {tmp_path}/run"
     cli(words, "--teacher self --stop-at 2")
     assert "from step 2" in cli(words, "--teacher self").err
     (tmp_path / "fresh.json").write_text(json.dumps(ft.models.SIZES["tiny-llama"]))
-    assert "would have fresh weights" in refused(words + "2", "--teacher", tmp_path / "fresh.json")
+    assert "has fresh weights" in cli(words + "2", "--teacher", tmp_path / "fresh.json").err

@@ -150,7 +150,9 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
         narrow = in_compute_type(student)
         copies = {name: x.clone() for name, x in narrow.params.items() if x is student.params.get(name)}
         return replace(narrow, params=narrow.params | copies)
-    if is_fresh(options.teacher):
+    if options.teacher.endswith(".json"):  # released commands take it
+        log.warning(f"--teacher {options.teacher} is a config, so the teacher has fresh weights.")
+    elif is_fresh(options.teacher):
         raise InputError(f"--teacher {options.teacher} would have fresh weights. Name a trained model, or self.")
     teacher = ft.load(options.teacher, wrap=True, device=choose_device(options)[0], shard=options.shard)
     _require_finite(options.teacher, teacher)
