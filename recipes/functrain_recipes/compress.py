@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import functrain as ft
-from functrain_recipes.common import compressing, loading, memory, one_shot, results, training
+from functrain_recipes.common import compressing, loading, one_shot, results, training
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.compressing import CompressOptions
 
@@ -31,9 +31,7 @@ def main(given: Options) -> ft.run.Result | None:
     options = replace(options, length=length, dtype=loading.choose_device(given)[1], export_dtype=dtype)  # type: ignore[arg-type]
     config = training.identify("compress", given, options, adjustable=("batch_size", "first batch"))
     if options.dry_run:
-        memory.of_passes(
-            options, base, length, length * (options.calib_size or one_shot.usual_rows(length, MOST_TOKENS))
-        )
+        one_shot.announce_memory(options, base, length, options.calib_size, MOST_TOKENS)
         results.print_plan(
             options, config, [{"": "compressed", **results.sizes(base), **compressing.described(options)}]
         )

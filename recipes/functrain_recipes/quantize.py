@@ -13,7 +13,7 @@ from pathlib import Path
 from tyro.conf import Suppress
 
 import functrain as ft
-from functrain_recipes.common import compressing, loading, memory, one_shot, results, training
+from functrain_recipes.common import compressing, loading, one_shot, results, training
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.options import Count, RefitOptions
 
@@ -52,9 +52,7 @@ def main(given: Options) -> ft.run.Result | None:
     options = replace(given, length=length, dtype=dtype, export_dtype=chosen.dtype)  # type: ignore[arg-type]
     config = training.identify("quantize", given, options, ADJUSTABLE)
     if options.dry_run:
-        memory.of_passes(
-            options, base, length, length * (options.calib_size or one_shot.usual_rows(length, MOST_TOKENS))
-        )
+        one_shot.announce_memory(options, base, length, options.calib_size, MOST_TOKENS)
         results.print_plan(options, config, described(ft.quantization.prepared(base, chosen), chosen))
         if chosen.is_guess:
             log.info("These types are a guess. The run chooses them by what each matrix matters, within the same size.")

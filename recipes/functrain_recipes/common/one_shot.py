@@ -22,8 +22,13 @@ class OneShotOptions(RunOptions):
     """Stop after this many blocks. Each is saved when it is done, so the same command resumes after a kill too."""
 
 
-def usual_rows(length: int, most_tokens: int) -> int:
+def _usual_rows(length: int, most_tokens: int) -> int:
     return min(MOST_ROWS, max(1, most_tokens // length))
+
+
+def announce_memory(options: OneShotOptions, base: ft.Bundle, length: int, rows: int | None, most_tokens: int) -> None:
+    """Before any data is read, so every row counts as full."""
+    memory.of_passes(options, base, length, length * (rows or _usual_rows(length, most_tokens)))
 
 
 def load_data(
@@ -32,9 +37,9 @@ def load_data(
     """The data, and the batches to calibrate on: `rows` of them, or by default up to `most_tokens` of text."""
     if options.push_to_hub:
         ft.parallel.once(ft.io.check_push)(options.push_to_hub)
-    usual = usual_rows(length, most_tokens)
+    usual = _usual_rows(length, most_tokens)
     if own := loading.is_own(options.data):  # writing it is a part of the work
-        memory.of_passes(options, base, length, (rows or usual) * length)
+        announce_memory(options, base, length, rows, most_tokens)
     loading.write_own_text(options, base, length, rows or usual)
     data, windows = _read(options, base, length, rows, usual)
     if not own:
