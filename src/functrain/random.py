@@ -13,7 +13,7 @@ draw in an objective, use `for_whole_batch(key)`.
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -33,6 +33,8 @@ __all__ = [
 ]
 
 Key: TypeAlias = Tensor
+
+_AT_ONCE = 1 << 17  # entries
 
 
 def _signed(number: int) -> int:
@@ -85,16 +87,28 @@ def for_whole_batch(key: Key) -> Key:
 
 def uniform(key: Key, shape: Sequence[int] = ()) -> Tensor:
     """fp32 draws strictly between 0 and 1."""
+    return _by_rows(_uniform, key, shape)
+
+
+def normal(key: Key, shape: Sequence[int] = ()) -> Tensor:
+    """fp32 draws with mean 0 and variance 1."""
+    return _by_rows(lambda *own: torch.erfinv(2 * _uniform(*own) - 1) * math.sqrt(2), key, shape)
+
+
+def _by_rows(draw: Callable[[Key, Sequence[int]], Tensor], key: Key, shape: Sequence[int]) -> Tensor:
+    """The hash makes a dozen passes over int64s, so a CPU takes as many rows at a time as stay in its cache."""
+    if not key.is_cpu or torch.compiler.is_compiling() or math.prod(shape) <= _AT_ONCE:
+        return draw(key, shape)
+    step, (rows, *rest) = max(1, _AT_ONCE // math.prod(shape[1:])), shape
+    return torch.cat([draw(skip_rows(key, row), (min(step, rows - row), *rest)) for row in range(0, rows, step)])
+
+
+def _uniform(key: Key, shape: Sequence[int]) -> Tensor:
     bits = _mix(key[0] + _SECOND)
     for axis, size in enumerate(shape):
         counter = torch.arange(1, size + 1, device=key.device)
         bits = _mix(bits.unsqueeze(-1) + (counter + key[1] if axis == 0 else counter) * _GOLDEN)
     return (_shift(bits, 41).float() + 0.5) * 2.0**-23
-
-
-def normal(key: Key, shape: Sequence[int] = ()) -> Tensor:
-    """fp32 draws with mean 0 and variance 1."""
-    return torch.erfinv(2 * uniform(key, shape) - 1) * math.sqrt(2)
 
 
 def exponential(key: Key, shape: Sequence[int] = ()) -> Tensor:

@@ -64,6 +64,14 @@ def test_all_64_bits_of_a_seed_count():
     assert len({ft.random.uniform(ft.random.key(seed)).item() for seed in (0, 1, 2**32, 2**63, -1)}) == 5
 
 
+@pytest.mark.parametrize("shape", [(1000,), (37, 11), (3, 20, 9)])
+def test_a_large_draw_in_pieces_is_the_draw_at_once(shape, monkeypatch):
+    keys = ft.random.split(ft.random.skip_rows(ft.random.key(0), 5), 2)
+    expected = torch.stack([ft.random.normal(key, shape) for key in keys])
+    monkeypatch.setattr(ft.random, "_AT_ONCE", 64)
+    assert torch.equal(torch.vmap(lambda key: ft.random.normal(key, shape))(keys), expected)
+
+
 def test_a_key_that_skips_rows_continues_the_draw():
     key = ft.random.key(0)
     later = ft.random.fold_in(ft.random.skip_rows(key, 3), "x")
