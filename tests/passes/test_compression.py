@@ -97,7 +97,7 @@ def test_gptq_is_optimal_brain_surgery_column_by_column(layer, number, per, grou
     for j in range(256):
         if group and j % group == 0:
             step = (expected * live)[:, j : j + group].abs().amax(1) / top
-        inverse = torch.linalg.inv(hessian.damped[j:, j:])
+        inverse = torch.linalg.inv((x.T @ x + hessian.damping * torch.eye(256))[j:, j:])
         final = (expected[:, j] / step).round().clamp(-top - 1, top) * step * live[:, j]
         expected[:, j:] -= torch.outer(expected[:, j] - final, inverse[0] / inverse[0, 0])
     assert_close(found, expected, 1e-7)
@@ -186,7 +186,7 @@ def test_a_singular_hessian_gives_a_finite_result_and_an_infinite_input_names_th
 def test_damping_rises_until_cholesky_succeeds():
     hessian = _solver.factored(torch.tensor([[1.0, 1.5], [1.5, 1.0]]))
     assert hessian.damping == pytest.approx(1.0)
-    assert_close(hessian.factor.T @ hessian.factor, torch.linalg.inv(hessian.damped), 1e-5)
+    assert_close(hessian.factor.T @ hessian.factor, torch.linalg.inv(torch.tensor([[2.0, 1.5], [1.5, 2.0]])), 1e-5)
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "gptq"])

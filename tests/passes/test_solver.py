@@ -64,6 +64,15 @@ def test_each_matrix_gets_the_ridge_that_wins_on_held_out_rows_and_is_then_fitte
     assert_close(_solver.refitted(seen, old, HEIGHTS, None)[0], torch.cat(expected))
 
 
+def test_a_sketch_of_many_rows_gives_the_ridges_of_all_of_them(problem):
+    x, y, held, old, _ = problem
+    tall, seen = torch.arange(15).repeat_interleave(100), ft.calibrate.Statistics("x", gram=True)
+    seen.add(x, y[:, tall], held=held)
+    seen.sum_over_ranks()
+    found = _solver.refitted(seen, old[tall], [100 * rows for rows in HEIGHTS], None)[0]
+    assert_close(found, _solver.refitted(problem[4], old, HEIGHTS, None)[0][tall])
+
+
 def test_the_old_weights_stay_if_no_refit_wins(problem):
     x, y, held, old, _ = problem
     seen = ft.calibrate.Statistics("x", gram=True)

@@ -126,7 +126,7 @@ def _ordered(seen: Statistics, group: int) -> tuple[Tensor, Tensor]:
     energy = seen.gram.diagonal().view(-1, group)
     groups = energy.sum(1).argsort(descending=True, stable=True)
     order = (energy.argsort(descending=True, stable=True)[groups] + group * groups[:, None]).flatten()
-    return order, factored(seen.gram[order][:, order], _DAMPING, seen.typical).factor
+    return order, factored(seen.gram[order[:, None], order], _DAMPING, seen.typical).factor
 
 
 def _searched(

@@ -5,42 +5,58 @@ with the least error on the held-out windows when it is fitted to the others.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
+from functrain import random
 from functrain.calibrate import Statistics
 from functrain.models.internal import matmul
 
 RIDGE = 0.01
 """The usual one, as a share of H's diagonal."""
 _RIDGES = [10 ** (half / 2) for half in range(-6, 5)]  # of H's median diagonal entry
-_CONJUGATE_STEPS, _SAMPLED_ROWS = 30, 24
+_CONJUGATE_STEPS, _SAMPLED_ROWS, _SKETCHED_ROWS, _ROWS_AT_ONCE = 30, 24, 128, 2048
 
 
 class Hessian(NamedTuple):
-    damped: Tensor
-    """H + lambda I."""
     damping: Tensor
+    """lambda."""
     factor: Tensor
-    """U, the upper Cholesky factor of its inverse."""
+    """U, the upper Cholesky factor of the inverse of H + lambda I."""
 
 
 def factored(gram: Tensor, ridge: float = RIDGE, unit: float | None = None) -> Hessian:
     """With lambda = `ridge` x `unit`, by default H's mean diagonal, and ten times more while Cholesky fails."""
-    size = gram.diagonal().div(len(gram)).sum() if unit is None else gram.new_tensor(unit)
-    damping = torch.where(size > 0, max(ridge, 1e-12) * size, 1).clamp(min=torch.finfo(gram.dtype).tiny)
+    unit = float(gram.diagonal().div(len(gram)).sum()) if unit is None else unit
+    # Reversing both axes gives H = R R' with R upper, so that U is R's inverse, with no second factorization.
+    lower, damping = _cholesky(gram.flip(0, 1), ridge, unit, gram.dtype)
+    inverse = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    torch.linalg.solve_triangular(lower, inverse, upper=False, out=inverse)
+    return Hessian(damping, inverse.flip(0, 1))
+
+
+def _cholesky(gram: Tensor, ridge: float, unit: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """L with L L' = H + lambda I, and lambda. It takes one copy of H, which is most of a wide model's memory."""
+    lower = gram.new_empty(gram.shape, dtype=dtype).T  # LAPACK works in place only on columns
+    damping = lower.new_tensor(max(ridge, 1e-12) * unit if unit > 0 else 1).clamp(min=torch.finfo(dtype).tiny)
+    failed = gram.new_empty((), dtype=torch.int32)
     while True:
-        damped = gram.diagonal_scatter(gram.diagonal() + damping)
-        # Reversing both axes gives H = R R' with R upper, so that U is R's inverse, with no second factorization.
-        lower, failed = torch.linalg.cholesky_ex(damped.flip(0, 1))
-        if not failed:
-            identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-            factor = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True)
-            return Hessian(damped, damping, factor.contiguous())
+        lower.copy_(gram.T).diagonal().add_(damping)
+        if not torch.linalg.cholesky_ex(lower, out=(lower, failed)).info:
+            return lower, damping
         damping = 10 * damping  # H was summed in fp32, and beside a huge channel its rounding can outweigh lambda
+
+
+def _divided(rows: Tensor, lower: Tensor) -> Tensor:
+    """rows (L L')^-1. `cholesky_solve` would copy L."""
+    half = torch.linalg.solve_triangular(lower.T, rows, upper=True, left=False)
+    found: Tensor = torch.linalg.solve_triangular(lower, half, upper=False, left=False)
+    return found
 
 
 def solved(hessian: Hessian, cross: Tensor, old: Tensor) -> Tensor:
@@ -51,11 +67,14 @@ def solved(hessian: Hessian, cross: Tensor, old: Tensor) -> Tensor:
 def refitted(seen: Statistics, old: Tensor, heights: Sequence[int], ridge: float | None) -> tuple[Tensor, Tensor]:
     """The best dense weights for stacked matrices of these `heights`, and each row's lambda."""
     gram, cross = _products(seen)
-    ridges, parts = [ridge] * len(heights) if ridge is not None else _dense_ridges(seen, old, heights), []
-    hessians = {own: factored(gram, own, seen.typical) for own in set(ridges) - {math.inf}}
-    for own, weight, wanted in zip(ridges, old.split(list(heights)), cross.split(list(heights)), strict=True):
-        parts.append(solved(hessians[own], wanted, weight.double()).to(old.dtype) if own in hessians else weight)
-    return torch.cat(parts), by_row([min(own, _RIDGES[-1]) * seen.typical for own in ridges], heights, old)
+    ridges, found = [ridge] * len(heights) if ridge is not None else _dense_ridges(seen, old, heights), old.clone()
+    for own in set(ridges) - {math.inf}:
+        lower, damping = _cholesky(gram, own, seen.typical, torch.float64)
+        for chosen, weight, wanted in zip(ridges, found.split(list(heights)), cross.split(list(heights)), strict=True):
+            for rows, goal in zip(weight.split(_ROWS_AT_ONCE), wanted.split(_ROWS_AT_ONCE), strict=True):
+                if chosen == own:
+                    rows.copy_(_divided(goal + damping * rows.double(), lower))
+    return found, by_row([min(own, _RIDGES[-1]) * seen.typical for own in ridges], heights, old)
 
 
 def by_row(values: Sequence[float], heights: Sequence[int], like: Tensor) -> Tensor:
@@ -64,35 +83,46 @@ def by_row(values: Sequence[float], heights: Sequence[int], like: Tensor) -> Ten
 
 def _products(seen: Statistics) -> tuple[Tensor, Tensor]:
     assert seen.gram is not None and seen.cross is not None
-    return seen.gram.double(), seen.cross.double()
+    return seen.gram, seen.cross
 
 
-def _folds(seen: Statistics) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
-    """H and C of the windows to fit, and of the held-out ones."""
+def _folds(seen: Statistics, of_rows: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
+    """H and `of_rows(C)` of the windows to fit, and of the held-out ones."""
     if not (seen.held_out and 0 < seen.held_out.tokens < seen.tokens and seen.typical):
         return None
     (gram, cross), (held_gram, held_cross) = _products(seen), _products(seen.held_out)
-    return gram - held_gram, cross - held_cross, held_gram, held_cross
+    return gram - held_gram, of_rows(cross) - of_rows(held_cross), held_gram, of_rows(held_cross)
 
 
 def _dense_ridges(seen: Statistics, old: Tensor, heights: Sequence[int]) -> list[float]:
-    """With H = Q diag(e) Q' and d = 1 / (e + lambda), the change is (C - W H) Q diag(d) Q'. So one Q serves all."""
-    if not (folds := _folds(seen)):
+    """From the strongest ridge down, for as long as some matrix gains. An infinite one keeps the old weights."""
+
+    def sketched(stacked: Tensor) -> Tensor:
+        return torch.cat([_count_sketch(own) for own in stacked.split(list(heights))])
+
+    if not (folds := _folds(seen, sketched)):
         return [1.0] * len(heights)
-    gram, cross, held_gram, held_cross = folds
-    values, basis = torch.linalg.eigh(gram)
-    slopes = (
-        ((c - old.double() @ h) @ basis).split(list(heights)) for h, c in ((gram, cross), (held_gram, held_cross))
-    )
-    ridges, turned = [math.inf, *_RIDGES], basis.T @ held_gram @ basis  # an infinite ridge keeps the old weights
-    d = 1 / (values.clamp(min=0) + seen.typical * values.new_tensor(ridges)[:, None])
-    errors = (((d @ (a.T @ a * turned)) * d).sum(1) - 2 * d @ (a * b).sum(0) for a, b in zip(*slopes, strict=True))
-    return [ridges[int(own.argmin())] for own in errors]
+    (gram, cross, held_gram, held_cross), old = folds, sketched(old)
+    slope, held_slope = cross - matmul(old, gram), held_cross - matmul(old, held_gram)
+    errors = {math.inf: old.new_zeros(len(heights))}
+    for stronger, ridge in pairwise([math.inf, *reversed(_RIDGES)]):
+        change = _divided(slope, _cholesky(gram, ridge, seen.typical, gram.dtype)[0])
+        errors[ridge] = ((matmul(change, held_gram) - 2 * held_slope) * change).reshape(len(heights), -1).sum(1)
+        if stronger < math.inf and (errors[ridge] > errors[stronger]).all():
+            break
+    return [list(errors)[best] for best in torch.stack(list(errors.values())).argmin(0).tolist()]
+
+
+def _count_sketch(matrix: Tensor) -> Tensor:
+    """A few signed sums of its rows. Errors are quadratic in each row, so on average theirs add up to the whole's."""
+    signs = random.normal(random.key(0, matrix.device), (len(matrix), 1)).sign()
+    places = torch.arange(len(matrix), device=matrix.device) % _SKETCHED_ROWS
+    return matmul((one_hot(places, _SKETCHED_ROWS) * signs).to(matrix.dtype).T, matrix)
 
 
 def masked_ridges(seen: Statistics, old: Tensor, heights: Sequence[int], live: Tensor) -> list[float]:
     """For weights that must be zero outside `live`. Each row is a problem of its own, so a few stand for all."""
-    if not (folds := _folds(seen)):
+    if not (folds := _folds(seen, lambda rows: rows)):
         return [1.0] * len(heights)
     (gram, cross, held_gram, held_cross), ridges = (x.to(old.dtype) for x in folds), []
     for places in torch.arange(len(old), device=old.device).split(list(heights)):
@@ -105,14 +135,13 @@ def masked_ridges(seen: Statistics, old: Tensor, heights: Sequence[int], live: T
     return ridges
 
 
-def solved_on_mask(gram: Tensor, goal: Tensor, weight: Tensor, live: Tensor, damping: Tensor | None = None) -> Tensor:
+def solved_on_mask(gram: Tensor, goal: Tensor, weight: Tensor, live: Tensor, damping: Tensor) -> Tensor:
     """W (H + each row's damping) = goal, with zeros outside `live`: conjugate gradients that overwrite `weight`."""
 
     def times_hessian(x: Tensor) -> Tensor:
-        return matmul(x, gram) if damping is None else matmul(x, gram).addcmul_(x, damping)
+        return matmul(x, gram).addcmul_(x, damping)
 
-    diagonal = gram.diagonal() if damping is None else gram.diagonal() + damping
-    preconditioner = live.to(weight.dtype) / diagonal.clamp(min=torch.finfo(gram.dtype).tiny)
+    preconditioner = live.to(weight.dtype) / (gram.diagonal() + damping).clamp(min=torch.finfo(gram.dtype).tiny)
     # The residual's masked entries are never read, since every use goes through the preconditioner.
     residual = goal - times_hessian(weight)
     direction = residual * preconditioner

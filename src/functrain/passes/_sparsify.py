@@ -42,13 +42,10 @@ def sparsify(pattern: Pattern | str | float = "2:4", method: Method = "refit", *
             ridges = masked_ridges(seen, weight, heights, trial)
             hessian, damping = factored(gram, ridges[0], seen.typical), by_row(ridges, heights, weight) * seen.typical
         else:
-            hessian, damping = factored(gram, ridge), None
+            damping = (hessian := factored(gram, ridge)).damping
         best = solved(hessian, cross, weight)
         start, live = sparsegpt(best, hessian.factor, parsed, site.live, heights)
-        if damping is None:
-            found = solved_on_mask(hessian.damped, cross + hessian.damping * weight, start, live)
-        else:
-            found = solved_on_mask(gram, cross + damping * weight, start, live, damping)
+        found = solved_on_mask(gram, cross + damping * weight, start, live, damping)
         return replace(site, aim=best).with_weight(found, live)
 
     needs = {"sparsegpt": ["gram"], "refit": ["gram", "source", *["weighted", "held_out"] * (ridge is None)]}
