@@ -181,6 +181,7 @@ def test_the_product_of_a_few_rows_is_the_plain_one(rows, onednn, monkeypatch):
     with torch.no_grad():
         assert _kernels._is_few_rows(x, weight)
         assert_close(_kernels.affine(x, weight, bias), x @ weight.T + bias, 1e-4)
+        assert _kernels.affine(x[0, :0], weight, bias).shape == (0, 259)  # as an expert that no token chose
 
 
 @pytest.mark.parametrize("family", ["llama", "connectome_gpt"])

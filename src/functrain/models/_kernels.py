@@ -97,7 +97,7 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
 def _is_few_rows(x: Tensor, weight: Tensor) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not (_MKL_ON_AMD and x.is_cpu):
         return False
-    return x.numel() <= _FEW_ROWS * x.shape[-1] and weight.numel() >= _LARGE_WEIGHT and x.dtype == torch.float32
+    return 0 < x.numel() <= _FEW_ROWS * x.shape[-1] and weight.numel() >= _LARGE_WEIGHT and x.dtype == torch.float32
 
 
 def _weight_first(x: Tensor, weight: Tensor) -> Tensor:
