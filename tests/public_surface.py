@@ -20,7 +20,8 @@ PAGE = Path(__file__).parents[1] / "docs/api.md"
 BETTER_DEFAULTS = {"prune-train": ["score"], "shrink": ["prune_mode"]}
 """For each command, the options that choose its method and whose default has changed. The old value is a flag away."""
 FOR_OUR_PACKAGES = (
-    "Quantizer.assembled", "BlockQuantizer.assembled", "Calibration.move_to", "Calibration.of_head",
+    "Quantizer.assembled", "BlockQuantizer.assembled", "Quantizer.rounder", "BlockQuantizer.rounder",
+    "Config.head_name", "Calibration.move_to", "Calibration.of_head",
     "Statistics.of_channels", "Site.before_cut", "Decoder.through_blocks", "View.means_of",
 )  # fmt: skip
 """Members that one package needs of another, and that users do not."""

@@ -99,18 +99,17 @@ def gptq_searching(
     size = quantizer.group or weight.shape[1]
     order, factor = _ordered(seen, size)
     groups, back, factor = order[::size] // size, order.argsort(), factor.to(weight.dtype)
-    alive = torch.ones_like(weight, dtype=torch.bool) if live is None else live
+    alive = torch.ones_like(weight, dtype=torch.bool) if live is None else live.index_select(1, order)
     if not quantizer.group:
         scale = in_bfloat16(quantizer.fit(weight))
-        return gptq(weight[:, order], factor, quantizer, scale.expand(len(weight), 1), alive[:, order])[0][
-            :, back
-        ], scale
+        rounded, _ = gptq(weight.index_select(1, order), factor, quantizer, scale.expand(len(weight), 1), alive)
+        return rounded.index_select(1, back), scale
     found = []
     for rows, flags in zip(weight.split(_ROWS_AT_ONCE), alive.split(_ROWS_AT_ONCE), strict=True):
         units = quantizer.units(rows)
-        rounded, chosen = _searched(rows[:, order], factor, quantizer, units[..., groups], flags[:, order])
+        rounded, chosen = _searched(rows.index_select(1, order), factor, quantizer, units[..., groups], flags)
         scale, offset = chosen[..., groups.argsort()]
-        found.append((rounded[:, back], quantizer.assembled(scale, offset, units)))
+        found.append((rounded.index_select(1, back), quantizer.assembled(scale, offset, units)))
     return torch.cat([rounded for rounded, _ in found]), torch.cat([leaf for _, leaf in found])
 
 
@@ -126,7 +125,7 @@ def _ordered(seen: Statistics, group: int) -> tuple[Tensor, Tensor]:
     energy = seen.gram.diagonal().view(-1, group)
     groups = energy.sum(1).argsort(descending=True, stable=True)
     order = (energy.argsort(descending=True, stable=True)[groups] + group * groups[:, None]).flatten()
-    return order, factored(seen.gram[order[:, None], order], _DAMPING, seen.typical).factor
+    return order, factored(seen.gram[order].index_select(1, order), _DAMPING, seen.typical).factor
 
 
 def _searched(
@@ -136,18 +135,21 @@ def _searched(
     chosen, sparse, live = list[Tensor](), not live.all(), live.T.contiguous()
 
     def rule(span: slice, values: Tensor) -> Settle:
-        def settled(place: int, column: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-            found = quantizer.nearest(column, scale, offset)
-            return found.mul_(live[span.start + place]) if sparse else found
+        def under(scale: Tensor, offset: Tensor) -> Settle:
+            rounded = quantizer.rounder(scale, offset)
+            return lambda place, x: rounded(x).mul_(live[span.start + place]) if sparse else rounded(x)
 
-        trials = torch.stack(quantizer.candidates(values * live[span].T, units[..., len(chosen)]))
-        errors, own = values.new_empty(quantizer.group, *trials.shape[1:]), factor[span, span]
-        for j, column in enumerate(values.T):
-            now = column - (own[:j, j] @ errors[:j].flatten(1)).view_as(errors[j])
-            torch.sub(now, settled(j, now, *trials), out=errors[j]).div_(own[j, j])
-        best = errors.square_().sum(0).argmin(0)
+        own, flagged = factor[span, span], values * live[span].T if sparse else values
+        trials = torch.stack(quantizer.candidates(flagged, units[..., len(chosen)]))
+        errors = values.T[:, None].repeat(1, trials.shape[1], 1)  # each holds a column until that is settled
+        flat, settle = errors.flatten(1), under(*trials)
+        for j, now in enumerate(errors):
+            # The last 2^k columns pass their errors on to the next 2^k, which takes a few passes over memory for each.
+            if run := j & -j:
+                flat[j : j + run].addmm_(own[j - run : j, j : j + run].T, flat[j - run : j], alpha=-1)
+            now.sub_(settle(j, now)).div_(own[j, j])
+        best = errors.square_().sum(0).min(0).indices
         chosen.append(trials.gather(1, best.expand(2, 1, -1))[:, 0])
-        scale, offset = chosen[-1]
-        return lambda place, column: settled(place, column, scale, offset)
+        return under(*chosen[-1])
 
     return _by_columns(weight, factor, quantizer.group, rule), torch.stack(chosen, 2)

@@ -68,7 +68,7 @@ class Site:
                 f"A pass sets the weights of {overlaid[0]}, which has an overlay. Put that pass before the one that "
                 "adds it, or first call `overlays.fold` or `quant.unquantized`."
             )
-        if weight.shape != self.aim.shape or not weight.isfinite().all():
+        if weight.shape != self.aim.shape or not torch.stack(weight.aminmax()).isfinite().all():
             raise InputError(f"A pass gave {self.matrices[0]} weights that are not finite, or not {self.aim.shape}.")
         leaves, params, masks = [f"{name}.weight" for name in self.matrices], dict(self.params), dict(self.masks)
         for leaf, own in zip(leaves, live.split(self.heights), strict=True) if live is not None else ():

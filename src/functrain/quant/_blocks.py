@@ -4,7 +4,7 @@ In the K types and IQ4_XS, the blocks of 256 weights make a super-block. Their s
 times an fp16 unit of the super-block. In the others each scale is an fp16 number.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple
@@ -122,12 +122,13 @@ class BlockQuantizer(Quantizer):
     def _fit(self, weight: Tensor) -> Tensor:
         blocks, units = weight.unflatten(1, (-1, self.group)), self.units(weight)
         scale, offset = self.candidates(blocks, units)
-        errors = (self.nearest(blocks, scale[..., None], offset[..., None]) - blocks).square_().sum(-1)
+        errors = (self.rounder(scale[..., None], offset[..., None])(blocks).sub_(blocks)).square_().sum(-1)
         best = errors.argmin(0, keepdim=True)
         return self.assembled(scale.gather(0, best)[0], offset.gather(0, best)[0], units)
 
     def round(self, weight: Tensor, step: Tensor) -> Tensor:
-        return self.nearest(*self._blocked(weight, step)).flatten(1).to(weight.dtype)
+        blocks, *grid = self._blocked(weight, step)
+        return self.rounder(*grid)(blocks).flatten(1).to(weight.dtype)
 
     def spread(self, step: Tensor, width: int) -> Tensor:
         gap = min(b - a for a, b in zip(self.type.codes, self.type.codes[1:], strict=False))
@@ -135,11 +136,17 @@ class BlockQuantizer(Quantizer):
 
     def codes(self, weight: Tensor, step: Tensor) -> Tensor:
         """The nearest codes, as floats."""
-        return self._codes(*self._blocked(weight, step)).flatten(1)
+        blocks, scale, offset = self._blocked(weight, step)
+        return self._codes(blocks, _inverse(scale), offset).flatten(1)
 
-    def nearest(self, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-        values = self._codes(x, scale, offset).mul_(scale)
-        return values.sub_(offset) if self.type.has_offsets else values
+    def rounder(self, scale: Tensor, offset: Tensor) -> Callable[[Tensor], Tensor]:
+        inverse = _inverse(scale)
+
+        def rounded(x: Tensor) -> Tensor:
+            values = self._codes(x, inverse, offset).mul_(scale)
+            return values.sub_(offset) if self.type.has_offsets else values
+
+        return rounded
 
     def units(self, weight: Tensor) -> Tensor:
         """For each block, its super-block's unit of scales and of offsets, as (2, rows, blocks)."""
@@ -182,13 +189,16 @@ class BlockQuantizer(Quantizer):
         scale, offset, _, _ = self.parts(step)
         return weight.to(step.dtype).unflatten(1, (-1, self.group)), scale[..., None], offset[..., None]
 
-    def _codes(self, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-        codes, inverse = self.type.codes, torch.where(scale == 0, 0, 1 / scale)
-        if isinstance(codes, range):
+    def _codes(self, x: Tensor, inverse: Tensor, offset: Tensor) -> Tensor:
+        if isinstance(codes := self.type.codes, range):
             return ((x + offset if self.type.has_offsets else x) * inverse).round_().clamp_(codes[0], codes[-1])
         # The middle of two codes is a multiple of a half, so a table by halves is exact.
         places = (x * (2 * inverse)).add_(256).clamp_(0, 511).nan_to_num_().int()
         return _by_halves(x.device, x.dtype).index_select(0, places.flatten()).view(places.shape)
+
+
+def _inverse(scale: Tensor) -> Tensor:
+    return scale.reciprocal().nan_to_num_(0, 0, 0)
 
 
 def _extreme(x: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Rounding to int4, int8 and FP8. A scale is what the code 1 stands for: the range over the largest code."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal, TypeAlias
 
 import torch
@@ -131,8 +132,9 @@ class Quantizer(Overlay):
         scale = in_bfloat16(scale_for(self.number, groups.abs().amax(-1)) * factors)
         return scale, torch.zeros_like(scale)
 
-    def nearest(self, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-        return nearest(self.number, x, scale)
+    def rounder(self, scale: Tensor, offset: Tensor) -> Callable[[Tensor], Tensor]:
+        """What gives the nearest values under one of the `candidates`."""
+        return partial(nearest, self.number, scale=scale)
 
     def assembled(self, scale: Tensor, offset: Tensor, units: Tensor) -> Tensor:
         """The leaf, from each group's choice among the `candidates`."""
