@@ -131,6 +131,11 @@ class Config:
         return list(dict.fromkeys(layer[:2] for layer in self.pattern or [self.layer(0)]))
 
     @property
+    def head_name(self) -> str:
+        """The matrix that gives the logits."""
+        return "embed" if self.tied else "head"
+
+    @property
     def embed_factor(self) -> float:
         return math.sqrt(self.width) if isinstance(self.embed_scale, str) else self.embed_scale
 

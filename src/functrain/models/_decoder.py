@@ -281,7 +281,7 @@ class Decoder:
 
     def head_inputs(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
         """The two factors of the logits, for losses that never form them whole."""
-        head = self.overlays.computed(params, "embed" if self.config.tied else "head")
+        head = self.overlays.computed(params, self.config.head_name)
         return self.features(params, x), head
 
     def features(self, params: Params, x: Tensor) -> Tensor:

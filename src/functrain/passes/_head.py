@@ -17,7 +17,7 @@ _LOGITS_AT_ONCE = 1 << 24
 def refitted_head(model: Decoder, source: Params, params: Params, kept: Tensor, streams: Streams) -> Params:
     """The leaves that bring our logits nearest to the source's. `kept` has the places of our residual dimensions."""
     head, seen = (
-        model.overlays.computed(source, "embed" if model.config.tied else "head"),
+        model.overlays.computed(source, model.config.head_name),
         Statistics("head", gram=True),
     )
     shares, means = head.new_zeros(len(head)), head.new_zeros(head.shape[1], head.shape[1])

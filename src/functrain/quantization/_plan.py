@@ -23,7 +23,7 @@ from functrain.io.internal import (
     usual_dtype,
 )
 from functrain.losses import Batch
-from functrain.models.internal import MODEL_TYPE, fresh_sizes, padded_masks, stored_tensors, to_hf
+from functrain.models.internal import MODEL_TYPE, fresh_sizes, matching, padded_masks, stored_tensors, to_hf
 from functrain.passes.internal import usual_group_size
 from functrain.quant.internal import SERVER_FORMATS, TYPES, require_type, stack_named, types_for
 from functrain.quantization._knapsack import cheapest
@@ -115,10 +115,7 @@ def padded_for_servers(bundle: Bundle) -> Bundle:
 
 def _kept_types(groups: Sequence[tuple[str, ...]], kept: Mapping[str, str]) -> list[str | None]:
     """For each group of matrices that must share a type, that of the first glob that matches one of them."""
-    for glob in kept:
-        if not any(fnmatchcase(name, glob) for names in groups for name in names):
-            examples = ", ".join(groups[place][-1] for place in (0, len(groups) // 2, -1))
-            raise InputError(f"No matrix matches {glob!r} of `keep_precision`. They have names such as {examples}.")
+    matching([name for names in groups for name in names], kept)  # which refuses a glob that matches none
     return [
         next((own for glob, own in kept.items() if any(fnmatchcase(n, glob) for n in names)), None) for names in groups
     ]
@@ -209,7 +206,7 @@ def _for_llama_cpp(
 
 
 def _tensors(bundle: Bundle, kept: Mapping[str, str]) -> list[_Tensor]:
-    stored, head = defaultdict[tuple[str, ...], list[Entry]](list), "embed" if bundle.decoder.config.tied else "head"
+    stored, head = defaultdict[tuple[str, ...], list[Entry]](list), bundle.decoder.config.head_name
     for entry in entries(bundle):
         if entry.matrices:
             stored[entry.matrices].append(entry)

@@ -42,7 +42,7 @@ def sensitivities(model: Decoder, params: Params, windows: Sequence[Batch], prog
         for name, seen in stream.of_block(params, index, gram=True).items():
             found[name] = _LEFT_BY_REFITS * columns[name] @ share_left_by_gptq(seen)
     seen = stream.of_head(params, gram=True)
-    found["embed"], head = _LEFT_BY_REFITS * columns[_LOOKUP], "embed" if model.config.tied else "head"
+    found["embed"], head = _LEFT_BY_REFITS * columns[_LOOKUP], model.config.head_name
     found[head] = found.get(head, 0) + columns["head"] @ share_left_by_gptq(seen)
     if not all(value.isfinite() for value in found.values()):
         raise InputError("The gradients are not finite on the calibration data. Check the data and the weights.")
