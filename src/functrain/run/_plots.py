@@ -8,7 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+
+from functrain.curvature import Density
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -107,13 +110,12 @@ def _lines(runs: Runs, names: Sequence[str], axes: "Axes") -> None:
 def _spectra(run: Mapping[str, NDArray[Any]], axes: "Axes") -> None:
     """Of up to five steps, the first and last among them."""
     rows = zip(run["step"], run["spectrum/nodes"], run["spectrum/weights"], strict=True)
-    known = [(step, np.array(x), np.array(w)) for step, x, w in rows if isinstance(x, list) and None not in x]
+    known = [(step, torch.tensor(x), torch.tensor(w)) for step, x, w in rows if isinstance(x, list) and None not in x]
     shown, lines = [known[i] for i in np.unique(np.linspace(0, len(known) - 1, min(5, len(known))).astype(int))], []
     for _, nodes, weights in shown:
-        width = max(np.ptp(nodes) / 100, 1e-12)
-        points = np.linspace(nodes.min() - 4 * width, nodes.max() + 4 * width, 400)
-        smoothed = np.exp(-(((points[:, None] - nodes) / width) ** 2) / 2) @ weights / (width * np.sqrt(2 * np.pi))
-        lines += axes.semilogy(points, np.maximum(smoothed, 1e-10), lw=1)
+        width = max(float(nodes.max() - nodes.min()) / 100, 1e-12)
+        points = torch.linspace(nodes.min() - 4 * width, nodes.max() + 4 * width, 400)
+        lines += axes.semilogy(points, Density(nodes, weights).at(points, width).clamp(min=1e-10), lw=1)
     finish(axes, "eigenvalue", lines, [f"step {step}" for step, _, _ in shown])
 
 
