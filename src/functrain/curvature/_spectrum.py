@@ -13,6 +13,7 @@ from functrain.curvature._lanczos import ritz_vector, tridiagonalized
 from functrain.curvature._operators import Operator
 from functrain.errors import InputError
 from functrain.random import Key
+from functrain.train.internal import kept_heap
 from functrain.tree import Tree
 
 log = logging.getLogger("functrain")
@@ -78,12 +79,13 @@ def top(
     def start(place: int) -> Tree:
         return apart(_drawn(operator, key, place))
 
-    for place in range(k):
-        found = tridiagonalized(product, partial(start, place), iterations, 0.9 * tolerance)
-        vectors.append(ritz_vector(product, partial(start, place), found.vectors[:, -1]))
-        values.append(tree.inner(vectors[-1], image := operator(vectors[-1])))
-        residuals.append(tree.norm(apart(tree.map(Tensor.detach, image))))
-        del image
+    with kept_heap(operator.like):
+        for place in range(k):
+            found = tridiagonalized(product, partial(start, place), iterations, 0.9 * tolerance)
+            vectors.append(ritz_vector(product, partial(start, place), found.vectors[:, -1]))
+            values.append(tree.inner(vectors[-1], image := operator(vectors[-1])))
+            residuals.append(tree.norm(apart(tree.map(Tensor.detach, image))))
+            del image
     value, residual = torch.stack(values), torch.stack(residuals)
     floor = 100 * torch.finfo(value.dtype).eps * value.abs().max()
     converged = residual <= (tolerance * value.abs()).maximum(floor)

@@ -12,6 +12,7 @@ from functrain.losses.internal import head_factors, logits_of, weighted_targets
 from functrain.models import LanguageModel
 from functrain.parallel.internal import in_turns
 from functrain.progress import bar
+from functrain.train.internal import kept_heap
 from functrain.tree import Params
 
 COMPARED_LOGITS, _MOST_KEPT = 1 << 23, 1 << 30  # entries; bytes
@@ -41,7 +42,7 @@ class Reference:
         itself, sums = model is self._model and params is self._given, torch.zeros(4, dtype=torch.float64)
         params = self._params if itself else quant.rounded(model, params)
         turns = list(in_turns(enumerate(self._batches), in_step=parallel.is_sharded((params, self._params))))
-        with bar("Comparing", len(turns), visible=progress) as advance:
+        with kept_heap(params), bar("Comparing", len(turns), visible=progress) as advance:
             for (place, batch), counts in turns:
                 theirs = self._features(place, batch)
                 ours, head = (theirs, self._head) if itself else head_factors(model, params, batch, None)

@@ -12,6 +12,7 @@ from functrain.evaluate._beams import Reader, beam_search
 from functrain.models import Cache, Decoder
 from functrain.parallel.internal import is_paged, resident
 from functrain.random import Key
+from functrain.train.internal import kept_heap
 from functrain.tree import Params
 
 RESIDENT = 1 << 30  # bytes, on a CPU
@@ -100,9 +101,10 @@ def free_text(
     device, (rows, count) = params["embed.weight"].device, draws.shape
     cache, written = Cache(torch.zeros(rows, dtype=torch.int64, device=device), len(prompt) + count), []
     written.append(torch.tensor([list(prompt)] * rows, device=device))
-    for draw in draws.to(device).T:
-        written.append(random.choice(model.extend(params, written[-1], cache).softmax(1), draw)[:, None])
-        advance()
+    with kept_heap(params):
+        for draw in draws.to(device).T:
+            written.append(random.choice(model.extend(params, written[-1], cache).softmax(1), draw)[:, None])
+            advance()
     return torch.cat(written, 1).cpu()
 
 

@@ -11,6 +11,7 @@ from functrain.errors import InputError
 from functrain.losses import Batch, next_token
 from functrain.models import LanguageModel
 from functrain.parallel.internal import Paged, in_turns
+from functrain.train.internal import kept_heap
 from functrain.tree import Params
 
 
@@ -18,9 +19,10 @@ from functrain.tree import Params
 def perplexity(model: LanguageModel, params: Params, batches: Iterable[Batch]) -> dict[str, float]:
     """`loss`, the mean over all targets, with `perplexity`, `tokens` (the targets) and `windows` (the rows)."""
     objective, sums = next_token(model), torch.zeros(3, dtype=torch.float64)
-    for batch, counts in in_turns(batches, in_step=parallel.is_sharded(params)):
-        loss, weight = objective(params, batch)
-        sums += sums.new_tensor([float(loss), float(weight), len(batch["inputs"])]) if counts else 0
+    with kept_heap(params):
+        for batch, counts in in_turns(batches, in_step=parallel.is_sharded(params)):
+            loss, weight = objective(params, batch)
+            sums += sums.new_tensor([float(loss), float(weight), len(batch["inputs"])]) if counts else 0
     total, tokens, windows = parallel.total(sums).tolist()
     if not tokens:
         raise InputError("The evaluation data has no targets. Check its labels.")
@@ -31,8 +33,9 @@ def perplexity(model: LanguageModel, params: Params, batches: Iterable[Batch]) -
 def latency(model: LanguageModel, params: Params, batch: Batch, repeats: int = 3) -> float:
     """The median seconds that scoring one batch takes, after a first pass to warm up. It is timed `repeats` times."""
     seconds = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter() - Paged.seconds
-        perplexity(model, params, [batch])
-        seconds.append(time.perf_counter() - Paged.seconds - start)
+    with kept_heap(params):
+        for _ in range(repeats + 1):
+            start = time.perf_counter() - Paged.seconds
+            perplexity(model, params, [batch])
+            seconds.append(time.perf_counter() - Paged.seconds - start)
     return statistics.median(seconds[1:])

@@ -10,27 +10,33 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
+from functrain.tree import Tree, leaves
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 # glibc cannot go back to adapting its thresholds, so they get the values that they adapt to.
 _USUAL = {_TRIM_THRESHOLD: 1 << 26, _MMAP_THRESHOLD: 1 << 25, _MMAP_MAX: 65536}
+_holders = 0
 
 
 @contextmanager
-def kept_heap(device: torch.device) -> Iterator[None]:
-    """It does nothing if the user has tuned the allocator, through any `MALLOC_` variable or `GLIBC_TUNABLES`."""
+def kept_heap(tensors: Tree) -> Iterator[None]:
+    """For work on these `tensors`, if they are on a CPU.
+
+    It does nothing if the user has tuned the allocator, through any `MALLOC_` variable or `GLIBC_TUNABLES`.
+    """
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if tuned or device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    if tuned or not all(leaf.is_cpu for leaf in leaves(tensors)[:1]) or platform.libc_ver()[0] != "glibc":
         yield
         return
-    libc = ctypes.CDLL(None)
+    global _holders  # the setting is the process's, and a loop may call something that keeps the heap too
+    libc, _holders = ctypes.CDLL(None), _holders + 1
     for setting in _KEEPING.items():
         libc.mallopt(*setting)
     try:
         yield
     finally:
-        for setting in _USUAL.items():
-            libc.mallopt(*setting)
-        libc.malloc_trim(0)
+        if not (_holders := _holders - 1):
+            for setting in _USUAL.items():
+                libc.mallopt(*setting)
+            libc.malloc_trim(0)

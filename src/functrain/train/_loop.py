@@ -92,7 +92,7 @@ def unread_steps(
     if not donate:
         state = tree.map(torch.clone, state)
     device, fetched, backlog = state.step.device, None, _Backlog(steps, int(state.step), int(state.skipped))
-    with kept_heap(device):
+    with kept_heap(state.step):
         for number in range(backlog.number + 1, steps + 1):
             batch, cursor = fetched or _fetch(source, cursor, step, device)
             backlog.start = backlog.start if backlog.waiting else time.perf_counter()
