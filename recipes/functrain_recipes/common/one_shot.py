@@ -78,7 +78,9 @@ def run(
         config=replace(config, fingerprints={"data": data.fingerprint}),
         stage=stage,
         columns=columns,
-        evaluate=lambda state: ft.evaluate.perplexity(base.model, state.params, data.held_out),
+        evaluate=lambda state: ft.evaluate.perplexity(
+            base.model, ft.quant.rounded(base.model, state.params), data.held_out
+        ),
         assess=damage.assessment(options, data.held_out),
         export_dtype=options.export_dtype,
         donate=True,

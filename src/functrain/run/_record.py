@@ -157,7 +157,8 @@ class Record:
         """Export a finished stage's result, and write the summary."""
         totals, stage = self.totals, self.stage
         # With no steps, what the first edit found still stands, also after a resume that did not repeat it.
-        figures = ({} if state.step else totals["start"]) | (totals["latest"] if finished else {}) | self.figures(state)
+        figures = ({} if state.step else totals["start"]) | (totals["latest"] if finished else {})
+        figures |= self.figures(state) if state.step or stage.end else {}
         for name, wanted in ((f"stages/{stage.number}", stage.own_folder), ("model", stage.last)):
             if finished and wanted and self.bundle:
                 figures["bytes"] = file_bytes(self._export(name, state))
@@ -191,6 +192,7 @@ class Record:
         """Figures with the weights rounded as the export has them, since that can undo small updates."""
         dtype, latest = self.export_dtype or bundle.stored_dtype, self.totals["latest"]
         name = next((name for name in ("eval/loss", "validation/loss") if latest.get(name) is not None), None)
+        differs = bool(self.stage.end)  # which comes after the last evaluation
         if dtype != "float32" and (name or self.assess):
             if isinstance(bundle.model, Decoder):  # it is the sum of a weight and its adapter that is rounded
                 state = state._replace(params=folded(bundle.model, state.params)[1])
@@ -199,11 +201,11 @@ class Record:
             if self._is_gguf(state):  # which has all but the matrices in F32
                 exact |= weights.keys() - {f"{matrix}.weight" for matrix in bundle.decoder.overlayable}
             rounded = {key: x if key in exact else x.to(STORED_TYPES[dtype]).to(x.dtype) for key, x in weights.items()}
-            state = state._replace(params=rounded)
+            state, differs = state._replace(params=rounded), differs or bool(weights.keys() - exact)
         found = dict(self.assess(bundle.at(state))) if self.assess else {}
-        if not name or (dtype == "float32" and not self.stage.end):  # an `end` comes after the last evaluation
+        if not name or (dtype == "float32" and not differs):
             return found
-        stored = self.evaluated(state)[name]
+        stored = self.evaluated(state)[name] if differs else latest[name]
         gain = (self.totals.get("start", self.totals["before"])[name] or 0) - latest[name]
         if gain > 0 and not self.stage.end and stored - latest[name] > max(1e-3, gain / 10):
             log.warning(
