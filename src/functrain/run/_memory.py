@@ -15,7 +15,7 @@ from functrain.tree import Params, Tree
 _PROCESS, _DTENSOR, _SLACK = 550e6, 150e6, 1.25
 _PROCESS_WITHOUT_STEPS, _MAPPED, _HEAP = 420e6, 5e9, 200e6  # the last two are the most of a file, and of old blocks
 _COPIES_FOR_KL = 8  # of a chunk of logits: both sides' own, their logarithms, the terms and their gradients
-_COPIES_FOR_SOLVER = 11  # of H in fp64: its folds, its eigenvectors and LAPACK's workspace
+_COPIES_FOR_SOLVER = 6  # of H: itself and its held-out part, the like of Y'X, and its Cholesky factor in fp64
 
 
 class Memory(NamedTuple):
@@ -93,7 +93,7 @@ def estimate_inference_memory(
     if calibrated:
         widest = max(leaf.shape[-1] for leaf in block.values() if leaf.ndim == 2)
         streams = 8 * calibrated * params["embed.weight"].shape[1] + min(MOST_KEPT, 4 * calibrated * widest)
-        phases += [streams + 3 * of_block + 8 * _COPIES_FOR_SOLVER * widest**2, 5 * table]
+        phases += [streams + 3 * of_block + 4 * _COPIES_FOR_SOLVER * widest**2, 5 * table]
     if paged:  # the allocator keeps some of each block that it has read
         return int(_PROCESS_WITHOUT_STEPS + min(_HEAP, config.layers * of_block / 4) + max(phases))
     # Loading maps a file, and rounding a quantized model once and for all makes a copy of it.
