@@ -239,7 +239,7 @@ def prepare(
         weights = teacher.params | teacher.buffers
         return ft.losses.distillation(student.model, teacher.model, weights, options.teacher_weight, balance=balance)
 
-    rows = "records" if data and not options.mix else f"rows of {options.length} tokens"
+    rows = "records" if data and not options.mix else f"rows of up to {options.length} tokens"
     drawn = (options.steps if steps is None else steps) * options.batch_size
     if not data and options.length:
         needed = max(min(drawn, MOST_OWN_TOKENS // options.length), options.batch_size, calibration_rows)
