@@ -6,6 +6,7 @@ answer counts if it is the very call and then stops. Running it again resumes.
 
 import argparse
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import functrain as ft
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REQUESTS = Path(__file__).parents[1] / "examples/tool_requests.py"
+REQUESTS = runpy.run_path(str(Path(__file__).parents[1] / "examples/tool_requests.py"))
 
 
 @torch.no_grad()
@@ -30,8 +31,7 @@ def exact_match(folder: Path, records: list[dict[str, Any]]) -> float:
         asked = tokenizer.apply_chat_template([own[:1] for own in turns], **how)
         written = model.generate(**asked, max_new_tokens=60, do_sample=False)[:, asked["input_ids"].shape[1] :]
         for own, answer in zip(turns, tokenizer.batch_decode(written), strict=True):
-            call = json.dumps(own[1]["tool_calls"][0]["function"])
-            right += answer.startswith(f"<tool_call>\n{call}\n</tool_call><|im_end|>")
+            right += answer.startswith(REQUESTS["as_text"](own[1]) + "<|im_end|>")
     return right / len(records)
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/tool-calls"))
     parser.add_argument("--rows", nargs="+", default=["before", "lora", "full"])
     options = parser.parse_args()
-    subprocess.run([sys.executable, REQUESTS, out := options.out], check=True)
+    REQUESTS["write"](out := options.out)
     tests = {name: json.loads((out / f"{name}.json").read_text()) for name in ("seen", "held-out")}
     for row in options.rows:
         if row == "before":

@@ -53,9 +53,8 @@ def make(options: argparse.Namespace) -> dict[str, Path]:
 def without_functrain(out: Path) -> dict[str, Path]:
     """The tuned model as small as `llama-quantize` makes it in 4 bits, and in any type."""
     turns = (record["messages"] for record in json.loads((out / "train.json").read_text())[:256])
-    chats = (
-        f"<|im_start|>user\n{q['content']}<|im_end|>\n<|im_start|>assistant\n{call(a)}<|im_end|>\n" for q, a in turns
-    )
+    chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n"
+    chats = (chat.format(question["content"], tool_requests.as_text(answer)) for question, answer in turns)
     (out / "train.txt").write_text("".join(chats))
     files, matrix = {kind: out / f"{kind}.gguf" for kind in ("IQ4_NL", "IQ1_S")}, out / "imatrix.gguf"
     if not matrix.exists():
@@ -67,10 +66,6 @@ def without_functrain(out: Path) -> dict[str, Path]:
         how = ["--imatrix", matrix, "--token-embedding-type", "iq4_nl", *["--pure"] * (kind == "IQ4_NL")]
         subprocess.run(["llama-quantize", *how, out / "tuned.gguf", file, kind], check=True, capture_output=True)
     return {f"Tuned, then `llama-quantize` to {kind}": file for kind, file in files.items()}
-
-
-def call(answer: dict) -> str:
-    return f"<tool_call>\n{json.dumps(answer['tool_calls'][0]['function'])}\n</tool_call>"
 
 
 def serve(file: Path, records: list[dict]) -> tuple[float, float]:
@@ -93,7 +88,7 @@ def serve(file: Path, records: list[dict]) -> tuple[float, float]:
             right, speeds = [], []
             for question, answer in (record["messages"] for record in records):
                 found = ask("completion", ask("apply-template", {"messages": [question]}) | GREEDY)
-                right.append(found.get("content") == call(answer) and found["stop_type"] != "limit")
+                right.append(found.get("content") == tool_requests.as_text(answer) and found["stop_type"] != "limit")
                 speeds += [found["timings"]["predicted_per_second"]] if found else []
             if server.poll() is not None:
                 raise SystemExit(f"llama-server could not serve {file}.")

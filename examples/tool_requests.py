@@ -64,6 +64,11 @@ def requests(count: int, part: slice, seed: int) -> list[dict[str, Any]]:
     return found
 
 
+def as_text(answer: dict[str, Any]) -> str:
+    """What a model with the template `chatml` must write."""
+    return f"<tool_call>\n{json.dumps(answer['tool_calls'][0]['function'])}\n</tool_call>"
+
+
 def write(folder: Path, count: int = 2000) -> None:
     parts = {
         "train": requests(count, slice(-HELD_OUT), 0),
