@@ -1,7 +1,8 @@
 """LoRA on SmolLM2-360M-Instruct, 8 records a step at rank 16, beside PEFT with transformers padded to the longest.
 
 Both sides adapt the same matrices, compute in fp32, and take the same records at each step. They run one after the
-other, since PEFT's side can fill a machine by itself. With --mixture the model is Granite's, adapted in its attention.
+other, since PEFT's side can fill a machine by itself. With --mixture the model is Granite's, adapted in its attention,
+on 4 records a step.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from tuning import padded_batches, source_of
 
 DENSE, MIXTURE, RANK = "HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct", 16
 MATRICES = {DENSE: ("q", "k", "v", "o", "gate", "up", "down"), MIXTURE: ("q", "k", "v", "o")}
+RECORDS = {DENSE: 8, MIXTURE: 4}  # with 8, PEFT's side of the mixture does not fit in 23 GB
 
 
 def pefts_step(file: str, name: str) -> Callable[[], float]:
@@ -22,13 +24,13 @@ def pefts_step(file: str, name: str) -> Callable[[], float]:
 
     model, modules = their_model(Work(name)), [f"{matrix}_proj" for matrix in MATRICES[name]]
     get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=modules))  # in place
-    return training(Work(name), model, padded_batches(source_of(file, name), None))
+    return training(Work(name), model, padded_batches(source_of(file, name, RECORDS[name]), None))
 
 
 def our_step(file: str, name: str) -> Callable[[], float]:
     tuned = ft.overlays.lora(ft.load(name), RANK, matrices=[f"*.{matrix}" for matrix in MATRICES[name]])
     step = ft.make_step(ft.losses.next_token(tuned.model), adamw(), clip=CLIP, frozen=tuned.frozen)
-    steps = ft.loop(step, step.init(tuned.params), source_of(file, name), 10**9, donate=True)
+    steps = ft.loop(step, step.init(tuned.params), source_of(file, name, RECORDS[name]), 10**9, donate=True)
     return lambda: next(steps).metrics["loss"]
 
 

@@ -16,9 +16,9 @@ from speed_sides import CLIP, Work, adamw, their_model, training
 MODEL, LENGTH, RECORDS = "HuggingFaceTB/SmolLM2-135M", 512, 8
 
 
-def source_of(file: str, model: str = MODEL) -> ft.train.Source:
+def source_of(file: str, model: str = MODEL, records: int = RECORDS) -> ft.train.Source:
     examples = ft.data.tokenize_records(ft.data.read_records(file), ft.io.load_tokenizer(model), length=LENGTH)
-    return ft.data.prepare_records(examples, examples, batch_size=RECORDS).source
+    return ft.data.prepare_records(examples, examples, batch_size=records).source
 
 
 def padded_batches(source: ft.train.Source, length: int | None) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
