@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def step(work: Work, options: argparse.Namespace) -> list[bool]:
     if options.compile:
         racing["transformers, compiled"] = partial(sides.their_step, work, compile=True)
         racing["functrain, compiled"] = partial(sides.our_step, work, compile=True)
+    if work.bfloat16:
+        racing["functrain, fp32"] = partial(sides.our_step, replace(work, bfloat16=False))
     found = race(
         racing | ({} if work.remat else {"matmuls alone": partial(matmuls, work)}), options.rounds, options.warmup
     )
@@ -35,8 +38,11 @@ def step(work: Work, options: argparse.Namespace) -> list[bool]:
     speed, memory = (1.0, 0.6) if work.remat else (1.0, None) if work.rows * work.length <= 128 else (1.2, 0.85)
     met = [verdict("Speed", ours.times_as_fast_as(theirs), at_least=speed)]
     met += [verdict("Peak memory", ours.peak_bytes / theirs.peak_bytes, at_most=memory)] if memory else []
+    if work.bfloat16:
+        met += [verdict("Beside our fp32 step", ours.times_as_fast_as(found["functrain, fp32"]), at_least=1.5)]
     if options.compile:
         compiled = found["functrain, compiled"]
+        met += [verdict("Beside our eager step", compiled.times_as_fast_as(ours), at_least=1)]
         met += [verdict("Compiled speed", compiled.times_as_fast_as(theirs), at_least=1.3)]
         met += [
             verdict(
