@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+import optree
 import torch
 from torch import Tensor
 
@@ -20,6 +21,29 @@ class Tridiagonal(NamedTuple):
     """The Ritz values, rising. They are NaN if a product was not finite."""
     vectors: Tensor
     """In the Lanczos basis, as columns."""
+
+
+class Sum:
+    """A tree that is replaced a leaf at a time, so that two copies of it are never whole."""
+
+    def __init__(self, first: Tree) -> None:
+        self._leaves, self._structure = optree.tree_flatten(first)
+
+    @property
+    def value(self) -> Tree:
+        return self._structure.unflatten(self._leaves)
+
+    def add(self, a: Tensor, x: Tree) -> None:
+        for place, leaf in enumerate(self._structure.flatten_up_to(x)):
+            self._leaves[place] = torch.addcmul(self._leaves[place], leaf, a.to(leaf.dtype))
+
+    def normalize(self) -> Tensor:
+        """Scale it to unit length, and return the length that it had."""
+        length = tree.norm(self._leaves)
+        factor = 1 / torch.where(length == 0, 1.0, length)
+        for place, leaf in enumerate(self._leaves):
+            self._leaves[place] = leaf * factor.to(leaf.dtype)
+        return length
 
 
 def tridiagonalized(product: Product, start: Start, iterations: int, tolerance: float | None = None) -> Tridiagonal:
@@ -41,36 +65,36 @@ def tridiagonalized(product: Product, start: Start, iterations: int, tolerance: 
 
 def ritz_vector(product: Product, start: Start, coefficients: Tensor) -> Tree:
     """The sum of the Lanczos vectors with these coefficients, at unit length."""
-    sums, weights = list[Tree](), iter(coefficients)
+    sums, weights = list[Sum](), iter(coefficients)
 
     def add(vector: Tree) -> None:
-        sums.append(tree.axpy(next(weights), vector, sums.pop()) if sums else tree.scale(next(weights), vector))
+        if sums:
+            sums[0].add(next(weights), vector)
+        else:
+            sums.append(Sum(tree.scale(next(weights), vector)))
 
     for _ in islice(_recurrence(product, start, add, len(coefficients)), len(coefficients)):
         pass
-    return unit(sums.pop())
-
-
-def unit(vector: Tree) -> Tree:
-    length = tree.norm(vector)
-    return tree.scale(1 / torch.where(length == 0, 1.0, length), vector)
+    sums[0].normalize()
+    return sums[0].value
 
 
 def _recurrence(
     product: Product, start: Start, visit: Callable[[Tree], None], last: int = 0
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """T's diagonal entries, each with the one beside it. It ends at the `last` vector, before its product."""
-    vector, previous, beta, count = unit(start()), None, torch.zeros(()), 0
-    for _ in range(tree.size(vector)):
-        visit(vector)
-        if (count := count + 1) == last:
+    image, previous = Sum(start()), None
+    beta = image.normalize()
+    for count in range(1, tree.size(image.value) + 1):
+        visit(vector := image.value)
+        if count == last:
             return
-        image = product(vector) if previous is None else tree.axpy(-beta, previous, product(vector))
-        previous, alpha = vector, tree.inner(image, vector)
-        image = tree.axpy(-alpha, vector, image)
-        beta = tree.norm(image)
-        vector = tree.scale(1 / torch.where(beta == 0, 1.0, beta), image)
-        del image
+        image = Sum(product(vector))
+        if previous is not None:
+            image.add(-beta, previous)
+        previous, alpha = vector, tree.inner(image.value, vector)
+        image.add(-alpha, vector)
+        beta = image.normalize()
         yield alpha, beta
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from functrain import autodiff, random, tree
-from functrain.curvature._lanczos import ritz_vector, tridiagonalized
+from functrain.curvature._lanczos import Sum, ritz_vector, tridiagonalized
 from functrain.curvature._operators import Operator
 from functrain.errors import InputError
 from functrain.random import Key
@@ -68,23 +68,23 @@ def top(
         )
     vectors, values, residuals = list[Tree](), [], []
 
-    def apart(vector: Tree) -> Tree:
+    def apart(vector: Sum) -> Tree:
         for other in vectors:
-            vector = tree.axpy(-tree.inner(other, vector), other, vector)
-        return vector
+            vector.add(-tree.inner(other, vector.value), other)
+        return vector.value
 
     def product(vector: Tree) -> Tree:
-        return apart(tree.map(Tensor.detach, operator(vector)))
+        return apart(Sum(tree.map(Tensor.detach, operator(vector))))
 
     def start(place: int) -> Tree:
-        return apart(_drawn(operator, key, place))
+        return apart(Sum(_drawn(operator, key, place)))
 
     with kept_heap(operator.like):
         for place in range(k):
             found = tridiagonalized(product, partial(start, place), iterations, 0.9 * tolerance)
             vectors.append(ritz_vector(product, partial(start, place), found.vectors[:, -1]))
             values.append(tree.inner(vectors[-1], image := operator(vectors[-1])))
-            residuals.append(tree.norm(apart(tree.map(Tensor.detach, image))))
+            residuals.append(tree.norm(apart(Sum(tree.map(Tensor.detach, image)))))
             del image
     value, residual = torch.stack(values), torch.stack(residuals)
     floor = 100 * torch.finfo(value.dtype).eps * value.abs().max()
