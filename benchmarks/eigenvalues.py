@@ -1,6 +1,7 @@
 """The Hessian's top 5 eigenpairs: `ft.curvature.top` beside power iteration with deflation on `torch.autograd`.
 
-Both stop each pair at the same relative residual, and keep the gradient's graph between products.
+Both stop each pair at the same relative residual, and keep the gradient's graph between products. Power
+iteration goes by magnitude, so it also finds negative eigenvalues, and goes on until it has the same five.
 """
 
 import argparse
@@ -45,7 +46,7 @@ def power_iteration(options: argparse.Namespace, rows: torch.Tensor):
 
     def solve() -> float:
         grads, found, values = torch.autograd.grad(model(rows, labels=rows).loss, params, create_graph=True), [], []
-        for _ in range(K):
+        while sum(value > 0 for value in values) < K:
             image, value, products = [torch.randn_like(x) for x in params], None, 0
             while True:
                 for other in found:
