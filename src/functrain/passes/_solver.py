@@ -35,15 +35,17 @@ def factored(gram: Tensor, ridge: float = RIDGE, unit: float | None = None) -> H
     unit = float(gram.diagonal().div(len(gram)).sum()) if unit is None else unit
     # Reversing both axes gives H = R R' with R upper, so that U is R's inverse, with no second factorization.
     lower, damping = _cholesky(gram.flip(0, 1), ridge, unit, gram.dtype)
-    inverse = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    torch.linalg.solve_triangular(lower, inverse, upper=False, out=inverse)
-    return Hessian(damping, inverse.flip(0, 1))
+    upper = lower.flip(0, 1)
+    inverse = lower.zero_().fill_diagonal_(1)
+    torch.linalg.solve_triangular(upper, inverse, upper=True, out=inverse)
+    return Hessian(damping, inverse.contiguous())
 
 
 def _cholesky(gram: Tensor, ridge: float, unit: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """L with L L' = H + lambda I, and lambda. It takes one copy of H, which is most of a wide model's memory."""
     lower = gram.new_empty(gram.shape, dtype=dtype).T  # LAPACK works in place only on columns
-    damping = lower.new_tensor(max(ridge, 1e-12) * unit if unit > 0 else 1).clamp(min=torch.finfo(dtype).tiny)
+    damping = max(ridge, 1e-12) * lower.new_tensor(unit) if unit > 0 else lower.new_ones(())
+    damping = damping.clamp(min=torch.finfo(dtype).tiny)
     failed = gram.new_empty((), dtype=torch.int32)
     while True:
         lower.copy_(gram.T).diagonal().add_(damping)
