@@ -94,7 +94,9 @@ class Record:
         self.totals["tokens"] += sum(round(metrics["weight"]) for metrics in steps)
         self.totals["seconds"] += sum(metrics["step_seconds"] for metrics in steps)
         for metrics in steps:
-            sound = not metrics["weight"] or math.isfinite(metrics["loss"])
+            # Once a norm's sum of squares overflows, its output is zero: the loss is finite, and has no gradient.
+            overflowed = metrics.get("grad_norm") == 0 and metrics["loss"] > 1
+            sound = not metrics["weight"] or (math.isfinite(metrics["loss"]) and not overflowed)
             self.totals["not_finite"] = 0 if sound else self.totals.get("not_finite", 0) + 1
         if self.meter and (name := self.meter.energy_name):
             self.totals["energy"] = {name: self.totals.get("energy", {}).get(name, 0.0) + self.meter.energy()}
@@ -125,7 +127,7 @@ class Record:
         faults = [f"its {name} is not finite" for name, x in losses.items() if x is None or not math.isfinite(x)]
         streak = self.totals.get("not_finite", 0)
         if steps and not self.keep_best and streak >= min(_DIVERGED, steps // 2 + 1):
-            faults.append(f"its last {streak} steps were not finite")
+            faults.append(f"its last {streak} steps were not finite, or had no gradient")
         if faults:
             raise InputError(
                 f"The run has diverged: {faults[0]}, so no model is written. Lower the learning rate, and name "
