@@ -117,12 +117,12 @@ def test_a_resume_notices_the_config_of_a_teacher_and_of_a_later_layer(cli, refu
 
 @pytest.mark.parametrize("command", ["quantize --dry-run", "compress --dry-run", "shrink -k 1 -t 0 -f 8192 --dry-run"])
 def test_a_pass_that_will_not_fit_is_warned_of_before_any_work(command, cli, tmp_path, monkeypatch):
-    """The solver holds several fp64 matrices as wide as the MLP, each of 2.1 GB here."""
+    """The solver holds several matrices as wide as the MLP, each of 1.1 GB here."""
     wide = ft.models.SIZES["tiny-llama"] | {"intermediate_size": 16384}
     (tmp_path / "wide.json").write_text(json.dumps(wide))
-    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 2**21, "SC_PAGE_SIZE": 4096}.get)
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 2**20, "SC_PAGE_SIZE": 4096}.get)
     said = cli(command, "--model", tmp_path / "wide.json", "--out", tmp_path / "run").err
-    assert "GB of memory, and this machine has 9. What helps:" in said
+    assert "GB of memory, and this machine has 4. What helps:" in said
     assert "GB of memory.\n" in cli(command.replace("8192", "32"), "--model tiny-llama --out", tmp_path / "run").err
 
 
