@@ -81,6 +81,14 @@ def test_an_experts_score_predicts_the_kl_of_removing_it(family):
     assert predicted.tolist() == pytest.approx(real, rel=0.25 if family == "mixtral" else 0.6)
 
 
+def test_an_expert_whose_output_saturates_the_next_norm_stays():
+    base = bundle_of("mixtral")
+    base.params["blocks.1.down.weight"].view(4, -1)[0] *= 1e4
+    assert ft.prune.fisher(base.model, base.params, WINDOWS)["experts.1"].argmin() == 0
+    found = ft.prune.shrink(base, WINDOWS, ft.prune.Goal(experts=3), repair=False)
+    assert torch.equal(*(own.params["blocks.1.router.weight"][0] for own in (base, found)))
+
+
 @pytest.mark.parametrize("score", ["fisher", "acts", "taylor", "magnitude"])
 def test_each_expert_keeps_its_own_neurons_and_the_idle_expert_goes(score):
     base = bundle_of("granitemoe")

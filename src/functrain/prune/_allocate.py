@@ -123,7 +123,7 @@ def _guessed(model: Decoder, now: list[Widths], size_of: Mapping[str, int]) -> d
     for index in (index for index in range(len(now)) if model.config.layer(index).routed):
         shares = torch.linspace(0.5, 1.5, size_of[f"experts.{index}"])
         scores[f"neurons.{index}"] = shares[:, None] * scores[f"mlp.{index}"] / len(shares)
-        scores[f"experts.{index}"] = scores[f"neurons.{index}"].sum(1)
+        scores[f"experts.{index}"] = scores[f"outputs.{index}"] = scores[f"neurons.{index}"].sum(1)
     return scores | {"blocks": torch.tensor([4.0 * (own.mlp + own.heads * model.config.head_dim) for own in now])}
 
 

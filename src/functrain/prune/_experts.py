@@ -32,6 +32,16 @@ def require_sound_for_experts(model: Decoder, size_of: Mapping[str, int], expert
         raise InputError("No file holds experts that differ by layer. Leave out the widths by layer.")
 
 
+def merits(scores: Mapping[str, Tensor], index: int) -> Tensor:
+    """What ranks a block's experts: their Fisher score plus their output's energy, each over its median.
+
+    The first alone loses the expert that makes an attention sink. Its output is so large that the next norm saturates,
+    and no gradient shows what it is worth.
+    """
+    both = torch.stack([scores[f"experts.{index}"], scores[f"outputs.{index}"]]).double()
+    return (both / both.where(both > 0, torch.nan).nanmedian(1, keepdim=True).values).nansum(0)
+
+
 def expert_options(
     config: Config, scores: Mapping[str, Tensor], layers: Sequence[int], experts: int | None
 ) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
@@ -43,7 +53,8 @@ def expert_options(
     kept, widths = torch.tensor(options).T
     routed, costs = [index for index in layers if config.layer(index).routed], torch.zeros(len(options)).double()
     for index in routed:
-        ranked, order = scores[f"experts.{index}"].sort(descending=True, stable=True)
+        order = merits(scores, index).argsort(descending=True, stable=True)
+        ranked = scores[f"experts.{index}"][order]
         neurons = scores[f"neurons.{index}"][order].sort(descending=True).values.cumsum(1).cumsum(0)
         costs += ranked.sum() - ranked.cumsum(0)[kept - 1]
         costs += neurons[kept - 1, -1] - neurons[kept - 1, widths.clamp(max=neurons.shape[1]) - 1]

@@ -16,6 +16,7 @@ from functrain.masks import Units, weights
 from functrain.passes import Pass, Site
 from functrain.passes.internal import Score, require_among
 from functrain.prune._allocate import Goal, allocate
+from functrain.prune._experts import merits
 from functrain.prune._fisher import fisher
 from functrain.prune._surgery import require_sliceable
 from functrain.prune._taylor import taylor
@@ -118,8 +119,10 @@ def _first_tokens(windows: Sequence[Batch]) -> list[Batch]:
 def _of_experts(bundle: Bundle, index: int, score: str, found: Score | dict[str, Tensor], key: Key | int) -> Tensor:
     """A score for each expert of a block."""
     if not isinstance(found, str):
-        name = {"fisher": "experts", "acts": "outputs", "taylor": "mlp"}[score]
-        return found[f"{name}.{index}"].reshape(len(bundle.params[f"blocks.{index}.router.weight"]), -1).sum(1)
+        if score == "fisher":
+            return merits(found, index)
+        own = found[f"outputs.{index}" if score == "acts" else f"mlp.{index}"]
+        return own.reshape(len(bundle.params[f"blocks.{index}.router.weight"]), -1).sum(1)
     squares = {name: leaf.square() for name, leaf in bundle.decoder.layout[index].leaves(bundle.params).items()}
     sizes = axes.reduce(bundle.decoder.axes, squares, "experts")[axis := f"experts.{index}"]
     return (
