@@ -10,6 +10,7 @@ from functrain.errors import InputError
 from functrain.models import Config, Decoder
 
 MULTIPLE = 32  # GGUF's smallest group of weights
+_FLOOR = 0.1  # of a block's median
 
 
 def narrower(width: int) -> list[int]:
@@ -33,13 +34,14 @@ def require_sound_for_experts(model: Decoder, size_of: Mapping[str, int], expert
 
 
 def merits(scores: Mapping[str, Tensor], index: int) -> Tensor:
-    """What ranks a block's experts: their Fisher score plus their output's energy, each over its median.
+    """What ranks a block's experts: their output's energy times their Fisher score, which has a floor.
 
-    The first alone loses the expert that makes an attention sink. Its output is so large that the next norm saturates,
-    and no gradient shows what it is worth.
+    The expert that makes an attention sink has an output so large that the next norm saturates. No gradient then shows
+    what it is worth.
     """
-    both = torch.stack([scores[f"experts.{index}"], scores[f"outputs.{index}"]]).double()
-    return (both / both.where(both > 0, torch.nan).nanmedian(1, keepdim=True).values).nansum(0)
+    fisher = scores[f"experts.{index}"].double()
+    floor = _FLOOR * fisher.where(fisher > 0, torch.nan).nanmedian().nan_to_num(1)
+    return scores[f"outputs.{index}"] * fisher.maximum(floor)
 
 
 def expert_options(
