@@ -105,14 +105,20 @@ def test_each_expert_keeps_its_own_neurons_and_the_idle_expert_goes(score):
         assert fewer.params[f"blocks.{layer}.down.weight"].view(4, -1).any(1).all()
 
 
-@pytest.mark.parametrize("goal", [ft.prune.Goal(experts=3), ft.prune.Goal(ft.prune.Widths(2, 2, 24))], ids=str)
+@pytest.mark.parametrize("experts, share", [(None, 0.95), (3, 0.99)], ids=["narrower", "fewer too"])
 @pytest.mark.parametrize("family", MIXTURES)
-def test_a_refit_brings_a_cut_mixture_nearer_and_transformers_loads_it(family, goal, tmp_path):
-    base = bundle_of(family)
+def test_a_refit_brings_a_cut_mixture_nearer_and_transformers_loads_it(family, experts, share, tmp_path):
+    base, goal = bundle_of(family), ft.prune.Goal(ft.prune.Widths(2, 2, 24), experts=experts)
     plain, refitted = (ft.prune.shrink(base, WINDOWS, goal, repair=repair) for repair in (False, True))
-    assert kl(base, refitted) < 0.95 * kl(base, plain)
+    assert kl(base, refitted) < share * kl(base, plain)
     ft.save(tmp_path, refitted)
     assert_close(stock(tmp_path)(tokens()).logits, refitted.model.apply(refitted.params, tokens()), 1e-4)
+
+
+def test_removing_experts_leaves_the_other_weights_as_they_are():
+    base = bundle_of("granitemoe")
+    found = (ft.prune.shrink(base, WINDOWS, ft.prune.Goal(experts=3), repair=repair) for repair in (False, True))
+    assert_close(*(own.params for own in found), 0)
 
 
 @pytest.mark.parametrize("cheap", ["experts", "neurons"])

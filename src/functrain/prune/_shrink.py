@@ -43,7 +43,8 @@ def shrink(
     """The model cut down to `goal`, calibrated on the batches `windows`.
 
     `score` ranks the units within a layer. Where the goal leaves a choice between layers, `fisher` makes it. `repair`
-    adds `passes.refit`, with its `drift` and `ridge`. `passes.run` explains the last three arguments.
+    adds `passes.refit`, with its `ridge`, and its `drift` unless experts are removed. `passes.run` explains the last
+    three arguments.
 
     >>> base, windows = ft.load("tiny-llama"), [ft.losses.token_batch(torch.arange(66).view(2, 33))]
     >>> ft.tree.size(shrink(base, windows, Goal(parameters=22_000)).params)
@@ -58,6 +59,8 @@ def shrink(
     size_of = axes.sizes(model.axes, params)
     if score == "fisher" or goal.parameters or shape.removed or (goal.experts and score == "acts"):
         shape = allocate(model, params, goal, worth := fisher(model, params, windows, key=key, progress=progress))
+    # Tokens that go to another expert drift in a way that no matrix can undo, and trying it doubled the KL.
+    drift = drift and all(n >= size_of[axis] for axis, n in shape.widths.items() if axes.kind_of(axis) == "experts")
     chosen: Score | dict[str, Tensor]
     if score == "fisher":
         heads = {f"kv_heads.{index}": worth[f"heads.{index}"] for index in range(model.config.layers)}
