@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import functrain as ft
-from helpers import CONFIGS, assert_close, assert_same_bits, bundle_of, read_json, stock, tokens
+from helpers import CONFIGS, assert_close, assert_same_bits, batch, bundle_of, read_json, stock, tokens
 
 WIDE = CONFIGS["llama"] | {"hidden_size": 64, "intermediate_size": 128}
 
@@ -156,3 +157,13 @@ def test_a_weight_that_is_nan_is_named(refused, corpus, tmp_path):
     save_file(stored, tmp_path / "m/model.safetensors")
     for command in ("eval", f"pretrain --out {tmp_path}/run", f"quantize --out {tmp_path}/run"):
         assert "blocks.1.up.weight" in refused(command, "--model", tmp_path / "m", "--data", corpus)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "granitemoe"])
+def test_donating_loaded_weights_frees_them_though_their_bundle_lives(family, tmp_path):
+    ft.save(tmp_path, bundle_of(family))
+    base = ft.load(tmp_path)
+    storages = [StorageWeakRef(leaf.untyped_storage()) for leaf in base.params.values()]
+    step = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(1e-3))
+    list(ft.loop(step, step.init(base.params), ft.data.from_batches([batch()]), 2, donate=True))
+    assert all(storage.expired() for storage in storages)

@@ -116,7 +116,8 @@ def leaves_from_hf(
             stored = rearrange(stored, "(h part d) ... -> (part h d) ...", part=len(heights), d=model.config.head_dim)
         pieces = (stored.T if flip else stored).split(heights, int(own.expert is not None))
         for part, shape, piece in zip(own.parts, shapes, pieces, strict=True):
-            leaf = torch.empty(piece.shape, dtype=torch.float32, device=piece.device).copy_(piece).view(shape)
+            leaf = torch.empty(shape, dtype=torch.float32, device=piece.device)  # no view, which cannot be donated
+            leaf.view(piece.shape).copy_(piece)
             yield part, leaf + 1 if own.less_one else leaf
         for head in (
             unread.intersection(_HEADS) if model.config.tied and own.parts == ("embed.weight",) and not only else ()
