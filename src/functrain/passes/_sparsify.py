@@ -42,14 +42,13 @@ def sparsify(pattern: Pattern | str | float = "2:4", method: Method = "refit", *
             ridges = masked_ridges(seen, weight, heights, trial)
             hessian, damping = factored(gram, ridges[0], seen.typical), by_row(ridges, heights, weight) * seen.typical
         else:
-            hessian, damping = factored(gram, ridge), None
+            damping = (hessian := factored(gram, ridge)).damping
         best = solved(hessian, cross, weight)
         start, live = sparsegpt(best, hessian.factor, parsed, site.live, heights)
-        if damping is None:  # one for all rows goes into H, so that a stopped run of 0.1 ends with the same bits
-            damped, goal = gram.diagonal_scatter(gram.diagonal() + hessian.damping), cross + hessian.damping * weight
-            found = solved_on_mask(damped, goal, start, live, gram.new_zeros(()))
-        else:
-            found = solved_on_mask(gram, cross + damping * weight, start, live, damping)
+        goal = cross + damping * weight
+        if ridge is not None:  # its damping goes into H, so that a stopped run of 0.1 ends with the same bits
+            gram, damping = gram.diagonal_scatter(gram.diagonal() + damping), gram.new_zeros(())
+        found = solved_on_mask(gram, goal, start, live, damping)
         return replace(site, aim=best).with_weight(found, live)
 
     needs = {"sparsegpt": ["gram"], "refit": ["gram", "source", *["weighted", "held_out"] * (ridge is None)]}
