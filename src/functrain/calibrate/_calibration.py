@@ -13,6 +13,7 @@ from functrain.losses import Batch
 from functrain.losses.internal import at_least_fp32, before_padding, layout, packed
 from functrain.models import Branch, Context, Decoder, linear
 from functrain.models.internal import tokens_of
+from functrain.quant.internal import rounded_in
 from functrain.tree import Params
 
 MOST_KEPT = 1 << 31  # bytes
@@ -63,6 +64,7 @@ class Calibration:
         """
         index, branch = self._branches[self.move_to(params, name)]
         params, held = self.model.gathered(params, index), 0
+        params = self._rounded(params, branch) if name == branch.writer else params
         for place, (x, batch) in enumerate(self._states()):
             if branch.router:
                 yield self._of_all_experts(params, branch, name, x, batch)
@@ -133,10 +135,8 @@ class Calibration:
         if (goal := self._depth_of[name] + after) < self._depth:
             raise InputError(f"Calibration only moves forward, and has passed {name}.")
         for depth, (index, branch) in enumerate(self._branches[self._depth : goal], self._depth):
-            own, waits = (
-                self.model.gathered(params, index),
-                any(b.parallel for _, b in self._branches[depth + 1 :][:1]),
-            )
+            own = self._rounded(self.model.gathered(params, index), branch)
+            waits = any(b.parallel for _, b in self._branches[depth + 1 :][:1])
             for place, (x, batch) in enumerate(self._states()):
                 if (kept := self.kept.pop(place, None)) is None:
                     added = self.model.added(own, branch, x, self._context(own, batch))
@@ -150,6 +150,10 @@ class Calibration:
                     self.hidden[place] = x.add_(added).to(home)
         self._depth = goal
         return goal
+
+    def _rounded(self, params: Params, branch: Branch) -> Params:
+        """Once, and not for each batch."""
+        return rounded_in(self.model, params, branch) if len(self._batches) > 1 else params
 
     def _states(self) -> Iterator[tuple[Tensor, Batch]]:
         """Each batch's, on the model's device."""

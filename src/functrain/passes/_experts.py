@@ -11,9 +11,9 @@ from torch import Tensor
 from functrain import parallel
 from functrain.calibrate import Statistics
 from functrain.errors import InputError
-from functrain.models import Branch, Decoder
 from functrain.models.internal import apart, stacked_dims, tokens_of
 from functrain.passes._site import Site
+from functrain.quant.internal import rounded_in
 from functrain.tree import Params
 
 _BORROWED = 256  # tokens
@@ -43,44 +43,52 @@ class ByExpert:
     finish: Callable[[Statistics, int], None]
     """Gets the finished statistics and their expert."""
     starved: dict[tuple[str, int], bool]
-    _changes: list[tuple[int, Decoder, Params]] = field(default_factory=list)
+    _changes: list[tuple[Site, bool]] = field(default_factory=list)
+    _latest: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
 
     def observe(self, expert: int) -> Statistics:
-        model, branch, own, found = self.site.model, self.site.branch, self._own[expert], self.fresh()
+        branch, found = self.site.branch, self.fresh()
         self._take_in_changes()
         width = self.site.aim.shape[1]
         few = self._counts[expert] < width
         self.starved[branch.router, expert] = few or self.starved.get((branch.router, expert), False)
 
-        def add(rows: Rows, places: Tensor, gates: Tensor, borrowed: bool = False) -> None:
+        def add(
+            rows: Rows, places: Tensor, gates: Tensor, made: tuple[Tensor, Tensor] | None, borrowed: bool = False
+        ) -> None:
             x, y = rows.x[places], None if rows.wanted is None else rows.wanted[places]
             if self._is_writer:
-                x = model.mix(own, branch, x)
-                y = None if y is None else model.linear(own, branch.writer, x) + y / gates[:, None] * (not borrowed)
+                x, output = made or self._through(expert, x)
+                y = None if y is None else output + y / gates[:, None] * (not borrowed)
             weights = gates.square() if rows.weights is None else gates.square() * rows.weights[places]
             found.add(x, y, weights, None if rows.held is None else rows.held[places] & (not borrowed))
 
-        for rows, places in zip(self._batches, self._places, strict=True):
-            add(rows, places[expert], rows.gates[places[expert], expert].clamp(min=1e-6))
+        made = self._made(expert) if self._is_writer else [None] * len(self._batches)
+        for rows, places, own in zip(self._batches, self._places, made, strict=True):
+            add(rows, places[expert], rows.gates[places[expert], expert].clamp(min=1e-6), own)
         if few:  # other tokens stand in, with little weight, or it would be taken for dead
             rows = self._batches[0]
             first = torch.arange(min(_BORROWED, len(rows.x)), device=rows.x.device)
-            add(rows, first, rows.x.new_full(first.shape, 1 / rows.gates.shape[1]), borrowed=True)
+            add(rows, first, rows.x.new_full(first.shape, 1 / rows.gates.shape[1]), None, borrowed=True)
         found.sum_over_ranks()
         self.finish(found, expert)
         return found
 
-    def changed(self, site: Site) -> None:
-        assert site.expert is not None
-        self._changes.append((site.expert, site.model, site.params))
+    def changed(self, site: Site, readers_too: bool) -> None:
+        if self._is_writer:
+            self._changes.append((site, readers_too))
 
     @property
     def _is_writer(self) -> bool:
         return self.site.matrices == (self.site.branch.writer,)
 
     @cached_property
+    def _params(self) -> Params:
+        return rounded_in(self.site.model, self.site.params, self.site.branch)
+
+    @cached_property
     def _own(self) -> list[Params]:
-        return self.site.model.experts(self.site.params, self.site.branch)
+        return self.site.model.experts(self._params, self.site.branch)
 
     @cached_property
     def _batches(self) -> list[Rows]:
@@ -88,7 +96,7 @@ class ByExpert:
         site, found = self.site, self.rows()
         for rows in found if self._is_writer else ():
             if rows.wanted is not None:
-                rows.wanted.sub_(site.model.mixture(site.params, site.branch, rows.x))
+                rows.wanted.sub_(site.model.mixture(self._params, site.branch, rows.x))
         return found
 
     @cached_property
@@ -100,19 +108,28 @@ class ByExpert:
         counts: list[int] = parallel.total(sum((rows.gates != 0).sum(0) for rows in self._batches)).tolist()
         return counts
 
+    def _through(self, expert: int, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The channels and the output of the expert as it was."""
+        model, branch, own = self.site.model, self.site.branch, self._own[expert]
+        return (channels := model.mix(own, branch, x)), model.linear(own, branch.writer, channels)
+
+    def _made(self, expert: int) -> list[tuple[Tensor, Tensor]]:
+        """`_through` on its tokens of each batch. The latest expert's serve again once it has changed."""
+        if expert not in self._latest:
+            pairs = zip(self._batches, self._places, strict=True)
+            self._latest = {expert: [self._through(expert, rows.x[places[expert]]) for rows, places in pairs]}
+        return self._latest[expert]
+
     def _take_in_changes(self) -> None:
         changes, self._changes, branch = self._changes, [], self.site.branch
-        for expert, model, params in changes if self._is_writer else ():
-            old = self._own[expert]
-            for rows, places in zip(self._batches, self._places, strict=True):
+        for site, readers_too in changes if self._batches[0].wanted is not None else ():
+            expert, params = site.expert, rounded_in(site.model, site.params, branch)
+            assert expert is not None
+            for rows, places, (channels, old) in zip(self._batches, self._places, self._made(expert), strict=True):
                 if rows.wanted is not None and len(own := places[expert]):
-                    x = rows.x[own]
-                    change = _output(self.site.model, old, branch, x) - _output(model, params, branch, x)
+                    x = site.model.mix(params, branch, rows.x[own]) if readers_too else channels
+                    change = old - site.model.linear(params, branch.writer, x)
                     rows.wanted.index_add_(0, own, change * rows.gates[own, expert, None])
-
-
-def _output(model: Decoder, params: Params, branch: Branch, x: Tensor) -> Tensor:
-    return model.linear(params, branch.writer, model.mix(params, branch, x))
 
 
 def through_experts(site: Site, apply: Callable[[Site], Site], seen: ByExpert) -> Site:
@@ -127,8 +144,9 @@ def through_experts(site: Site, apply: Callable[[Site], Site], seen: ByExpert) -
             observe=cache(partial(seen.observe, expert)),
         )  # fmt: skip
         own = apply(replace(own, aim=own.weight))
-        if any(own.params[name] is not leaf for name, leaf in leaves[expert].items()) or own.model is not site.model:
-            seen.changed(own)
+        new = [name for name, leaf in leaves[expert].items() if own.params[name] is not leaf]
+        if new or own.model is not site.model:
+            seen.changed(own, readers_too=any(not name.startswith(f"{branch.writer}.") for name in new))
         done.append(replace(own, aim=site.aim, observe=site.observe, before_cut=None))  # which frees its statistics
     model = done[0].model
     if any(own.model.overlaid(own.params) != model.overlaid(done[0].params) for own in done if own.model is not model):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from functrain import parallel, random
 from functrain.errors import InputError
-from functrain.models import Decoder, LanguageModel
+from functrain.models import Branch, Decoder, LanguageModel
 from functrain.models.internal import ByMatrix, Overlay, Stack
 from functrain.quant._format import with_overlays
 from functrain.quant._quantizer import SCALE_LEAVES, of_inputs, of_weights
@@ -36,6 +36,12 @@ def _quantized(model: LanguageModel, params: Params) -> dict[str, Stack]:
 def rounded(model: LanguageModel, params: Params) -> Params:
     """The same function with its weights rounded once and for all, and their quantizers off."""
     return _folded_in(params, stacks) if (stacks := _quantized(model, params)) else params
+
+
+def rounded_in(model: Decoder, params: Params, branch: Branch) -> Params:
+    """`rounded`, in this branch alone."""
+    stacks = {name: own for name, own in _quantized(model, params).items() if name in (*branch.readers, branch.writer)}
+    return _folded_in(params, stacks) if stacks else params
 
 
 def folded(model: Decoder, params: Params) -> tuple[Decoder, Params]:
