@@ -24,7 +24,14 @@ from functrain.io._described import overlays_from_json
 from functrain.io._files import read_json, require_format
 from functrain.io._save import FORMAT, MASKS_FILE, SIDE_FILE
 from functrain.models import Decoder
-from functrain.models.internal import fresh_sizes, leaves_from_hf, stored_tensors, text_config, text_weights
+from functrain.models.internal import (
+    fresh_sizes,
+    leaves_from_hf,
+    stored_by_leaf,
+    stored_tensors,
+    text_config,
+    text_weights,
+)
 from functrain.parallel.internal import TYPES, Paged, paged_file
 from functrain.sparse import find_pattern
 from functrain.tree import Params
@@ -89,8 +96,10 @@ def read(
         raise stale
     take = axes.taker(Axes(decoder.axes.patterns, size_of), {}, {a: torch.arange(n) for a, n in side["widths"].items()})
 
+    holders = stored_by_leaf(decoder, plain) if paged else {}
+
     def again(name: str) -> Tensor:
-        return take(name, dict(leaves_from_hf(decoder, plain, False, only=name))[name])
+        return take(name, dict(leaves_from_hf(decoder, plain, False, only=holders[name]))[name])
 
     params, masks, patterns = Params(), Params(), Counter[str]()
     for name, stored in padded:

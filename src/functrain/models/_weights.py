@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from einops import rearrange
@@ -84,18 +84,30 @@ def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out
     return {name: params[name] for name in model.axes.patterns}
 
 
+def stored_by_leaf(model: Decoder, names: Iterable[str]) -> dict[str, list[Stored]]:
+    """For each leaf, the tensors that hold it in a file with these `names`."""
+    found = defaultdict(list)
+    for own in _stored_in(model, names):
+        for part in own.parts:
+            found[part].append(own)
+    return found
+
+
+def _stored_in(model: Decoder, names: Iterable[str]) -> Iterator[Stored]:
+    return stored_tensors(model, in_memory=any(name.endswith(".gate_up_proj") for name in names))
+
+
 def leaves_from_hf(
-    model: Decoder, weights: Mapping[str, Tensor], all_out_in: bool, only: str = ""
+    model: Decoder, weights: Mapping[str, Tensor], all_out_in: bool, only: Sequence[Stored] = ()
 ) -> Iterator[tuple[str, Tensor]]:
     """`from_stock_weights` a leaf at a time, so that a rank can keep its own rows and drop the rest.
 
-    With `only`, it reads just what holds that leaf.
+    With `only`, it reads just those tensors.
     """
     family, size_of, mixture = FAMILIES[model.config.family], fresh_sizes(model.config), model.config.mixture
-    unread, so_far = {name for name in weights if not re.search(family.ignored, name)}, defaultdict(list)
-    for own in stored_tensors(model, in_memory=any(name.endswith(".gate_up_proj") for name in unread)):
-        if only and only not in own.parts:
-            continue
+    unread = set() if only else {name for name in weights if not re.search(family.ignored, name)}
+    so_far = defaultdict(list)
+    for own in only or _stored_in(model, unread):
         spellings = _HEADS if own.parts == ("head.weight",) else (own.name, own.name.removeprefix(family.trunk))
         if (name := next((spelling for spelling in spellings if spelling in weights), None)) is None:
             raise InputError(f"The weights lack {own.name}, which the model's config calls for.")
@@ -119,11 +131,9 @@ def leaves_from_hf(
             leaf = torch.empty(shape, dtype=torch.float32, device=piece.device)  # no view, which cannot be donated
             leaf.view(piece.shape).copy_(piece)
             yield part, leaf + 1 if own.less_one else leaf
-        for head in (
-            unread.intersection(_HEADS) if model.config.tied and own.parts == ("embed.weight",) and not only else ()
-        ):
+        for head in unread.intersection(_HEADS) if model.config.tied and own.parts == ("embed.weight",) else ():
             if not torch.equal(weights[head].float(), stored.float()):
                 raise InputError(f"{head} differs from the embedding, though the config has tie_word_embeddings.")
             unread.discard(head)
-    if unread and not only:
+    if unread:
         raise InputError(f"The weights hold {min(unread)}, for which the model's config has no place.")

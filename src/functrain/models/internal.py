@@ -9,7 +9,7 @@ from functrain.models._kernels import matmul, matmul_into, matmul_kernel
 from functrain.models._layers import frequencies
 from functrain.models._module import Wrapped
 from functrain.models._overlay import ByMatrix, Overlay, Overlays, Stack, matching, patterns_of, require_fitting
-from functrain.models._weights import hf_tensor, leaves_from_hf, stored_tensors
+from functrain.models._weights import hf_tensor, leaves_from_hf, stored_by_leaf, stored_tensors
 from functrain.models.families import hf_config, is_implemented
 from functrain.models.families._family import Stored
 from functrain.models.families.connectome import MODEL_TYPE
