@@ -12,8 +12,8 @@ from functrain import autodiff, random, tree
 from functrain.curvature._lanczos import Sum, ritz_vector, tridiagonalized
 from functrain.curvature._operators import Operator
 from functrain.errors import InputError
+from functrain.parallel.internal import kept_heap
 from functrain.random import Key
-from functrain.train.internal import kept_heap
 from functrain.tree import Tree
 
 log = logging.getLogger("functrain")

@@ -10,9 +10,8 @@ from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.losses.internal import head_factors, logits_of, weighted_targets
 from functrain.models import LanguageModel
-from functrain.parallel.internal import in_turns
+from functrain.parallel.internal import in_turns, kept_heap
 from functrain.progress import bar
-from functrain.train.internal import kept_heap
 from functrain.tree import Params
 
 COMPARED_LOGITS, _MOST_KEPT = 1 << 23, 1 << 30  # entries; bytes

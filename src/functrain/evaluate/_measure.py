@@ -10,8 +10,7 @@ from functrain import parallel
 from functrain.errors import InputError
 from functrain.losses import Batch, next_token
 from functrain.models import LanguageModel
-from functrain.parallel.internal import Paged, in_turns
-from functrain.train.internal import kept_heap
+from functrain.parallel.internal import Paged, in_turns, kept_heap
 from functrain.tree import Params
 
 

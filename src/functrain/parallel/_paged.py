@@ -14,6 +14,8 @@ import optree
 import torch
 from torch import Tensor
 
+from functrain.parallel._heap import trim_heap
+
 aten = torch.ops.aten
 _DEFERRED = (aten._to_copy.default, aten.index_select.default)
 _SPOOL_BYTES = 1 << 30
@@ -72,7 +74,10 @@ class Paged(Tensor):
             own, options = read((args, kwargs or {}))
             return func(*own, **options)
 
-        return deferred(run) if waits else run()
+        if waits:
+            return deferred(run)
+        trim_heap()  # as in `deferred`
+        return run()
 
 
 def _forget() -> None:
@@ -90,6 +95,8 @@ def read(tree: Any) -> Any:
 
 def deferred(make: Callable[[], Any]) -> Any:
     """`make()`, as a paged leaf if it is a matrix. It runs once now, to tell its shape and to fail early."""
+    # What stays of one leaf's work is small, but splits the freed block, which the next leaf then cannot use.
+    trim_heap()
     found = make()
     matrix = isinstance(found, Tensor) and found.ndim >= 2 and not found.is_meta
     return Paged(make, found.shape, found.dtype, found.device) if matrix else found
@@ -157,6 +164,7 @@ def resident(params: dict[str, Tensor], most_bytes: float, dtype: torch.dtype | 
         if isinstance(leaf, Paged) and leaf.is_floating_point() and most_bytes >= 2 * leaf.numel():
             own = leaf.read()
             narrow = own.to(dtype or torch.bfloat16)
-            found[name] = narrow if dtype or torch.equal(narrow.to(own.dtype), own) else own
-            most_bytes -= found[name].nbytes
+            own = narrow if dtype or torch.equal(narrow.to(own.dtype), own) else own
+            if own.nbytes <= most_bytes:
+                found[name], most_bytes = own, most_bytes - own.nbytes
     return found

@@ -13,7 +13,7 @@ from functrain import tree
 from functrain.errors import InputError
 from functrain.losses import TokenObjective
 from functrain.models.internal import sent
-from functrain.train._heap import kept_heap
+from functrain.parallel.internal import kept_heap
 from functrain.train._loader import LoaderSource
 from functrain.train._state import Metrics, TrainState
 from functrain.train._step import Step

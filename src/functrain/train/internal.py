@@ -2,7 +2,6 @@
 
 from functrain.train._batch_loss import BatchLoss
 from functrain.train._donated import retire
-from functrain.train._heap import kept_heap
 from functrain.train._loop import TimedEdit, as_source, unread_steps
 from functrain.train._rewrite import Owner, rewritten
 from functrain.train._state import Metrics

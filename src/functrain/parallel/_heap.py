@@ -1,4 +1,4 @@
-"""Keeping one step's memory for the next.
+"""When freed memory goes back to the kernel.
 
 glibc hands large blocks back to the kernel as they are freed. Each step then faults its gradients and logits in again,
 a page at a time, which can be a quarter of a step on a CPU. The peak is the same either way.
@@ -9,8 +9,10 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
-from functrain.tree import Tree, leaves
+import optree
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
@@ -20,17 +22,17 @@ _holders = 0
 
 
 @contextmanager
-def kept_heap(tensors: Tree) -> Iterator[None]:
+def kept_heap(tensors: Any) -> Iterator[None]:
     """For work on these `tensors`, if they are on a CPU.
 
     It does nothing if the user has tuned the allocator, through any `MALLOC_` variable or `GLIBC_TUNABLES`.
     """
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if tuned or not all(leaf.is_cpu for leaf in leaves(tensors)[:1]) or platform.libc_ver()[0] != "glibc":
+    if tuned or not all(leaf.is_cpu for leaf in optree.tree_leaves(tensors)[:1]) or not (libc := _glibc()):
         yield
         return
     global _holders  # the setting is the process's, and a loop may call something that keeps the heap too
-    libc, _holders = ctypes.CDLL(None), _holders + 1
+    _holders += 1
     for setting in _KEEPING.items():
         libc.mallopt(*setting)
     try:
@@ -39,4 +41,15 @@ def kept_heap(tensors: Tree) -> Iterator[None]:
         if not (_holders := _holders - 1):
             for setting in _USUAL.items():
                 libc.mallopt(*setting)
-            libc.malloc_trim(0)
+            trim_heap()
+
+
+def trim_heap() -> None:
+    """Hand back the heap's free pages, those between live objects too."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
