@@ -75,3 +75,19 @@ def test_inference_in_bfloat16_keeps_its_matrices_so_and_computes_the_same(cli, 
     model, params, _ = seen[0]
     assert params["blocks.0.up.weight"].dtype == torch.bfloat16
     assert_same_bits(model.apply(params, tokens()), model.apply(base.params, tokens()))
+
+
+def test_writing_stays_within_its_room_and_gives_the_same_text(tmp_path, monkeypatch):
+    ft.save(tmp_path, base := bundle_of("llama"))
+    spent, extend = [], ft.models.Decoder.extend
+
+    def counting(model, params, tokens, cache):
+        logits = extend(model, params, tokens, cache)
+        held = [leaf for leaf in params.values() if leaf.ndim == 2 and not isinstance(leaf, Paged)]
+        spent.append(sum(leaf.nbytes for leaf in (*held, *cache._layers.values())))
+        return logits
+
+    wanted = ft.data.own_windows(ft.load(tmp_path), 8, 16)
+    monkeypatch.setattr(ft.models.Decoder, "extend", counting)
+    assert_same_bits(ft.data.own_windows(ft.load(tmp_path, paged=True), 8, 16, room=(room := 20_000)), wanted)
+    assert room / 2 < max(spent) <= room < ft.tree.size(base.params) * 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,18 +19,19 @@ def assessment(options: RunOptions, held_out: list[ft.losses.Batch]) -> Callable
 
     def assess(result: ft.Bundle) -> dict[str, float]:
         source = loading.load_paged(options)  # anew, since the run has used up its weights
+
+        def compared(windows: list[ft.losses.Batch]) -> dict[str, float]:
+            if not any(batch["weights"].any() for batch in windows):
+                return {}
+            found = ft.evaluate.Reference(source.model, source.params, windows).compared(result.model, result.params)
+            return {name: found[name] for name in ("kl", "top1_agreement")}
+
+        # With one byte for each parameter, the check needs no more memory than the passes did.
+        room = ft.tree.size(source.params) if loading.stays_paged(options, source) else math.inf
         length = min(_GENERAL_LENGTH, source.decoder.positions)
-        general, figures = ft.data.own_windows(source, _GENERAL_WINDOWS, length, batch_size=4), dict[str, float]()
-        for prefix, windows in {
-            "": [_known(batch, source.model.vocab) for batch in held_out],
-            "general_": general,
-        }.items():
-            if any(batch["weights"].any() for batch in windows):
-                found = ft.evaluate.Reference(source.model, source.params, windows).compared(
-                    result.model, result.params
-                )
-                figures |= {prefix + name: found[name] for name in ("kl", "top1_agreement")}
-        return figures
+        general = compared(ft.data.own_windows(source, _GENERAL_WINDOWS, length, batch_size=4, room=room))
+        own = compared([_known(batch, source.model.vocab) for batch in held_out])
+        return own | {f"general_{name}": figure for name, figure in general.items()}
 
     return assess
 

@@ -1,6 +1,7 @@
 """Text that a model writes itself. It calibrates any model, and checks general ability with no data at hand."""
 
 import json
+import math
 from itertools import takewhile
 from pathlib import Path
 
@@ -17,23 +18,26 @@ from functrain.models import Config
 from functrain.progress import bar
 from functrain.random import Key
 
-_ROWS_AT_ONCE, _LARGEST_CACHE = 64, 1 << 29  # entries
+_ROWS_AT_ONCE, _LARGEST_CACHE = 64, 1 << 31  # bytes
 
 
 def own_windows(
-    bundle: Bundle, count: int, length: int, *, key: Key | int = 0, batch_size: int = 1, progress: bool = False
-) -> list[Batch]:
+    bundle: Bundle, count: int, length: int, *, key: Key | int = 0, batch_size: int = 1,
+    room: float = math.inf, progress: bool = False,
+) -> list[Batch]:  # fmt: skip
     """`count` windows of `length` tokens that the model samples at temperature 1, seeded by `key`.
 
     Each starts as a document does. With a chat template it starts at the user's turn, and the model writes both sides
-    of the conversation. The tokens of that opening are no targets.
+    of the conversation. The tokens of that opening are no targets. `room` limits the bytes that are spent on speed:
+    on the keys and values of many rows at once, and on keeping a paged model's weights in memory.
 
     >>> own_windows(ft.load("tiny-llama"), 3, 16)[0]["inputs"].shape
     torch.Size([1, 15])
     """
     model, opening = bundle.decoder, _opening(bundle, length)
-    params, draws = for_writing(model, bundle.params), random.uniform(random.key(key), (count, length - len(opening)))
-    parts = draws.split(rows_written_at_once(model.config, length))
+    draws = random.uniform(random.key(key), (count, length - len(opening)))
+    parts = draws.split(rows_written_at_once(model.config, length, room))
+    params = for_writing(model, bundle.params, room - len(parts[0]) * cached_bytes(model.config, length))
     with bar("Writing", len(parts) * draws.shape[1], visible=progress) as advance:
         tokens = parallel.from_first(torch.cat([free_text(model, params, opening, part, advance) for part in parts]))
     batch = token_batch(tokens)
@@ -41,10 +45,13 @@ def own_windows(
     return [{name: x[start : start + batch_size] for name, x in batch.items()} for start in range(0, count, batch_size)]
 
 
-def rows_written_at_once(config: Config, length: int) -> int:
-    return max(
-        1, min(_ROWS_AT_ONCE, _LARGEST_CACHE // (2 * config.layers * config.kv_heads * config.head_dim * length))
-    )
+def cached_bytes(config: Config, length: int) -> int:
+    """Of one row's keys and values."""
+    return 8 * config.layers * config.kv_heads * config.head_dim * length
+
+
+def rows_written_at_once(config: Config, length: int, room: float = math.inf) -> int:
+    return max(1, min(_ROWS_AT_ONCE, int(min(room, _LARGEST_CACHE)) // cached_bytes(config, length)))
 
 
 def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *, key: Key | int = 0) -> None:

@@ -1,5 +1,6 @@
 """Greedy, sampled or beam-searched continuations, many prompts at a time."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
@@ -10,9 +11,8 @@ from functrain import parallel, quant, random
 from functrain.errors import InputError
 from functrain.evaluate._beams import Reader, beam_search
 from functrain.models import Cache, Decoder
-from functrain.parallel.internal import is_paged, resident
+from functrain.parallel.internal import is_paged, kept_heap, resident
 from functrain.random import Key
-from functrain.train.internal import kept_heap
 from functrain.tree import Params
 
 RESIDENT = 1 << 30  # bytes, on a CPU
@@ -85,12 +85,13 @@ def generate(
     return [written[place] for place in range(len(prompts))]
 
 
-def for_writing(model: Decoder, params: Params) -> Params:
+def for_writing(model: Decoder, params: Params, room: float = math.inf) -> Params:
     """Rounded once and for all. Each token needs every weight, so as many paged ones are read as there is room for."""
     params, device = quant.rounded(model, params), params["embed.weight"].device
     if not (is_paged(params) and model.config.gains) or model.overlaid(params):
         return params
-    return resident(params, torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else RESIDENT, model.dtype)
+    room = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else min(room, RESIDENT)
+    return resident(params, room, model.dtype)
 
 
 @torch.no_grad()

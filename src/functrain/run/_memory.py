@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from functrain import tree
 from functrain.calibrate.internal import MOST_KEPT
-from functrain.data.internal import rows_written_at_once
+from functrain.data.internal import cached_bytes, rows_written_at_once
 from functrain.evaluate.internal import COMPARED_LOGITS, RESIDENT
 from functrain.losses.internal import logits_at_once
 from functrain.models import Decoder
@@ -84,12 +84,10 @@ def estimate_inference_memory(
     config, table, block = model.config, params["embed.weight"].nbytes, model.layout[0].leaves(params)
     weights, of_block = (sum(leaf.nbytes for leaf in own.values()) for own in (params, block))
     forward = rows * length * _stored_for_each_token(model, block) + paged * (of_block + 2.5 * table)
-    in_16_bits = min(RESIDENT, weights // 2) * (paged and all(written))
-    per_token = 8 * config.layers * config.kv_heads * config.head_dim
-    cache = min(written[0], rows_written_at_once(config, written[1] or 1)) * written[1] * per_token
-    phases = [forward + in_16_bits + cache]
+    cache = min(written[0], rows_written_at_once(config, written[1] or 1)) * cached_bytes(config, written[1])
+    phases = [forward + cache + min(RESIDENT, weights // 2) * (paged and all(written))]
     if compared:
-        phases.append(forward + in_16_bits + table + 4 * _COPIES_FOR_KL * COMPARED_LOGITS)
+        phases.append(forward + table + 4 * _COPIES_FOR_KL * COMPARED_LOGITS)
     if calibrated:
         widest = max(leaf.shape[-1] for leaf in block.values() if leaf.ndim == 2)
         streams = 8 * calibrated * params["embed.weight"].shape[1] + min(MOST_KEPT, 4 * calibrated * widest)
