@@ -203,7 +203,7 @@ def weights_of(options: RunOptions) -> list[float] | None:
 
 def write_own_text(options: RunOptions, bundle: ft.Bundle, length: int, rows: int) -> None:
     """For --data self, enough for `rows` and the held-out ones; also for --eval-data self. A run keeps what it has."""
-    enough = math.ceil(1.06 * (rows + options.eval_windows + 2))
+    enough = math.ceil(1.06 * (rows + options.eval_windows * is_own(options.data) + 2))
     wanted = {"self.jsonl": enough} if any(map(is_own, (options.data, *options.mix))) else {}
     if is_own(options.eval_data) and not is_own(options.data):
         wanted["self-eval.jsonl"] = options.eval_windows
