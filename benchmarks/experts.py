@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--calibration", type=int, default=32, help="windows")
     parser.add_argument("--windows", type=int, default=8, help="of each scored text")
-    parser.add_argument("--rows", nargs="+", default=["frequency", "mean norm", "default"])
+    parser.add_argument("--rows", nargs="+", default=["frequency", "mean norm", "default", "acts"])
     options = parser.parse_args()
     base, (own, test, other) = ft.load(options.model), options.texts
     data = ft.data.prepare(
@@ -56,7 +56,7 @@ def main() -> None:
             kept = {axis: x.topk(goal.experts).indices.sort().values for axis, x in usual[row].items()}
             small = replace(base, params=ft.axes.take(base.axes, base.params, kept))
         else:
-            small = ft.prune.shrink(base, windows, goal)
+            small = ft.prune.shrink(base, windows, goal, **{} if row == "default" else {"score": row})
         found = [judge.compared(small.model, small.params) for judge in judges]
         kls[row] = [x["kl"] for x in found]
         print(f"{row:<12}{found[0]['perplexity']:8.2f}  KL {kls[row][0]:.3f}, elsewhere {kls[row][1]:.3f}", flush=True)
