@@ -10,7 +10,9 @@ import sys
 from contextlib import suppress
 from functools import cached_property, partial
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
+from textwrap import dedent
 
 import functrain as ft
 from functrain_recipes.cli import COMMANDS, _command
@@ -152,20 +154,31 @@ def written_doc(thing):
     return "" if (thing.__doc__ or "").startswith(f"{thing.__name__}(") else prose(thing)
 
 
+def field_docs(thing):
+    """The strings that follow a class's fields, which Python does not keep."""
+    body = ast.parse(dedent(inspect.getsource(thing))).body[0].body if inspect.isclass(thing) else ()
+    pairs = ((a, b.value) for a, b in pairwise(body) if isinstance(a, ast.AnnAssign) and isinstance(b, ast.Expr))
+    return {field.target.id: " ".join(doc.value.split()) for field, doc in pairs}
+
+
 def page():
     tops = ", ".join(f"`{name}`" for name in ft.__all__ if f"ft.{name}" not in MODULES)
     text = "# API\n\nEvery public name; any other may change. The tests run the examples, with `torch`, `Path`, "
     text += "`functrain as ft`\nand the module's own names imported.\n"
     text += f"These are also at the top, as in `ft.load`: {tops}.\n\n"
     text += " · ".join(f"[{prefix[3:]}](#ft{prefix[3:]})" for prefix in MODULES) + "\n\n"
-    text += "These arguments mean the same wherever they stand.\n\n| Arguments | Meaning |\n|---|---|\n"
+    text += "These arguments have the meanings below, unless an entry says otherwise.\n\n"
+    text += "| Arguments | Meaning |\n|---|---|\n"
     text += "".join(f"| `{'`, `'.join(names.split())}` | {x} |\n" for names, x in SHARED_ARGUMENTS.items()) + "\n"
     for prefix, module in MODULES.items():
         text += f"## {prefix}\n\n{prose(module)}"
         for name in (name for name in module.__all__ if ours(getattr(module, name))):
             text += f"**`{name}({', '.join(parameters(thing := getattr(module, name)))})`**\n\n{written_doc(thing)}"
+            fields = field_docs(thing)
+            text += "".join(f"- `.{own}` {fields[own]}\n" for own in fields if f"{name}.{own}" not in FOR_OUR_PACKAGES)
             for own, x in members(thing).items():
-                call = f"({', '.join(parameters(x))})" if inspect.isfunction(x) else ""
+                x = x.__func__ if inspect.ismethod(x) else x
+                call = f"({', '.join(p for p in parameters(x) if p != 'cls')})" if inspect.isfunction(x) else ""
                 if call or (isinstance(x, property | cached_property) and x.__doc__):
                     text += f"- `.{own}{call}` {' '.join(prose(x).split())}".rstrip() + "\n"
             text += "" if text.endswith("\n\n") else "\n"

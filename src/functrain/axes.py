@@ -149,7 +149,10 @@ def _along(vector: Tensor, dim: int, ndim: int) -> Tensor:
 
 
 def expand(axes: Axes, flags: Mapping[str, Tensor], tree: Params) -> Params:
-    """For each leaf on a flagged axis, flags that broadcast against it: true where all of an entry's units are."""
+    """For each leaf on a flagged axis, flags that broadcast against it: true where all of an entry's units are.
+
+    `flags` has a boolean for each unit of some axes.
+    """
     size_of, found = sizes(axes, tree), dict[str, Tensor]()
     for name, leaf in named(tree).items():
         if by_dim := flags_by_dim(axes, flags, name, size_of):

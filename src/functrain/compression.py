@@ -53,7 +53,8 @@ def compress(
 
     A quantized model starts from its rounded weights, and keeps its format unless given another. `passes.sparsify`,
     `passes.quantize` and `passes.run` explain `method`, `pattern`, `ridge`, `rounding`, `smooth_alpha` and the rest.
-    `on_block()` is called after each block.
+    `on_block()` is called after each block. The `method` `dense` only quantizes. `format` is a `Format` or a name from
+    `quant.FORMATS`, and `masks` are the weight-level masks that the model has already.
 
     >>> base, windows = ft.load("tiny-llama"), [ft.losses.token_batch(torch.arange(66).view(2, 33))]
     >>> small = compress(base.model, base.params, windows, pattern="1:4", format="INT4_AWQ_CFG")

@@ -47,7 +47,7 @@ class Operator:
 
 
 def of_view(view: View) -> Operator:
-    """In a probe, from its `view`: the Hessian of this step's batch."""
+    """In a probe, from its `view`: the Hessian of this step's batch. It returns an `Operator`."""
     return Operator(view.hvp, view.params, view.masked)
 
 
@@ -58,7 +58,8 @@ def hessian(
 ) -> Operator:  # fmt: skip
     """Of the batch's mean loss, over the live weights that are not `frozen`. The arguments are as for a step.
 
-    The objective gets `key`, so with None it has no dropout. Without micro-batches, one graph serves all products.
+    The objective gets `key`, so with None it has no dropout. Without micro-batches, one graph serves all products. It
+    returns an `Operator`.
     """
     trainable, loss = _bound(objective, params, batch, key, frozen, buffers, masks, axes, micro_batch_size)
     return _summed(
@@ -73,7 +74,8 @@ def gauss_newton(
 ) -> Operator:  # fmt: skip
     """J' H J, with J the Jacobian of the model's outputs and H the loss's Hessian in them. Otherwise like `hessian`.
 
-    The objective must say where its outputs are: it is `losses.next_token`, or a `losses.Composed`.
+    The objective must say where its outputs are: it is `losses.next_token`, or a `losses.Composed`. It returns an
+    `Operator`.
     """
     if (parts := composed_of(objective)) is None:
         raise InputError("Gauss-Newton needs to know the model's outputs. Write the objective as a losses.Composed.")

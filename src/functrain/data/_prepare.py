@@ -73,7 +73,7 @@ def prepare(
 
     The rows come in an order that `seed` fixes, or without `shuffle` in sequence; a stream is shuffled within
     `shuffle_buffer` rows. A batch in which one token makes up more than `max_token_share` is skipped. Held-out rows
-    come `eval_batch_size` at a time.
+    come `eval_batch_size` at a time. It returns a `Data`, whose `source` gives the batches.
     """
     size, order_seed = length + 1, seed if shuffle else None
     wanted, at_once = 0 if eval_text else eval_windows, eval_batch_size or batch_size
@@ -149,7 +149,7 @@ def prepare_records(
     """Batches of `batch_size` records. Without `held_out`, every twentieth record is held out, whatever the seed.
 
     `training` and `held_out` come from `tokenize_records`. Up to `eval_records` are evaluated on, `eval_batch_size` at
-    a time. Without `shuffle`, the records come in sequence.
+    a time. Without `shuffle`, the records come in sequence. It returns a `Data`, whose `source` gives the batches.
     """
     rows, at_once = _rows.from_records(training.rows, 0 if held_out else eval_records), eval_batch_size or batch_size
     held = held_out.rows[:eval_records] if held_out else rows.held

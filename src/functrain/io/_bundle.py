@@ -63,6 +63,7 @@ class Bundle(Generic[Model]):
 
     @property
     def axes(self) -> Axes | None:
+        """The model's `Axes`, or None for a wrapped module."""
         return self.model.axes
 
     def __post_init__(self) -> None:

@@ -74,7 +74,7 @@ def load(
     with `weights="fresh"`. Their vocabulary is `vocab`, or else grows to fit `tokenizer`. `weights="meta"` gives shapes
     alone, with no tokenizer, and `"shapes"` those with the tokenizer.
     `init_from` takes the weights from a state dict's file, and the sizes too if it has them.
-    `revision` is a Hub model's branch, tag or commit.
+    `tokenizer` is a name for `load_tokenizer`, in place of the model's own. `revision` is a branch, tag or commit.
     With `wrap`, an architecture or a config value that the decoder lacks comes through `from_module`.
     With `shard`, each rank keeps only its rows of each matrix, and never holds the whole model.
 

@@ -29,7 +29,9 @@ class Tokenizer(Protocol):
     """What functrain needs of a tokenizer."""
 
     @property
-    def eos(self) -> int | None: ...
+    def eos(self) -> int | None:
+        """The id that ends a document, or None."""
+
     @property
     def size(self) -> int:
         """One more than the largest id."""

@@ -121,6 +121,8 @@ class Wrapped(NamedTuple):
 def from_module(module: nn.Module) -> Wrapped:
     """Split a module into a pure model and copies of its tensors; a tied one appears once. The module is untouched.
 
+    The result has `model`, `params`, `buffers` and `frozen`, which names the parameters that needed no gradient.
+
     >>> net = from_module(nn.Linear(3, 1))
     >>> net.model.apply(net.params, torch.zeros(5, 3)).shape
     torch.Size([5, 1])

@@ -36,7 +36,7 @@ def soap(
 ) -> Transform:  # fmt: skip
     """Delta = -lr (Q_L Adam(Q_L' G Q_R) Q_R' + weight_decay x), with Q the eigenvectors of the averaged G G' and G' G.
 
-    The first gradient only sets Q. After that, one power iteration refreshes it at `every` step. A side of more than
+    The first gradient only sets Q. After that, a power iteration refreshes it once in `every` steps. A side above
     `max_size`, such as a vocabulary, is not turned, and nor is a leaf that is no matrix.
     """
 

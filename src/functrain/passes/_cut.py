@@ -25,8 +25,9 @@ def cut(widths: Mapping[str, int], score: Score | Mapping[str, Tensor] = "acts",
     """Keep the best units of each branch, in their order, and note their channels' places under its first axis.
 
     `widths` says how many, for a kind of axis (`mlp`, `kv_heads`, `group`) or for one layer's (`mlp.3`). `score` is the
-    norm of a channel's activations or of its weights, a draw from `key`, or your own for each branch's first axis.
-    Each expert of a mixture keeps its own best neurons, and your scores for them may be (experts, neurons).
+    norm of a channel's activations or of its weights, a draw from `key`, or your own for each branch's first axis. Each
+    expert of a mixture keeps its own best neurons, and your scores for them may be (experts, neurons). The first three
+    are called `acts`, `magnitude` and `random`.
     """
     if isinstance(score, str):
         require_among("score", score, get_args(Score))

@@ -152,7 +152,8 @@ _BY_LEAF: dict[str, Callable[[_Pair], Tree]] = {
 def by_layer(*quantities: str) -> Probe:
     """The other probes' norms and inner products for each leaf, as `by_layer/QUANTITY/LEAF`; all of them by default.
 
-    `quantities` are the names of those to log.
+    `quantities` are the names of those to log. They are `|g_t|`, `|Delta_t|`, `|x_t-x_{t-1}|`, `|g_t-g(x_{t-1},z_t)|`,
+    `<g_t, Delta_t>`, `<g_t, x_t-x_{t-1}>` and `<g_t, g_{t-1}>`.
     """
     if unknown := set(quantities) - _BY_LEAF.keys():
         raise InputError(f"by_layer knows no quantity {min(unknown)!r}. There are: {'; '.join(_BY_LEAF)}.")

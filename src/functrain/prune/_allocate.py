@@ -18,7 +18,10 @@ from functrain.tree import Params
 
 
 class Goal(NamedTuple):
-    """What to shrink a model to. `parameters` lets the scores choose the widths, and the depth unless it is given."""
+    """What to shrink a model to. `parameters` lets the scores choose the widths, and the depth unless it is given.
+
+    `widths` are those of every layer, and `layers` is the number of blocks to keep.
+    """
 
     widths: Widths | None = None
     layers: int | None = None

@@ -60,6 +60,8 @@ def gradual(
 
     `calibration` is the model with some windows, which the `fisher` score needs, and so does `refit`. That is a pass
     such as `passes.refit()`, which then follows each step's cuts and a slice. The optimizer's state is carried through.
+    The score `attribution` needs `probes={"ema": probes.grad_ema()}` in the step. The others are `magnitude`, `random`,
+    and a function of `(axes, kind, state)` that gives each axis's scores.
     """
     if not callable(score):
         require_among("score", score, (*_SCORES, "fisher"))

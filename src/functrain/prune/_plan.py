@@ -27,6 +27,7 @@ class Plan:
     round_to: int = 1
 
     def gone_by(self, step: int) -> int:
+        """How many units are gone once this step has been taken."""
         cuts = max(0, step // self.interval - self.warmup // self.interval)
         return min(self.goal, math.floor(cuts * self.per_cut))
 

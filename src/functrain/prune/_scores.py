@@ -21,14 +21,17 @@ def attribution(axes: Axes, kind: str, params: Params, grads: Params) -> dict[st
 
 
 def magnitude(axes: Axes, kind: str, params: Params) -> dict[str, Tensor]:
-    """The L2 norm of all of a unit's weights."""
+    """The L2 norm of all of a unit's weights. The result has a score for each unit of each axis of that `kind`."""
     require_fitting(axes, params := named(params))
     squares = {name: params[name].square() for name in axes.leaves_on(kind) if name in params}
     return {axis: total.sqrt() for axis, total in reduce(axes, squares, kind).items()}
 
 
 def random_scores(axes: Axes, kind: str, params: Params, key: Key, masks: Masks | None = None) -> dict[str, Tensor]:
-    """Uniform draws. With `masks` they go by original index, so that slicing does not change a unit's draw."""
+    """Uniform draws. With `masks` they go by original index, so that slicing does not change a unit's draw.
+
+    The result has a score for each unit of each axis of that `kind`.
+    """
     return {
         axis: random.uniform(random.fold_in(key, axis), units.removed_at.shape)[units.original]
         for axis, units in units_of_kind(axes, masks or {}, params, kind).items()

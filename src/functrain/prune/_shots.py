@@ -82,6 +82,7 @@ def shots(now: Widths, target: Widths, head_dim: int, count: int, tokens: int = 
 
     With P = tokens / count, shot i trains on P / 2 + P (i - 1) / (count - 1) tokens at 2 i / count times the learning
     rate. One shot has no training. Of two, the first has P tokens at the learning rate itself, and the second none.
+    `now` and `target` are `Widths`. It returns a `Shot` for each cut.
     """
     found, share = [], Fraction(tokens, count)
     for number in range(1, count + 1):

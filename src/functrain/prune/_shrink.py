@@ -44,7 +44,7 @@ def shrink(
 
     `score` ranks the units within a layer. Where the goal leaves a choice between layers, `fisher` makes it. `repair`
     adds `passes.refit`, with its `ridge`, and its `drift` unless experts are removed. `passes.run` explains the last
-    three arguments.
+    three arguments. `score` may also be `taylor`, `acts`, `magnitude` or `random`.
 
     >>> base, windows = ft.load("tiny-llama"), [ft.losses.token_batch(torch.arange(66).view(2, 33))]
     >>> ft.tree.size(shrink(base, windows, Goal(parameters=22_000)).params)

@@ -34,7 +34,10 @@ def _quantized(model: LanguageModel, params: Params) -> dict[str, Stack]:
 
 
 def rounded(model: LanguageModel, params: Params) -> Params:
-    """The same function with its weights rounded once and for all, and their quantizers off."""
+    """The same function with its weights rounded once and for all, and their quantizers off.
+
+    It returns the new params.
+    """
     return _folded_in(params, stacks) if (stacks := _quantized(model, params)) else params
 
 
@@ -57,7 +60,10 @@ def folded(model: Decoder, params: Params) -> tuple[Decoder, Params]:
 
 
 def unquantized(model: Decoder, params: Params) -> tuple[Decoder, Params]:
-    """A plain model with all overlays folded into its weights. Its inputs are no longer rounded."""
+    """A plain model with all overlays folded into its weights. Its inputs are no longer rounded.
+
+    It returns `(model, params)`.
+    """
     if not isinstance(model, Decoder) or model.linear is not model.overlays:
         return model, params
     model, params = folded(model, params)
@@ -68,7 +74,7 @@ def dithered(model: LanguageModel, params: Params, key: Key) -> Params:
     """The same function, with each matrix that lies on its grid moved to random places that round back to it.
 
     From the grid, no code changes until its updates add up to half a scale, which a short run never reaches. From a
-    uniform place, the expected change of a rounded weight is its update.
+    uniform place, the expected change of a rounded weight is its update. It returns the new params.
     """
     moved, overlays = dict(params), ByMatrix(stacks := _quantized(model, params))
     for name, stack in stacks.items():

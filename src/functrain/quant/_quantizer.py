@@ -58,7 +58,8 @@ class Quantizer(Overlay):
 
     One scale serves the whole `"tensor"`, each `"row"`, or each `"group"` of `group` inputs of a row. `per="input"`
     rounds the matrix's inputs instead, within a calibrated range, and `per="token"` within each token's own; its leaf
-    is then the share of that range to use. `scaling` is how the `quantize` pass scales the input channels first.
+    is then the share of that range to use. `scaling` is how the `quantize` pass scales the input channels first. It is
+    `smoothquant`, `awq` or None, and `number` is `int4`, `int8` or `fp8`.
     """
 
     number: Number

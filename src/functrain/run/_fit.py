@@ -99,9 +99,10 @@ def fit(
     A `stage` may have no steps. `stop_at` counts the steps of all stages, and everything else this stage's own.
     Under `parallel.joined` every rank calls it alike, with a folder that all of them see; the first one writes.
 
-    `edit(state)` runs after each step. A row of metrics is written at `log_every` step, also to the `loggers`, with the
-    rates of a `meter`. A checkpoint is saved at `save_every` step, and at the end. `export_dtype` is the type of the
-    exported weights, and `report` writes `report.html`.
+    `edit(state)` runs after each step. Every `log_every` steps a row of metrics is written, also to the `loggers`, with
+    the rates of a `meter`. A checkpoint is saved every `save_every` steps, and at the end. `export_dtype` is the type
+    of the exported weights, and `report` writes `report.html`. `step` comes from `make_step`, and `cursor` is where a
+    new run starts in the data. It returns a `Result`.
     """
     out, whole_run, first = Path(out), stage is None, parallel.rank() == 0
     stage = stage or Stage(0, last=True, own_folder=False)

@@ -19,7 +19,9 @@ class Logger(Protocol):
     def open(self, out: Path, options: Mapping[str, Any], step: int) -> None:
         """`step` is the one that the run resumes from, or 0."""
 
-    def write(self, row: Mapping[str, Any]) -> None: ...
+    def write(self, row: Mapping[str, Any]) -> None:
+        """Take one row of `metrics.jsonl`."""
+
     def close(self) -> None: ...
 
 

@@ -39,7 +39,7 @@ def estimate_memory(
 
     The peak adds the process, the state, the teacher, and the larger of two moments: the loss, when all activations are
     stored, and the end of the backward pass, when all gradients are. Probes that differentiate need more. With `shard`,
-    the state is split over the `ranks`.
+    the state is split over the `ranks`. `teacher` is the teacher's params.
     """
     params, parts = state.params, ranks if shard else 1
 

@@ -30,17 +30,20 @@ def _signed(live: Tensor, negative: Tensor, like: Tensor) -> Tensor:
 
 
 def to_signs(params: Params, masks: Params) -> Wiring:
-    """Each live weight of a masked leaf becomes 0.02 x its sign, which for zero is plus."""
+    """Each live weight of a masked leaf becomes 0.02 x its sign, which for zero is plus. It returns a `Wiring`."""
     return Wiring(params | {name: _signed(live, params[name] < 0, params[name]) for name, live in masks.items()}, masks)
 
 
 def keep_largest(params: Params, share: float) -> Wiring:
-    """The connectome of the largest `share` of each matrix of a trained model."""
+    """The connectome of the largest `share` of each matrix of a trained model. It returns a `Wiring`."""
     return to_signs(params, prune_smallest(params, {}, 1 - share))
 
 
 def from_values(params: Params) -> Wiring:
-    """The connectome in weights that come with no mask: those within 1e-5 of +-0.02 live; the others become zero."""
+    """The connectome in weights that come with no mask: those within 1e-5 of +-0.02 live; the others become zero.
+
+    It returns a `Wiring`.
+    """
     masks = {name: (leaf.abs() - MAGNITUDE).abs() <= _TOLERANCE for name, leaf in params.items() if leaf.ndim >= 2}
     live, nonzero = tree.nonzeros(masks), tree.nonzeros([params[name] for name in masks])
     if not live or 2 * live < nonzero:

@@ -49,7 +49,7 @@ def random_masks(params: Tree, sparsity: float, key: Key | int = 0, *, where: Le
 def gradual_magnitude(
     sparsity: float, *, end: int, start: int = 0, every: int = 100, where: LeafChoice = matrices
 ) -> Edit:
-    """The edit that masks each chosen leaf's smallest weights, at `every` step after `start`, and at `end`.
+    """The edit that masks each chosen leaf's smallest weights, once in `every` steps after `start`, and at `end`.
 
     With d the share of the way from `start` to `end`, the sparsity is `sparsity` (1 - (1 - d)^3).
     """
@@ -71,7 +71,7 @@ def gradual_magnitude(
 
 
 def rigl(*, end: int, every: int = 100, drop: float = 0.3) -> Edit:
-    """The edit that, at `every` step before `end`, swaps some live weights of each masked leaf for as many others.
+    """The edit that, once in `every` steps until `end`, swaps some live weights of each masked leaf for others.
 
     The smallest go, and those with the largest gradient grow. Their share falls from `drop` to 0 on a cosine. The step
     needs `probes={"unmasked": probes.unmasked_grads().every(every)}`.

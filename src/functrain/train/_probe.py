@@ -41,6 +41,7 @@ class View:
 
     @property
     def batch(self) -> Tree:
+        """This step's batch."""
         return self._loss.batch
 
     @property
@@ -57,6 +58,7 @@ class View:
         return replace(self._loss, objective=objective).means(self.params)
 
     def grad_at(self, params: Tree) -> Tree:
+        """The masked gradient of this batch's mean loss, at other parameters."""
         return self._loss.gradient(params).grads
 
     def masked(self, like_params: Tree) -> Tree:
@@ -90,6 +92,7 @@ class Probe:
     """A promise that it reports nothing and treats each leaf by itself, so the donated step can run it leaf by leaf."""
 
     def every(self, interval: int) -> "Probe":
+        """The same probe, due at the multiples of `interval`."""
         if interval < 1:
             raise InputError(f"A probe's interval must be at least 1, not {interval}.")
         return replace(self, interval=interval)

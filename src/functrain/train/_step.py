@@ -194,7 +194,9 @@ def make_step(
     and the skip count, and its metrics are NaN.
 
     `gradient(view)` replaces the gradient, before clipping and the probes. The `View` has the usual one, and gives the
-    loss and gradient of this batch at any other point.
+    loss and gradient of this batch at any other point. `probes` names each `Probe`, whose state stands under that name
+    in `state.probes`. The metrics are `loss`, `lr`, `grad_norm`, `clip_factor`, `weight` and `skipped`, with those of
+    the objective and the probes.
 
     >>> step = make_step(lambda x, batch, key: ((x - batch).square().sum(), 1), ft.optim.sgdm(0.25, beta=0.0))
     >>> state, metrics = step(step.init(torch.zeros(2)), torch.tensor([2.0, 4.0]))
