@@ -161,3 +161,15 @@ def test_merging_keeps_the_zeros_and_the_format(format, name, tmp_path):
     assert not torch.equal(merged.params["blocks.0.up.weight"], small.params["blocks.0.up.weight"])
     with pytest.raises(ft.InputError, match="its update is masked"):
         ft.io.save_adapter(tmp_path / "adapter", tuned, "base")
+
+
+def test_saving_where_a_model_and_its_adapter_lie_loses_neither(tmp_path):
+    ft.save(folder := tmp_path / "both", bundle_of("llama"))
+    ft.io.save_adapter(tmp_path / "adapter", first := trained(ft.overlays.lora(ft.load(folder), 2)), str(folder))
+    shutil.copytree(tmp_path / "adapter", folder, dirs_exist_ok=True)
+    ft.io.save_adapter(folder, second := trained(first), str(folder))
+    assert_close(logits(merged := ft.load(folder)), logits(second), 1e-5)
+    adapter = (folder / "adapter_model.safetensors").read_bytes()
+    ft.save(folder, merged, overwrite=True)
+    assert_close(logits(ft.load(folder)), logits(second), 1e-5)
+    assert (folder / "old-adapter/adapter_model.safetensors").read_bytes() == adapter

@@ -112,8 +112,10 @@ def load(
     adapter = adapter_file(str(model), folder) if folder else None
     bundle: Bundle
     if adapter and not config:
-        base = _base_of(adapter.parent)
-        bundle = load(base, tokenizer=tokenizer, key=key, init_from=init_from, weights=weights, vocab=vocab)
+        base, at = _base_of(adapter.parent)
+        bundle = load(
+            base, tokenizer=tokenizer, key=key, init_from=init_from, weights=weights, vocab=vocab, revision=at
+        )
         if weights != "meta" and not tokenizer:
             bundle = replace(bundle, tokenizer=tokenizer_in(adapter.parent) or bundle.tokenizer)
         return _adapted(bundle, adapter, weights, device, shard)
@@ -157,11 +159,13 @@ def _adapted(bundle: Bundle, adapter: Path | None, weights: Weights, device: tor
     return bundle if weights in ("meta", "shapes") else bundle.to(device, shard=shard)
 
 
-def _base_of(adapter: Path) -> str:
-    base = _peft.read_adapter_config(adapter).get("base_model_name_or_path")
+def _base_of(adapter: Path) -> tuple[str, str | None]:
+    """The model that it adapts, with its revision if that is on the Hub."""
+    base, revision = map(_peft.read_adapter_config(adapter).get, ("base_model_name_or_path", "revision"))
+    revision = revision if isinstance(revision, str) and not Path(str(base)).exists() else None
     try:
-        if isinstance(base, str) and (gguf_file(base) or _config(base, None)[0]):
-            return base
+        if isinstance(base, str) and (gguf_file(base) or _config(base, None, revision)[0]):
+            return base, revision
         reason = "It is no model with weights of its own."
     except InputError as error:
         reason = str(error)
@@ -179,7 +183,7 @@ def weight_bytes(model: str | Path, revision: str | None = None) -> int | None:
         return None
     adapter = file.stat().st_size if (file := adapter_file(folder, folder)) else 0
     if adapter and not config:
-        return adapter + (weight_bytes(_base_of(folder)) or 0)
+        return adapter + (weight_bytes(*_base_of(folder)) or 0)
     return adapter + sum(file.stat().st_size for file in weight_files(folder, folder))
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -65,10 +66,10 @@ def adapter_obstacle(bundle: Bundle) -> str | None:
     return "it was pruned in memory, and no folder holds that base" if cut or fewer else None
 
 
-def save_adapter(folder: str | Path, bundle: Bundle, base: str) -> None:
-    """Write the bundle's LoRA as PEFT does, for the model that `base` names. An adapter in `folder` is replaced.
+def save_adapter(folder: str | Path, bundle: Bundle, base: str, *, revision: str | None = None) -> None:
+    """Write the bundle's LoRA as PEFT does, for the model that `base` names, at this `revision` if it is on the Hub.
 
-    An embedding or head that was trained goes in whole.
+    An embedding or head that was trained goes in whole. An adapter in `folder` is replaced, and other files stay.
     """
     if obstacle := adapter_obstacle(bundle):
         raise InputError(f"PEFT cannot hold this adapter: {obstacle}. Save the merged model instead.")
@@ -100,7 +101,7 @@ def save_adapter(folder: str | Path, bundle: Bundle, base: str) -> None:
     config: dict[str, Any] = {"target_parameters": experts, "peft_version": _TESTED_WITH} if experts else {}
     config |= {
         "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": True,
-        "r": rank, "lora_alpha": alpha, "lora_dropout": 0.0, "bias": "none",
+        "r": rank, "lora_alpha": alpha, "lora_dropout": 0.0, "bias": "none", "revision": revision,
         "target_modules": kinds if len(matching) == len(modules) else modules,
         "fan_in_fan_out": any(stored.transposed for stored in matching),
         "rank_pattern": {module: own for module, (own, _) in sizes.items() if own != rank},
@@ -112,6 +113,10 @@ def save_adapter(folder: str | Path, bundle: Bundle, base: str) -> None:
         for name in ("rank_pattern", "alpha_pattern"):
             config[name] = {module.removeprefix("model."): own for module, own in config[name].items()}
     with replacing(folder) as scratch:
+        if parallel.once(folder.is_dir)():  # the base model may lie there too
+            parallel.once(shutil.copytree)(
+                folder, scratch, ignore=shutil.ignore_patterns(*ADAPTER_WEIGHTS), dirs_exist_ok=True
+            )
         write_tensors(scratch / ADAPTER_WEIGHTS[0], {k: x.detach().cpu().contiguous() for k, x in tensors.items()})
         parallel.once(write_json)(scratch / ADAPTER_CONFIG, config)
         parallel.once(write_files)(scratch, bundle.tokenizer.files if bundle.tokenizer else {})

@@ -20,6 +20,7 @@ from functrain.io._card import CARD, with_history_of
 from functrain.io._described import checked_config, overlays_to_json, require_declared_biases
 from functrain.io._files import is_taken, read_json, replacing, replacing_file, taken, write_files, write_json
 from functrain.io._gguf.write import save_gguf
+from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from functrain.io._tensors import write_tensors, write_weights
 from functrain.io._tokenizer import HFTokenizer, is_tokenizer_file
 from functrain.models import Decoder
@@ -32,6 +33,7 @@ log = logging.getLogger("functrain")
 FORMAT = 2
 SIDE_FILE = "functrain.json"
 MASKS_FILE = "functrain.masks"  # in safetensors format, under a name that no other tool takes for weights
+_OLD_ADAPTER = "old-adapter"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _NO_HF_CLASS = b"""# A connectome GPT
 
@@ -101,9 +103,12 @@ def _require_room(folder: Path, overwrite: bool) -> None:
 def _carry_over_additions(old: Path, new: Path) -> None:
     """Overwriting a model keeps what its owner put beside it, and their edits to its card."""
     card = (new / CARD).read_bytes() if (new / CARD).exists() else b""
-    for entry in old.iterdir() if old.is_dir() else ():
+    for entry in sorted(old.iterdir(), key=Path.is_file) if old.is_dir() else ():
         ours = (new / entry.name).exists() or is_tokenizer_file(entry.name) or _WEIGHTS.fullmatch(entry.name)
-        if entry.name == CARD or not (ours or entry.name in (MASKS_FILE, quantized.SCALES_FILE)):
+        if entry.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS):  # beside the new weights, it would be merged into them
+            (new / _OLD_ADAPTER).mkdir(exist_ok=True)
+            shutil.copy2(entry, new / _OLD_ADAPTER)
+        elif entry.name == CARD or not (ours or entry.name in (MASKS_FILE, quantized.SCALES_FILE)):
             (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, new / entry.name)
     if (new / CARD).exists():
         (new / CARD).write_bytes(with_history_of(card, (new / CARD).read_bytes()))
