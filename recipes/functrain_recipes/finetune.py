@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -25,7 +24,7 @@ from functrain_recipes.common import (
     training,
 )
 from functrain_recipes.common.adapting import AdaptOptions
-from functrain_recipes.common.command import Command, Range
+from functrain_recipes.common.command import Command, Range, with_cache_dir
 from functrain_recipes.common.compressing import CompressOptions
 from functrain_recipes.common.options import Amount, Count, TrainOptions, Whole
 
@@ -90,8 +89,9 @@ def main(given: Options) -> ft.run.Result | None:
     given = training.as_begun(given, EARLIER)
     compressing.check(given)
     adapting.check(given)
-    for_text = {"streaming": given.streaming, "no-pack": not given.pack, "max-token-share": given.max_token_share}
-    for flag in filter(for_text.get, () if given.mix else for_text):
+    for_text = {"no-pack": not given.pack, "max-token-share": given.max_token_share}
+    for_text["streaming"] = given.streaming and not given.mix
+    for flag in filter(for_text.get, for_text):
         log.warning(f"--{flag} has no effect on records.")
     apply_to_process(given)
     read = records.read(given)
@@ -131,7 +131,8 @@ def main(given: Options) -> ft.run.Result | None:
         file, tuned = Path(options.out, "finetuned_modelopt_state.pth"), base.at(result.state)
         ft.io.save_modelopt(file, tuned, like=options.modelopt_restore_path, dtype=options.export_dtype)
     if result.finished and adapted:
-        ft.io.save_adapter(Path(options.out, "adapter"), replace(base.at(result.state), frozen=frozen), adapted)
+        tuned = replace(base.at(result.state), frozen=frozen)
+        ft.io.save_adapter(Path(options.out, "adapter"), tuned, adapted, revision=options.revision and options.commit)
     return results.finish(options, result)
 
 
@@ -200,11 +201,9 @@ def compressed(options: Options, base: ft.Bundle, run: training.Run) -> ft.Bundl
 
 
 def apply_to_process(options: Options) -> None:
-    """Call it before anything imports huggingface_hub, which reads its folders once."""
     import torch
 
-    if options.cache_dir:
-        os.environ["HF_HUB_CACHE"] = os.environ["HF_DATASETS_CACHE"] = str(Path(options.cache_dir).expanduser())
+    with_cache_dir(options)
     if options.tf32:
         torch.backends.cuda.matmul.allow_tf32 = True
 

@@ -2,14 +2,18 @@
 
 import hashlib
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
 import functrain as ft
-from helpers import assert_same_bits, read_json
+from helpers import assert_close, assert_same_bits, read_json
 
 FIRST, SECOND = "1" * 40, "2" * 40
 
@@ -111,3 +115,18 @@ def test_compare_measures_the_revision_that_it_was_given(hub, cli, corpus, tmp_p
     hub.commits[SECOND], hub.branches["main"] = {x.name: x.read_bytes() for x in (tmp_path / "half").iterdir()}, SECOND
     rows = json.loads(cli("compare me/open me/open --revision old --length 16 --windows 1 --data", corpus).out)
     assert [row["bytes"] for row in rows] == [len(hub.commits[x]["model.safetensors"]) for x in (FIRST, SECOND)]
+
+
+def test_an_adapter_keeps_the_revision_of_its_base(hub, cli, tmp_path):
+    Path("records.json").write_text(json.dumps([{"prompt": f"{n}+1=", "completion": str(n + 1)} for n in range(9)]))
+    hub.branches["main"] = SECOND
+    cli("finetune --model me/open --revision old --lora-rank 2 --steps 2 --data records.json --out run")
+    assert_close(ft.load("run/adapter").params, ft.load("run").params, 1e-5)
+
+
+def test_a_download_goes_to_the_cache_that_was_named(hub, tmp_path):
+    Path("records.json").write_text(json.dumps([{"prompt": f"{n}+1=", "completion": str(n + 1)} for n in range(9)]))
+    words = "finetune --model me/open --cache-dir named --steps 1 --data records.json --out run"
+    place = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "usual")}
+    subprocess.run([sys.executable, "-m", "functrain_recipes", *words.split()], env=os.environ | place, check=True)
+    assert [x.parts[0] for x in Path().glob("*/**/snapshots/*/model.safetensors")] == ["named"]

@@ -26,7 +26,7 @@ from functrain_recipes.common.spellings import Spellings, launched_ranks, respel
 Options = TypeVar("Options")
 
 _WORDS = ("prompt", "prompts", "system", "add_tokens")  # the options that are users' text, and no paths
-_JOINED = ("--mix", "--where", "--columns", "--keep-precision")
+_JOINED = ("--mix", "--where", "--columns", "--keep-precision", "--lora-matrices", "--prompts")
 _LARGEST = 10**15
 
 
@@ -69,7 +69,7 @@ class Command(Generic[Options]):
         logger.setLevel(logging.INFO)
         try:
             with self._among_ranks():
-                options = _pinned(_dated(self.parse(arguments)))
+                options = _pinned(_dated(with_cache_dir(self.parse(arguments))))
                 flags = {"--" + name.replace("_", "-"): value for name, value in vars(options).items()}
                 ft.parallel.require_same({"the command": self.name, **flags, "--device": None}, "options")
                 with redirect_stdout(io.StringIO() if ft.parallel.rank() else out):
@@ -175,6 +175,13 @@ def _with_lists_joined(words: list[str], mixes: bool) -> list[str]:
         else:
             kept.append(word)
     return [*kept, *(word for flag, own in lists.items() for word in (flag, *own))]
+
+
+def with_cache_dir(options: Any) -> Any:
+    """Call it before anything imports huggingface_hub, which reads its folders once."""
+    if folder := getattr(options, "cache_dir", None):
+        os.environ["HF_HUB_CACHE"] = os.environ["HF_DATASETS_CACHE"] = _at_home(str(folder))
+    return options
 
 
 def _dated(options: Any) -> Any:
