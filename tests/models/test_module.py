@@ -1,6 +1,7 @@
 """`from_module`: the step and probes on modules that are not our decoder."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -142,3 +143,11 @@ def test_commands_fall_back_to_the_module_or_refuse_it(cli, refused, corpus, tmp
     assert "perplexity" in cli("eval", "--model", run, "--data", corpus, "--dtype", "bfloat16").out
     assert "model_type = 'phi'" in refused("prune-train", *model, "--out", tmp_path / "pruned")
     assert "--remat needs" in refused("diagnose", *model, "--remat", "--out", tmp_path / "other")
+
+
+def test_a_quantized_folder_of_another_architecture_is_refused(tmp_path):
+    config = {"model_type": "bloom", "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(ft.InputError, match="has a quantization_config"):
+        ft.load(tmp_path, wrap=True, tokenizer="bytes")

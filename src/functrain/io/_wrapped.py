@@ -9,6 +9,7 @@ import torch
 
 from functrain.errors import InputError, first_line
 from functrain.io._bundle import STORED_TYPES, Bundle
+from functrain.io._files import read_json
 from functrain.models import ModuleLM, from_module
 
 
@@ -30,7 +31,7 @@ def _quietly() -> Iterator[None]:
 def load(folder: Path, config: Mapping[str, Any]) -> Bundle:
     from transformers import AutoModelForCausalLM
 
-    if config.get("quantization_config"):
+    if read_json(folder / "config.json").get("quantization_config"):  # which `config` has lost
         raise InputError("The model's config has a quantization_config, which functrain does not implement.")
     try:
         with _quietly():
