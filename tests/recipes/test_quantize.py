@@ -76,6 +76,7 @@ def test_each_type_beats_nearest_rounding_and_is_stored_as_evaluated(type, tmp_p
         WIDE | {"hidden_size": 64},
         WIDE | {"tie_word_embeddings": False},
         CONFIGS["gpt2"] | {"n_embd": 256, "n_inner": 256},
+        WIDE | {"model_type": "mixtral", "hidden_size": 96, "num_local_experts": 8, "head_dim": 32},
     ],
 )
 def test_a_format_has_at_most_the_size_of_llama_cpps_and_nearly_all_of_it(config, tmp_path):

@@ -15,7 +15,7 @@ def llama_cpps_type(mixture: str, tensor: str, width: int, config: Config, is_he
         if config.mixture and config.mixture.experts == 8:  # where attention is so small a part, it spends more
             output = "q5_k" if mixture[:4] == "q4_k" or mixture in ("q3_k_s", "q3_k_m") else mixture[:4]
             type = {"attn_k": "q8_0", "attn_v": "q8_0", "attn_output": output}.get(kind, type)
-    return type if not width % 256 else _WHERE_NO_K_FITS[type] if not width % 32 else "f16"
+    return type if not width % 256 else _WHERE_NO_K_FITS.get(type, type) if not width % 32 else "f16"
 
 
 def _raised(mixture: str, kind: str, layer: int, layers: int) -> str | None:
