@@ -126,12 +126,13 @@ def main(given: Options) -> ft.run.Result | None:
         raise ft.InputError("--mode ft has no tokens to train on. Give --ft-tokens.")
     require_disjoint(options)
     base = loading.in_memory(base) if steps else base
-    if given.mode == "ft" and first <= shots and loading.is_own(options.data):  # for the fine-tune's length
+    shrunk = last_shot(options, base) if given.mode == "ft" and first <= shots else None
+    if shrunk and loading.is_own(options.data):  # for the fine-tune's length
         ft.parallel.once(Path(options.out, "self.jsonl").unlink)(missing_ok=True)
     run = training.prepare(options, config, base, steps=steps, calibration_rows=options.calib_size, hold_out_all=True)
     windows = [] if given.mode == "ft" else run.data.calibration(options.calib_size)
-    if given.mode == "ft" and first <= shots:
-        base, first = last_shot(options, base), shots + 1
+    if shrunk:
+        base, first, shrunk = shrunk, shots + 1, None
         if json.loads(Path(options.out, "config.json").read_bytes())["fingerprints"]["data"] != run.data.fingerprint:
             log.warning("The fine-tune has other data than the shots, so their perplexities may not be comparable.")
     for number, part in enumerate(parts[first - 1 :], first):
@@ -151,11 +152,11 @@ def main(given: Options) -> ft.run.Result | None:
 
 
 def require_disjoint(options: Options) -> None:
-    own = loading.is_own(options.data) or loading.is_own(options.eval_data)
-    if options.eval_data and options.eval_split in (None, options.split) and not own:
-        paths = (weighted(options.data)[0], options.eval_data)
-        training_files, eval_files = (ft.data.Text(path).files() for path in paths)
-        if options.eval_data == options.data or {*map(Path.resolve, training_files)} & {*map(Path.resolve, eval_files)}:
+    if not options.eval_data or options.eval_split not in (None, options.split) or loading.is_own(options.eval_data):
+        return
+    held_out = {*map(Path.resolve, ft.data.Text(options.eval_data).files())}
+    for path in (weighted(source)[0] for source in (options.data, *options.mix) if not loading.is_own(source)):
+        if path == options.eval_data or held_out & {*map(Path.resolve, ft.data.Text(path).files())}:
             raise ft.InputError("--data includes --eval-data, so calibration would see it. Leave --eval-data out.")
 
 

@@ -207,6 +207,7 @@ def test_the_short_options():
         ("-s 50 --calib-size 400", "too little text for 400 calibration windows"),
         ("-s 50 -n 400", "too little text"),
         ("-s 50 --eval-data {corpus.parent}", "calibration would see it"),
+        ("-s 50 --data builtin:python {corpus} --eval-data {corpus}", "calibration would see it"),
         ("-s 50 -m ft", "nothing to carry on from"),
         ("-s 50 -m tune", "'tune'"),
         ("-s 50 --prune-tokens lots", "not a number of tokens"),
@@ -226,3 +227,11 @@ def test_a_teacher_with_another_tokenizer_is_refused(refused, corpus, tmp_path):
     for tokenizer in ("bytes", "HuggingFaceTB/SmolLM2-135M"):
         flags = ("--tokenizer", tokenizer, "--teacher", tmp_path / "teacher", "-d", corpus, "--out", tmp_path / "run")
         assert "another tokenizer" in refused("shrink --model tiny-llama -s 50", *flags)
+
+
+def test_a_fine_tune_that_is_refused_leaves_the_shots_their_text(cli, refused, tmp_path):
+    words = ("shrink --model tiny-llama -s 25 -k 2 --prune-tokens 256 --ft-tokens 2K --data self --out", tmp_path)
+    cli(*words, "--length 16 --calib-size 4 --mode prune --stop-at 1")
+    text = (tmp_path / "self.jsonl").read_bytes()
+    assert "has shots left" in refused(*words, "--length 16 --calib-size 4 --mode ft")
+    assert (tmp_path / "self.jsonl").read_bytes() == text
