@@ -48,7 +48,7 @@ def mix(parts: Sequence[Data], weights: Sequence[float] | None = None) -> Data:
     return Data(
         Batched(row_at, first.batch_size, first.max_token_share),
         parts[0].held_out,
-        hashlib.sha256(known_by.encode()).hexdigest()[:32],
+        hashlib.sha256(known_by.encode()).hexdigest()[:16] + parts[0].fingerprint[-16:],  # ends with the held-out rows'
         parts[0].rows and round(parts[0].rows / shares[0]),
         lambda count: in_batches([row_at(place) for place in range(count)], at_once),
         calibration,
