@@ -8,6 +8,12 @@ from torch import Tensor, distributed
 
 functorch_active = torch._C._are_functorch_transforms_active
 fused_adamw_ = torch._fused_adamw_
+no_torch_function = torch._C._disabled_torch_function_impl
+wrapper_subclass = Tensor._make_wrapper_subclass
+
+
+def writes_in_place(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
 
 
 def foreach(name: str, *arguments: Any, **options: Any) -> Sequence[Tensor]:

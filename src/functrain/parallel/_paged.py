@@ -14,6 +14,7 @@ import optree
 import torch
 from torch import Tensor
 
+from functrain import _compat
 from functrain.parallel._heap import trim_heap
 
 aten = torch.ops.aten
@@ -36,11 +37,11 @@ class Paged(Tensor):
     """Spent on reading, which a timing of the model leaves out."""
     _make: Callable[[], Tensor]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _compat.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: Any) -> "Paged":
-        leaf: Paged = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
+        leaf: Paged = _compat.wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
         leaf._make, Paged.alive = make, Paged.alive + 1
         weakref.finalize(leaf, _forget)
         return leaf
@@ -64,9 +65,9 @@ class Paged(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in (aten.detach.default, aten.alias.default, aten.clone.default):
             return Paged(args[0]._make, args[0].shape, args[0].dtype, args[0].device)
-        if func._schema.is_mutable and isinstance(args[0], Paged):
+        if _compat.writes_in_place(func) and isinstance(args[0], Paged):
             raise RuntimeError(_READ_ONLY)
-        waits = (torch.Tag.pointwise in func.tags or func in _DEFERRED) and not func._schema.is_mutable
+        waits = (torch.Tag.pointwise in func.tags or func in _DEFERRED) and not _compat.writes_in_place(func)
         if waits:  # the other operands may have changed by then
             args = optree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, args)
 
