@@ -2,9 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
+from functrain.errors import InputError
 from functrain.io._bundle import Bundle, stop_tokens
+from functrain.io._chat import Chat
 from functrain.io._files import write_text
 from functrain.io._tokenizer import HFTokenizer
 
@@ -20,7 +21,8 @@ def write_modelfile(file: Path, bundle: Bundle) -> None:
         stops = tokenizer.stock.convert_ids_to_tokens(
             [x for x in dict.fromkeys(stop_tokens(bundle)) if x < tokenizer.size]
         )
-        lines += [f'TEMPLATE """{template}"""'] if (template := _go_template(tokenizer.stock)) else []
+        if tokenizer.chat and (template := _go_template(tokenizer.chat)):
+            lines.append(f'TEMPLATE """{template}"""')
         lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
     for path in (file.with_name("Modelfile"), file.with_suffix(".Modelfile")):
         if not path.exists():
@@ -29,17 +31,17 @@ def write_modelfile(file: Path, bundle: Bundle) -> None:
             return
 
 
-def _go_template(stock: Any) -> str | None:
+def _go_template(chat: Chat) -> str | None:
     """From what the chat template puts between the turns. With None, Ollama looks for a template that it knows."""
 
     def between(*roles: str) -> list[str]:
         turns = [{"role": role, "content": _CONTENT} for role in roles]
         try:
-            text = stock.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-        except Exception:  # there is no template, or it rejects these roles
+            text = chat.rendered(turns, {}, prompt=True)
+        except InputError:  # it rejects these roles
             return []
         # Ollama adds the BOS itself.
-        return list(text.removeprefix(stock.decode(stock("")["input_ids"][:1])).split(_CONTENT))
+        return list(text.removeprefix(chat.hf.decode(chat.hf("")["input_ids"][:1])).split(_CONTENT))
 
     plain, with_system = between("user", "assistant", "user"), between("system", "user")
     if len(plain) != 4 or re.search(r'\{\{|"""', "".join(plain + with_system)) or plain[1] != plain[3]:
