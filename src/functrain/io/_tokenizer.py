@@ -165,16 +165,18 @@ def same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
     """Whether each id that both have stands for the same token in `one` as in the `other`. Either may have more."""
     if not (isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer)):
         return type(one) is type(other) or tokenizer_difference(one, other) is None
-    shared = list(range(min(one.size, other.size)))
-    return bool(one.stock.convert_ids_to_tokens(shared) == other.stock.convert_ids_to_tokens(shared))
+    return not _first_odd_token(one, other)
+
+
+def _first_odd_token(one: HFTokenizer, other: HFTokenizer) -> tuple[int, str, str] | None:
+    names = (own.stock.convert_ids_to_tokens(list(range(min(one.size, other.size)))) for own in (one, other))
+    return next(((place, a, b) for place, (a, b) in enumerate(zip(*names, strict=True)) if a != b), None)
 
 
 def tokenizer_difference(one: Tokenizer, other: Tokenizer) -> str | None:
     """Why their ids mean different things, if they do. Tokens that only one has at its end are no difference."""
-    if isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer):
-        names = (own.stock.convert_ids_to_tokens(list(range(min(one.size, other.size)))) for own in (one, other))
-        if odd := next(((place, a, b) for place, (a, b) in enumerate(zip(*names, strict=True)) if a != b), None):
-            return f"the id {odd[0]} is {odd[1]!r} in the first and {odd[2]!r} in the second"
+    if isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer) and (odd := _first_odd_token(one, other)):
+        return f"the id {odd[0]} is {odd[1]!r} in the first and {odd[2]!r} in the second"
     sample = "The 12 lazy dogs don't sleep.\n\n\tnaïve  café 日本語"
     if (ids := [own.encode(sample) for own in (one, other)])[0] != ids[1]:
         first, second = (
