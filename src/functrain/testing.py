@@ -51,12 +51,12 @@ def check_transform(transform: Transform, *, tolerance: float = 1e-5) -> None:
         assert tree.norm(slope).isfinite(), "the derivative through two steps is not finite"
 
 
-def check_probe(probe: Probe, *, optimizer: Transform | None = None, tolerance: float = 1e-5) -> None:
-    """Beside `optimizer`, by default AdamW with its update recorded.
+def check_probe(probe: Probe, *, tolerance: float = 1e-5) -> None:
+    """Beside AdamW with its update recorded.
 
     It raises at the first law that `probe` breaks. `tolerance` is for rounding.
     """
-    base, optimizer = _small(), optimizer or optim.record_update(optim.adamw(0.01, eps=1e-4))
+    base, optimizer = _small(), optim.record_update(optim.adamw(0.01, eps=1e-4))
     plain = make_step(losses.next_token(base.model), optimizer, axes=base.axes)
     step = replace(plain, probes={"probe": probe})
     for donate in (False, True):
