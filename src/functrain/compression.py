@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 from functrain import passes, quant
+from functrain.errors import require_among
 from functrain.io import Bundle
 from functrain.losses import Batch
 from functrain.masks import weights
 from functrain.models import Decoder
-from functrain.passes.internal import RIDGE, Method, output_energy, require_among, usual_group_size
+from functrain.passes.internal import RIDGE, Method, output_energy, usual_group_size
 from functrain.quant import Format
 from functrain.sparse import Pattern
 from functrain.tree import Params

@@ -171,3 +171,11 @@ def test_a_pass_that_keeps_state_is_caught():
 
     with pytest.raises(AssertionError, match="keeps no state"):
         ft.testing.check_pass(counting)
+
+
+def test_a_cut_by_other_scores_does_not_resume_the_same_folder(tmp_path):
+    base = bundle_of("llama")
+    scores = {axis: torch.arange(1.0, n + 1) for axis, n in ft.axes.sizes(base.axes, base.params).items()}
+    passes.run(base, WINDOWS, passes.cut({"mlp": 8}, scores), folder=tmp_path)
+    with pytest.raises(ft.InputError, match="other passes"):
+        passes.run(base, WINDOWS, passes.cut({"mlp": 8}, ft.tree.map(torch.reciprocal, scores)), folder=tmp_path)

@@ -157,7 +157,7 @@ def test_help(command, cli):
         ("--score best", "attribution"),
         ("--lr nan", "--lr"),
         ("--batch_size 4 --accumulations 8", "--batch-size 32 --micro-batch-size 4"),
-        ("--probes sharpnes", "The known ones are: diagnostics, convexity"),
+        ("--probes sharpnes", "There are: diagnostics, convexity"),
         ("--probes adam_sharpness --optimizer sgdm", "--optimizer adamw"),
         ("--max-token-share 0.01", "rejects nearly every batch"),
         ("--config rows.jsonl", "not the config.json of a run"),

@@ -11,10 +11,10 @@ from torch import Tensor
 from functrain import parallel, random, tree
 from functrain.axes import Axes, kind_of, sizes
 from functrain.calibrate import Statistics
-from functrain.errors import InputError
+from functrain.errors import InputError, require_among
 from functrain.models import Branch
 from functrain.models.internal import patterns_of
-from functrain.passes._site import Pass, Site, require_among
+from functrain.passes._site import Pass, Site
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -56,7 +56,7 @@ def cut(widths: Mapping[str, int], score: Score | Mapping[str, Tensor] = "acts",
             scores = scores[site.expert] if site.expert is not None and scores.ndim == 2 else scores
         return _only(site, _survivors(scores.view(shape), wanted), shape)
 
-    name = score if isinstance(score, str) else tree.fingerprint(dict(score))
+    name = score if isinstance(score, str) else tree.fingerprint({k: x.flatten().argsort() for k, x in score.items()})
     return Pass(apply, (), f"cut({dict(widths)}, {name}, {random.key(key).tolist()})")
 
 

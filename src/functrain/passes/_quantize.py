@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from functrain import axes
+from functrain.errors import require_among
 from functrain.models import Decoder
 from functrain.models.internal import Stack, fresh_sizes, hf_sized_config, matching, stored_tensors
 from functrain.passes._obs import gptq, gptq_searching
 from functrain.passes._scaling import scaled
-from functrain.passes._site import Pass, Site, require_among
+from functrain.passes._site import Pass, Site
 from functrain.passes._solver import factored
 from functrain.quant import FORMATS, BlockQuantizer, Format, Quantizer
 from functrain.quant.internal import of_inputs, of_weights, require_type, stack_named

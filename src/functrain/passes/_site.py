@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from functrain.calibrate import Statistics
-from functrain.errors import InputError
+from functrain.errors import InputError, require_among
 from functrain.models import Branch, Decoder
 from functrain.models.internal import Overlay, require_fitting
 from functrain.quant.internal import with_overlays
@@ -140,8 +140,3 @@ def _name_of(fn: object) -> str:
     else:
         name, held = type(fn).__name__, list(getattr(fn, "__dict__", {}).values())
     return f"{name}({', '.join(repr(x) for x in held if isinstance(x, int | float | str))})"
-
-
-def require_among(kind: str, name: object, known: Sequence[str]) -> None:
-    if name not in known:
-        raise InputError(f"No {kind} is called {name!r}. There are: {', '.join(known)}.")

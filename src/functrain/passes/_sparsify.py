@@ -5,8 +5,9 @@ from typing import Literal, TypeAlias, get_args
 
 import torch
 
+from functrain.errors import require_among
 from functrain.passes._obs import sparsegpt, without_dead_inputs
-from functrain.passes._site import Pass, Site, require_among
+from functrain.passes._site import Pass, Site
 from functrain.passes._solver import by_row, factored, masked_ridges, refitted, solved, solved_on_mask
 from functrain.sparse import Pattern
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from functrain.errors import InputError
+from functrain.errors import require_among
 from functrain.probes._curvature import adam_sharpness, sharpness, spectrum
 from functrain.probes._experts import expert_load
 from functrain.probes._noise import gradient_noise
@@ -29,6 +29,5 @@ KNOWN: Mapping[str, Callable[..., Probe]] = {
 
 def by_name(name: str, **settings: Any) -> Probe:
     """The built-in probe of that name, with `settings` as its arguments."""
-    if name not in KNOWN:
-        raise InputError(f"No probe is called {name!r}. The known ones are: {', '.join(KNOWN)}.")
+    require_among("probe", name, KNOWN)
     return KNOWN[name](**settings)

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from functrain import masks, parallel, passes, random, tree
 from functrain.axes import Axes
-from functrain.errors import InputError
+from functrain.errors import InputError, require_among
 from functrain.io import Bundle
 from functrain.losses import Batch
 from functrain.models import Decoder
 from functrain.passes import Pass
-from functrain.passes.internal import require_among
 from functrain.prune._fisher import fisher
 from functrain.prune._plan import Plan
 from functrain.prune._scores import attribution, magnitude, random_scores

@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple, get_args
 from torch import Tensor
 
 from functrain import passes
+from functrain.errors import require_among
 from functrain.io import Bundle
 from functrain.losses import Batch
 from functrain.masks import weights
 from functrain.models import Decoder
-from functrain.passes.internal import RIDGE, Score, require_among
+from functrain.passes.internal import RIDGE, Score
 from functrain.prune._shots import Widths
 from functrain.prune._surgery import require_sliceable
 from functrain.prune._taylor import taylor

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from functrain import axes, passes, random
+from functrain.errors import require_among
 from functrain.io import Bundle
 from functrain.losses import Batch, token_batch
 from functrain.losses.internal import before_padding
 from functrain.masks import Units, weights
 from functrain.passes import Pass, Site
-from functrain.passes.internal import Score, require_among
+from functrain.passes.internal import Score
 from functrain.prune._allocate import Goal, allocate
 from functrain.prune._experts import merits
 from functrain.prune._fisher import fisher
@@ -59,7 +60,7 @@ def shrink(
     size_of = axes.sizes(model.axes, params)
     if score == "fisher" or goal.parameters or shape.removed or (goal.experts and score == "acts"):
         shape = allocate(model, params, goal, worth := fisher(model, params, windows, key=key, progress=progress))
-    # Tokens that go to another expert drift in a way that no matrix can undo, and trying it doubled the KL.
+    # Tokens that go to another expert drift in a way that no matrix can undo, and aiming at that raises the KL.
     drift = drift and all(n >= size_of[axis] for axis, n in shape.widths.items() if axes.kind_of(axis) == "experts")
     chosen: Score | dict[str, Tensor]
     if score == "fisher":
@@ -81,7 +82,9 @@ def shrink(
             if not isinstance(chosen, str):
                 chosen[neurons] = chosen[neurons][units.alive]
     inner = {axis: width for axis, width in shape.widths.items() if axes.kind_of(axis) != "experts"}
-    method = [passes.cut(inner, chosen, key=key), *[passes.refit(ridge=ridge, drift=drift)] * repair]
+    # Named by the kind of score, so that a near tie which falls the other way on another machine still resumes.
+    cut = passes.cut(inner, chosen, key=key)._replace(name=f"cut({inner}, {score}, {random.key(key).tolist()})")
+    method = [cut, *[passes.refit(ridge=ridge, drift=drift)] * repair]
     if repair and drift and any(n < size_of[a] for a, n in inner.items() if axes.kind_of(a) != "mlp"):
         windows = [*windows, *_first_tokens(windows)]
     silent = {branch.writer for index in shape.removed for branch in model.layout[index].branches}

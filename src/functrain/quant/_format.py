@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from functrain import models
-from functrain.errors import InputError
+from functrain.errors import InputError, require_among
 from functrain.models import Decoder, LanguageModel
 from functrain.models.internal import ByMatrix, Overlays, Stack
 from functrain.quant._blocks import TYPES, BlockQuantizer
@@ -42,8 +42,7 @@ class Format(Overlays):
     """How many inputs of a row share an int4 scale."""
 
     def __post_init__(self) -> None:
-        if self.name not in FORMATS:
-            raise InputError(f"No quantization format is called {self.name!r}. There are: {', '.join(FORMATS)}.")
+        require_among("quantization format", self.name, FORMATS)
         if self.group_size < 1:
             raise InputError(f"The group size must be at least 1, not {self.group_size}.")
         vars(self)["_stack"] = tuple(replace(q, group=self.group_size) if q.group else q for q in _PRESETS[self.name])
@@ -74,9 +73,7 @@ def stack_named(name: str, group: int) -> Stack:
         return (BlockQuantizer(name),)
     if name in SERVER_FORMATS:
         return tuple(replace(q, group=group) if q.group else q for q in SERVER_FORMATS[name])
-    if name not in FORMATS:
-        known = ", ".join([*TYPES, *SERVER_FORMATS, *FORMATS])
-        raise InputError(f"No quantization format is called {name!r}. There are: {known}.")
+    require_among("quantization format", name, [*TYPES, *SERVER_FORMATS, *FORMATS])
     return Format(name, group).of("")
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from functrain.errors import InputError
+from functrain.errors import InputError, require_among
 from functrain.models._decoder import Decoder
 from functrain.models.families._family import Family, HFConfig, UnimplementedError, setting
 from functrain.models.families.connectome import CONNECTOME, MODEL_TYPE
@@ -87,8 +87,7 @@ SIZES: dict[str, dict[str, Any]] = {
 def decoder(config: str | HFConfig) -> Decoder:
     """The decoder for a built-in size, or for the contents of a Hugging Face `config.json`."""
     if isinstance(config, str):
-        if config not in SIZES:
-            raise InputError(f"No built-in size is called {config!r}. There are: {', '.join(SIZES)}.")
+        require_among("built-in size", config, SIZES)
         config = SIZES[config]
     if config.get("model_type") not in FAMILIES:
         raise InputError(
