@@ -1,8 +1,8 @@
 """Our GGUF files beside those of `llama-imatrix` and `llama-quantize`, which must be on the PATH.
 
 Both calibrate on the same 32 windows of 512 tokens, which the model writes. For a type, both give each tensor the same
-type, and so have the same bytes. `llama-perplexity --kl-divergence` scores both against the F16 file. Each file is kept
-in `--work`, so a stopped run goes on.
+type, and so have the same bytes. `llama-perplexity --kl-divergence` scores both against the unquantized file. Each file
+is kept in `--work`, so a stopped run goes on.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import torch
 
 import functrain as ft
 
-LENGTH, TARGET, TURNS = 512, 0.7, 7
+LENGTH, TARGET, TURNS, SOURCE = 512, 0.7, 7, "source.gguf"
 
 
 def run(program: str, *arguments: object) -> str:
@@ -31,7 +31,7 @@ def calibration(base: ft.Bundle, work: Path, settings: list[object]) -> list[ft.
     if not (work / "imatrix.gguf").exists():
         text = "".join(base.tokenizer.stock.decode(row) for batch in windows for row in batch["inputs"].tolist())
         (work / "own.txt").write_text(text, encoding="utf-8")
-        files = ["-m", work / "f16.gguf", "-f", work / "own.txt", "-o", work / "imatrix.gguf"]
+        files = ["-m", work / SOURCE, "-f", work / "own.txt", "-o", work / "imatrix.gguf"]
         run("llama-imatrix", *files, "--parse-special", "--no-ppl", "--process-output", *settings)
     return windows
 
@@ -43,15 +43,16 @@ def theirs(base: ft.Bundle, row: str, work: Path) -> Path:
         how = [row]
     else:
         how = ["--pure", "--token-embedding-type", ft.quantization.plan(base, row).types["embed"], row]
-    file = work / f"theirs-{row}.gguf"
-    run("llama-quantize", "--imatrix", work / "imatrix.gguf", *how[:-1], work / "f16.gguf", file, how[-1], 1)
+    if not (file := work / f"theirs-{row}.gguf").exists():
+        run("llama-quantize", "--imatrix", work / "imatrix.gguf", *how[:-1], work / SOURCE, work / "new", how[-1], 1)
+        (work / "new").rename(file)
     return file
 
 
 def kl(file: Path, text: Path, settings: list[object]) -> float:
     saved = file.with_name(f"{text.stem}.logits")
     if not saved.exists():
-        run("llama-perplexity", "-m", file.with_name("f16.gguf"), "-f", text, "--kl-divergence-base", saved, *settings)
+        run("llama-perplexity", "-m", file.with_name(SOURCE), "-f", text, "--kl-divergence-base", saved, *settings)
     printed = run("llama-perplexity", "-m", file, "--kl-divergence-base", saved, "--kl-divergence", *settings)
     return float(re.search(r"Mean\s+KLD:\s+([\d.]+)", printed)[1])
 
@@ -72,11 +73,13 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", nargs="+", default=["q5_0", "q4_0", "iq4_nl", "Q4_K_M", "78MB"])
     parser.add_argument("--chunks", type=int, default=16, help="of each text")
+    parser.add_argument("--dtype", default="float16", help="llama.cpp without F16C runs float32 experts much faster")
     parser.add_argument("--speed", action="store_true", help="run llama-bench, and no scoring")
     options, met = parser.parse_args(), True
-    base, work = ft.load(options.model), options.work
+    base, work = ft.load(options.model, paged=True), options.work
     settings = ["-c", LENGTH, "-b", LENGTH, "-t", torch.get_num_threads()]
-    ft.save(work / "f16.gguf", base, dtype="float16")
+    if not (work / SOURCE).exists():
+        ft.save(work / SOURCE, base, dtype=options.dtype)
     windows = calibration(base, work, settings)
     for row in options.rows:
         if not (ours := work / f"ours-{row}.gguf").exists():
