@@ -115,7 +115,7 @@ def in_compute_type(bundle: ft.Bundle) -> ft.Bundle:
     """For a model that is not trained. The embedding, which starts the residual stream, keeps its type."""
     if not isinstance(model := bundle.model, ft.models.Decoder) or not model.dtype:
         return in_memory(bundle)
-    plain = {f"{x}.weight" for names in model.matrices for x in names if not model.overlays.active(bundle.params, x)}
+    plain = {f"{x}.weight" for x in model.in_blocks if not model.overlays.active(bundle.params, x)}
     params = {name: leaf.to(model.dtype) if name in plain else leaf for name, leaf in bundle.params.items()}
     return in_memory(replace(bundle, params=params))
 

@@ -32,7 +32,7 @@ def checked_config(model: Decoder, source: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def require_declared_biases(model: Decoder, params: Mapping[str, Any]) -> None:
-    biases = {f"{name}.bias" for names in model.matrices for name in names}
+    biases = {f"{name}.bias" for name in model.in_blocks}
     if added := biases & params.keys() - model.axes.patterns.keys():
         raise InputError(f"The model computes with {min(added)}, and its config has no place for that bias.")
 

@@ -71,7 +71,7 @@ def shapes(decoder: Decoder, config: Mapping[str, Any], folder: Path | None) -> 
         kept = {axis: torch.arange(width) for axis, width in _side_file(folder)["widths"].items()}
         params = axes.take(decoder.axes, decoder.init(0), kept)
     stored, decoder = config.get("dtype") or config.get("torch_dtype"), overlays_from_json(decoder, _side_file(folder))
-    sparse = [f"{name}.weight" for names in decoder.matrices for name in names] if _side_file(folder)["masks"] else []
+    sparse = [f"{name}.weight" for name in decoder.in_blocks] if _side_file(folder)["masks"] else []
     masks = {name: params[name] != 0 for name in sparse}
     return Bundle(decoder, params, config, masks=masks, stored_dtype=stored if stored in STORED_TYPES else "float32")
 
@@ -91,7 +91,7 @@ def read(
     stale = InputError(f"{folder / SIDE_FILE} no longer describes the weights beside it. Delete it to load them whole.")
     model, packed = overlays_from_json(decoder, side), _packed_masks(folder) if side["masks"] else {}
     scales = quantized.stored_scales(folder) if model.linear is model.overlays else {}
-    size_of, in_blocks = fresh_sizes(decoder.config), {f"{name}.weight" for names in decoder.matrices for name in names}
+    size_of, in_blocks = fresh_sizes(decoder.config), {f"{name}.weight" for name in decoder.in_blocks}
     if any(width > size_of.get(axis, 0) for axis, width in side["widths"].items()):
         raise stale
     take = axes.taker(Axes(decoder.axes.patterns, size_of), {}, {a: torch.arange(n) for a, n in side["widths"].items()})

@@ -38,7 +38,7 @@ class Packed:
 
     def __init__(self, hf: HFModel, stacks: Mapping[str, Stack], params: Params) -> None:
         self._hf, self._params, self.obstacle = hf, params, ""
-        self._matrix = {f"{name}.weight": name for names in hf.model.matrices for name in names}
+        self._matrix = {f"{name}.weight": name for name in hf.model.in_blocks}
         self._schemes: dict[Stored, tuple[Quantizer, Quantizer | None]] = {}
         for stored in stored_tensors(hf.model):
             own = [stacks.get(self._matrix.get(part, ""), ()) for part in stored.parts]

@@ -81,6 +81,11 @@ class Decoder:
         return [names for block in self.layout for b in block.branches for names in (b.readers, (b.writer,))]
 
     @cached_property
+    def in_blocks(self) -> list[str]:
+        """The names in `matrices`, as one list."""
+        return [name for names in self.matrices for name in names]
+
+    @cached_property
     def routers(self) -> list[str]:
         """Those of the layers with experts. They are no part of `matrices`, and stay in full precision."""
         return [branch.router for block in self.layout for branch in block.branches if branch.router]
@@ -88,7 +93,7 @@ class Decoder:
     @cached_property
     def overlayable(self) -> list[str]:
         """The matrices that can have overlays: those of the blocks, the embedding, and a head of its own."""
-        return [*(name for names in self.matrices for name in names), "embed", *["head"] * (not self.config.tied)]
+        return [*self.in_blocks, "embed", *["head"] * (not self.config.tied)]
 
     @property
     def overlays(self) -> Overlays:

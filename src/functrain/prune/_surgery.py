@@ -23,7 +23,7 @@ def require_sliceable(model: Decoder, alive: Masks) -> None:
     if quantizers := [each for name in model.overlayable for each in model.overlays.of(name) if each.quantizes]:
         name = getattr(quant.format_of(model), "name", None) or getattr(quantizers[0], "number", quantizers[0])
         raise InputError(f"This model is quantized ({name}), {mend}.")
-    in_blocks = {f"{name}.weight" for names in model.matrices for name in names}
+    in_blocks = {f"{name}.weight" for name in model.in_blocks}
     for name, live in masks.weights(alive).items():
         pattern = find_pattern(parallel.whole(live)) if name in in_blocks else None
         if pattern and pattern.of:

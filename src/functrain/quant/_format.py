@@ -85,7 +85,7 @@ def format_of(model: LanguageModel) -> Format | None:
         name: own for name, stack in model.linear.stacks.items() if (own := tuple(x for x in stack if x.quantizes))
     }
     group = max([getattr(quantizer, "group", 0) for own in found.values() for quantizer in own], default=0)
-    formats, matrices = (Format(name, group or 128) for name in FORMATS), [n for names in model.matrices for n in names]
+    formats, matrices = (Format(name, group or 128) for name in FORMATS), model.in_blocks
     return next((format for format in formats if found == dict.fromkeys(matrices, format.of(""))), None)
 
 

@@ -75,7 +75,7 @@ class GGUFFile:
     def bundle(self, place: Placer | None) -> Bundle:
         """With no `place`, the shapes alone."""
         model, params, masks, stacks = models.decoder(self.config), Params(), Params(), {}
-        size_of, in_blocks = fresh_sizes(model.config), {name for names in model.matrices for name in names}
+        size_of, in_blocks = fresh_sizes(model.config), set(model.in_blocks)
         for i, (mlp, heads, kv_heads) in enumerate(zip(*map(self._settings.by_layer, BY_LAYER), strict=False)):
             size_of |= {} if model.routers else {f"mlp.{i}": mlp}
             size_of |= {f"kv_heads.{i}": kv_heads, f"group.{i}": heads // kv_heads}
