@@ -93,7 +93,7 @@ class Packed:
             found[f"{module}.input_scale"] = self._scale(stored.parts[0], inputs.leaf).reshape(1).clone()
         if _layout(last, inputs) != "pack-quantized":
             return found | {stored.name: rounded.to(torch.int8 if last.number == "int8" else torch.float8_e4m3fn)}
-        bits = int(last.number[-1])
+        bits = last.bits
         words = (
             (in_groups(rounded.long() + 2 ** (bits - 1), 32 // bits) << shifts(bits).to(rounded.device)).sum(2).int()
         )
@@ -103,7 +103,7 @@ class Packed:
         """What `config.json` gains."""
 
         def described(quantizer: Quantizer) -> dict[str, Any]:
-            kind = {"num_bits": int(quantizer.number[-1]), "type": "float" if quantizer.number == "fp8" else "int"}
+            kind = {"num_bits": quantizer.bits, "type": "float" if quantizer.number == "fp8" else "int"}
             shared = {"strategy": (_STRATEGIES | _OF_INPUTS)[quantizer.per], "group_size": quantizer.group or None}
             return kind | {"symmetric": True, "dynamic": quantizer.per == "token"} | shared
 
@@ -127,7 +127,7 @@ class Packed:
     def saved_bytes(self, item_bytes: int) -> int:
         """How much smaller the weights' files are than those of the plain model."""
         return sum(
-            self._hf.params[part].numel() * (8 * item_bytes - int(last.number[-1])) // 8
+            self._hf.params[part].numel() * (8 * item_bytes - last.bits) // 8
             - sum(self._params[f"{self._matrix[part]}.{own.leaf}"].nbytes for own in (last, inputs) if own)
             for part, (last, inputs) in {
                 part: x for stored, x in self._schemes.items() for part in stored.parts

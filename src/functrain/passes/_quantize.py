@@ -95,7 +95,7 @@ def _quantized(site: Site, names: tuple[str, ...], stack: Stack, rounding: str, 
         # An embedding of its own multiplies no inputs, and 8 bits gain too little to pay for another forward pass.
         looked_up = names == ("embed",) and not site.model.config.tied
         shared = site.expert is not None and first.per == "tensor"  # its grid is known only once all experts are done
-        how = "nearest" if looked_up or shared or (names[0] in _TABLES and "8" in first.number) else rounding
+        how = "nearest" if looked_up or shared or (names[0] in _TABLES and first.bits == 8) else rounding
         if how != "nearest" and (blocks or how == "search") and not weight.shape[1] % (first.group or 1):
             held = live if not blocks or blocks.has_zero else None
             weight, leaf = gptq_searching(weight, site.statistics, first, held)

@@ -103,6 +103,10 @@ class BlockQuantizer(Quantizer):
         return TYPES[self.number]
 
     @property
+    def bits(self) -> int:
+        return int(self.type.bits)
+
+    @property
     def leaf(self) -> str:
         return BLOCK_SCALES
 

@@ -77,6 +77,11 @@ class Quantizer(Overlay):
             raise InputError(f"{self} is not possible. Its number is int4, int8 or fp8, and only groups have a size.")
 
     @property
+    def bits(self) -> int:
+        """Of one code."""
+        return 4 if self.number == "int4" else 8
+
+    @property
     def leaf(self) -> str:
         """The name of its scale, after that of the matrix."""
         return INPUT_SCALE if self.per in _OF_INPUTS else f"{self.number}_step"

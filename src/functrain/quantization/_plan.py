@@ -143,7 +143,7 @@ def _for_servers(bundle: Bundle, format: str, kept: Mapping[str, str], dtype: st
                 other for other in SERVER_FORMATS if other not in (type, model.routers and "w8a8-dynamic")
             )
             raise InputError(f"{name} has rows of {width}, and {type} needs a multiple of 32. It can take: {others}.")
-        size += rows * (width * int(weights.number[-1]) // 8 - width * item + width // (weights.group or width) * item)
+        size += rows * (width * weights.bits // 8 - width * item + width // (weights.group or width) * item)
     return Plan(types, dtype, size)
 
 
