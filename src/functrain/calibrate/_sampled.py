@@ -1,12 +1,16 @@
 """The backward pass behind Fisher information, whose labels are drawn from the model itself."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from functrain import random
+from functrain import parallel, random
 from functrain.losses import Batch
 from functrain.losses.internal import at_least_fp32
 from functrain.models.internal import matmul
+from functrain.parallel.internal import in_turns
+from functrain.progress import bar
 from functrain.random import Key
 
 _LOGITS_AT_ONCE = 1 << 24
@@ -28,3 +32,14 @@ def backward_on_sampled_labels(features: Tensor, head: Tensor, batch: Batch, key
     slope *= weights.to(slope)[..., None]
     features.backward(slope.to(features.dtype))
     return slope, torch.cat(squares).view_as(weights) * weights
+
+
+def summed(of_batch: Callable[[int], dict[str, Tensor]], batches: int, label: str, progress: bool) -> dict[str, Tensor]:
+    """Over the places of the batches, which the ranks share out."""
+    sums, turns = dict[str, Tensor](), list(in_turns(range(batches), in_step=True))
+    with bar(label, len(turns), visible=progress) as advance:
+        for place, counts in turns:
+            sums |= {name: sums.get(name, 0) + value * counts for name, value in of_batch(place).items()}
+            advance()
+    found: dict[str, Tensor] = parallel.total(sums)
+    return found

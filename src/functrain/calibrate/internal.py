@@ -1,4 +1,4 @@
 """What the other packages use, and users should not."""
 
 from functrain.calibrate._calibration import MOST_KEPT
-from functrain.calibrate._sampled import backward_on_sampled_labels
+from functrain.calibrate._sampled import backward_on_sampled_labels, summed

@@ -1,6 +1,5 @@
 """What each unit is worth: the Fisher information of a gate on it, which is twice the KL that its loss would cost."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
@@ -11,15 +10,13 @@ import torch
 from torch import Tensor
 
 from functrain import parallel, quant, random
-from functrain.calibrate.internal import backward_on_sampled_labels
+from functrain.calibrate.internal import backward_on_sampled_labels, summed
 from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.losses.internal import at_least_fp32, before_padding, layout
 from functrain.models import Branch, Decoder
 from functrain.models.internal import matmul, probabilities, tokens_of
-from functrain.parallel.internal import in_turns
 from functrain.passes.internal import shape_of
-from functrain.progress import bar
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -38,14 +35,12 @@ def fisher(
     """
     model, params = quant.unquantized(model, params)
     branches = [(index, branch) for index, block in enumerate(model.layout) for branch in block.branches]
-    starts, sums = accumulate((len(batch["inputs"]) for batch in windows), initial=0), defaultdict[str, Tensor](int)  # type: ignore[arg-type]
-    turns = list(in_turns(zip(windows, starts, strict=False), in_step=True))
-    with bar("Scoring", len(turns), visible=progress) as advance:
-        for (batch, start), counts in turns:
-            for name, value in _of_batch(model, params, batch, random.skip_rows(random.key(key), start)).items():
-                sums[name] = sums[name] + value * counts
-            advance()
-    found: dict[str, Tensor] = parallel.from_first(parallel.total(dict(sums)))
+    starts = list(accumulate((len(batch["inputs"]) for batch in windows), initial=0))
+
+    def of_batch(place: int) -> dict[str, Tensor]:
+        return _of_batch(model, params, windows[place], random.skip_rows(random.key(key), starts[place]))
+
+    found: dict[str, Tensor] = parallel.from_first(summed(of_batch, len(windows), "Scoring", progress))
     if not found or not all(value.isfinite().all() for value in found.values()):
         raise InputError("The Fisher scores are not finite on the calibration data. Check the data and the weights.")
     scores = {"residual": sum((x[0] * x[1] for name, x in found.items() if name.endswith("norm")), torch.tensor(0))}

@@ -1,6 +1,5 @@
 """How much KL the rounding of each matrix adds, to second order."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,14 +9,12 @@ from torch import Tensor
 
 from functrain import parallel, random
 from functrain.calibrate import Calibration
-from functrain.calibrate.internal import backward_on_sampled_labels
+from functrain.calibrate.internal import backward_on_sampled_labels, summed
 from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.losses.internal import at_least_fp32, before_padding, layout
 from functrain.models import Decoder
-from functrain.parallel.internal import in_turns
 from functrain.passes.internal import share_left_by_gptq
-from functrain.progress import bar
 from functrain.quant import BlockQuantizer
 from functrain.random import Key
 from functrain.tree import Params
@@ -31,13 +28,12 @@ def sensitivities(model: Decoder, params: Params, windows: Sequence[Batch], prog
 
     That is half of the output error's square, weighted by the squared gradient there with labels from the model.
     """
-    sums, turns = defaultdict[str, Tensor](int), list(in_turns(enumerate(windows), in_step=True))  # type: ignore[arg-type]
-    with bar("Weighing", len(turns), visible=progress) as advance:
-        for (place, batch), counts in turns:
-            for name, value in _by_column(model, params, batch, random.fold_in(random.key(0), place)).items():
-                sums[name] = sums[name] + value * counts
-            advance()
-    columns, stream, found = parallel.total(dict(sums)), Calibration(model, params, windows), dict[str, Tensor]()
+
+    def of_batch(place: int) -> dict[str, Tensor]:
+        return _by_column(model, params, windows[place], random.fold_in(random.key(0), place))
+
+    columns = summed(of_batch, len(windows), "Weighing", progress)
+    stream, found = Calibration(model, params, windows), dict[str, Tensor]()
     for index in range(len(model.layout)):
         for name, seen in stream.of_block(params, index, gram=True).items():
             found[name] = _LEFT_BY_REFITS * columns[name] @ share_left_by_gptq(seen)
