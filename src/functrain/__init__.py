@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from functrain.run import compare, fit, load_metrics
     from functrain.train import Probe, TrainState, View, loop, make_step, sweep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Aux", "Bundle", "InputError", "Probe", "TrainState", "Transform", "View", "autodiff", "axes", "calibrate",
