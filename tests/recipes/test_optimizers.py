@@ -83,3 +83,16 @@ def test_diagnose_plots_the_spectrum(cli, corpus, tmp_path):
     assert max(row["spectrum/nodes"]) == pytest.approx(row["sharpness"], rel=0.02)
     assert sum(row["spectrum/weights"]) == pytest.approx(1, abs=1e-4)
     assert all(f"step {step}" in plots_of(tmp_path / "report.html")["Hessian spectrum"] for step in (4, 8))
+
+
+def test_an_edited_optimizer_does_not_resume_and_one_that_misreads_lr_is_told(cli, refused, corpus, tmp_path):
+    code = "import functrain as ft\ndef own(lr):\n    return ft.Transform(dict, lambda g, s, p, step, key: ({}, s))\n"
+    words = (f"pretrain --model tiny-llama --steps 1 --optimizer {tmp_path}/own.py:own --data", corpus, "--out")
+    (file := tmp_path / "own.py").write_text(code.format("ft.tree.scale(-lr(step), g)"))
+    cli(*words, tmp_path / "run")
+    file.write_text(file.read_text() + "# a remark\n")
+    cli(*words, tmp_path / "run")
+    file.write_text(code.format("ft.tree.scale(-2 * lr(step), g)"))
+    assert "the optimizer's code changed" in refused(*words, tmp_path / "run")
+    file.write_text(code.format("ft.tree.scale(-lr, g)"))
+    assert "Call lr(step)" in refused(*words, tmp_path / "other")

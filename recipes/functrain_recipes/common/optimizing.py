@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -104,7 +105,21 @@ def _made(options: TrainOptions) -> ft.Transform:
 def check_users(options: TrainOptions, params: ft.tree.Params) -> None:
     """Raise if --optimizer is a user's that would break the run."""
     if ".py:" in options.optimizer:
-        ft.optim.require_pure(_made(options), params)
+        try:
+            ft.optim.require_pure(_made(options), params)
+        except TypeError as error:
+            if "'function'" not in str(error):
+                raise
+            raise ft.InputError(
+                f"{options.optimizer} fails: {error}. Its lr is a function of the step. Call lr(step), or chain "
+                "functrain.optim.scale_by_lr(lr)."
+            ) from None
+
+
+def users_code(options: TrainOptions) -> str | None:
+    """That of --optimizer's file, without its comments and layout."""
+    file = options.optimizer.rpartition(":")[0]
+    return ast.unparse(ast.parse(Path(file).read_bytes())) if file.endswith(".py") else None
 
 
 def make_optimizer(options: TrainOptions, *, record_update: bool = False) -> ft.Transform:

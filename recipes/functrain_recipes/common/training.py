@@ -226,6 +226,8 @@ def prepare(
     if options.push_to_hub:
         ft.parallel.once(ft.io.check_push)(options.push_to_hub)
     fingerprints = _fingerprints("starting model", bundle)
+    if code := optimizing.users_code(options):
+        fingerprints["optimizer's code"] = _hashed(code)
     if teacher := loading.load_teacher(options, bundle):
         fingerprints |= _fingerprints("teacher", teacher)
 

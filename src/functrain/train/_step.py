@@ -203,6 +203,8 @@ def make_step(
     >>> state.params, metrics["loss"]
     (tensor([1., 2.]), tensor(20.))
     """
+    if callable(optimizer) and not hasattr(optimizer, "init"):
+        raise InputError("`optimizer` is a function, and not a Transform. Call it, as in optim.adamw(1e-3).")
     if micro_batch_size is not None and micro_batch_size < 1:
         raise InputError(f"micro_batch_size must be at least 1, not {micro_batch_size}.")
     if isinstance(clip, int | float) and clip <= 0:
