@@ -41,7 +41,10 @@ def main(options: Options) -> None:
     on_records = not loading.is_own(options.data) and ft.data.holds_records(text, ft.data.EVAL_SPLITS)
     records = ft.data.read_records(text, ft.data.EVAL_SPLITS)[: options.windows] if on_records else None
     if records and options.rouge:
-        ft.evaluate.rouge([""], [""])  # a missing package shows now, and not after the answers are written
+        try:
+            ft.evaluate.rouge([""], [""])  # a missing package shows now, and not after the answers are written
+        except ft.InputError as error:
+            raise ft.InputError(f"--no-rouge gives the loss alone. {error}") from None
     if options.answers and not (records and options.rouge):
         raise ft.InputError("--answers has nothing to write: answers are generated only for ROUGE, on records.")
     if options.answers and (Path(options.answers).exists() or not Path(options.answers).parent.is_dir()):

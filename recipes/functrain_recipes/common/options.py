@@ -85,7 +85,7 @@ class SourceOptions:
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(SourceOptions):
     length: Annotated[int, Range(2)] | None = None
-    """Tokens in a row. The default is never above the model's positions."""
+    """Tokens in a row. By default 128 to 512, as --dry-run shows, and never above the model's positions."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -246,7 +246,7 @@ def _too_small(bundle: Bundle, tensors: list[_Tensor], least: list[int], fixed: 
     reason = f"The smallest GGUF of this model is {_megabytes(fixed + sum(least))}, which is above `max_size`."
     if room < weights / config.layers:
         return InputError(
-            f"{reason} `functrain shrink` cannot get there: all but the blocks takes {_megabytes(others)}."
+            f"{reason} `functrain shrink` cannot get there: what is outside the blocks takes {_megabytes(others)}."
         )
     parameters = int(tree.size(bundle.params) - weights + room)
     count = f"{parameters // 10**5 / 10}M" if parameters > 10**7 else parameters
