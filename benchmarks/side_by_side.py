@@ -1,6 +1,7 @@
 """Timing on a machine whose speed drifts: each side lives in its own process, and they take single steps in turn."""
 
 import multiprocessing
+import re
 import resource
 import statistics
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 Setup = Callable[[], Callable[[], float]]
 """Builds one side, and returns its step. That returns the loss, or another figure to show that the work was done."""
@@ -28,7 +30,9 @@ def peak_bytes() -> int:
     """This process's peak resident size so far; if it uses a GPU, its peak there."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "linux":  # where `getrusage` gives a new process at least its parent's peak
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def in_new_process(measure: Callable[..., float], *arguments: object) -> float:
