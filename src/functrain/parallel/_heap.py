@@ -5,11 +5,13 @@ a page at a time, which can be a quarter of a step on a CPU. The peak is the sam
 """
 
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import optree
@@ -18,7 +20,8 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 # glibc cannot go back to adapting its thresholds, so they get the values that they adapt to.
 _USUAL = {_TRIM_THRESHOLD: 1 << 26, _MMAP_THRESHOLD: 1 << 25, _MMAP_MAX: 65536}
-_holders = 0
+_GROWTH = 1 << 25  # bytes
+_holders = _lowest = 0
 
 
 @contextmanager
@@ -41,13 +44,24 @@ def kept_heap(tensors: Any) -> Iterator[None]:
         if not (_holders := _holders - 1):
             for setting in _USUAL.items():
                 libc.mallopt(*setting)
-            trim_heap()
+            libc.malloc_trim(0)
 
 
-def trim_heap() -> None:
-    """Hand back the heap's free pages, those between live objects too."""
+def trim_if_grown() -> None:
+    """Hand back the heap's free pages, if the process has grown since its low point.
+
+    What stays of the work on one leaf is small, but splits the freed block, which the next leaf then cannot use.
+    """
+    global _lowest
     if libc := _glibc():
-        libc.malloc_trim(0)
+        if (now := _resident()) > _lowest + _GROWTH:
+            libc.malloc_trim(0)
+            _lowest = _resident()
+        _lowest = min(_lowest, now)
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
 
 
 @cache

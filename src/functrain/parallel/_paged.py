@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from functrain import _compat
-from functrain.parallel._heap import trim_heap
+from functrain.parallel._heap import trim_if_grown
 
 aten = torch.ops.aten
 _DEFERRED = (aten._to_copy.default, aten.index_select.default)
@@ -51,6 +51,7 @@ class Paged(Tensor):
 
     def read(self) -> Tensor:
         start, before = time.perf_counter(), Paged.seconds
+        trim_if_grown()
         found = self._make().to(self.device).to(self.dtype)
         Paged.seconds = before + time.perf_counter() - start
         return found
@@ -75,10 +76,7 @@ class Paged(Tensor):
             own, options = read((args, kwargs or {}))
             return func(*own, **options)
 
-        if waits:
-            return deferred(run)
-        trim_heap()  # as in `deferred`
-        return run()
+        return deferred(run) if waits else run()
 
 
 def _forget() -> None:
@@ -96,8 +94,6 @@ def read(tree: Any) -> Any:
 
 def deferred(make: Callable[[], Any]) -> Any:
     """`make()`, as a paged leaf if it is a matrix. It runs once now, to tell its shape and to fail early."""
-    # What stays of one leaf's work is small, but splits the freed block, which the next leaf then cannot use.
-    trim_heap()
     found = make()
     matrix = isinstance(found, Tensor) and found.ndim >= 2 and not found.is_meta
     return Paged(make, found.shape, found.dtype, found.device) if matrix else found
