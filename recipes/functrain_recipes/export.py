@@ -41,7 +41,7 @@ def main(options: Options) -> None:
     memory.of_inference(options, bundle, 0, 0, paged=True)
     ft.save(options.out, bundle, dtype=options.export_dtype)
     print(f"Exported {name} to {options.out}")
-    if name.startswith("stage-") and not ft.quant.step_names(bundle.params):
+    if name.startswith("stage-") and not name.endswith("-best") and not ft.quant.step_names(bundle.params):
         print("These are the weights as trained. What a finished stage hands on, such as a connectome, is in stages/.")
     if options.push_to_hub and ft.parallel.rank() == 0:
         print(f"Pushed: {ft.io.push(options.out, options.push_to_hub)}")
