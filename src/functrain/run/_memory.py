@@ -13,7 +13,7 @@ from functrain.tree import Params, Tree
 
 # Measured on Linux: Python with torch and a tokenizer; what DTensor imports; the allocator's keep on activations.
 _PROCESS, _DTENSOR, _SLACK = 550e6, 150e6, 1.25
-_PROCESS_WITHOUT_STEPS, _MAPPED, _HEAP = 420e6, 5e9, 200e6  # the last two are the most of a file, and of old blocks
+_PROCESS_WITHOUT_STEPS, _MAPPED = 420e6, 5e9  # the second is the most of a file
 _COPIES_FOR_KL = 8  # of a chunk of logits: both sides' own, their logarithms, the terms and their gradients
 _COPIES_FOR_SOLVER = 6  # of H: itself and its held-out part, the like of Y'X, and its Cholesky factor in fp64
 
@@ -59,8 +59,7 @@ def estimate_memory(
         working = _DTENSOR + held(params) + _SLACK * activations + logits + 4 * max(embedding.nbytes, weights)
     else:
         at_the_loss, at_the_end = _SLACK * activations + logits, held(params) + (_SLACK - 1) * activations
-        # The heap keeps a step's memory, and the export's rounded copy comes on top of that.
-        working = embedding.nbytes + max(at_the_loss, at_the_end) + held(params)
+        working = embedding.nbytes + max(at_the_loss, at_the_end)
     working += min(held(state.probes), held(params))  # a probe's new state is made beside its old one
     return Memory(held(state), int(_PROCESS + held((state, teacher)) + working))
 
@@ -87,13 +86,13 @@ def estimate_inference_memory(
     cache = min(written[0], rows_written_at_once(config, written[1] or 1)) * cached_bytes(config, written[1])
     phases = [forward + cache + min(RESIDENT, weights // 2) * (paged and all(written))]
     if compared:
-        phases.append(forward + table + 4 * _COPIES_FOR_KL * COMPARED_LOGITS)
+        phases.append(forward + table * (not paged) + 4 * _COPIES_FOR_KL * COMPARED_LOGITS)
     if calibrated:
         widest = max(leaf.shape[-1] for leaf in block.values() if leaf.ndim == 2)
         streams = 8 * calibrated * params["embed.weight"].shape[1] + min(MOST_KEPT, 4 * calibrated * widest)
-        phases += [streams + 3 * of_block + 4 * _COPIES_FOR_SOLVER * widest**2, 5 * table]
-    if paged:  # the allocator keeps some of each block that it has read
-        return int(_PROCESS_WITHOUT_STEPS + min(_HEAP, config.layers * of_block / 4) + max(phases))
+        phases += [streams + 3 * of_block + 4 * _COPIES_FOR_SOLVER * widest**2, 6 * table]
+    if paged:
+        return int(_PROCESS_WITHOUT_STEPS + max(phases))
     # Loading maps a file, and rounding a quantized model once and for all makes a copy of it.
     phases.append(weights if model.overlaid(params) else min(_MAPPED, weights / 2))
     return int(_PROCESS_WITHOUT_STEPS + weights + max(phases))
