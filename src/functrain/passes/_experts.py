@@ -57,13 +57,15 @@ class ByExpert:
             rows: Rows, places: Tensor, gates: Tensor, made: tuple[Tensor, Tensor] | None, borrowed: bool = False
         ) -> None:
             x, y = rows.x[places], None if rows.wanted is None else rows.wanted[places]
-            if self._is_writer:
+            if self._is_writer and y is not None:
                 x, output = made or self._through(expert, x)
-                y = None if y is None else output + y / gates[:, None] * (not borrowed)
+                y = output + y / gates[:, None] * (not borrowed)
+            elif self._is_writer:
+                x = self.site.model.mix(self._own[expert], branch, x)
             weights = gates.square() if rows.weights is None else gates.square() * rows.weights[places]
             found.add(x, y, weights, None if rows.held is None else rows.held[places] & (not borrowed))
 
-        made = self._made(expert) if self._is_writer else [None] * len(self._batches)
+        made = self._made(expert) if self._aims_at_the_sum else [None] * len(self._batches)
         for rows, places, own in zip(self._batches, self._places, made, strict=True):
             add(rows, places[expert], rows.gates[places[expert], expert].clamp(min=1e-6), own)
         if few:  # other tokens stand in, with little weight, or it would be taken for dead
@@ -81,6 +83,11 @@ class ByExpert:
     @property
     def _is_writer(self) -> bool:
         return self.site.matrices == (self.site.branch.writer,)
+
+    @property
+    def _aims_at_the_sum(self) -> bool:
+        """Only then are the experts' outputs needed."""
+        return self._is_writer and self._batches[0].wanted is not None
 
     @cached_property
     def _params(self) -> Params:
@@ -122,7 +129,7 @@ class ByExpert:
 
     def _take_in_changes(self) -> None:
         changes, self._changes, branch = self._changes, [], self.site.branch
-        for site, readers_too in changes if self._batches[0].wanted is not None else ():
+        for site, readers_too in changes if self._aims_at_the_sum else ():
             expert, params = site.expert, rounded_in(site.model, site.params, branch)
             assert expert is not None
             for rows, places, (channels, old) in zip(self._batches, self._places, self._made(expert), strict=True):
