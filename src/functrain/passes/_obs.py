@@ -104,10 +104,11 @@ def gptq_searching(
         scale = in_bfloat16(quantizer.fit(weight))
         rounded, _ = gptq(weight.index_select(1, order), factor, quantizer, scale.expand(len(weight), 1), alive)
         return rounded.index_select(1, back), scale
-    found = []
+    found, pivots = [], factor.diagonal().clone()
+    factor, costs = factor.div_(pivots[:, None]), (pivots.min() / pivots).square()
     for rows, flags in zip(weight.split(_ROWS_AT_ONCE), alive.split(_ROWS_AT_ONCE), strict=True):
         units = quantizer.units(rows)
-        rounded, chosen = _searched(rows.index_select(1, order), factor, quantizer, units[..., groups], flags)
+        rounded, chosen = _searched(rows.index_select(1, order), factor, costs, quantizer, units[..., groups], flags)
         scale, offset = chosen[..., groups.argsort()]
         found.append((rounded.index_select(1, back), quantizer.assembled(scale, offset, units)))
     return torch.cat([rounded for rounded, _ in found]), torch.cat([leaf for _, leaf in found])
@@ -129,27 +130,38 @@ def _ordered(seen: Statistics, group: int) -> tuple[Tensor, Tensor]:
 
 
 def _searched(
-    weight: Tensor, factor: Tensor, quantizer: Quantizer, units: Tensor, live: Tensor
+    weight: Tensor, factor: Tensor, costs: Tensor, quantizer: Quantizer, units: Tensor, alive: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The rounded weights, and the scales and offsets as (2, rows, groups)."""
-    chosen, sparse, live = list[Tensor](), not live.all(), live.T.contiguous()
+    """The rounded weights, and the scales and offsets as (2, rows, groups).
 
-    def rule(span: slice, values: Tensor) -> Settle:
-        def under(scale: Tensor, offset: Tensor) -> Settle:
-            rounded = quantizer.rounder(scale, offset)
-            return lambda place, x: rounded(x).mul_(live[span.start + place]) if sparse else rounded(x)
-
-        own, flagged = factor[span, span], values * live[span].T if sparse else values
-        trials = torch.stack(quantizer.candidates(flagged, units[..., len(chosen)]))
-        errors = values.T[:, None].repeat(1, trials.shape[1], 1)  # each holds a column until that is settled
-        flat, settle = errors.flatten(1), under(*trials)
-        for j, now in enumerate(errors):
-            # The last 2^k columns pass their errors on to the next 2^k, which takes a few passes over memory for each.
-            if run := j & -j:
-                flat[j : j + run].addmm_(own[j - run : j, j : j + run].T, flat[j - run : j], alpha=-1)
-            now.sub_(settle(j, now)).div_(own[j, j])
-        best = errors.square_().sum(0).min(0).indices
+    `factor` is U with each row divided by its diagonal entry, and `costs` weighs each column's squared error.
+    """
+    columns, size = weight.T.clone(memory_format=torch.contiguous_format), quantizer.group
+    live, errors, chosen = None if alive.all() else alive.T.contiguous(), torch.empty_like(columns), list[Tensor]()
+    for start in range(0, len(columns), size):
+        span = slice(start, start + size)
+        values, own = columns[span].addmm_(factor[:start, span].T, errors[:start], alpha=-1), factor[span, span]
+        flags = None if live is None else live[span]
+        trials = torch.stack(
+            quantizer.candidates((values if flags is None else values * flags).T, units[..., len(chosen)])
+        )
+        found = _errors_under(quantizer.rounder(*trials), values[:, None].repeat(1, trials.shape[1], 1), own, flags)
+        best = (costs[span] @ found.square().flatten(1)).view(found.shape[1:]).min(0).indices
         chosen.append(trials.gather(1, best.expand(2, 1, -1))[:, 0])
-        return under(*chosen[-1])
+        errors[span] = found.gather(1, best.expand(size, 1, -1))[:, 0]
+        # Less its errors, the group is on the grid but for the last bits.
+        values.copy_(quantizer.rounder(*chosen[-1])(values.addmm_(own.T, errors[span], alpha=-1)))
+        if flags is not None:
+            values.mul_(flags)
+    return columns.T.contiguous(), torch.stack(chosen, 2)
 
-    return _by_columns(weight, factor, quantizer.group, rule), torch.stack(chosen, 2)
+
+def _errors_under(rounded: Callable[[Tensor], Tensor], columns: Tensor, factor: Tensor, live: Tensor | None) -> Tensor:
+    """The update within one group for all trials at once. It turns (columns, trials, rows) into their errors."""
+    flat = columns.flatten(1)
+    for j, now in enumerate(columns):
+        # The last 2^k columns pass their errors on to the next 2^k, which takes a few passes over memory for each.
+        if run := j & -j:
+            flat[j : j + run].addmm_(factor[j - run : j, j : j + run].T, flat[j - run : j], alpha=-1)
+        now.sub_(rounded(now) if live is None else rounded(now).mul_(live[j]))
+    return columns
