@@ -47,7 +47,7 @@ def quantize(
     require_among(
         "rounding", rounding := rounding or ("nearest" if presets else "search"), ("nearest", "gptq", "search")
     )
-    awq = any(q.scaling == "awq" for own in schemes.values() for q in of_weights(_stack(own, 128)))
+    used = [q for own in schemes.values() for q in _stack(own, 128) if isinstance(q, Quantizer)]
 
     def scheme_of(name: str) -> Scheme:
         if name in _TABLES or name in schemes:
@@ -66,7 +66,9 @@ def quantize(
             site = _quantized(site, tuple(names), stack, rounding, fused=not presets)
         return site
 
-    needs = ["ranges"] + ["gram"] * (awq or rounding != "nearest") + ["tables"] * any(map(schemes.get, _TABLES))
+    needs = ["ranges"] * any(q.scaling or q.per in ("input", "token") for q in used)
+    needs += ["gram"] * (rounding != "nearest" or any(q.scaling == "awq" for q in used))
+    needs += ["tables"] * any(map(schemes.get, _TABLES))
     return Pass(apply, needs, f"quantize({schemes}, {rounding}, {smooth_alpha})")
 
 
