@@ -33,7 +33,7 @@ class Statistics:
 
         `weights` has one for each row, which counts in `gram` and `cross` alone. `held` flags the held-out rows.
         """
-        if not self.tokens:
+        if not hasattr(self, "squares"):
             self.squares = x.new_zeros(x.shape[1])
             if self._wants_ranges:
                 self.peak, self._magnitudes, self._sums = x.new_zeros(3, x.shape[1])
@@ -51,11 +51,11 @@ class Statistics:
             x, y = x * weights.sqrt()[:, None], None if y is None else y * weights.sqrt()[:, None]
         if held is not None:  # these join the others in `sum_over_ranks`
             self.held_out = self.held_out or Statistics(self.name, gram=self._wants_gram)
-            self.held_out.add(x[held], None if y is None else y[held])
-            x, y = x[~held], None if y is None else y[~held]
-        if y is not None:
+            self.held_out.add(*_flagged(held, x, y))
+            x, y = _flagged(~held, x, y)
+        if y is not None and (len(x) or self.cross is None):
             self.cross = matmul(y.T, x).add_(0 if self.cross is None else self.cross)
-        if self._upper is not None:  # H is symmetric, so strips from its diagonal on are enough
+        if self._upper is not None and len(x):  # H is symmetric, so strips from its diagonal on are enough
             for start in range(0, x.shape[1], _GRAM_STRIP):
                 strip = slice(start, start + _GRAM_STRIP)
                 self._upper[strip, start:] += matmul(x[:, strip].T, x[:, start:])
@@ -102,3 +102,11 @@ class Statistics:
         found.gram = None if gram is None else gram[places][:, places] / s / s[:, None]
         found.held_out = self.held_out and self.held_out.of_channels(places, scales)
         return found
+
+
+def _flagged(flags: Tensor, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """These rows of both. They are mostly one run, which needs no copy."""
+    places = flags.nonzero()[:, 0]
+    first, last = places[[0, -1]].tolist() if len(places) else (0, -1)
+    rows = slice(first, last + 1) if last + 1 - first == len(places) else places
+    return x[rows], None if y is None else y[rows]
