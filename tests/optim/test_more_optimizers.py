@@ -183,6 +183,18 @@ def test_a_transform_that_breaks_a_law_is_told_which(transform, cause):
 
 
 @pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("wrapped", [lambda own: own, lambda own: ft.optim.chain(own, ft.optim.sgd(0.1))])
+def test_the_step_explains_an_update_in_another_form(wrapped, donate):
+    as_in_optax = ft.Transform(lambda params: {}, lambda grads, state, params=None: (grads, state), "mine")
+    with pytest.raises(ft.InputError, match=r"'mine' must take \(grads, state, params, \*, step, key\)"):
+        trained(wrapped(as_in_optax), donate=donate)
+    with pytest.raises(ft.InputError, match=r"'mine' must return \(updates, state\)"):
+        trained(wrapped(broken(lambda g, s: g)), donate=donate)
+    with pytest.raises(TypeError, match="NoneType"):
+        trained(wrapped(broken(lambda g, s: None + 1)), donate=donate)
+
+
+@pytest.mark.parametrize("donate", [False, True])
 def test_the_step_names_an_optimizer_that_returns_another_structure(donate):
     with pytest.raises(ft.InputError, match="'mine' must return a tree like the parameters"):
         trained(broken(lambda g, s: (ft.tree.leaves(g), s)), donate=donate)

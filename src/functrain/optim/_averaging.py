@@ -11,7 +11,7 @@ from torch import Tensor
 from functrain import schedules, tree
 from functrain.optim._moments import adam_denominator, no_updates
 from functrain.optim._scaling import LeafChoice, add_decay, matrices
-from functrain.optim._transform import Transform
+from functrain.optim._transform import Transform, updated
 from functrain.random import Key
 from functrain.schedules import Schedule
 from functrain.tree import Scalar, Tree
@@ -41,7 +41,7 @@ def average(inner: Transform, decay: Scalar = 0.99) -> Transform:
     """
 
     def update(grads: Tree, state: AverageState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        updates, inner_state = inner.update(grads, state.inner, params, step=step, key=key)
+        updates, inner_state = updated(inner, grads, state.inner, params, step, key)
         kept = (1 - 1 / (state.averaged + 1).double()).clamp(max=decay)
         return updates, AverageState(
             inner_state, state.averaged + 1, tree.scale(kept, tree.sub(state.to_average, updates))

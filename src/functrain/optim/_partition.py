@@ -6,7 +6,7 @@ from torch import Tensor
 
 from functrain import tree
 from functrain.errors import InputError
-from functrain.optim._transform import Transform
+from functrain.optim._transform import Transform, updated
 from functrain.random import Key
 from functrain.tree import Tree
 
@@ -58,7 +58,7 @@ def partition(
     def update(grads: Tree, state: Tree, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
         updates, states = dict[str, Tensor](), {}
         for label, own in state.items():
-            moves, states[label] = parts[label].update(part(grads, label), own, part(params, label), step=step, key=key)
+            moves, states[label] = updated(parts[label], part(grads, label), own, part(params, label), step, key)
             updates |= tree.named(moves)
         return tree.map_named(lambda name, _: updates[name], grads), states
 

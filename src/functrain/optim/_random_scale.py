@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from functrain import _compat, _foreach, random, schedules, tree
-from functrain.optim._transform import Transform, with_kernel
+from functrain.optim._transform import Transform, updated, with_kernel
 from functrain.random import Key
 from functrain.tree import Scalar, Tree
 
@@ -38,7 +38,7 @@ def random_scale(inner: Transform, draw: Callable[[Tensor, Key], Scalar] = _expo
         return ScaleState(inner.init(params), tree.zeros_like(params), one)
 
     def update(grads: Tree, state: ScaleState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        delta, inner_state = inner.update(grads, state.inner, params, step=step, key=key)
+        delta, inner_state = updated(inner, grads, state.inner, params, step, key)
         scalar = scalar_at(step, key)
         return tree.scale(scalar, delta), ScaleState(inner_state, delta, scalar)
 

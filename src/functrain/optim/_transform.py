@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from functrain import random
+from functrain.errors import InputError
 from functrain.random import Key
 from functrain.tree import Tree
 
@@ -54,6 +55,23 @@ def with_kernel(transform: Transform, fused: Fused) -> Transform:
     return transform
 
 
+def updated(transform: Transform, grads: Tree, state: Tree, params: Tree, step: Tensor, key: Key) -> tuple[Tree, Tree]:
+    """`transform.update`, with a clear error for one that is written to another library's form."""
+    try:
+        found = transform.update(grads, state, params, step=step, key=key)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # the call itself was taken
+            raise
+        raise InputError(
+            f"The update of {transform.name!r} must take (grads, state, params, *, step, key). {error}."
+        ) from None
+    if not (isinstance(found, tuple | list) and len(found) == 2):
+        raise InputError(
+            f"The update of {transform.name!r} must return (updates, state), and not a {type(found).__name__}."
+        )
+    return found
+
+
 def no_state(params: Tree) -> Tree:
     return {}
 
@@ -75,7 +93,7 @@ def chain(*transforms: Transform, name: str = "chain") -> Transform:
         states = {}
         for label, link in links.items():
             own_key = key if label == link.name or key is None else random.fold_in(key, label)
-            grads, states[label] = link.update(grads, state[label], params, step=step, key=own_key)
+            grads, states[label] = updated(link, grads, state[label], params, step, own_key)
         return grads, states
 
     return Transform(init, update, name, leafwise=all(link.leafwise for link in transforms))

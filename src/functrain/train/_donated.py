@@ -11,6 +11,7 @@ from torch import Tensor
 
 from functrain import _compat, _foreach, masks, parallel, tree
 from functrain.optim import Transform
+from functrain.optim.internal import updated
 from functrain.parallel.internal import from_own
 from functrain.random import Key
 from functrain.train._probe import Probe, View
@@ -159,7 +160,7 @@ def descend(
 
     def some_leaves(names: list[str], part: Tree) -> Tree:
         own = _only(names, params)
-        updates, part = optimizer.update(_only(names, grads), part, own, step=view.step, key=key)
+        updates, part = updated(optimizer, _only(names, grads), part, own, view.step, key)
         moving = {_storage(leaf) for leaf in own.values()}
         part = tree.map(lambda leaf: leaf.clone() if _storage(leaf) in moving else leaf, part)
         updates = like_params(optimizer, updates, own)
@@ -176,7 +177,7 @@ def descend(
     elif optimizer.leafwise and _is_flat(params):
         opt = _by_bucket(some_leaves, opt, params, ok)
     else:
-        updates, new = optimizer.update(grads, opt, params, step=view.step, key=key)
+        updates, new = updated(optimizer, grads, opt, params, view.step, key)
         # In this order, since `updates` may be an old leaf of the state, and `new` may hold `params`.
         moved = tree.add(params, like_params(optimizer, updates, params))
         opt = commit(ok, new, opt)

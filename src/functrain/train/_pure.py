@@ -8,6 +8,7 @@ from torch import Tensor
 from functrain import masks, parallel, tree
 from functrain.errors import InputError
 from functrain.optim import Transform
+from functrain.optim.internal import updated
 from functrain.random import Key
 from functrain.train._probe import Probe, View
 from functrain.train._state import Metrics
@@ -59,7 +60,7 @@ def descend(
     optimizer: Transform, grads: Tree, view: View, key: Key, mask: Callable[[Tree], Tree], ok: Tensor
 ) -> tuple[Tree, Tree]:
     """The new parameters and optimizer state."""
-    updates, opt = optimizer.update(grads, view.opt, view.params, step=view.step, key=key)
+    updates, opt = updated(optimizer, grads, view.opt, view.params, view.step, key)
     updates = like_params(optimizer, updates, view.params)
     moved = tree.map(lambda x, u: x + (u if u.dtype == x.dtype else u.to(x.dtype)), view.params, updates)
     return commit(ok, mask(moved), view.params), commit(ok, opt, view.opt)
