@@ -258,3 +258,18 @@ def test_names_and_samples_stay_text_in_the_terminal_and_the_card(cli, refused, 
     page = MarkdownIt().render((tmp_path / "next/model/README.md").read_text())
     assert "<script>" not in page and page.count("&lt;script&gt;") == 3
     assert page.count("<h2>functrain prune-train</h2>") == 2 and page.count("<h1>") == 1
+
+
+def test_the_sources_of_a_mixture_may_move_but_not_change_their_weights(cli, refused, corpus, tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/a.txt").write_text(corpus.read_text())
+    (tmp_path / "old/b.txt").write_text(corpus.read_text().upper())
+
+    def command(place, weight):
+        sources = f"{tmp_path}/{place}/a.txt:0.8 {tmp_path}/{place}/b.txt:{weight}"
+        return PRUNE, "--steps 4 --data", sources, "--out", tmp_path / "run"
+
+    cli(*command("old", 0.2), "--stop-at 2")
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert "the data changed" in refused(*command("new", 0.5))
+    assert "from step 2" in cli(*command("new", 0.2)).err

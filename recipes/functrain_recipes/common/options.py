@@ -23,7 +23,7 @@ ADJUSTABLE = (
     "push_to_hub", "shard", "ranks", "date", "commit", "data_commit",
 )  # fmt: skip
 """What may change when a run resumes: none of it changes the trajectory by more than rounding."""
-MOVABLE = ("model", "tokenizer", "data", "eval_data", "teacher", "init_from", "modelopt_restore_path")
+MOVABLE = ("model", "tokenizer", "data", "mix", "eval_data", "teacher", "init_from", "modelopt_restore_path")
 """Paths. What they hold has a fingerprint, so they may move."""
 _UNITS = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 

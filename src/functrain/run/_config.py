@@ -93,8 +93,16 @@ def _is_harmless(config: RunConfig, name: str, then: Any, now: Any) -> bool:
     if None in (then, now):
         return False
     if name in config.movable:
-        return bool(glob.glob(str(now)) or Path(now).exists())  # noqa: PTH207
+        then, now = (x if isinstance(x, list) else [x] for x in (then, now))
+        return len(then) == len(now) and all(
+            old == new or _is_there(str(new)) for old, new in zip(then, now, strict=True)
+        )
     return name in config.extensible and now > then
+
+
+def _is_there(source: str) -> bool:
+    """A mixture's weight may follow the path, after a colon."""
+    return any(path and (glob.glob(path) or Path(path).exists()) for path in (source, source.rpartition(":")[0]))  # noqa: PTH207
 
 
 @parallel.once
