@@ -14,6 +14,8 @@ from functrain.quant.internal import folded
 from functrain.train import TrainState
 from functrain.tree import Tree
 
+_LONG_WORK = 1 << 35  # products, which a CPU takes so long over that one timing is steady
+
 
 def count_parameters(bundle: Bundle) -> int:
     """Without the leaves of overlays."""
@@ -59,7 +61,10 @@ def size_and_speed(state: TrainState, bundle: Bundle | None, batch: Tree, dtype:
         model = replace(model, compile=False) if isinstance(model, Decoder) else model
         row = {name: leaf[:1] for name, leaf in batch.items()}
         row["weights"] = row["weights"].new_ones(row["weights"].shape)
-        figures["latency_seconds"] = evaluate.latency(model, quant.rounded(model, state.params) | state.buffers, row)
+        params, long = quant.rounded(model, state.params), figures["parameters"] * row["inputs"].numel() > _LONG_WORK
+        figures["latency_seconds"] = evaluate.latency(
+            model, params | state.buffers, row, 1 if long and row["inputs"].is_cpu else 3
+        )
     return figures
 
 
