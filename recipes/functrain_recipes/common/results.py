@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,8 @@ def print_result(out: str, result: ft.run.Result) -> None:
         model = model_in(out)
         hf = model.is_file() or json.loads((model / "config.json").read_bytes())["model_type"] != "connectome_gpt"
         print(f"Model:  {model}" + ("" if hf else " (for --model: transformers has no such class)"))
+        if model.is_file():
+            print(f"To run it: llama-server -m {shlex.quote(str(model))}")
         if Path(out, "adapter").is_dir():
             print(f"Adapter: {Path(out, 'adapter')}")
     else:
