@@ -97,7 +97,7 @@ def _folds(seen: Statistics, of_rows: Callable[[Tensor], Tensor]) -> tuple[Tenso
 
 
 def _dense_ridges(seen: Statistics, old: Tensor, heights: Sequence[int]) -> list[float]:
-    """From the strongest ridge down, for as long as some matrix gains. An infinite one keeps the old weights."""
+    """From a ridge of 1 to both sides, for as long as some matrix gains. An infinite one keeps the old weights."""
 
     def sketched(stacked: Tensor) -> Tensor:
         return torch.cat([_count_sketch(own) for own in stacked.split(list(heights))])
@@ -106,13 +106,20 @@ def _dense_ridges(seen: Statistics, old: Tensor, heights: Sequence[int]) -> list
         return [1.0] * len(heights)
     (gram, cross, held_gram, held_cross), old = folds, sketched(old)
     slope, held_slope = cross - matmul(old, gram), held_cross - matmul(old, held_gram)
-    errors = {math.inf: old.new_zeros(len(heights))}
-    for stronger, ridge in pairwise([math.inf, *reversed(_RIDGES)]):
+
+    def error(ridge: float) -> Tensor:
         change = _divided(slope, _cholesky(gram, ridge, seen.typical, gram.dtype)[0])
-        errors[ridge] = ((matmul(change, held_gram) - 2 * held_slope) * change).reshape(len(heights), -1).sum(1)
-        if stronger < math.inf and (errors[ridge] > errors[stronger]).all():
-            break
-    return [list(errors)[best] for best in torch.stack(list(errors.values())).argmin(0).tolist()]
+        return ((matmul(change, held_gram) - 2 * held_slope) * change).reshape(len(heights), -1).sum(1)
+
+    errors = {math.inf: old.new_zeros(len(heights)), 1.0: error(1.0)}
+    for side in ([x for x in _RIDGES if x >= 1], [x for x in reversed(_RIDGES) if x <= 1]):
+        for before, ridge in pairwise(side):
+            others = [found for own, found in errors.items() if own not in (before, math.inf)]
+            if others and (errors[before] > torch.stack(others).amin(0)).all():
+                break
+            errors[ridge] = error(ridge)
+    tried = sorted(errors, reverse=True)
+    return [tried[best] for best in torch.stack([errors[ridge] for ridge in tried]).argmin(0).tolist()]
 
 
 def _count_sketch(matrix: Tensor) -> Tensor:
