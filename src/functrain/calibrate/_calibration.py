@@ -139,7 +139,7 @@ class Calibration:
             waits = any(b.parallel for _, b in self._branches[depth + 1 :][:1])
             for place, (x, batch) in enumerate(self._states()):
                 if (kept := self.kept.pop(place, None)) is None:
-                    added = self.model.added(own, branch, x, self._context(own, batch))
+                    added = self.model.added(own, branch, x, self._context_of(own, branch, batch))
                 else:
                     added = self.model.write(own, branch, kept)
                 home = self.hidden[place].device
@@ -163,7 +163,7 @@ class Calibration:
     def _input(self, params: Params, branch: Branch, name: str, x: Tensor, batch: Batch) -> Tensor:
         if name != branch.writer:
             return self.model.normed(params, branch.norm, x)
-        return self.model.channels(params, branch, x, self._context(params, batch))
+        return self.model.channels(params, branch, x, self._context_of(params, branch, batch))
 
     @torch.no_grad()
     def _of_all_experts(self, params: Params, branch: Branch, name: str, x: Tensor, batch: Batch) -> Tensor:
@@ -172,6 +172,9 @@ class Calibration:
             return rows
         each = zip(self.model.experts(params, branch), tokens_of(self.model.gates(params, branch, rows)), strict=True)
         return torch.cat([self.model.mix(own, branch, rows[places]) for own, places in each])
+
+    def _context_of(self, params: Params, branch: Branch, batch: Batch) -> Context | None:
+        return self._context(params, batch) if branch.kind == "attention" else None
 
     def _context(self, params: Params, batch: Batch) -> Context:
         return self.model.context(params, batch["inputs"], **layout(batch))  # type: ignore[arg-type]

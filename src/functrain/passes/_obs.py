@@ -145,7 +145,7 @@ def _searched(
         trials = torch.stack(
             quantizer.candidates((values if flags is None else values * flags).T, units[..., len(chosen)])
         )
-        found = _errors_under(quantizer.rounder(*trials), values[:, None].repeat(1, trials.shape[1], 1), own, flags)
+        found = _errors_under(quantizer.rounder(*trials), torch.stack([values] * trials.shape[1], 1), own, flags)
         best = (costs[span] @ found.square().flatten(1)).view(found.shape[1:]).min(0).indices
         chosen.append(trials.gather(1, best.expand(2, 1, -1))[:, 0])
         errors[span] = found.gather(1, best.expand(size, 1, -1))[:, 0]
