@@ -175,7 +175,7 @@ def test_a_target_outside_the_vocabulary_is_refused():
 @pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
 def test_the_product_of_a_few_rows_is_the_plain_one(rows, onednn, monkeypatch):
     monkeypatch.setattr(_kernels, "_ONEDNN_CHOSEN", onednn)
-    monkeypatch.setattr(_kernels, "_MKL_ON_AMD", True)
+    monkeypatch.setattr(_kernels, "_FEW_ROWS", range(1, 17))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     x, weight, bias = torch.randn(*rows, 256), torch.randn(259, 256), torch.randn(259)
     with torch.no_grad():

@@ -17,7 +17,7 @@ from functrain.errors import InputError
 
 # Below this many multiplications, oneDNN's call overhead outweighs its speed.
 _WORTHWHILE = 1 << 23
-_FEW_ROWS, _MOST_IN_BANDS, _LARGE_WEIGHT = 16, 4, 1 << 16
+_MOST_IN_BANDS, _LARGE_WEIGHT = 4, 1 << 16
 
 
 def _is_amd() -> bool:
@@ -35,7 +35,8 @@ def matmul_kernel() -> str:
 
 
 _ONEDNN_CHOSEN = matmul_kernel() == "onednn"
-_MKL_ON_AMD = torch.backends.mkl.is_available() and _is_amd()
+# The numbers of rows at which MKL leaves threads idle.
+_FEW_ROWS = range(0) if not torch.backends.mkl.is_available() else range(1, 17) if _is_amd() else range(16, 33)
 
 
 def _suits_onednn(x: Tensor, outputs: int) -> bool:
@@ -95,9 +96,9 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
 
 
 def _is_few_rows(x: Tensor, weight: Tensor) -> bool:
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not (_MKL_ON_AMD and x.is_cpu):
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not x.is_cpu or weight.numel() < _LARGE_WEIGHT:
         return False
-    return 0 < x.numel() <= _FEW_ROWS * x.shape[-1] and weight.numel() >= _LARGE_WEIGHT and x.dtype == torch.float32
+    return x.numel() // x.shape[-1] in _FEW_ROWS and x.dtype == torch.float32
 
 
 def _weight_first(x: Tensor, weight: Tensor) -> Tensor:
