@@ -20,13 +20,14 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 # glibc cannot go back to adapting its thresholds, so they get the values that they adapt to.
 _USUAL = {_TRIM_THRESHOLD: 1 << 26, _MMAP_THRESHOLD: 1 << 25, _MMAP_MAX: 65536}
+_KEEPING_SMALL = {_TRIM_THRESHOLD: -1, _MMAP_THRESHOLD: _USUAL[_MMAP_THRESHOLD]}
 _GROWTH = 1 << 25  # bytes
-_holders = _lowest = 0
+_holders = _lowest = _furthest = 0
 
 
 @contextmanager
-def kept_heap(tensors: Any) -> Iterator[None]:
-    """For work on these `tensors`, if they are on a CPU.
+def kept_heap(tensors: Any, *, large: bool = True) -> Iterator[None]:
+    """For work on these `tensors`, if they are on a CPU. Without `large`, blocks of over 32 MB still go back.
 
     It does nothing if the user has tuned the allocator, through any `MALLOC_` variable or `GLIBC_TUNABLES`.
     """
@@ -34,9 +35,9 @@ def kept_heap(tensors: Any) -> Iterator[None]:
     if tuned or not all(leaf.is_cpu for leaf in optree.tree_leaves(tensors)[:1]) or not (libc := _glibc()):
         yield
         return
-    global _holders  # the setting is the process's, and a loop may call something that keeps the heap too
-    _holders += 1
-    for setting in _KEEPING.items():
+    global _holders, _furthest  # the setting is the process's, and a loop may call something that keeps the heap too
+    _holders, _furthest = _holders + 1, _furthest if _holders else libc.sbrk(0)
+    for setting in (_KEEPING if large else _KEEPING_SMALL).items():
         libc.mallopt(*setting)
     try:
         yield
@@ -52,12 +53,18 @@ def trim_if_grown() -> None:
 
     What stays of the work on one leaf is small, but splits the freed block, which the next leaf then cannot use.
     """
-    global _lowest
-    if libc := _glibc():
-        if (now := _resident()) > _lowest + _GROWTH:
+    global _lowest, _furthest
+    if not (libc := _glibc()):
+        return
+    if _holders:  # pages that the same work faults in again are no growth, so the heap's end counts
+        if (end := libc.sbrk(0)) > _furthest + _GROWTH:
             libc.malloc_trim(0)
-            _lowest = _resident()
-        _lowest = min(_lowest, now)
+            _furthest = end
+        return
+    if (now := _resident()) > _lowest + _GROWTH:
+        libc.malloc_trim(0)
+        _lowest = _resident()
+    _lowest = min(_lowest, now)
 
 
 def _resident() -> int:
@@ -66,4 +73,8 @@ def _resident() -> int:
 
 @cache
 def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    libc = ctypes.CDLL(None)
+    libc.sbrk.argtypes, libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
+    return libc

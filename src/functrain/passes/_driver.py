@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial, reduce
 from pathlib import Path
@@ -14,7 +15,7 @@ from functrain.errors import InputError
 from functrain.io import Bundle
 from functrain.losses import Batch
 from functrain.models import Block, Branch
-from functrain.parallel.internal import is_paged
+from functrain.parallel.internal import is_paged, kept_heap
 from functrain.passes._experts import through_experts
 from functrain.passes._head import refitted_head
 from functrain.passes._site import NEEDS, Pass, Passes, Site, as_passes
@@ -82,7 +83,9 @@ def by_block(
     stored = StoredBlocks(folder, bundle, windows, method, sequential) if folder else None
     tables = [_table(name) for name in ("embed", "head") if "tables" in needs and name in model.overlayable]
 
-    with bar("Block", len(model.layout), visible=progress) as advance:
+    # A model in memory would leave a hole in a kept heap for each old leaf.
+    heap = kept_heap(start, large=False) if is_paged(start) else nullcontext()
+    with heap, bar("Block", len(model.layout), visible=progress) as advance:
         for index, block in enumerate([*tables, *model.layout], -len(tables)):
             old, like = block.leaves(start), start["embed.weight"]
             if not (changed := stored and stored.read(index, like)):
