@@ -12,7 +12,7 @@ from functrain.models import Decoder
 from functrain.models.internal import to_hf
 from functrain.quant.internal import folded
 from functrain.train import TrainState
-from functrain.tree import Tree
+from functrain.tree import Params, Tree
 
 _LONG_WORK = 1 << 35  # products, which a CPU takes so long over that one timing is steady
 
@@ -24,13 +24,13 @@ def count_parameters(bundle: Bundle) -> int:
     return tree.size([leaf for name, leaf in bundle.params.items() if name not in added])
 
 
-def sizes_of(bundle: Bundle, dtype: str | None) -> dict[str, Any]:
-    """As `save` would store it in `dtype`, without the files' headers."""
+def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -> dict[str, Any]:
+    """As `save` would store it in `dtype`, without the files' headers. `rounded` spares it `quant.rounded`."""
     weights, item_bytes, saving = bundle.params, STORED_TYPES[dtype or bundle.stored_dtype].itemsize, 0
     figures, stored = dict[str, Any](), tree.size(weights)
     if isinstance(decoder := bundle.model, Decoder):
         exported, params = folded(decoder, weights)
-        plain, weights = quant.unquantized(exported, params)
+        plain, weights = quant.unquantized(decoder, rounded or weights)
         hf = to_hf(plain, weights, bundle.masks)
         stored, saving = tree.size(hf.params), Packed(hf, exported.overlaid(params), params).saved_bytes(item_bytes)
         if blocks := quantizers_of(decoder, bundle.params):  # GGUF needs next to no padding
@@ -56,15 +56,14 @@ def size_and_speed(state: TrainState, bundle: Bundle | None, batch: Tree, dtype:
     if bundle is None:
         size = {"stored_parameters": tree.size(state.params), "bytes": sum(x.nbytes for x in tree.leaves(state.params))}
         return _counts(state.params, state.masks) | size
-    figures, model = sizes_of(bundle := bundle.at(state), dtype), bundle.model
+    model, bundle = bundle.model, bundle.at(state)
+    figures = sizes_of(bundle, dtype, params := quant.rounded(model, bundle.params))
     if isinstance(batch, dict) and batch.keys() >= {"inputs", "targets", "weights"}:
         model = replace(model, compile=False) if isinstance(model, Decoder) else model
         row = {name: leaf[:1] for name, leaf in batch.items()}
         row["weights"] = row["weights"].new_ones(row["weights"].shape)
-        params, long = quant.rounded(model, state.params), figures["parameters"] * row["inputs"].numel() > _LONG_WORK
-        figures["latency_seconds"] = evaluate.latency(
-            model, params | state.buffers, row, 1 if long and row["inputs"].is_cpu else 3
-        )
+        slow = state.step.is_cpu and figures["parameters"] * row["inputs"].numel() > _LONG_WORK
+        figures["latency_seconds"] = evaluate.latency(model, params | state.buffers, row, 1 if slow else 3)
     return figures
 
 
