@@ -83,17 +83,17 @@ def _require_finite(model: str, bundle: ft.Bundle) -> None:
 
 def load_paged(options: ModelOptions, **how: Any) -> ft.Bundle:
     """For work that takes a block at a time. A model that is not small then stays on disk."""
-    if not _can_page(options):
+    if not can_page(options):
         return load_model(options, **how)
     bundle = load_model(options, paged=True, **how)
     return bundle if stays_paged(options, bundle) else in_memory(bundle)
 
 
 def stays_paged(options: object, bundle: ft.Bundle) -> bool:
-    return _can_page(options) and ft.tree.size(bundle.params) > LEAST_PAGED
+    return can_page(options) and ft.tree.size(bundle.params) > LEAST_PAGED
 
 
-def _can_page(options: object) -> bool:
+def can_page(options: object) -> bool:
     whole = getattr(options, "shard", False) or getattr(options, "modelopt_restore_path", None)
     return ft.parallel.size() == 1 and not whole
 
@@ -178,6 +178,10 @@ def is_own(data: str | None) -> bool:
     return data is not None and weighted(data)[0] == "self" and not Path("self").exists()
 
 
+def evaluates_on_own_text(options: RunOptions) -> bool:
+    return is_own(options.eval_data or options.data)
+
+
 def mixed(options: RunOptions, data: ft.data.Data, bundle: ft.Bundle, length: int, **settings: Any) -> ft.data.Data:
     """`data`, which is that of --data, with the sources of --mix. `settings` go to `prepare`."""
     if not options.mix:
@@ -223,7 +227,9 @@ def eval_windows(
     size, length, own = eval_shape(options, base, count, size)
     if own:
         return ft.data.own_windows(base, own, length, key=seed, batch_size=size, progress=True)
-    text = text_of(options)
+    if ft.data.holds_records(text := text_of(options), ft.data.EVAL_SPLITS):  # also beside a column of text
+        records, tokenizer = ft.data.read_records(text, ft.data.EVAL_SPLITS)[:count], ft.io.tokenizer_of(base)
+        return ft.data.tokenize_records(records, tokenizer, length=length, vocab=base.model.vocab).batches(size)
     return ft.data.windows(text, base.tokenizer, length=length, limit=count, batch_size=size, vocab=base.model.vocab)
 
 
