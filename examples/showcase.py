@@ -15,6 +15,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import functrain as ft
 import tool_requests
 from functrain_recipes.cli import main as run_command
 
@@ -22,28 +23,31 @@ INSTALL = "micromamba create --name llama.cpp --channel conda-forge llama.cpp"
 GREEDY = {"temperature": 0, "n_predict": 60}
 
 
-def functrain(words: str, **paths: object) -> None:
-    run_command([*words.split(), *(f"--{flag}={path}" for flag, path in paths.items())])
+def functrain(words: str, *data: str, **paths: object) -> None:
+    run_command([*words.split(), "--data", *data, *(f"--{flag}={path}" for flag, path in paths.items())])
 
 
 def make(options: argparse.Namespace) -> dict[str, Path]:
     """The GGUF file of each stage."""
-    out, data = options.out, options.out / "train.json"
+    out, records, general = options.out, options.out / "train.json", options.out / "general.jsonl"
     tool_requests.write(out, options.records)
 
     # 1. Teach the model the tools. The template is one that shows tool calls.
-    functrain("finetune --chat-template chatml --epochs 1", model=options.model, data=data, out=out / "tuned")
+    functrain("finetune --chat-template chatml --epochs 1", str(records), model=options.model, out=out / "tuned")
 
-    # 2. Remove what this job does not need, and train a little more. GGUF keeps widths that differ by layer.
-    cut = f"--max-parameters {options.parameters} --widths-by-layer --prune-shots 1 --calib-size 256"
+    # A cut forgets whatever its text never needs, and new wordings need general English. The untuned model writes some.
+    if not general.exists():
+        ft.data.write_own_text(ft.load(options.model).with_chat_template("chatml"), general, 384, 48)
+    both, rows = (f"{records}:2", f"{general}:1"), "--length 96 --batch-size 8 --calib-size 256"
+
+    # 2. Remove what this job does not need, and distil the tuned model into the rest. GGUF keeps widths by layer.
+    cut = f"--max-parameters {options.parameters} --widths-by-layer --prune-shots 1"
     functrain(
-        f"shrink {cut} --batch-size 8 --steps {options.steps}", model=out / "tuned", data=data, out=out / "pruned"
+        f"shrink {cut} {rows} --teacher self --steps {options.steps}", *both, model=out / "tuned", out=out / "pruned"
     )
 
-    # 3. Give each matrix the type that serves these requests best, within the size.
-    functrain(
-        f"quantize --max-size {options.size} --calib-size 256", model=out / "pruned", data=data, out=out / "small"
-    )
+    # 3. Give each matrix the type that serves these rows best, within the size.
+    functrain(f"quantize --max-size {options.size} {rows}", *both, model=out / "pruned", out=out / "small")
 
     for name in ("tuned", "pruned"):
         run_command(["export", str(out / name), "--export-dtype", "float16", "--out", str(out / f"{name}.gguf")])

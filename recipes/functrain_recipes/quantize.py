@@ -40,6 +40,8 @@ class Options(one_shot.OneShotOptions, RefitOptions):
     """GLOB=NAME fixes the type of some matrices, as in embed=q8_0 or '*.down=f16'."""
     calib_size: Count | None = None
     """Evenly spaced windows or records to calibrate on. By default 16,384 tokens of text, or up to 512 records."""
+    eval_windows: Count = 8
+    """Held-out rows to evaluate on, before and after."""
     preset: Suppress[None] = None
     types: Suppress[tuple[str, ...]] = ()
     """What a run has chosen within a size, so that it resumes with the same on any machine."""

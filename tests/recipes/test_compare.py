@@ -20,12 +20,12 @@ def models(tmp_path_factory):
     return folder
 
 
-def measured(reference, model, ids):
+def measured(reference, model, ids, first=0):
     """By transformers and torch.distributions."""
     with torch.no_grad():
-        p, q = (stock(folder, dtype=torch.float32)(ids[:, :-1]).logits for folder in (reference, model))
+        p, q = (stock(folder, dtype=torch.float32)(ids[:, :-1]).logits[:, first:] for folder in (reference, model))
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (p, q))).mean()
-    loss = torch.nn.functional.cross_entropy(q.flatten(0, 1), ids[:, 1:].flatten())
+    loss = torch.nn.functional.cross_entropy(q.flatten(0, 1), ids[:, first + 1 :].flatten())
     return {
         "perplexity": float(loss.exp()),
         "kl": float(kl),
@@ -103,6 +103,12 @@ def test_a_chat_model_starts_in_its_template():
     assert base.tokenizer.stock.decode(opening).endswith("<|im_end|>\n<|im_start|>user\n")
 
 
+def test_own_windows_end_once_enough_is_written():
+    base = ft.load("tiny-llama")
+    (whole,), (short,) = (ft.data.own_windows(base, 1, 20, most_written=most) for most in (50, 5))
+    assert whole["weights"].sum() == 19 and short["weights"].sum() == 5
+
+
 def test_a_run_keeps_its_own_text_and_resumes_on_it(models, cli, tmp_path):
     command = (
         f"shrink --model {models}/base -s 50 -k 1 -l 16 -n 2 --calib-size 4 --steps 4 --teacher self -d self --out"
@@ -154,9 +160,11 @@ def test_a_run_ends_with_its_kl_from_the_source_as_stored(command, models, cli, 
     assert (summary["kl"], summary["top1_agreement"]) == pytest.approx(
         (expected["kl"], expected["top1_agreement"]), rel=1e-4
     )
-    (general,) = ft.data.own_windows(ft.load(models / "base"), 16, 64, batch_size=16)
+    (general,) = ft.data.own_windows(ft.load(models / "base"), 32, 64, batch_size=32)
     ids = torch.cat([general["inputs"][:, :1], general["targets"]], 1)
-    assert summary["general_kl"] == pytest.approx(measured(models / "base", run / "model", ids)["kl"], rel=1e-4)
+    assert summary["general_kl"] == pytest.approx(
+        measured(models / "base", run / "model", ids, first=1)["kl"], rel=1e-4
+    )
     assert f"{summary['general_kl']:.4f}" in printed.out and "general_kl" in (run / "report.html").read_text()
     assert ("badly damaged" in printed.out) == (summary["general_kl"] > 0.5)
     stored = {"KL from the base model, general text": summary["general_kl"], "base model": '"base"'}
@@ -165,6 +173,42 @@ def test_a_run_ends_with_its_kl_from_the_source_as_stored(command, models, cli, 
     assert float(re.search("loss as stored: (.*)", card)[1]) == pytest.approx(
         math.log(expected["perplexity"]), rel=1e-5
     )
+
+
+@pytest.mark.parametrize("data", ["text", "self"])
+def test_quantize_has_each_model_read_the_held_out_rows_once(data, cli, corpus, tmp_path, monkeypatch):
+    ft.save(source := tmp_path / "source", bundle_of(CONFIGS["llama"] | {"hidden_size": 64, "intermediate_size": 96}))
+    runs, hidden = [], ft.models.Decoder.hidden
+    monkeypatch.setattr(ft.models.Decoder, "hidden", lambda *given, **how: runs.append(1) or hidden(*given, **how))
+    monkeypatch.setattr(ft.evaluate, "latency", lambda *given: 1.0)
+    command = "quantize --format q4_0 --length 20 --calib-size 4 --eval-windows 3 --batch-size 3 --model"
+    printed = cli(command, source, "--data", corpus if data == "text" else data, "--out", tmp_path / "run")
+    summary = read_json(tmp_path / "run/summary.json")
+    # Each model takes one batch of held-out rows, and two of general text unless those rows are that.
+    assert len(runs) == (2 if data == "self" else 6) and "llama-server -m" in printed.out
+    assert (summary["general_kl"] == summary["kl"]) == (data == "self")
+
+
+def test_quantize_reports_the_losses_of_eval(cli, corpus, tmp_path):
+    ft.save(source := tmp_path / "source", bundle_of(CONFIGS["llama"] | {"hidden_size": 64, "intermediate_size": 96}))
+    (other := tmp_path / "other.txt").write_text(corpus.read_text().upper())
+    sizes = "--length 20 --calib-size 4 --eval-windows 3 --data"
+    cli("quantize --format q4_0", sizes, corpus, "--eval-data", other, "--model", source, "--out", tmp_path / "run")
+    summary = read_json(tmp_path / "run/summary.json")
+    for figures, model in ((summary["before"], source), (summary, tmp_path / "run/model.gguf")):
+        scored = json.loads(cli("eval --length 20 --windows 3 --data", other, "--model", model).out)
+        assert {name: figures[f"eval/{name}"] for name in scored} == pytest.approx(scored, rel=1e-5)
+    assert summary["eval/loss"] != pytest.approx(summary["before"]["eval/loss"], rel=1e-4)
+
+
+def test_compare_reads_records_beside_a_column_of_text_as_eval_does(models, cli, tmp_path):
+    rows = [{"instruction": f"Add {n}.", "output": str(2 * n), "text": f"{n} and {n} " * 20} for n in range(4)]
+    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    (base := tmp_path / "base").mkdir()
+    ft.save(base, bundle_of(CONFIGS["llama"] | {"max_position_embeddings": 256}))
+    scored = json.loads(cli("eval --no-rouge --data", data, "--model", base).out)
+    compared = json.loads(cli("compare", base, base, "--data", data).out)
+    assert compared[0]["perplexity"] == pytest.approx(scored["perplexity"], rel=1e-5)
 
 
 def test_compress_says_that_quantizing_also_sparsifies(cli):

@@ -35,5 +35,6 @@ def of_passes(options: RunOptions, bundle: ft.Bundle, length: int, tokens: int, 
     """For passes that calibrate on `tokens`, and the comparison with the source. A run that `trains` is not paged."""
     own = (tokens // length + options.eval_windows, length) if loading.is_own(options.data) else damage.GENERAL
     paged = loading.stays_paged(options, bundle) and not trains
-    work = {"paged": paged, "written": own, "calibrated": tokens, "compared": True}
+    work: dict[str, Any] = {"paged": paged, "written": own, "calibrated": tokens, "compared": True}
+    work |= {"room": damage.room_to_write(bundle)} if paged and own is damage.GENERAL else {}
     of_inference(options, bundle, options.batch_size, length, "calibration" if trains else "run", **work)

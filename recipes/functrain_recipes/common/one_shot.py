@@ -68,6 +68,12 @@ def run(
     columns: ft.run.Columns | None = None,
 ) -> ft.run.Result:  # fmt: skip
     idle = compressing.idle_step(base)
+
+    def evaluate(state: ft.TrainState) -> damage.Figures:
+        return ft.evaluate.perplexity(base.model, ft.quant.rounded(base.model, state.params), data.held_out)
+
+    # A source on disk can stay at hand through the run, and each model then reads the held-out rows once.
+    judge = damage.Judge(options, data.held_out) if loading.can_page(options) else None
     result = ft.fit(
         idle,
         idle.init(base.params, options.seed, masks=base.masks),
@@ -78,10 +84,8 @@ def run(
         config=replace(config, fingerprints={"data": data.fingerprint}),
         stage=stage,
         columns=columns,
-        evaluate=lambda state: ft.evaluate.perplexity(
-            base.model, ft.quant.rounded(base.model, state.params), data.held_out
-        ),
-        assess=damage.assessment(options, data.held_out),
+        evaluate=judge.evaluation(base) if judge else evaluate,
+        assess=judge.assess if judge else damage.assessment(options, data.held_out),
         export_dtype=options.export_dtype,
         donate=True,
     )

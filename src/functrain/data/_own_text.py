@@ -23,18 +23,20 @@ _ROWS_AT_ONCE, _LARGEST_CACHE = 64, 1 << 31  # bytes
 
 def own_windows(
     bundle: Bundle, count: int, length: int, *, key: Key | int = 0, batch_size: int = 1,
-    room: float = math.inf, progress: bool = False,
+    most_written: int | None = None, room: float = math.inf, progress: bool = False,
 ) -> list[Batch]:  # fmt: skip
     """`count` windows of `length` tokens that the model samples at temperature 1, seeded by `key`.
 
     Each starts as a document does. With a chat template it starts at the user's turn, and the model writes both sides
-    of the conversation. The tokens of that opening are no targets. `room` limits the bytes that are spent on speed:
-    on the keys and values of many rows at once, and on keeping a paged model's weights in memory.
+    of the conversation. The tokens of that opening are no targets, and a window ends early once `most_written` follow
+    them. `room` limits the bytes that are spent on speed: on the keys and values of many rows at once, and on keeping a
+    paged model's weights in memory.
 
     >>> own_windows(ft.load("tiny-llama"), 3, 16)[0]["inputs"].shape
     torch.Size([1, 15])
     """
     model, opening = bundle.decoder, _opening(bundle, length)
+    length = min(length, len(opening) + (most_written or length))
     draws = random.uniform(random.key(key), (count, length - len(opening)))
     parts = draws.split(rows_written_at_once(model.config, length, room))
     params = for_writing(model, bundle.params, room - len(parts[0]) * cached_bytes(model.config, length))

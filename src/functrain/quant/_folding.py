@@ -27,7 +27,7 @@ def _folded_in(params: Params, stacks: dict[str, Stack]) -> Params:
     return {name: weights.get(name, leaf) for name, leaf in params.items() if name not in spent}
 
 
-def _quantized(model: LanguageModel, params: Params) -> dict[str, Stack]:
+def weight_quantizers(model: LanguageModel, params: Params) -> dict[str, Stack]:
     """The quantizers of the weights, for each matrix that has no other kind of overlay."""
     stacks = model.overlaid(params) if isinstance(model, Decoder) else {}
     return {name: own for name, x in stacks.items() if all(o.quantizes for o in x) and (own := tuple(of_weights(x)))}
@@ -38,12 +38,14 @@ def rounded(model: LanguageModel, params: Params) -> Params:
 
     It returns the new params.
     """
-    return _folded_in(params, stacks) if (stacks := _quantized(model, params)) else params
+    return _folded_in(params, stacks) if (stacks := weight_quantizers(model, params)) else params
 
 
 def rounded_in(model: Decoder, params: Params, branch: Branch) -> Params:
     """`rounded`, in this branch alone."""
-    stacks = {name: own for name, own in _quantized(model, params).items() if name in (*branch.readers, branch.writer)}
+    stacks = {
+        name: own for name, own in weight_quantizers(model, params).items() if name in (*branch.readers, branch.writer)
+    }
     return _folded_in(params, stacks) if stacks else params
 
 
@@ -76,7 +78,7 @@ def dithered(model: LanguageModel, params: Params, key: Key) -> Params:
     From the grid, no code changes until its updates add up to half a scale, which a short run never reaches. From a
     uniform place, the expected change of a rounded weight is its update. It returns the new params.
     """
-    moved, overlays = dict(params), ByMatrix(stacks := _quantized(model, params))
+    moved, overlays = dict(params), ByMatrix(stacks := weight_quantizers(model, params))
     for name, stack in stacks.items():
         own = parallel.whole({key: leaf for key, leaf in params.items() if key.startswith(f"{name}.")})
         weight, target, first = own[f"{name}.weight"], overlays.weight(own, name), of_weights(stack)[0]

@@ -1,5 +1,6 @@
 """How much memory a run will need, from shapes alone."""
 
+import math
 from typing import NamedTuple
 
 from functrain import tree
@@ -72,19 +73,21 @@ def estimate_inference_memory(
     *,
     paged: bool = False,
     written: tuple[int, int] = (0, 0),
+    room: float = math.inf,
     calibrated: int = 0,
     compared: bool = False,
 ) -> int:
     """The peak in bytes of work with no steps, on a CPU, with `rows` x `length` tokens in each forward pass.
 
-    The model stays on disk if it is `paged`. `written` are the rows that it writes and their length, passes see
-    `calibrated` tokens, and `compared` says that its KL is taken. Each is a phase, and the largest counts.
+    The model stays on disk if it is `paged`. `written` are the rows that it writes and their length, within the `room`
+    of `own_windows`. Passes see `calibrated` tokens, and `compared` says that its KL is taken. Each is a phase, and
+    the largest counts.
     """
     config, table, block = model.config, params["embed.weight"].nbytes, model.layout[0].leaves(params)
     weights, of_block = (sum(leaf.nbytes for leaf in own.values()) for own in (params, block))
     forward = rows * length * _stored_for_each_token(model, block) + paged * (of_block + 2.5 * table)
     cache = min(written[0], rows_written_at_once(config, written[1] or 1)) * cached_bytes(config, written[1])
-    phases = [forward + cache + min(RESIDENT, weights // 2) * (paged and all(written))]
+    phases = [forward + min(room, cache + min(RESIDENT, weights // 2) * (paged and all(written)))]
     if compared:
         phases.append(forward + table * (not paged) + 4 * _COPIES_FOR_KL * COMPARED_LOGITS)
     if calibrated:

@@ -27,7 +27,7 @@ from functrain.io.internal import (
     write_json,
 )
 from functrain.models import Decoder
-from functrain.quant.internal import folded
+from functrain.quant.internal import folded, weight_quantizers
 from functrain.run import _best
 from functrain.run import _folder as folder
 from functrain.run._config import RunConfig
@@ -198,12 +198,16 @@ class Record:
         if dtype != "float32" and (name or self.assess):
             if isinstance(bundle.model, Decoder):  # it is the sum of a weight and its adapter that is rounded
                 state = state._replace(params=folded(bundle.model, state.params)[1])
-            weights, scales = quant.rounded(bundle.model, state.params), quant.step_names(state.params)
-            exact = {key for key, leaf in weights.items() if key in scales or leaf is not state.params[key]}
-            if self._is_gguf(state):  # which has all but the matrices in F32
-                exact |= weights.keys() - {f"{matrix}.weight" for matrix in bundle.decoder.overlayable}
-            rounded = {key: x if key in exact else x.to(STORED_TYPES[dtype]).to(x.dtype) for key, x in weights.items()}
-            state, differs = state._replace(params=rounded), differs or bool(weights.keys() - exact)
+            # A matrix on a quantizer's grid is stored as it is, and GGUF has all but the matrices in F32.
+            exact = {
+                *quant.step_names(state.params),
+                *(f"{x}.weight" for x in weight_quantizers(bundle.model, state.params)),
+            }
+            if self._is_gguf(state):
+                exact |= state.params.keys() - {f"{matrix}.weight" for matrix in bundle.decoder.overlayable}
+            kind = STORED_TYPES[dtype]
+            rounded = {key: x if key in exact else x.to(kind).to(x.dtype) for key, x in state.params.items()}
+            state, differs = state._replace(params=rounded), differs or bool(state.params.keys() - exact)
         found = dict(self.assess(bundle.at(state))) if self.assess else {}
         if not name or (dtype == "float32" and not differs):
             return found
