@@ -20,9 +20,10 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 # glibc cannot go back to adapting its thresholds, so they get the values that they adapt to.
 _USUAL = {_TRIM_THRESHOLD: 1 << 26, _MMAP_THRESHOLD: 1 << 25, _MMAP_MAX: 65536}
-_KEEPING_SMALL = {_TRIM_THRESHOLD: -1, _MMAP_THRESHOLD: _USUAL[_MMAP_THRESHOLD]}
+_KEEPING_SMALL = _USUAL | {_TRIM_THRESHOLD: -1}
 _GROWTH = 1 << 25  # bytes
-_holders = _lowest = _furthest = 0
+_holders: list[bool] = []  # the `large` of each, since a loop may call something that keeps the heap too
+_lowest = _furthest = 0
 
 
 @contextmanager
@@ -35,21 +36,26 @@ def kept_heap(tensors: Any, *, large: bool = True) -> Iterator[None]:
     if tuned or not all(leaf.is_cpu for leaf in optree.tree_leaves(tensors)[:1]) or not (libc := _glibc()):
         yield
         return
-    global _holders, _furthest  # the setting is the process's, and a loop may call something that keeps the heap too
-    _holders, _furthest = _holders + 1, _furthest if _holders else libc.sbrk(0)
-    for setting in (_KEEPING if large else _KEEPING_SMALL).items():
-        libc.mallopt(*setting)
+    global _furthest
+    _furthest = _furthest if _holders else libc.sbrk(0)
+    _holders.append(large)
+    _tune(libc)
     try:
         yield
     finally:
-        if not (_holders := _holders - 1):
-            for setting in _USUAL.items():
-                libc.mallopt(*setting)
+        _holders.remove(large)
+        _tune(libc)
+        if not _holders:
             libc.malloc_trim(0)
 
 
+def _tune(libc: ctypes.CDLL) -> None:
+    for setting in (_KEEPING if any(_holders) else _KEEPING_SMALL if _holders else _USUAL).items():
+        libc.mallopt(*setting)
+
+
 def trim_if_grown() -> None:
-    """Hand back the heap's free pages, if the process has grown since its low point.
+    """Hand back the heap's free pages, if the process has grown since its low point, or a kept heap beyond its end.
 
     What stays of the work on one leaf is small, but splits the freed block, which the next leaf then cannot use.
     """
