@@ -44,9 +44,11 @@ class Judge:
         if not (tokens := round(sum(float(batch["weights"].sum()) for batch in self._held_out))):
             raise ft.InputError("The evaluation data has no targets. Check its labels.")
         counts = {"tokens": tokens, "windows": sum(len(batch["inputs"]) for batch in self._held_out)}
+        is_source = start.params.keys() == self._source.params.keys()  # not so if a new format took off its quantizers
 
         def evaluate(state: ft.TrainState) -> Figures:
-            found = self._scored(self._source if _same(state.params, start.params) else start.at(state)).figures
+            untouched = is_source and _same(state.params, start.params)
+            found = self._scored(self._source if untouched else start.at(state)).figures
             return {name: found[name] for name in ("perplexity", "loss")} | counts
 
         return evaluate
