@@ -261,3 +261,21 @@ def test_a_report_keeps_evaluation_sets_apart(cli, corpus, tmp_path):
         and "third" not in one
         and "eval/loss, evaluation set 2" in plots
     )
+
+
+def test_compare_says_that_it_does_not_stream_records(models, cli, tmp_path):
+    (data := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "One", "completion": " two"}))
+    printed = cli("compare", models / "base", models / "base", "--streaming --data", data)
+    assert printed.err.count("--streaming has no effect") == 1
+
+
+def test_compress_starts_from_the_same_loss_whether_or_not_it_can_page(models, cli, corpus, tmp_path, monkeypatch):
+    def before(model, out):
+        how = "compress --quant-cfg INT8_DEFAULT_CFG --sparse-fmt dense --length 20 --calib-size 4 --eval-windows 3"
+        cli(how, "--data", corpus, "--model", model, "--out", tmp_path / out)
+        return read_json(tmp_path / out / "summary.json")["before"]["eval/loss"]
+
+    before(models / "base", "quantized")
+    paged = before(tmp_path / "quantized", "paged")
+    monkeypatch.setattr("functrain_recipes.common.loading.can_page", lambda options: False)
+    assert paged == pytest.approx(before(tmp_path / "quantized", "whole"), abs=2e-6)

@@ -228,7 +228,8 @@ def eval_windows(
     if own:
         return ft.data.own_windows(base, own, length, key=seed, batch_size=size, progress=True)
     if ft.data.holds_records(text := text_of(options), ft.data.EVAL_SPLITS):  # also beside a column of text
-        records, tokenizer = ft.data.read_records(text, ft.data.EVAL_SPLITS)[:count], ft.io.tokenizer_of(base)
+        records = ft.data.read_records(text, ft.data.EVAL_SPLITS, on_disk=True)
+        records, tokenizer = records if count is None else records[:count], ft.io.tokenizer_of(base)
         return ft.data.tokenize_records(records, tokenizer, length=length, vocab=base.model.vocab).batches(size)
     return ft.data.windows(text, base.tokenizer, length=length, limit=count, batch_size=size, vocab=base.model.vocab)
 

@@ -212,8 +212,6 @@ def _opened(
         return text
     if tokenizer is None:
         raise InputError("The model comes with no tokenizer, which records need. Name one with `tokenizer`.")
-    if text.streaming:
-        log.warning(f"{text.path} holds records, which are read whole: `streaming` has no effect.")
     records = read_records(text, splits, on_disk=True)
     records = records if limit is None else records[:limit]
     return tokenize_records(records, cast(RecordEncoder, tokenizer), length=length, vocab=vocab)

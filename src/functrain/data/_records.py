@@ -34,6 +34,8 @@ def read_records(text: Text | str, splits: tuple[str, ...] = ("train",), *, on_d
 
 def _checked(text: Text, splits: tuple[str, ...]) -> Iterator[Record]:
     roles, unshown = set[str](), set[str]()
+    if text.streaming:
+        log.warning(f"{text.path} holds records, which are read whole: `streaming` has no effect.")
     if unknown := text.columns.keys() - set(FIELDS):
         raise InputError(f"`columns` maps {min(unknown)!r}, which is no field. There are: {', '.join(FIELDS)}.")
     for place, row in _rows(text, splits):
