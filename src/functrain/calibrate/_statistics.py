@@ -8,7 +8,7 @@ from torch import Tensor
 
 from functrain import parallel
 from functrain.errors import InputError
-from functrain.models.internal import matmul_into
+from functrain.models.internal import matmul
 from functrain.parallel.internal import largest
 
 _GRAM_STRIP = 192  # columns
@@ -53,13 +53,13 @@ class Statistics:
             self.held_out = self.held_out or Statistics(self.name, gram=self._wants_gram)
             self.held_out.add(*_flagged(held, x, y))
             x, y = _flagged(~held, x, y)
-        if y is not None:
-            self.cross = x.new_zeros(y.shape[1], x.shape[1]) if self.cross is None else self.cross
-            matmul_into(self.cross, y.T, x, add=True)
+        # A fused `addmm_` rounds otherwise, and a released run would no longer repeat bit for bit.
+        if y is not None and (len(x) or self.cross is None):
+            self.cross = matmul(y.T, x).add_(0 if self.cross is None else self.cross)
         if self._upper is not None and len(x):  # H is symmetric, so strips from its diagonal on are enough
             for start in range(0, x.shape[1], _GRAM_STRIP):
                 strip = slice(start, start + _GRAM_STRIP)
-                matmul_into(self._upper[strip, start:], x[:, strip].T, x[:, start:], add=True)
+                self._upper[strip, start:] += matmul(x[:, strip].T, x[:, start:])
 
     def sum_over_ranks(self) -> None:
         """Call it once, after the last `add`."""
