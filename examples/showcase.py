@@ -23,31 +23,34 @@ INSTALL = "micromamba create --name llama.cpp --channel conda-forge llama.cpp"
 GREEDY = {"temperature": 0, "n_predict": 60}
 
 
-def functrain(words: str, *data: str, **paths: object) -> None:
-    run_command([*words.split(), "--data", *data, *(f"--{flag}={path}" for flag, path in paths.items())])
+def functrain(words: str, data: dict[Path, int], **paths: object) -> None:
+    """`data` has each source with its weight."""
+    sources = [f"{path}:{weight}" for path, weight in data.items()]
+    run_command([*words.split(), "--data", *sources, *(f"--{flag}={path}" for flag, path in paths.items())])
 
 
 def make(options: argparse.Namespace) -> dict[str, Path]:
     """The GGUF file of each stage."""
     out, records, general = options.out, options.out / "train.json", options.out / "general.jsonl"
+    tuned, pruned = out / "tuned", out / "pruned"
     tool_requests.write(out, options.records)
 
     # 1. Teach the model the tools. The template is one that shows tool calls.
-    functrain("finetune --chat-template chatml --epochs 1", str(records), model=options.model, out=out / "tuned")
+    functrain("finetune --chat-template chatml --epochs 1", {records: 1}, model=options.model, out=tuned)
 
     # A cut forgets whatever its text never needs, and new wordings need general English. The untuned model writes some.
     if not general.exists():
-        ft.data.write_own_text(ft.load(options.model).with_chat_template("chatml"), general, 384, 48)
-    both, rows = (f"{records}:2", f"{general}:1"), "--length 96 --batch-size 8 --calib-size 256"
+        ft.data.write_own_text(ft.load(options.model).with_chat_template("chatml"), general, 256, 48)
+    rows = "--length 96 --batch-size 8 --calib-size 256"
 
-    # 2. Remove what this job does not need, and distil the tuned model into the rest. GGUF keeps widths by layer.
-    cut = f"--max-parameters {options.parameters} --widths-by-layer --prune-shots 1"
-    functrain(
-        f"shrink {cut} {rows} --teacher self --steps {options.steps}", *both, model=out / "tuned", out=out / "pruned"
-    )
+    # 2. Cut on mostly general text, and then distil on mostly the job's. GGUF keeps widths that differ by layer.
+    if not ft.run.finished_stages(pruned):
+        cut = f"--max-parameters {options.parameters} --widths-by-layer --prune-shots 1"
+        functrain(f"shrink --mode prune {cut} {rows}", {records: 1, general: 2}, model=tuned, out=pruned)
+    functrain(f"shrink --mode ft --teacher self --steps {options.steps}", {records: 3, general: 1}, out=pruned)
 
-    # 3. Give each matrix the type that serves these rows best, within the size.
-    functrain(f"quantize --max-size {options.size} {rows}", *both, model=out / "pruned", out=out / "small")
+    # 3. Give each matrix the type that serves both best, within the size.
+    functrain(f"quantize --max-size {options.size} {rows}", {records: 1, general: 1}, model=pruned, out=out / "small")
 
     for name in ("tuned", "pruned"):
         run_command(["export", str(out / name), "--export-dtype", "float16", "--out", str(out / f"{name}.gguf")])
@@ -107,7 +110,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/showcase"))
     parser.add_argument("--records", type=int, default=800, help="to tune on")
     parser.add_argument("--parameters", default="92M", help="after pruning")
-    parser.add_argument("--steps", type=int, default=60, help="of training after pruning")
+    parser.add_argument("--steps", type=int, default=40, help="of training after pruning")
     parser.add_argument("--size", default="55MB", help="of the final file")
     parser.add_argument("--requests", type=int, default=200, help="held-out ones to ask each file")
     options = parser.parse_args()

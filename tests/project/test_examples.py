@@ -161,8 +161,11 @@ def test_the_showcase_ends_in_a_file_of_its_size_that_llama_cpp_serves(tmp_path)
     ft.save(tmp_path / "model", ft.load(wide))
     words = f"--model {tmp_path}/model --out {tmp_path}/run --records 20 --parameters 80% --steps 2 --size 90KB"
     words += " --requests 2"
-    done = subprocess.run([sys.executable, EXAMPLES / "showcase.py", *words.split()], capture_output=True, text=True)
-    assert not done.returncode, done.stderr
+    command = [sys.executable, EXAMPLES / "showcase.py", *words.split()]
+    for _ in ("from the start", "resumed"):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert not done.returncode, done.stderr
+    assert "Quantizing matrices" not in done.stderr
     rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines()[-5:]]
     assert [row[0] for row in rows[:3]] == ["Tuned", "Pruned", "Quantized"] and all(int(row[3]) for row in rows)
     assert (tmp_path / "run/small/model.gguf").stat().st_size <= 90_000 < (tmp_path / "run/pruned.gguf").stat().st_size
