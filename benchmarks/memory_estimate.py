@@ -4,20 +4,26 @@ import argparse
 import contextlib
 import io
 import re
+import runpy
 import tempfile
+from pathlib import Path
 
 from functrain_recipes.cli import main as run_command
 from side_by_side import in_new_process, peak_bytes, verdict
 
+REQUESTS = runpy.run_path(str(Path(__file__).parents[1] / "examples/tool_requests.py"))
 TEXT = "--length {length} --data " + argparse.__file__
-TRAINING = "--model {model} --out {out} --batch-size 2 --steps 3 --eval-windows 2 --eval-every 3 --save-every 3 " + TEXT
-PASSES = "--model {model} --out {out} --calib-size 4 --eval-windows 2 " + TEXT
+TRAINING = (
+    "--model {model} --out {out}/run --batch-size 2 --steps 3 --eval-windows 2 --eval-every 3 --save-every 3 " + TEXT
+)
+PASSES = "--model {model} --out {out}/run --calib-size 4 --eval-windows 2 " + TEXT
 RUNS = {
     "plain": f"pretrain {TRAINING}",
     "teacher": f"pretrain --teacher self {TRAINING}",
     "kept teacher": f"pretrain --teacher self --teacher-top 32 {TRAINING}",
     "diagnose": f"diagnose {TRAINING}",
     "prune-train": f"prune-train --calib-size 4 {TRAINING}",
+    "finetune": "finetune --model {model} --out {out}/run --data {out}/train.json --chat-template chatml --steps 6",
     "quantize": f"quantize {PASSES}",
     "compress": f"compress {PASSES}",
     "shrink": f"shrink --max-parameters 95% -k 1 --ft-tokens 0 {PASSES}",
@@ -42,6 +48,7 @@ def main() -> None:
     options, met = parser.parse_args(), []
     for name in options.runs:
         with tempfile.TemporaryDirectory() as out:
+            REQUESTS["write"](Path(out), 100)
             estimate, peak = in_new_process(estimate_and_peak, RUNS[name].format(out=out, **vars(options)).split())
         print(f"{name}: {peak:.2f} GB, and an estimate of {estimate:.2f}", flush=True)
         met.append(verdict("Error of the estimate", abs(estimate / peak - 1), at_most=0.15))

@@ -1,6 +1,7 @@
 """A run among things that change: its source, its config, its folder and its terminal."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -124,6 +125,18 @@ def test_a_pass_that_will_not_fit_is_warned_of_before_any_work(command, cli, tmp
     said = cli(command, "--model", tmp_path / "wide.json", "--out", tmp_path / "run").err
     assert "GB of memory, and this machine has 4. What helps:" in said
     assert "GB of memory.\n" in cli(command.replace("8192", "32"), "--model tiny-llama --out", tmp_path / "run").err
+
+
+def test_the_estimate_follows_the_records_and_not_the_limit_on_them(cli, tmp_path):
+    ft.save(tmp_path / "model", bundle_of(ft.models.SIZES["tiny-llama"] | {"max_position_embeddings": 4096}))
+
+    def estimate(words, length):
+        records = [{"prompt": f"{n}", "completion": " a" * words} for n in range(12)]
+        (data := tmp_path / "records.json").write_text(json.dumps(records))
+        how = f"finetune --steps 1 --length {length} --model", tmp_path / "model", "--data", data
+        return float(re.search(r"about ([\d.]+) GB", cli(*how, "--out", tmp_path / f"{words}-{length}").err)[1])
+
+    assert estimate(5, 512) == estimate(5, 4096) < estimate(200, 512)
 
 
 @pytest.mark.parametrize("command", ["eval --windows 1 --model", "generate --model", "compare --windows 1 tiny-llama"])

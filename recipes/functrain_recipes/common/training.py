@@ -21,6 +21,7 @@ AnyOptions = TypeVar("AnyOptions", bound=RunOptions)
 
 MOST_OWN_TOKENS = 1 << 18
 """That the model writes to train on. A longer run goes over them again."""
+_SAMPLED_TOKENS = 1 << 18
 
 
 def first_steps(options: TrainOptions) -> int:
@@ -161,7 +162,8 @@ class Run:
         params = ft.quant.dithered(bundle.model, bundle.params, ft.random.fold_in(key, "dither"))
         state = step.init(params, key, masks=bundle.masks, buffers=bundle.buffers)
         if options.steps and state.step.is_cpu and isinstance(bundle.model, ft.models.Decoder):
-            peak = estimate_memory(options, bundle.model, state, self.teacher).peak
+            sized = replace(options, length=_working_length(options, self.data))
+            peak = estimate_memory(sized, bundle.model, state, self.teacher).peak
             memory.announce(options, peak, "stage" if stage else "run")
         return ft.fit(
             step,
@@ -189,6 +191,18 @@ def estimate_memory(
 ) -> ft.run.Memory:
     how: dict[str, Any] = {"ranks": options.ranks or ft.parallel.size(), "shard": options.shard, "teacher": teacher}
     return ft.run.estimate_memory(model, state, rows_at_once(options), options.length or 0, **how)
+
+
+def _working_length(options: TrainOptions, data: ft.data.Data) -> int | None:
+    """The mean length of a row in the fullest of the leading passes, since records are often far below --length."""
+    if not (data.rows and options.length and options.steps):
+        return options.length
+    at_once, drawn = rows_at_once(options), options.steps * options.batch_size
+    batches = data.leading(min(drawn, data.rows, max(at_once, _SAMPLED_TOKENS // options.length)))
+    lengths = [n for batch in batches for n in (batch["weights"].flip(1).cumsum(1) > 0).sum(1).tolist()]
+    if options.dropout or options.compile:  # these work on the padding too
+        return max(lengths)
+    return max(sum(part := lengths[i : i + at_once]) // len(part) for i in range(0, len(lengths), at_once))
 
 
 def _hashed(value: object) -> str:
