@@ -83,15 +83,15 @@ def by_block(
     stored = StoredBlocks(folder, bundle, windows, method, sequential) if folder else None
     tables = [_table(name) for name in ("embed", "head") if "tables" in needs and name in model.overlayable]
 
-    # A model in memory would leave a hole in a kept heap for each old leaf.
-    heap = kept_heap(start, large=False) if is_paged(start) else nullcontext()
-    with heap, bar("Block", len(model.layout), visible=progress) as advance:
+    with bar("Block", len(model.layout), visible=progress) as advance:
         for index, block in enumerate([*tables, *model.layout], -len(tables)):
             old, like = block.leaves(start), start["embed.weight"]
             if not (changed := stored and stored.read(index, like)):
                 gathered = replace(bundle, model=model, params=params | parallel.whole(old))
                 own = [each for each in method if index >= 0 or "tables" in each.needs]
-                changed = _changed(gathered, parallel.whole(block.leaves(alive)), block, own, streams, index)
+                # A heap kept for longer, or for a model in memory, has holes that grow with the depth.
+                with kept_heap(like, large=False) if is_paged(start) else nullcontext():
+                    changed = _changed(gathered, parallel.whole(block.leaves(alive)), block, own, streams, index)
                 if stored:
                     stored.write(index, changed)
                     changed = (is_paged(like) and stored.read(index, like)) or changed
