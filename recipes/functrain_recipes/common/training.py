@@ -199,7 +199,7 @@ def _working_length(options: TrainOptions, data: ft.data.Data) -> int | None:
         return options.length
     at_once, drawn = rows_at_once(options), options.steps * options.batch_size
     batches = data.leading(min(drawn, data.rows, max(at_once, _SAMPLED_TOKENS // options.length)))
-    lengths = [n for batch in batches for n in (batch["weights"].flip(1).cumsum(1) > 0).sum(1).tolist()]
+    lengths = [int(n) for batch in batches for n in (batch["weights"].flip(1).cumsum(1) > 0).sum(1).tolist()]
     if options.dropout or options.compile:  # these work on the padding too
         return max(lengths)
     return max(sum(part := lengths[i : i + at_once]) // len(part) for i in range(0, len(lengths), at_once))
