@@ -52,4 +52,5 @@ def mix(parts: Sequence[Data], weights: Sequence[float] | None = None) -> Data:
         parts[0].rows and round(parts[0].rows / shares[0]),
         lambda count: in_batches([row_at(place) for place in range(count)], at_once),
         calibration,
+        parts[0].on_records,
     )

@@ -45,6 +45,8 @@ class Data(NamedTuple):
     """The first n rows that training sees, in batches like the held-out ones."""
     calibration: Callable[[int], list[Batch]]
     """n evenly spaced windows of the training part, as `windows` would cut it; from a stream, its seeded first n."""
+    on_records: bool = False
+    """Whether the held-out rows are records, and not windows of text."""
 
 
 def prepare(
@@ -87,16 +89,18 @@ def prepare(
         return cut_windows(pieces, size, length) if pack else truncated(pieces, length + 1)
 
     # The evaluation data is read first: it is the smaller, so a mistake in it shows before the long work.
-    held = list[Tokens]()
+    held, given_records = list[Tokens](), False
     if eval_text:
         found = _opened(eval_text, tokenizer, length, vocab, EVAL_SPLITS, eval_windows)
+        given_records = isinstance(found, Examples)
         listed = found.rows if isinstance(found, Examples) else rows_of(pieces_of(found, EVAL_SPLITS), length)
         if not (held := list(islice(listed, eval_windows))) and isinstance(found, Text):
             raise InputError(f"{found.path} has too little text for one window of {length} tokens.")
     if isinstance(text := _opened(text, tokenizer, length, vocab), Examples):
         how: dict[str, Any] = {"seed": seed, "shuffle": shuffle, "eval_batch_size": at_once}
         given = Examples(held, 0, 0) if held else None
-        return prepare_records(text, given, batch_size=batch_size, eval_records=eval_windows, **how)
+        data = prepare_records(text, given, batch_size=batch_size, eval_records=eval_windows, **how)
+        return data._replace(on_records=given_records or not eval_text)
     shards = text.shards()
     streaming = text.streaming and not shards
     if shards and not pack:
@@ -133,6 +137,7 @@ def prepare(
         None if streaming else rows.size,
         lambda count: in_batches([row_at(place) for place in range(count)], at_once),
         calibration,
+        given_records,
     )
 
 
@@ -166,6 +171,7 @@ def prepare_records(
         rows.size,
         lambda count: in_batches([row_at(place) for place in range(count)], at_once),
         calibration,
+        on_records=True,
     )
 
 
