@@ -65,7 +65,6 @@ class Options(RefitOptions, TrainOptions):
 
 
 def main(given: Options) -> ft.run.Result | None:
-    given = training.as_begun(given, EARLIER)
     base = loading.load_model(given)
     axes = base.decoder.axes
     ft.prune.require_sliceable(base.decoder, base.masks)
@@ -207,15 +206,13 @@ PUBLISHED = {
     "residual_sparsity": 0.8, "residual_prune_steps": 18, "residual_prune_number": 1, "ema_alpha": 0.99,
     "repair": False,
 }  # fmt: skip
-EARLIER = {"repair": False}
-"""The default method of functrain 0.1."""
 
 COMMAND = Command(
     "prune-train",
     Options,
     main,
     ALIASES,
-    {"published": PUBLISHED, "0.1": EARLIER},
+    {"published": PUBLISHED},
     example="--model HuggingFaceTB/SmolLM2-135M --data my_code/ --out runs/narrow",
 )
 
