@@ -1,9 +1,13 @@
 """From records to rows whose targets are the answers alone, and to the prompts that ask for those answers."""
 
+import hashlib
 import logging
+import sys
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -33,6 +37,8 @@ class Examples(NamedTuple):
     """A list, unless the records are on disk."""
     truncated: int
     dropped: int
+    groups: Sequence[int] | None = None
+    """For each row, a 63-bit hash of its record's first prompt. Rows with the same one are held out together."""
 
     def batches(self, size: int) -> list[Batch]:
         """One record a row. The losses do no work on the padding."""
@@ -49,7 +55,12 @@ class Question(NamedTuple):
 
 
 def tokenize_records(
-    records: Sequence[Record], tokenizer: RecordEncoder, *, length: int, vocab: int | None = None
+    records: Sequence[Record],
+    tokenizer: RecordEncoder,
+    *,
+    length: int | None = None,
+    positions: int | None = None,
+    vocab: int | None = None,
 ) -> Examples:
     """Rows of at most `length` tokens. A record loses the end of its input first, and then its own end.
 
@@ -57,6 +68,8 @@ def tokenize_records(
     one row, and a further one for each answer that its template shows another way once it is history.
     """
     truncated, dropped, prompts = 0, 0, set[str]()
+    length = length or positions or sys.maxsize
+    groups = array("q")
 
     def each_row() -> Iterator[Tokens]:
         nonlocal truncated, dropped
@@ -64,6 +77,7 @@ def tokenize_records(
             kept, shortened = _rows(record, tokenizer, length, vocab)
             truncated += bool(kept) and shortened
             dropped += not kept
+            groups.extend([_group(record)] * len(kept))
             prompts.add(prompt_of(record, tokenizer))
             yield from (*kept[:1], *(row.view(FurtherRow) for row in kept[1:]))
 
@@ -82,7 +96,15 @@ def tokenize_records(
         log.warning(
             f"{source}: {len(records):,} records, {truncated:,} truncated to {length} tokens, {dropped:,} dropped."
         )
-    return Examples(rows, truncated, dropped)
+    return Examples(rows, truncated, dropped, groups)
+
+
+def _group(record: Record) -> int:
+    """Hash the turns before the first answer, whatever their spacing. Every process gets the same number."""
+    digest = hashlib.sha256()
+    for turn in takewhile(lambda turn: not has_answer(turn), record.messages):
+        digest.update(" ".join([turn["role"], *turn["content"].split(), "\n"]).encode())
+    return int.from_bytes(digest.digest()[:8]) >> 1
 
 
 def _rows(record: Record, tokenizer: RecordEncoder, length: int, vocab: int | None) -> tuple[list[Tokens], bool]:

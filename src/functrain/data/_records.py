@@ -54,21 +54,14 @@ def _checked(text: Text, splits: tuple[str, ...]) -> Iterator[Record]:
         raise InputError(f"No turn in {text.path} has the role assistant. Its roles are: {', '.join(sorted(roles))}.")
 
 
-def holds_records(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
+def holds_records(
+    text: Text, splits: tuple[str, ...] = ("train",), *, beside_text: tuple[str, ...] = ("instruction", "messages")
+) -> bool:
     """Whether the first row is a record. Naming a text column says that the data is text.
 
-    `splits` are tried in turn.
+    `splits` are tried in turn. A row that has a column of text is a record only if it also has one of the columns in
+    `beside_text`.
     """
-    return _holds(text, splits, beside_text=("instruction", "messages"))
-
-
-def holds_records_alone(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
-    """`holds_records`, unless they have a column of text too."""
-    return _holds(text, splits, beside_text=())
-
-
-def _holds(text: Text, splits: tuple[str, ...], beside_text: tuple[str, ...]) -> bool:
-    """Only the shapes that are `beside_text` count in a row that has a column of text."""
     if text.columns or text.column:
         return bool(text.columns)
     try:
@@ -80,6 +73,11 @@ def _holds(text: Text, splits: tuple[str, ...], beside_text: tuple[str, ...]) ->
     if not isinstance(row, Mapping) or match_column(_TEXT_COLUMNS, row):
         return isinstance(row, Mapping) and match_column(beside_text, row) is not None
     return match_column(list(LEADING), row) is not None
+
+
+def holds_records_alone(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
+    """Whether the first row is a record that has no column of text."""
+    return holds_records(text, splits, beside_text=())
 
 
 def _rows(text: Text, splits: tuple[str, ...], also: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
