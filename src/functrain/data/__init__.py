@@ -22,6 +22,7 @@ True
 25
 """
 
+from functrain.data._general import general_windows
 from functrain.data._instructions import Examples, Question, prompt_of, questions, shown, tokenize_records
 from functrain.data._mixture import mix
 from functrain.data._own_text import own_windows, write_own_text
@@ -34,7 +35,7 @@ from functrain.data._text import Text
 from functrain.data._write_shards import write_shards
 
 __all__ = [
-    "EVAL_SPLITS", "Data", "Examples", "Question", "Record", "Text", "from_batches", "holds_records", "mix",
-    "own_windows", "prepare", "prepare_records", "prompt_of", "questions", "read_records", "shown", "tokenize_records",
-    "windows", "with_top_logits", "write_own_text", "write_shards",
+    "EVAL_SPLITS", "Data", "Examples", "Question", "Record", "Text", "from_batches", "general_windows",
+    "holds_records", "mix", "own_windows", "prepare", "prepare_records", "prompt_of", "questions", "read_records",
+    "shown", "tokenize_records", "windows", "with_top_logits", "write_own_text", "write_shards",
 ]  # fmt: skip

@@ -1,0 +1,56 @@
+"""The tokens that a tokenizer puts before a text, such as Llama's BOS, and how documents and windows get them."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from functrain.data._documents import IGNORED
+from functrain.data._tokens import Encoder, Piece, Tokens
+
+
+def bos_of(tokenizer: Encoder | None) -> list[int]:
+    """Return the ids that the tokenizer adds before a text. Many tokenizers add none, and a few add several."""
+    if tokenizer is None:
+        return []
+    plain, marked = tokenizer.encode("a"), tokenizer.encode("a", special=True)
+    # Some tokenizers append EOS too, so the text has to be found between the two.
+    starts = [start for start in range(len(marked)) if marked[start : start + len(plain)] == plain]
+    return marked[: max(starts, default=0)] if plain else []
+
+
+def untargeted(ids: list[int]) -> Tokens:
+    """Return these ids as tokens that are read and never predicted."""
+    return np.array([(token, IGNORED) for token in ids], np.int32).reshape(-1, 2)
+
+
+def starts_with(tokens: Tokens, ids: list[int]) -> bool:
+    return bool(tokens[: len(ids), 0].tolist() == ids)
+
+
+def with_bos(pieces: Iterable[Piece], bos: list[int], eos: int | None, *, packed: bool = True) -> Iterator[Piece]:
+    """Put BOS before each document that does not start with it.
+
+    Where BOS and EOS are one token, as in OPT, the EOS of one `packed` document also starts the next.
+    """
+    has_bos = not bos
+    for piece in pieces:
+        if has_bos or piece.continues or starts_with(piece.tokens, bos):
+            yield piece
+        else:
+            yield piece._replace(tokens=np.concatenate([untargeted(bos), piece.tokens]))
+        has_bos = not bos or (packed and bos == [eos])
+
+
+def started(window: Tokens, bos: list[int], eos: int | None) -> Tokens:
+    """Put BOS in the place of a window's first token, as llama.cpp's `llama-perplexity` does.
+
+    That token is no target in this window, so none is lost. No BOS within the window is a target either.
+    """
+    if not bos:
+        return window
+    rest = window[len(bos) :]
+    if starts_with(rest, bos):  # a document starts here, and BOS twice is not what the model expects
+        rest = np.concatenate([rest[len(bos) :], untargeted([0] * len(bos))])
+    window = np.concatenate([untargeted(bos), rest])[: len(window)]
+    window[np.isin(window[:, 0], [token for token in bos if token != eos]), 1] = IGNORED
+    return window
