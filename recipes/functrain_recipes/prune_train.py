@@ -16,7 +16,10 @@ from functrain_recipes.common.spellings import Spellings, launched_ranks, value_
 
 log = logging.getLogger("functrain")
 
-LABELS, MOST_WINDOWS = {"neuron": "mlp", "residual": "residual"}, 64
+LABELS = {"neuron": "mlp", "residual": "residual"}
+"""The word that the options use for each kind of axis."""
+MOST_WINDOWS = 64
+RESIDUAL_SPARSITY = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +41,8 @@ class Options(RefitOptions, TrainOptions):
     many falls halfway through the run."""
     neuron_prune_number: Count | None = None
     """Neurons in each cut. By default the target is spread evenly over the cuts."""
-    residual_sparsity: Share = 0.25
-    """The share of residual dimensions to remove."""
+    residual_sparsity: Share | None = None
+    """The share of residual dimensions to remove. By default 0.25, or 0 for a model whose stream cannot be cut."""
     residual_prune_steps: Annotated[int, Range(-1)] | None = None
     """Steps between cuts of residual dimensions; -1 is off."""
     residual_prune_number: Count | None = None
@@ -68,15 +71,9 @@ def main(given: Options) -> ft.run.Result | None:
     base = loading.load_model(given)
     axes = base.decoder.axes
     ft.prune.require_sliceable(base.decoder, base.masks)
-    refitting = given.repair and any(sparsity_of(given, label) for label in LABELS)
-    once = given.repair and not any(
-        max(0, getattr(given, f"{x}_prune_{y}") or 0) for x in LABELS for y in ("steps", "number")
-    )
-    score = given.score or ("fisher" if once else "attribution")
-    warmup = 0 if once and score != "attribution" else min(100, training.first_steps(given) // 10)
-    lr = optimizing.usual_lr(given, adam=3e-4 if refitting else 2e-4, sgdm=0.1)
-    options = training.resolve(given, base, length=256, lr=lr, pruning_warmup_steps=warmup, score=score)
-    neurons, residual = plans = [plan(options, base, label, kind, once) for label, kind in LABELS.items()]
+    options = resolve(given, base)
+    plans = [plan(options, base, label) for label in LABELS]
+    neurons, residual = plans
     options = replace(
         options,
         neuron_prune_steps=options.neuron_prune_steps or neurons.interval,
@@ -85,19 +82,20 @@ def main(given: Options) -> ft.run.Result | None:
     config = training.identify("prune-train", given, options, adjustable=("save_mask", "mask_steps"))
     if options.mask_steps != 1:
         log.warning(f"--mask-steps {options.mask_steps} has no effect: masks hold at every step.")
-    for found in (found for found in plans if found.goal):
-        log.info(f"{found.kind}: {found.goal:,} of {found.total:,} units go; the last cut is at step {found.last_cut}.")
-    cuts = {
-        step for p in plans for step in range(0, p.last_cut + 1, p.interval) if p.gone_by(step) > p.gone_by(step - 1)
-    }
+    for each in plans:
+        if each.goal:
+            log.info(f"{each.kind}: {each.goal:,} of {each.total:,} units go; the last cut is at step {each.last_cut}.")
+    cuts = steps_with_cuts(plans)
+    refitting = is_refitting(options)
     if refitting and len(cuts) > 1:
-        log.warning(
-            f"Each of the {len(cuts):,} cuts is followed by a refit. Use fewer cuts, or --no-repair, to save time."
-        )
+        log.info(f"Each of the {len(cuts):,} cuts is followed by a refit. Fewer cuts, or --no-repair, take less time.")
 
-    optimizer, averaging = optimizing.make_optimizer(options), score == "attribution" and cuts
+    score = options.score
+    assert score is not None
+    averaging = score == "attribution" and cuts
     probes = {"ema": ft.probes.grad_ema(options.ema_alpha)} if averaging else {}
     if options.dry_run:
+        optimizer = optimizing.make_optimizer(options)
         start = {"": "start", **results.sizes(base), **results.memory(options, base, optimizer, **probes)}
         after = {"": "pruned", **planned_sizes(base, plans), **results.work(options)}
         results.print_plan(options, config, [start, after])
@@ -105,22 +103,67 @@ def main(given: Options) -> ft.run.Result | None:
 
     calibrating = bool(cuts) and (refitting or score == "fisher")
     run = training.prepare(options, config, base, calibration_rows=calibrating * (options.calib_size or MOST_WINDOWS))
+    options, run = optimizing.back_off(given, options, base, run)
     count = options.calib_size or min(MOST_WINDOWS, run.data.rows or MOST_WINDOWS)
     windows = run.data.calibration(count) if calibrating else []
     edit = ft.prune.gradual(
-        axes, plans, score=score, donate=True, calibration=(base.decoder, windows),
+        axes,
+        plans,
+        score=score,
+        donate=True,
+        calibration=(base.decoder, windows),
         refit=ft.passes.refit(ridge=options.ridge) if refitting else None,
-    )  # fmt: skip
+    )
     result = run.fit(
         options,
         base,
-        run.step(options, base, optimizer, **probes),
+        run.step(options, base, optimizing.make_optimizer(options), **probes),
         edit=edit,
         assess=damage.assessment(options, run.data.held_out) if cuts else None,
         columns=lambda state: ft.prune.progress(axes, state, neuron="mlp", residual="residual"),
     )
-    ft.parallel.once(write_narrow_files)(options, config, base, result)
+    ft.parallel.once(write_narrow_files)(options, run.config, base, result)
     return results.finish(options, result)
+
+
+def resolve(given: Options, base: ft.Bundle) -> Options:
+    """Works out the options that were not given, but for the intervals between cuts, which the plans choose."""
+    options = given
+    if given.residual_sparsity is None:
+        possible = "residual" not in base.decoder.axes.uncuttable
+        # With a schedule the user has asked for such cuts, so a model that cannot take them is refused.
+        wanted = possible or has_schedule(given, "residual")
+        options = replace(given, residual_sparsity=RESIDUAL_SPARSITY if wanted else 0.0)
+
+    once = cuts_once(options)
+    score = options.score or ("fisher" if once else "attribution")
+    warmup = 0 if once and score != "attribution" else min(100, training.first_steps(options) // 10)
+    usual_lr = optimizing.usual_lr(options, adam=3e-4 if is_refitting(options) else 2e-4, sgdm=0.1)
+    lr = optimizing.recorded_lr(options) or usual_lr
+    return training.resolve(options, base, length=256, lr=lr, pruning_warmup_steps=warmup, score=score)
+
+
+def has_schedule(options: Options, label: str) -> bool:
+    """Tells whether the options give an interval or a number for the cuts of this kind."""
+    interval = getattr(options, f"{label}_prune_steps") or 0
+    return interval > 0 or getattr(options, f"{label}_prune_number") is not None
+
+
+def cuts_once(options: Options) -> bool:
+    return options.repair and not any(has_schedule(options, label) for label in LABELS)
+
+
+def is_refitting(options: Options) -> bool:
+    return options.repair and any(sparsity_of(options, label) for label in LABELS)
+
+
+def steps_with_cuts(plans: list[ft.prune.Plan]) -> set[int]:
+    return {
+        step
+        for each in plans
+        for step in range(0, each.last_cut + 1, each.interval)
+        if each.gone_by(step) > each.gone_by(step - 1)
+    }
 
 
 def planned_sizes(base: ft.Bundle, plans: list[ft.prune.Plan]) -> dict[str, Any]:
@@ -136,16 +179,24 @@ def sparsity_of(options: Options, label: str) -> float:
     return 0.0 if getattr(options, f"{label}_prune_steps") == -1 else float(getattr(options, f"{label}_sparsity"))
 
 
-def plan(options: Options, base: ft.Bundle, label: str, kind: str, once: bool) -> ft.prune.Plan:
-    interval, number = (
-        (1, sys.maxsize) if once else (getattr(options, f"{label}_prune_{x}") for x in ("steps", "number"))
-    )
+def plan(options: Options, base: ft.Bundle, label: str) -> ft.prune.Plan:
+    if cuts_once(options):
+        interval, number = 1, sys.maxsize
+    else:
+        interval, number = getattr(options, f"{label}_prune_steps"), getattr(options, f"{label}_prune_number")
     try:
         return ft.prune.plan(
-            base.decoder.axes, base.params, kind, sparsity_of(options, label), number=number,
-            steps=training.first_steps(options), warmup=options.pruning_warmup_steps or 0,
-            interval=None if interval == -1 else interval, scope=options.scope, round_to=options.round_to,
-        )  # fmt: skip
+            base.decoder.axes,
+            base.params,
+            LABELS[label],
+            sparsity_of(options, label),
+            number=number,
+            steps=training.first_steps(options),
+            warmup=options.pruning_warmup_steps or 0,
+            interval=None if interval == -1 else interval,
+            scope=options.scope,
+            round_to=options.round_to,
+        )
     except ft.InputError as error:
         flags = f"--{label}-sparsity (0 turns it off), --{label}-prune-steps and --{label}-prune-number"
         raise ft.InputError(f"{error} Its options are {flags}.") from None

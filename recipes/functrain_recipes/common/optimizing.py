@@ -4,16 +4,30 @@ from __future__ import annotations
 
 import ast
 import inspect
+import logging
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import functrain as ft
 from functrain_recipes.common import loading
 from functrain_recipes.common.options import TrainOptions
 
 if TYPE_CHECKING:
+    from functrain_recipes.common.training import Run
+
     Schedule = ft.schedules.Schedule
+
+log = logging.getLogger("functrain")
+
+Options = TypeVar("Options", bound=TrainOptions)
+
+_TRIAL_STEPS = 3
+_TRIAL_WINDOWS = 4
+_TOLERATED_RISE = 0.1  # of the loss, in nats
+_BACK_OFF_FACTOR = 3
+_MOST_BACK_OFFS = 4
 
 
 class Choice(NamedTuple):
@@ -70,6 +84,75 @@ def usual_lr(options: TrainOptions, *, adam: float, sgdm: float) -> float:
     """A command's default learning rate. sgd's sum of gradients is 1 / (1 - beta) times sgdm's average."""
     factor = 1.0 if ".py:" in options.optimizer else _choice(options.optimizer).lr
     return {"sgdm": sgdm, "sgd": round(sgdm * (1 - options.beta), 12)}.get(options.optimizer, round(adam * factor, 12))
+
+
+def recorded_lr(given: TrainOptions) -> float | None:
+    """Returns the default rate that the run in --out settled on, or None if there is no such run."""
+    if not ft.run.first_options(given.out):
+        return None
+    derived: dict[str, float] = ft.run.read_config(Path(given.out, "config.json")).get("as_derived", {})
+    return derived.get("lr")
+
+
+def back_off(given: TrainOptions, options: Options, bundle: ft.Bundle, run: Run) -> tuple[Options, Run]:
+    """Lowers a default learning rate until a few trial steps no longer harm the pretrained model.
+
+    Adam moves each weight by about the rate, whatever that does to the output. So a rate that suits one model ruins
+    another whose activations are larger. The trial reads training data alone, and leaves `bundle` as it is.
+
+    `options` are the `given` ones once resolved, with `recorded_lr` as the rate of a run that resumes. The options and
+    the run are returned with the rate to train at. A rate that the user gave is never changed.
+    """
+    chosen_by_user = given.lr is not None or given.muon_lr is not None
+    if chosen_by_user or loading.is_fresh(options.model) or ft.run.first_options(options.out):
+        return options, run
+    assert options.lr is not None, "resolve first"
+    usual = options.lr
+    windows = run.data.calibration(min(_TRIAL_WINDOWS, run.data.rows or _TRIAL_WINDOWS))
+    starting_loss = ft.evaluate.perplexity(bundle.model, bundle.params | bundle.buffers, windows)["loss"]
+
+    for _ in range(_MOST_BACK_OFFS):
+        if _passes_trial(options, bundle, run, windows, limit=starting_loss + _TOLERATED_RISE):
+            break
+        options = _with_lower_lr(options)
+
+    if options.lr != usual:
+        log.info(f"Trial steps at the usual learning rate of {usual:g} raise the loss. This run takes {options.lr:g}.")
+    return options, replace(run, config=replace(run.config, options=asdict(options)))
+
+
+def _passes_trial(
+    options: TrainOptions, bundle: ft.Bundle, run: Run, windows: list[ft.losses.Batch], limit: float
+) -> bool:
+    """Tells whether the loss on `windows` stays within `limit` while a copy takes the first steps at the peak rate."""
+    step = ft.make_step(
+        run.objective,
+        _made(replace(options, schedule="constant", warmup=0)),
+        clip=options.clip or None,
+        axes=bundle.axes,
+        frozen=bundle.frozen,
+        micro_batch_size=options.micro_batch_size,
+    )
+    params = {name: leaf if name in bundle.frozen else leaf.clone() for name, leaf in bundle.params.items()}
+    state = step.init(params, options.seed, masks=bundle.masks, buffers=bundle.buffers)
+    cursor = None
+    with ft.progress.bar(f"Trying a learning rate of {options.lr:g}", _TRIAL_STEPS) as advance:
+        for _ in range(_TRIAL_STEPS):
+            batch, cursor = run.data.source(cursor)
+            state, _metrics = step(state, batch, donate=True)
+            loss = ft.evaluate.perplexity(bundle.model, state.params | state.buffers, windows)["loss"]
+            advance(note=f"loss {loss:.4f}")
+            if not loss <= limit:  # a NaN fails too
+                return False
+    return True
+
+
+def _with_lower_lr(options: Options) -> Options:
+    assert options.lr is not None, "resolve first"
+    rounded = float(f"{options.lr / _BACK_OFF_FACTOR:.2g}")
+    lr = max(rounded, options.min_lr)
+    muon_lr = None if options.muon_lr is None else round(10 * lr, 12)
+    return replace(options, lr=lr, muon_lr=muon_lr)
 
 
 def _schedule(options: TrainOptions, peak: float) -> Schedule:
