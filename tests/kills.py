@@ -27,7 +27,7 @@ COMMANDS = {
     "connectome": f"connectome --model tiny-connectome {TEXT} --steps 4 --num-generations 2",
     "pretrain": f"pretrain --model tiny-connectome {TEXT} --steps 6 --eval-every 2",
     "shrink": f"shrink --model tiny-llama {TEXT} -s 50 -k 3 --calib-size 2 --prune-tokens 400 --steps 3",
-    "compress": f"compress --model tiny-llama {TEXT} --calib-size 8 --quant-cfg INT8_SMOOTHQUANT_CFG",
+    "compress": f"compress --model tiny-llama {TEXT} --calib-size 8 --pattern 2:4 --quant-cfg INT8_SMOOTHQUANT_CFG",
     "finetune": "finetune --model long.json --data records.json --steps 4 --batch-size 2 --pattern 2:4 --calib-size 4",
     "quantize": f"quantize --model wide.json {TEXT} --calib-size 8 --format q4_0",
     "lora": "finetune --model long --data records.json --mix text.txt --steps 6 --save-every 2 --lora-rank 2",
@@ -86,7 +86,9 @@ def assert_same_result(found, expected):
     assert files(found) == files(expected), found
     if (expected / "metrics.jsonl").exists():
         assert untimed(rows_of(found)) == untimed(rows_of(expected)), found
-        assert_same_bits(ft.load_checkpoint(found).state, ft.load_checkpoint(expected).state)
+        assert (found / "checkpoints").exists() == (expected / "checkpoints").exists(), found
+        if (expected / "checkpoints").exists():
+            assert_same_bits(ft.load_checkpoint(found).state, ft.load_checkpoint(expected).state)
         summary, other = (ft.tree.named(json.loads((x / "summary.json").read_text())) for x in (found, expected))
         assert untimed([summary]) == untimed([other]), found
 

@@ -4,12 +4,8 @@ import ast
 import dataclasses
 import inspect
 import json
-import pkgutil
-import re
 import sys
-from contextlib import suppress
 from functools import cached_property, partial
-from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from textwrap import dedent
@@ -19,8 +15,6 @@ from functrain_recipes.cli import COMMANDS, _command
 
 RECORD = Path(__file__).parent / "reference/public-surface.json"
 PAGE = Path(__file__).parents[1] / "docs/api.md"
-BETTER_DEFAULTS = {"prune-train": ["score"], "shrink": ["prune_mode"]}
-"""For each command, the options that choose its method and whose default has changed. The old value is a flag away."""
 FOR_OUR_PACKAGES = (
     "Quantizer.assembled", "BlockQuantizer.assembled", "Quantizer.rounder", "BlockQuantizer.rounder",
     "Config.head_name", "Calibration.move_to", "Calibration.of_head",
@@ -83,26 +77,8 @@ def members(thing):
     return {name: getattr(thing, name) for name in own if name == "__call__" or not name.startswith("_")}
 
 
-def helpers_of(script):
-    """What a recipe takes from the modules beside it. Users' copies of it take the same."""
-    nodes, modules = list(ast.walk(ast.parse(inspect.getsource(script)))), set()
-    for node in (x for x in nodes if isinstance(x, ast.ImportFrom) and x.module.startswith("functrain_recipes")):
-        if node.module in ("functrain_recipes", "functrain_recipes.common"):
-            modules |= {alias.asname or alias.name for alias in node.names}
-        else:
-            yield from ((import_module(node.module), alias.name) for alias in node.names)
-    for node in nodes:
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in modules:
-            yield getattr(script, node.value.id), node.attr
-
-
 def surface():
-    """With the recipes' helpers under their released names too, which a copied recipe still imports."""
-    released = [name for name in json.loads(RECORD.read_text()) if name.startswith("functrain_recipes.")]
     found = {}
-    for name in released:
-        with suppress(AttributeError, ImportError):
-            found[name] = parameters(pkgutil.resolve_name(name))
     for prefix, module in {"ft": ft, **MODULES}.items():
         for name in module.__all__:
             found[f"{prefix}.{name}"] = parameters(thing := getattr(module, name))
@@ -113,18 +89,10 @@ def surface():
         options = [name + ("" if default is dataclasses.MISSING else f"={default!r}") for name, default in defaults]
         aliases = [f"{alias}={flag if type(flag) is str else 'a rule'}" for alias, flag in command.aliases.items()]
         found[f"functrain {name}"] = ["*", *options, *aliases]
-        for module, used in helpers_of(sys.modules[command.main.__module__]):
-            found[f"{module.__name__}.{used}"] = parameters(getattr(module, used))
     return dict(sorted(found.items()))
 
 
-def command_of(name):
-    """The command that a recorded name is, or is the options of."""
-    found = re.fullmatch(r"functrain (.+)|functrain_recipes\.(\w+?)(?:_options)?\.Options", name)
-    return found and (found[1] or found[2].replace("_", "-"))
-
-
-def breaks(then, now, better=BETTER_DEFAULTS):
+def breaks(then, now):
     """What a program written against `then` would trip over."""
 
     def by_place(names):
@@ -133,10 +101,9 @@ def breaks(then, now, better=BETTER_DEFAULTS):
 
     found = [f"{name} is gone" for name in then if name not in now]
     for name, old, new in ((name, then[name], now[name]) for name in then if name in now):
-        free = {entry.partition("=")[0] for entry in new} & {*better.get(command_of(name), ())}
         # An argument that was required may gain a default.
         kept = (*new, *(entry.partition("=")[0] for entry in new), "*")
-        lost = [entry for entry in old if entry not in kept and entry.partition("=")[0] not in free]
+        lost = [entry for entry in old if entry not in kept]
         found += [f"{name} lost or changed {entry}" for entry in lost]
         found += [f"{name} needs {more}" for more in new if more not in old and "=" not in more and more[0] != "*"]
         found += [f"{name} changed its order"] * (by_place(new)[: len(by_place(old))] != by_place(old))
@@ -188,8 +155,9 @@ def page():
 
 
 if __name__ == "__main__":
-    if RECORD.exists() and (broken := breaks(json.loads(RECORD.read_text()), surface())):
-        raise SystemExit("\n".join(broken))
+    broken = breaks(json.loads(RECORD.read_text()), surface())
+    if broken and "--accept-breaks" not in sys.argv:
+        raise SystemExit("\n".join([*broken, "Put each upgrade step in CHANGELOG.md, and add --accept-breaks."]))
     lines = [f"{json.dumps(name)}: {json.dumps(entries)}" for name, entries in surface().items()]
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     PAGE.write_text(page(), encoding="utf-8")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import functrain as ft
 from functrain_recipes.common import compressing, loading, one_shot, results, training
@@ -20,16 +22,14 @@ class Options(one_shot.OneShotOptions, CompressOptions):
     """The run folder. The same command again resumes it."""
 
 
-def main(given: Options) -> ft.run.Result | None:
-    given = training.as_begun(given, compressing.EARLIER)
+def main(given: Options) -> dict[str, Any] | None:
     compressing.check(given)
     base = loading.load_paged(given)
     options = compressing.resolve(given, base, "refit")
     if not compressing.asked_for(options):
         raise ft.InputError("There is nothing to do: --sparse-fmt is dense, and no --quant-cfg is given.")
-    length, dtype = loading.choose_length(given, base, 512), given.export_dtype or base.stored_dtype
-    options = replace(options, length=length, dtype=loading.choose_device(given)[1], export_dtype=dtype)  # type: ignore[arg-type]
-    config = training.identify("compress", given, options, adjustable=("batch_size", "first batch"))
+    options, length = one_shot.resolve(options, base, given.export_dtype or base.stored_dtype)
+    config = training.identify("compress", given, options, adjustable=("batch_size",))
     if options.dry_run:
         one_shot.announce_memory(options, base, length, options.calib_size, MOST_TOKENS)
         results.print_plan(
@@ -37,15 +37,14 @@ def main(given: Options) -> ft.run.Result | None:
         )
         return None
 
-    data, windows = load_data(options, base, length)
-    base = compressing.with_format(options, base)
-    stage, columns = compressing.stage(options, base.decoder, windows, last=True, stop_at=options.stop_at)
-    return one_shot.run(options, config, base, data, stage, columns)
+    data, windows = one_shot.load_data(options, base, length, options.calib_size, MOST_TOKENS)
+    errors: dict[str, float] = {}
 
+    def compress(original: ft.Bundle, folder: Path) -> ft.Bundle:
+        model = compressing.with_format(options, original)
+        return compressing.compressed(options, model, windows, folder, errors, options.stop_at)
 
-def load_data(options: Options, base: ft.Bundle, length: int) -> tuple[ft.data.Data, list[ft.losses.Batch]]:
-    """The data, and the batches to calibrate on."""
-    return one_shot.load_data(options, base, length, options.calib_size, MOST_TOKENS)
+    return one_shot.run(options, config, base, data, compress, facts=errors)
 
 
 PUBLISHED = {"model": "meta-llama/Llama-2-7b-hf", "sparse_fmt": "sparsegpt", "length": 1024, "calib_size": 512}
@@ -55,8 +54,8 @@ COMMAND = Command(
     Options,
     main,
     compressing.ALIASES,
-    {"published": PUBLISHED, "0.1": compressing.EARLIER},
-    example="--data my_text/ --quant-cfg INT4_AWQ_CFG --out runs/small",
+    {"published": PUBLISHED},
+    example="--data my_text/ --pattern 2:4 --quant-cfg INT4_AWQ_CFG --out runs/small",
 )
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def main(options: Options) -> None:
 
     before, after = (statistics.median(ft.load_metrics(run)["step_seconds"][-50:]) for run in (dense, pruned))
     print(f"\nA training step took {before * 1e3:.0f} ms before pruning, and {after * 1e3:.0f} ms after.")
-    results.print_result(pruned, result)
+    results.print_result(pruned, result.summary)
     print(f'Try:    functrain generate --model {pruned} --prompt "def " --temperature 0.7')
 
 

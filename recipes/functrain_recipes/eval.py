@@ -50,10 +50,8 @@ def main(options: Options) -> None:
     if options.answers and (Path(options.answers).exists() or not Path(options.answers).parent.is_dir()):
         raise ft.InputError(f"--answers {options.answers} must be a new file in a folder that exists.")
     base = loading.load_for_inference(options, wrap=True)
-    rows, length, written = loading.eval_shape(options, base, options.windows, options.batch_size)
-    if records:
-        rows, written = (size := options.batch_size or 16), size * options.num_beams * options.rouge
-    memory.of_inference(options, base, rows, length, written=(written, length))
+    rows, length, _ = loading.eval_shape(options, base, options.windows, options.batch_size)
+    memory.of_inference(options, base, 1 if records else rows, length)
     base = replace(base, params=ft.quant.rounded(base.model, base.params))  # once, and not in every forward pass
     found = of_records(options, base, length, records) if records else of_text(options, base)
     print(json.dumps({name: value if math.isfinite(value) else None for name, value in found.items()}))

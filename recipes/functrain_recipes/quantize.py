@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import Suppress
 
@@ -20,7 +21,7 @@ from functrain_recipes.common.options import Count, RefitOptions
 log = logging.getLogger("functrain")
 
 MOST_TOKENS = 16_384
-ADJUSTABLE = ("batch_size", "first batch", "types")
+ADJUSTABLE = ("batch_size", "types")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,18 +41,15 @@ class Options(one_shot.OneShotOptions, RefitOptions):
     """GLOB=NAME fixes the type of some matrices, as in embed=q8_0 or '*.down=f16'."""
     calib_size: Count | None = None
     """Evenly spaced windows or records to calibrate on. By default 16,384 tokens of text, or up to 512 records."""
-    eval_windows: Count = 8
-    """Held-out rows to evaluate on, before and after."""
     preset: Suppress[None] = None
     types: Suppress[tuple[str, ...]] = ()
     """What a run has chosen within a size, so that it resumes with the same on any machine."""
 
 
-def main(given: Options) -> ft.run.Result | None:
+def main(given: Options) -> dict[str, Any] | None:
     base = loading.load_paged(given, **{"weights": "shapes"} if given.dry_run else {})
     chosen = plan(given, base)  # before any work, so that a mistake shows at once
-    length, dtype = loading.choose_length(given, base, 512), loading.choose_device(given)[1]
-    options = replace(given, length=length, dtype=dtype, export_dtype=chosen.dtype)  # type: ignore[arg-type]
+    options, length = one_shot.resolve(given, base, chosen.dtype)
     config = training.identify("quantize", given, options, ADJUSTABLE)
     if options.dry_run:
         one_shot.announce_memory(options, base, length, options.calib_size, MOST_TOKENS)
@@ -67,19 +65,18 @@ def main(given: Options) -> ft.run.Result | None:
         chosen = plan(fixed, base) if earlier else plan(given, base, windows)
         options = replace(options, types=tuple(f"{name}={type}" for name, type in chosen.types.items()))
         config = training.identify("quantize", given, options, ADJUSTABLE)
-    base = ft.quantization.prepared(base, chosen)
+    prepared = ft.quantization.prepared(base, chosen)
 
-    def begin(state: ft.TrainState) -> ft.TrainState:
-        types = Counter(chosen.types.get(name, chosen.dtype) for name in base.decoder.overlayable)
+    def quantize(original: ft.Bundle, folder: Path) -> ft.Bundle:
+        types = Counter(chosen.types.get(name, chosen.dtype) for name in prepared.decoder.overlayable)
         counts = ", ".join(f"{count} in {name}" for name, count in types.most_common())
         log.info(f"Quantizing matrices to {chosen.bytes / 1e6:,.2f} MB: {counts}.")
-        found = ft.quantize(
-            base.at(state), windows, chosen, ridge=options.ridge, folder=ft.run.blocks_folder(options.out),
-            on_block=compressing.stopping_at(options.stop_at, base.decoder), donate=True, progress=True,
-        )  # fmt: skip
-        return state._replace(params=found.params, masks=found.masks)
+        on_block = compressing.stopping_at(options.stop_at, prepared.decoder)
+        return ft.quantize(
+            prepared, windows, chosen, ridge=options.ridge, folder=folder, on_block=on_block, donate=True, progress=True
+        )
 
-    return one_shot.run(options, config, base, data, ft.run.Stage(1, last=True, begin=begin, own_folder=False))
+    return one_shot.run(options, config, base, data, quantize)
 
 
 def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | None = None) -> ft.quantization.Plan:

@@ -60,13 +60,11 @@ class Options(RefitOptions, TrainOptions):
     rising_lr: bool = False
     """Train the last shot at twice --lr, with a short warm-up, as published. --no-repair implies it."""
     keep_best: bool = True
-    """End each shot and the fine-tune with the weights that had the lowest held-out loss, its first ones included."""
+    """End each shot and the fine-tune with the weights that had the lowest validation loss, its first ones included."""
     mode: Literal["prune", "ft", "all"] = "all"
     """The shots, the fine-tune, or both. ft carries on from the shots in --out, with their options."""
     calib_size: Count = 32
     """Evenly spaced windows of the training text to score on."""
-    eval_windows: Count = 16
-    """Held-out windows to evaluate on, apart from those."""
     prune_tokens: str = "100K"
     """Tokens to train on between the shots, as in 50000, 2M or 1B."""
     ft_tokens: str = "100K"
@@ -96,7 +94,6 @@ class Part(NamedTuple):
 
 
 def main(given: Options) -> ft.run.Result | None:
-    given = training.as_begun(given, EARLIER)
     base, shots = loading.load_paged(given), given.prune_shots
     ft.prune.require_sliceable(base.decoder, base.masks)
     parts = plan(given, base)
@@ -306,15 +303,13 @@ PUBLISHED = {
     "repair": False, "calib_size": 128, "eval_windows": 128, "prune_tokens": "1B", "ft_tokens": "50B",
     "length": 4096, "batch_size": 64, "micro_batch_size": 2, "lr": 5e-5, "streaming": True, "keep_best": False,
 }  # fmt: skip
-EARLIER = {"prune_mode": "acts", "ridge": 0.01, "drift": False, "rising_lr": True, "keep_best": False}
-"""The default method of functrain 0.1."""
 
 COMMAND = Command(
     "shrink",
     Options,
     main,
     ALIASES,
-    {"published": PUBLISHED, "0.1": EARLIER},
+    {"published": PUBLISHED},
     example="--max-parameters 80% --data my_text/ --teacher self --out runs/small",
 )
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from functrain import _compat, _foreach, parallel, random
+from functrain.parallel.internal import as_bytes
 from functrain.random import Key
 
 __all__ = [
@@ -303,4 +304,13 @@ def fingerprint(tensors: Tree) -> str:
     for name, leaf in named(tensors).items():
         lead = parallel.whole(torch.as_tensor(leaf)).flatten()[:4096]
         digest.update(repr((name, lead.numel(), (lead > 0 if lead.is_floating_point() else lead).tolist())).encode())
+    return digest.hexdigest()[:16]
+
+
+def checksum(tensors: Tree) -> str:
+    """A hash of every bit of `tensors`, with their names, shapes and types."""
+    digest = hashlib.sha256()
+    for name, leaf in named(tensors).items():
+        digest.update(repr((name, tuple(leaf.shape), leaf.dtype)).encode())
+        digest.update(as_bytes(parallel.whole(leaf)))
     return digest.hexdigest()[:16]

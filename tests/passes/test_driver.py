@@ -142,14 +142,15 @@ def test_a_closure_with_other_settings_does_not_resume_and_an_error_names_its_pa
 
 
 def test_9_compress_stops_after_a_block_and_resumes(cli, corpus, tmp_path):
-    command = f"compress --model mini-llama --data {corpus} --length 32 --calib-size 4 --quant-cfg INT4_AWQ_CFG --out"
+    method = "--pattern 2:4 --quant-cfg INT4_AWQ_CFG"
+    command = f"compress --model mini-llama --data {corpus} --length 32 --calib-size 4 {method} --out"
     cli(command, tmp_path / "unbroken")
     for stop in (1, 3):
         assert "Stopped and saved between" in cli(command, tmp_path / "run", f"--stop-at {stop}").out
         assert len(list(tmp_path.glob("run/checkpoints/blocks/*"))) == stop and not (tmp_path / "run/model").exists()
     cli("compress --config", tmp_path / "run")
-    found, expected = (ft.load_checkpoint(tmp_path / name) for name in ("run", "unbroken"))
-    assert_same_bits(found.state, expected.state)
+    found, expected = (ft.load(tmp_path / name) for name in ("run", "unbroken"))
+    assert_same_bits((found.params, found.masks), (expected.params, expected.masks))
     errors = [
         {k: x for k, x in read_json(tmp_path / n / "summary.json").items() if "error/" in k}
         for n in ("run", "unbroken")

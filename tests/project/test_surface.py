@@ -52,18 +52,3 @@ def test_recipes_and_examples_use_public_names_alone():
 )
 def test_what_counts_as_a_break(now, count):
     assert len(breaks({"f": ["a", "b=1", "*", "d=3"]}, {"f": now})) == count
-
-
-@pytest.mark.parametrize(
-    ("name", "now", "count"),
-    [
-        ("functrain shrink", ["*", "score='new'", "share=0.5"], 0),
-        ("functrain_recipes.shrink_options.Options", ["*", "score='new'", "share=0.5"], 0),
-        ("functrain shrink", ["*", "score='old'", "share=0.25"], 1),
-        ("functrain shrink", ["*", "share=0.5"], 1),
-        ("functrain compress", ["*", "score='new'", "share=0.5"], 1),
-        ("ft.prune.narrow", ["*", "score='new'", "share=0.5"], 1),
-    ],
-)
-def test_only_a_commands_method_may_get_a_better_default(name, now, count):
-    assert len(breaks({name: ["*", "score='old'", "share=0.5"]}, {name: now}, {"shrink": ["score"]})) == count

@@ -199,7 +199,7 @@ def test_running_out_of_memory_names_what_helps(corpus, tmp_path):
     command = [sys.executable, "-c", capped, "pretrain", *flags, "--device", "cpu", "--out", tmp_path / "run"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 2 and "Traceback" not in done.stderr, done.stderr
-    assert "This run needs about" in done.stderr
+    assert "This run needs at least" in done.stderr
     assert "Out of memory. What helps: a lower --micro-batch-size, --remat," in done.stderr.splitlines()[-1]
 
 
@@ -215,7 +215,7 @@ def test_running_out_of_memory_names_what_helps(corpus, tmp_path):
 def test_a_newer_format_is_refused_by_name(file, command, refused, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(REFERENCE / "format-1", tmp_path / "copy"))
     Path(file).write_text(json.dumps(read_json(file) | {"format": 3}))
-    assert f"{file} has format 3, and this functrain reads up to {1 if 'config' in file else 2}" in refused(command)
+    assert f"{file} has format 3, and this functrain reads up to 2" in refused(command)
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ def test_the_other_stored_files_of_format_1_open(cli, tmp_path, monkeypatch):
         assert ft.quant.format_of(ft.load(model).model).name == "INT4_AWQ_CFG" and len(ft.load(model).masks) == 14
         found = json.loads(cli("eval --model", model, "--data shards").out)
         assert found == pytest.approx(expected, rel=1e-5)
-    assert "Resuming" in cli("compress --config two-ranks").err
+    assert "has finished already" in cli("compress --config two-ranks").err
 
 
 def test_a_stored_model_and_checkpoint_of_format_2_open():
@@ -222,18 +222,17 @@ def test_a_checkpoint_does_not_replace_another_programs_folder(tmp_path):
     ft.io.save_checkpoint(tmp_path / "run/checkpoints/step-000001", state)
 
 
-def test_a_checkpoint_saved_while_a_second_process_starts_is_kept(tmp_path):
+def test_a_run_holds_its_folder_before_it_reads_any_data(tmp_path):
     fit(tmp_path, stop_at=4)
     base = bundle_of("llama")
     step = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(0.01), axes=base.axes)
 
-    def slow_source(cursor):
+    def source_that_starts_a_second_run(cursor):
         fit(tmp_path, stop_at=8)
-        return batch(0), None
 
-    with pytest.raises(ft.InputError, match="Another process has just saved"):
-        ft.fit(step, step.init(base.params), slow_source, steps=12, out=tmp_path, config={"lr": 0.01})
-    assert ft.load_checkpoint(tmp_path).state.step == 8
+    with pytest.raises(ft.InputError, match="Another process"):
+        ft.fit(step, step.init(base.params), source_that_starts_a_second_run, steps=12, out=tmp_path)
+    assert ft.load_checkpoint(tmp_path).state.step == 4
 
 
 def test_a_stage_frees_the_optimizer_state_that_its_first_edit_replaces(tmp_path):

@@ -1,7 +1,6 @@
 """A run among things that change: its source, its config, its folder and its terminal."""
 
 import json
-import re
 import shutil
 import signal
 import subprocess
@@ -114,40 +113,6 @@ def test_a_resume_notices_the_config_of_a_teacher_and_of_a_later_layer(cli, refu
         file.write_text(json.dumps(json.loads(before) | {"no_rope_layers": [1, 1]}))
         assert said in refused(*words)
         file.write_text(before)
-
-
-@pytest.mark.parametrize("command", ["quantize --dry-run", "compress --dry-run", "shrink -k 1 -t 0 -f 8192 --dry-run"])
-def test_a_pass_that_will_not_fit_is_warned_of_before_any_work(command, cli, tmp_path, monkeypatch):
-    """The solver holds several matrices as wide as the MLP, each of 1.1 GB here."""
-    wide = ft.models.SIZES["tiny-llama"] | {"intermediate_size": 16384}
-    (tmp_path / "wide.json").write_text(json.dumps(wide))
-    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 2**20, "SC_PAGE_SIZE": 4096}.get)
-    said = cli(command, "--model", tmp_path / "wide.json", "--out", tmp_path / "run").err
-    assert "GB of memory, and this machine has 4. What helps:" in said
-    assert "GB of memory.\n" in cli(command.replace("8192", "32"), "--model tiny-llama --out", tmp_path / "run").err
-
-
-def test_the_estimate_follows_the_records_and_not_the_limit_on_them(cli, tmp_path):
-    ft.save(tmp_path / "model", bundle_of(ft.models.SIZES["tiny-llama"] | {"max_position_embeddings": 4096}))
-
-    def estimate(words, length):
-        records = [{"prompt": f"{n}", "completion": " a" * words} for n in range(12)]
-        (data := tmp_path / "records.json").write_text(json.dumps(records))
-        how = f"finetune --steps 1 --length {length} --model", tmp_path / "model", "--data", data
-        return float(re.search(r"about ([\d.]+) GB", cli(*how, "--out", tmp_path / f"{words}-{length}").err)[1])
-
-    assert estimate(5, 512) == estimate(5, 4096) < estimate(200, 512)
-
-
-@pytest.mark.parametrize("command", ["eval --windows 1 --model", "generate --model", "compare --windows 1 tiny-llama"])
-def test_inference_says_what_memory_it_needs(command, cli):
-    assert "This run needs about 0." in cli(command, "tiny-llama").err
-
-
-def test_a_model_with_whole_tensor_scales_has_an_estimate_too(cli, corpus, tmp_path):
-    words = "compress --length 16 --calib-size 4 --eval-windows 2 --data", corpus
-    cli(*words, "--model tiny-llama --sparse-fmt dense --quant-cfg FP8_DEFAULT_CFG --out", tmp_path / "fp8")
-    assert "This run needs about" in cli(*words, "--model", tmp_path / "fp8", "--out", tmp_path / "sparse").err
 
 
 def test_each_of_two_filters_counts():

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
@@ -28,6 +28,8 @@ Options = TypeVar("Options")
 _WORDS = ("prompt", "prompts", "system", "add_tokens")  # the options that are users' text, and no paths
 _JOINED = ("--mix", "--where", "--columns", "--keep-precision", "--lora-matrices", "--prompts")
 _LARGEST = 10**15
+_BEFORE_THE_OPTION = {"repair": False, "keep_best": False, "train_template_rows": False}
+"""What a stored run did, if it began before these options existed. Its checkpoints fit no other value."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Command(Generic[Options]):
                 options = _pinned(_dated(with_cache_dir(self.parse(arguments))))
                 flags = {"--" + name.replace("_", "-"): value for name, value in vars(options).items()}
                 ft.parallel.require_same({"the command": self.name, **flags, "--device": None}, "options")
-                with redirect_stdout(io.StringIO() if ft.parallel.rank() else out):
+                with _locked(options), redirect_stdout(io.StringIO() if ft.parallel.rank() else out):
                     self.main(options)
         except Exception as error:
             if (message := explained(error, self._hints)) is None:
@@ -99,6 +101,8 @@ class Command(Generic[Options]):
         """Later sources win: the defaults, `--config`, `--preset`, then the other flags."""
         words, start = self.rewrite(respelled(self.aliases, [*self._normalized(arguments)])), dict[str, Any]()
         words = _with_lists_joined(words, mixes="mix" in self._hints)
+        if "config" in self._hints:
+            start |= self._implied_by(value_of(words, "--out") or getattr(self.options, "out", ""))
         if "config" in self._hints and (file := value_of(words, "--config")):
             start |= self._saved_options(Path(_at_home(file)), words)
         start |= self.presets.get(value_of(words, "--preset") or "", {})
@@ -136,6 +140,17 @@ class Command(Generic[Options]):
             else:
                 yield flag + equals + value
 
+    def _implied_by(self, out: str) -> dict[str, Any]:
+        """The options that the run in `out` lacks, since it began before they existed."""
+        try:
+            saved = ft.run.read_config(file) if (file := Path(_at_home(out), "config.json")).is_file() else None
+        except (InputError, OSError):  # it is no run, which the command will say
+            saved = None
+        if not saved or saved["command"] != self.name:
+            return {}
+        began_with = saved["options"].keys() - set(saved.get("added", ()))
+        return {name: x for name, x in _BEFORE_THE_OPTION.items() if name in self._hints and name not in began_with}
+
     def _saved_options(self, file: Path, words: Sequence[str]) -> dict[str, Any]:
         file = file / "config.json" if file.is_dir() else file
         saved = ft.run.read_config(file)
@@ -150,19 +165,19 @@ class Command(Generic[Options]):
                     f"{file} names code to run, {options[name]}. If you trust it, repeat it after --{name}."
                 )
         # What was derived is derived again, so that it follows a new --steps. A variant must not push over its source.
-        then = saved.get("as_derived", {})
-        dropped = {name for name in saved.get("derived", ()) if then.get(name, options.get(name)) == options.get(name)}
-        if dropped and "as_derived" not in saved:  # so an edit cannot be told
-            logging.getLogger("functrain").warning(
-                f"These options in {file} are derived again, whatever it says: {', '.join(sorted(dropped))}. To set "
-                "one, give its flag."
-            )
+        dropped = set(saved.get("derived", ())) - set(ft.run.edited_options(saved))
         dropped |= {"config", "preset", "stop_at", "dry_run", "push_to_hub", "mode", "ranks", "commit", "data_commit"}
         for name in (name for name in options if name not in dropped and not _fits(options[name], self._hints[name])):
             raise InputError(f"{file} has {name} = {json.dumps(options[name])[:80]}, which that option cannot be.")
         options |= {"out": str(file.parent)} if file.with_name("metrics.jsonl").exists() else {}  # it may have moved
-        options = {**self.presets.get("0.1", {}), **options}  # an option that it lacks had no other value then
+        options = {name: x for name, x in _BEFORE_THE_OPTION.items() if name in self._hints} | options
         return {k: tuple(v) if isinstance(v, list) else v for k, v in options.items() if k not in dropped}
+
+
+def _locked(options: Any) -> AbstractContextManager[None]:
+    """A command holds its run folder from the start, since it may write there long before its first step."""
+    writes_a_run = hasattr(options, "dry_run") and not options.dry_run
+    return ft.run.locked(options.out) if writes_a_run else nullcontext()
 
 
 def _with_lists_joined(words: list[str], mixes: bool) -> list[str]:
@@ -224,7 +239,7 @@ def _at_home(value: Any) -> Any:
 
 def _require_sane(flag: str, value: Any) -> None:
     for each in value if isinstance(value, tuple) else (value,):
-        if (flag == "--epochs" or (isinstance(each, int) and flag != "--seed")) and _LARGEST <= abs(each) != math.inf:
+        if isinstance(each, int | float) and flag != "--seed" and _LARGEST <= abs(each) != math.inf:
             raise InputError(f"{flag} is {each}, which is beyond any run. It must be below {_LARGEST:.0e}.")
         if flag[2:].replace("-", "_") in _WORDS and each and re.search("[\ud800-\udfff]", each):
             raise InputError(f"{flag} holds bytes that are not text in this terminal's encoding.")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import functrain as ft
@@ -18,7 +19,7 @@ log = logging.getLogger("functrain")
 @dataclass(frozen=True, kw_only=True)
 class CompressOptions(RefitOptions, RestoreOptions):
     sparse_fmt: Literal["refit", "sparsegpt", "wanda", "sparse_magnitude", "dense"] | None = None
-    """How to sparsify; dense is not at all. By default refit, in finetune only with a --pattern.
+    """How to sparsify; dense is not at all. By default refit: with a --pattern, or in compress with no --quant-cfg.
     A sparse model that is given --quant-cfg alone keeps its pattern."""
     pattern: str | None = None
     """N:M keeps N of each M inputs of a row, and a share such as 0.7 removes that much anywhere. By default 2:4."""
@@ -51,29 +52,27 @@ def check(options: CompressOptions) -> None:
     if options.pattern is not None:
         ft.sparse.Pattern.parse(options.pattern)
         if options.sparse_fmt == "dense":
-            log.warning("--pattern has no effect with --sparse-fmt dense.")
+            raise ft.InputError("--pattern asks for sparsity, and --sparse-fmt dense for none. Give one of them.")
     if options.quant_cfg is not None:
         ft.quant.Format(options.quant_cfg)
 
 
 def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
-    """A quantized model that is compressed again keeps its format, unless it is given another."""
-    quantizing_a_sparse_model = given.quant_cfg and ft.masks.weights(base.masks)
-    method = given.sparse_fmt or ("refit" if given.pattern else "dense" if quantizing_a_sparse_model else usual_method)
-    own = ft.quant.format_of(base.model) if method != "dense" and not given.quant_cfg else None
-    name = own.name if own else given.quant_cfg
+    """A run does only what was named. A quantized model that is sparsified keeps its format, unless given another."""
+    method = given.sparse_fmt or ("refit" if given.pattern else "dense" if given.quant_cfg else usual_method)
+    kept = ft.quant.format_of(base.model) if method != "dense" and not given.quant_cfg else None
+    name = kept.name if kept else given.quant_cfg
     grouped = name and ft.quant.Format(name).weights[0].per == "group"
-    usual_group = own.group_size if own else ft.compression.usual_group_size(base.decoder, base.params)
+    usual_group = kept.group_size if kept else ft.compression.usual_group_size(base.decoder, base.params)
     if not name and given.rounding == "gptq":
         raise ft.InputError("--rounding gptq has nothing to round to. Name a format with --quant-cfg.")
-    if given.quant_cfg and method != "dense" and not (given.sparse_fmt or given.pattern):
-        log.warning(
-            "--quant-cfg also applies 2:4 sparsity, which costs far more. To quantize alone: --sparse-fmt dense"
-        )
     if method != "dense" and not name and ft.quant.step_names(base.params):
-        log.warning("Sparsifying drops this model's quantizers. Run `functrain quantize` on the result.")
+        raise ft.InputError(
+            "Sparsifying would undo this model's quantization, and make it larger. Sparsify its original and run "
+            "functrain quantize on the result, or name a new format with --quant-cfg."
+        )
     if given.group_size and not grouped:
-        log.warning("--group-size has no effect without an int4 format.")
+        raise ft.InputError("--group-size is for an int4 format. Name one with --quant-cfg, or leave it out.")
     resolved: dict[str, Any] = {
         "sparse_fmt": method,
         "pattern": None if method == "dense" else given.pattern or "2:4",
@@ -120,29 +119,48 @@ def stopping_at(stop_at: int | None, model: ft.models.Decoder) -> Callable[[], N
     return on_block
 
 
-def stage(
-    options: CompressOptions, model: ft.models.Decoder, windows: list[ft.losses.Batch], *, last: bool,
+def compressed(
+    options: CompressOptions,
+    base: ft.Bundle,
+    windows: list[ft.losses.Batch],
+    folder: Path,
+    errors: dict[str, float],
     stop_at: int | None = None,
-) -> tuple[ft.run.Stage, ft.run.Columns]:  # fmt: skip
-    """The first stage of a run, which has no steps, and the columns that give each matrix's error."""
-    errors, on_block = dict[str, float](), stopping_at(stop_at, model)
+) -> ft.Bundle:
+    """The model after the passes, whose finished blocks go to `folder`. Each matrix's error is added to `errors`."""
+    plan = ", ".join(part for part in described(options).values() if part != "-")
+    log.info(f"Compressing to {plan}, calibrated on {sum(len(batch['inputs']) for batch in windows):,} rows.")
+    result = ft.compress(
+        base.decoder,
+        base.params,
+        windows,
+        method=options.sparse_fmt or "dense",
+        pattern=options.pattern or "2:4",
+        rounding=options.rounding,
+        smooth_alpha=options.smooth_alpha,
+        masks=ft.masks.weights(base.masks),
+        ridge=options.ridge,
+        donate=True,
+        on_block=stopping_at(stop_at, base.decoder),
+        folder=folder,
+        progress=True,
+    )
+    errors.update({f"error/{name}": error for name, error in result.errors.items()})
+    return replace(base, params=result.params, masks=result.masks)
+
+
+def stage(
+    options: CompressOptions, model: ft.models.Decoder, windows: list[ft.losses.Batch], *, last: bool
+) -> tuple[ft.run.Stage, ft.run.Columns]:
+    """The first stage of a run that goes on to train, and the columns that give each matrix's error."""
+    errors: dict[str, float] = {}
 
     def begin(state: ft.TrainState) -> ft.TrainState:
-        plan = ", ".join(part for part in described(options).values() if part != "-")
-        log.info(f"Compressing to {plan}, calibrated on {sum(len(batch['inputs']) for batch in windows):,} rows.")
-        found = ft.compress(
-            model, state.params, windows, method=options.sparse_fmt or "dense", pattern=options.pattern or "2:4",
-            rounding=options.rounding, smooth_alpha=options.smooth_alpha, masks=ft.masks.weights(state.masks),
-            ridge=options.ridge,
-            donate=True, on_block=on_block, folder=ft.run.blocks_folder(vars(options)["out"]), progress=True,
-        )  # fmt: skip
-        errors.update(found.errors)
-        return state._replace(params=found.params, masks=found.masks)
+        base = ft.Bundle(model, state.params, {}, masks=state.masks)
+        result = compressed(options, base, windows, ft.run.blocks_folder(vars(options)["out"]), errors)
+        return state._replace(params=result.params, masks=result.masks)
 
-    def columns(state: ft.TrainState) -> Mapping[str, float]:
-        return {f"error/{name}": error for name, error in errors.items()}
-
-    return ft.run.Stage(1, last=last, begin=begin, own_folder=not last), columns
+    return ft.run.Stage(1, begin=begin), lambda state: errors
 
 
 def tokens_of(windows: list[ft.losses.Batch]) -> int:

@@ -1,5 +1,6 @@
 """What the terminal shows of a failure, and of users' text."""
 
+import copy
 import errno
 import io
 import logging
@@ -50,7 +51,10 @@ class FlagFormatter(logging.Formatter):
         self._options = options
 
     def format(self, record: logging.LogRecord) -> str:
-        return with_flags(super().format(record), self._options)
+        """Only the message's own words are rewritten. Its arguments may be users' text."""
+        with_own_flags = copy.copy(record)
+        with_own_flags.msg = with_flags(str(record.msg), self._options)
+        return super().format(with_own_flags)
 
 
 class TextOnly:

@@ -1,11 +1,15 @@
-"""What `compress` and `quantize` share: a run with no steps, whose one stage changes the model."""
+"""What `compress` and `quantize` share: a run with no steps."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
 
 import functrain as ft
-from functrain_recipes.common import compressing, damage, loading, memory, records, results
+from functrain_recipes.common import compressing, loading, memory, records, results, training
 from functrain_recipes.common.compressing import MOST_ROWS
 from functrain_recipes.common.options import Count, RunOptions
 
@@ -16,10 +20,23 @@ class OneShotOptions(RunOptions):
     """A Hub id, a model or run folder, a GGUF file, or a built-in size such as tiny-llama for fresh weights."""
     batch_size: Count = 2
     """Rows in one forward pass."""
-    eval_windows: Count = 16
-    """Held-out rows to evaluate on, before and after."""
     stop_at: Count | None = None
     """Stop after this many blocks. Each is saved when it is done, so the same command resumes after a kill too."""
+
+
+Options = TypeVar("Options", bound=OneShotOptions)
+
+
+def resolve(given: Options, base: ft.Bundle, export_dtype: str) -> tuple[Options, int]:
+    """The options with each one that was not given worked out, and the length of a row."""
+    length = loading.choose_length(given, base, 512)
+    derived: dict[str, Any] = {
+        "length": length,
+        "dtype": loading.choose_device(given)[1],
+        "export_dtype": export_dtype,
+        "eval_windows": training.held_out_rows(given, length),
+    }
+    return replace(given, **derived), length
 
 
 def _usual_rows(length: int, most_tokens: int) -> int:
@@ -27,8 +44,9 @@ def _usual_rows(length: int, most_tokens: int) -> int:
 
 
 def announce_memory(options: OneShotOptions, base: ft.Bundle, length: int, rows: int | None, most_tokens: int) -> None:
-    """Before any data is read, so every row counts as full."""
-    memory.of_passes(options, base, length, length * (rows or _usual_rows(length, most_tokens)))
+    """Before any data is read. Records may be short and few, so only text counts with its tokens."""
+    is_text = records.fitting_length(options, base) is None
+    memory.of_passes(options, base, length, length * (rows or _usual_rows(length, most_tokens)) if is_text else 1)
 
 
 def load_data(
@@ -56,7 +74,7 @@ def _read(
         return data, data.calibration(rows or (usual if options.mix else MOST_ROWS))
     data = ft.data.prepare(
         text, base.tokenizer, length=length, batch_size=1, seed=options.seed, vocab=base.model.vocab,
-        eval_text=held_out, eval_windows=options.eval_windows, eval_batch_size=options.batch_size,
+        eval_text=held_out, eval_windows=training.held_out_rows(options, length), eval_batch_size=options.batch_size,
         hold_out_all=loading.is_own(options.data),
     )  # fmt: skip
     data = loading.mixed(options, data, base, length)
@@ -64,29 +82,35 @@ def _read(
 
 
 def run(
-    options: OneShotOptions, config: ft.run.RunConfig, base: ft.Bundle, data: ft.data.Data, stage: ft.run.Stage,
-    columns: ft.run.Columns | None = None,
-) -> ft.run.Result:  # fmt: skip
-    idle = compressing.idle_step(base)
+    options: OneShotOptions,
+    config: ft.run.RunConfig,
+    original: ft.Bundle,
+    data: ft.data.Data,
+    change: Callable[[ft.Bundle, Path], ft.Bundle],
+    *,
+    facts: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Apply `change` to the model in the run folder. Print and return the summary."""
+    fingerprints = {"data": data.fingerprint, **training.checksum_of("original model", options.model, original)}
+    # The passes use up the weights that they are given, so the judge gets a copy, which stays on disk where it can.
+    judge = cache(lambda: ft.run.Judge(loading.load_paged(options), data.held_out, on_records=data.on_records))
 
-    def evaluate(state: ft.TrainState) -> damage.Figures:
-        return ft.evaluate.perplexity(base.model, ft.quant.rounded(base.model, state.params), data.held_out)
+    def evaluate(model: ft.Bundle) -> dict[str, float]:
+        if loading.can_page(options):
+            return judge().evaluate(judge().original if model is original else model)
+        rounded = ft.quant.rounded(model.model, model.params)
+        return ft.run.held_out_figures(model.model, rounded, data.held_out, on_records=data.on_records)
 
-    # A source on disk can stay at hand through the run, and each model then reads the held-out rows once.
-    judge = damage.Judge(options, data.held_out) if loading.can_page(options) else None
-    result = ft.fit(
-        idle,
-        idle.init(base.params, options.seed, masks=base.masks),
-        data.source,
-        steps=0,
+    summary = ft.run.one_shot(
+        original,
+        change,
         out=options.out,
-        bundle=base,
-        config=replace(config, fingerprints={"data": data.fingerprint}),
-        stage=stage,
-        columns=columns,
-        evaluate=judge.evaluation(base) if judge else evaluate,
-        assess=judge.assess if judge else damage.assessment(options, data.held_out),
+        config=replace(config, fingerprints=fingerprints),
+        evaluate=evaluate,
+        assess=lambda model: judge().assess(model),
+        sample=data.source(None)[0],
+        facts=facts,
         export_dtype=options.export_dtype,
-        donate=True,
     )
-    return results.finish(options, result)
+    results.conclude(options, summary)
+    return summary

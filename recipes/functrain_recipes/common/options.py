@@ -122,10 +122,10 @@ class RunOptions(ShardOptions, TextOptions, ModelOptions):
     """By default a held-out part of --data."""
     eval_split: str | None = None
     """The split to evaluate on, of --eval-data or else of --data."""
-    eval_windows: Count = 32
-    """How many held-out rows an evaluation reads."""
+    eval_windows: Count | None = None
+    """How many held-out rows an evaluation reads. By default up to 256 records, 32 rows of text, or 16 long ones."""
     export_dtype: StoredType | None = None
-    """The type of the result's weights that are not quantized. By default the source's."""
+    """The type of the result's weights that are not quantized. By default the source's, if that keeps the training."""
     push_to_hub: str | None = None
     """Upload the result to this Hub repository at the end. A new one is private."""
     commit: Suppress[str | None] = None
@@ -133,8 +133,8 @@ class RunOptions(ShardOptions, TextOptions, ModelOptions):
     data_commit: Suppress[str | None] = None
     config: str | None = None
     """Start from the options in a run's config.json."""
-    preset: Literal["published", "0.1"] | None = None
-    """Start from the paper's settings, which need a large GPU, or from the default method of functrain 0.1."""
+    preset: Literal["published"] | None = None
+    """Start from the paper's settings, which need a large GPU."""
     dry_run: bool = False
     """Print the plan and the resolved options, from the model's config alone. It reads no weights."""
 
@@ -210,8 +210,8 @@ class TrainOptions(RunOptions):
     """By default a fifth of the steps."""
     save_every: Count | None = None
     """By default a quarter of the steps, and at most 1,000."""
-    keep: Annotated[int, Range(-1)] = 2
-    """How many checkpoints to keep; -1 keeps all."""
+    keep: Annotated[int, Range(-1)] | None = None
+    """How many checkpoints to keep; -1 keeps all. By default two, and one when the run has finished."""
     stop_at: Count | None = None
     """Save and stop after this step, with the schedules unchanged."""
     wandb: bool = False

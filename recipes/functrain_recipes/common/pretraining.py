@@ -74,7 +74,7 @@ def resolve(given: Options, base: ft.Bundle, from_scratch: bool = False, **defau
 
 def measures(options: PretrainOptions, base: ft.Bundle, run: training.Run) -> dict[str, Any]:
     """The arguments of `fit` that evaluate on both kinds of data, and that measure throughput."""
-    assert options.length, "resolve first"
+    assert options.length and options.eval_windows, "resolve first"
     leading = run.data.leading(options.eval_windows)
 
     def evaluate(state: ft.TrainState) -> dict[str, float]:

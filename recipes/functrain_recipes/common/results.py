@@ -5,19 +5,21 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import functrain as ft
-from functrain_recipes.common import damage, loading, optimizing, training
+from functrain_recipes.common import damage, loading, optimizing, records, training
 from functrain_recipes.common.options import RunOptions, TrainOptions
 
 _SHOWN: dict[str, tuple[str, Callable[[float], str]]] = {
-    "eval/loss": ("held-out loss", "{:.4f}".format),
+    "eval/loss": ("{rows} loss", "{:.4f}".format),
     "loss_as_stored": ("that loss, as stored", "{:.4f}".format),
     "eval/perplexity": ("perplexity", "{:,.2f}".format),
-    "kl": ("KL from the source, held out", "{:.4f}".format),
-    "top1_agreement": ("same top token, held out", "{:.1%}".format),
+    "exact_answers": ("exactly right answers of {count}", "{:,}".format),
+    "kl": ("KL from the original, {rows}", "{:.4f}".format),
+    "top1_agreement": ("same top token, {rows}", "{:.1%}".format),
     "general_kl": ("KL, general text", "{:.4f}".format),
     "general_top1_agreement": ("same top token, general text", "{:.1%}".format),
     "parameters": ("parameters", "{:,}".format),
@@ -73,10 +75,15 @@ def memory(
         bundle if options.teacher == "self" else options.teacher and ft.load(options.teacher, wrap=True, weights="meta")
     )
     state = step.init(bundle.params, masks=bundle.masks)
+    # Records may be far shorter than a row, so only rows that are packed with text count with their activations.
+    is_packed = options.pack and records.fitting_length(options, bundle) is None
     found = training.estimate_memory(
-        options, bundle.model, state, teacher.params if teacher and not options.teacher_top else None
+        options if is_packed else replace(options, length=None),
+        bundle.model,
+        state,
+        teacher.params if teacher and not options.teacher_top else None,
     )
-    return {"state GB/rank": f"{found.state / 1e9:.2f}", "peak GB/rank": f"{found.peak / 1e9:.2f}"}
+    return {"state GB/rank": f"{found.state / 1e9:.2f}", "least GB/rank": f"{found.peak / 1e9:.2f}"}
 
 
 def planned(
@@ -98,40 +105,69 @@ def model_in(out: str) -> Path:
     return Path(out, "model") if Path(out, "model").is_dir() else Path(out, "model.gguf")
 
 
-def print_result(out: str, result: ft.run.Result) -> None:
+def print_result(out: str, summary: Mapping[str, Any]) -> None:
     """Size, speed and loss before and after, and where the results are."""
-    if result.finished:
-        figures = {"before": result.summary["before"], "after": result.summary}
-        print_table(
-            [
-                {"": label} | {when: shown(found[key]) for when, found in figures.items() if found.get(key) is not None}
-                for key, (label, shown) in _SHOWN.items()
-                if key in result.summary
-            ]
-        )
-        model = model_in(out)
-        hf = model.is_file() or json.loads((model / "config.json").read_bytes())["model_type"] != "connectome_gpt"
-        print(f"Model:  {model}" + ("" if hf else " (for --model: transformers has no such class)"))
-        if model.is_file():
-            print(f"To run it: llama-server -m {shlex.quote(str(model))}")
-        if Path(out, "adapter").is_dir():
-            print(f"Adapter: {Path(out, 'adapter')}")
+    if summary.get("finished"):
+        _print_figures(summary)
+        _print_files(out)
     else:
-        place = f"at step {result.summary['steps']}" if "before" in result.summary else "between two blocks"
+        place = f"at step {summary['steps']}" if "before" in summary else "between two blocks"
         print(f"Stopped and saved {place}. Run the command without --stop-at to go on.")
     if Path(out, "report.html").exists():
         print(f"Report: {Path(out, 'report.html')}")
 
 
-def finish(options: RunOptions, result: ft.run.Result) -> ft.run.Result:
+def _print_figures(summary: Mapping[str, Any]) -> None:
+    count = summary.get("eval/windows", 0)
+    rows = "validation" if "not_held_out" in summary else "held-out"
+    columns = {"before": summary["before"], "after": summary}
+    table = []
+    for key, (label, shown) in _SHOWN.items():
+        if key in summary:
+            cells = {when: shown(figures[key]) for when, figures in columns.items() if figures.get(key) is not None}
+            table.append({"": label.format(rows=rows, count=count), **cells})
+    print_table(table)
+    if count:
+        extent = f"The {rows} figures are from {count:,} rows with {summary['eval/tokens']:,} targets."
+        print(extent, *([summary["not_held_out"]] if "not_held_out" in summary else []))
+    for key, where in (("peak_memory_bytes", "memory"), ("peak_gpu_memory_bytes", "GPU memory")):
+        if key in summary:
+            print(f"The run used up to {summary[key] / 1e9:.2f} GB of {where}.")
+
+
+def _print_files(out: str) -> None:
+    model = model_in(out)
+    if model.is_file():
+        print(f"Model:  {model}\nTo run it: llama-server -m {shlex.quote(str(model))}")
+    elif json.loads((model / "config.json").read_bytes())["model_type"] == "connectome_gpt":
+        print(f"Model:  {model} (for --model: transformers has no such class)")
+    else:
+        print(f"Model:  {model}")
+    if Path(out, "adapter").is_dir():
+        print(f"Adapter: {Path(out, 'adapter')}")
+    if Path(out, "checkpoints").is_dir():
+        size = sum(file.stat().st_size for file in Path(out, "checkpoints").rglob("*") if file.is_file())
+        print(f"Checkpoint: {Path(out, 'checkpoints')}, {size / 1e6:,.1f} MB. Delete it unless the run is to go on.")
+
+
+def conclude(options: RunOptions, summary: Mapping[str, Any]) -> None:
+    """Print the result, push it if that was asked for, and end with the verdict unless the model is sound."""
     if ft.parallel.rank():
-        return result
-    print_result(options.out, result)
-    if result.finished and result.summary["stored_parameters"] > result.summary["parameters"]:
-        mend = " --scope layer keeps the layers equally wide." * (vars(options).get("scope") == "global")
-        print(f"The export is padded with zeros, so it is larger and slower in transformers than in functrain.{mend}")
-    if result.finished and (words := damage.in_words(options, result.summary)):
-        print(words)
-    if result.finished and options.push_to_hub:
-        print(f"Pushed: {ft.io.push(model_in(options.out), options.push_to_hub)}")
+        return
+    print_result(options.out, summary)
+    if not summary.get("finished"):
+        return
+    if summary["stored_parameters"] > summary["parameters"]:
+        fix = " --scope layer keeps the layers equally wide." if vars(options).get("scope") == "global" else ""
+        print(f"The export is padded with zeros, so it is larger and slower in transformers than in functrain.{fix}")
+    try:
+        if options.push_to_hub:
+            print(f"Pushed: {ft.io.push(model_in(options.out), options.push_to_hub)}")
+    finally:
+        if "verdict_message" in summary:
+            print(summary["verdict_message"], damage.advice(options, summary["verdict"]))
+
+
+def finish(options: RunOptions, result: ft.run.Result) -> ft.run.Result:
+    conclude(options, result.summary)
     return result

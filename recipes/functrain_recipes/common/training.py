@@ -21,6 +21,7 @@ AnyOptions = TypeVar("AnyOptions", bound=RunOptions)
 
 MOST_OWN_TOKENS = 1 << 18
 """That the model writes to train on. A longer run goes over them again."""
+MOST_HELD_OUT_RECORDS = 256
 _SAMPLED_TOKENS = 1 << 18
 
 
@@ -31,11 +32,19 @@ def first_steps(options: TrainOptions) -> int:
 
 
 def as_begun(given: AnyOptions, earlier: Mapping[str, Any]) -> AnyOptions:
-    """With the `earlier` defaults in place of today's, if the run in --out began before these options existed."""
-    saved, usual = ft.run.first_options(given.out), type(given)
-    if not saved or earlier.keys() <= saved.keys():
-        return given
-    return replace(given, **{name: x for name, x in earlier.items() if getattr(given, name) == getattr(usual, name)})
+    return given
+
+
+def held_out_rows(options: RunOptions, length: int) -> int:
+    """The rows that an evaluation reads. Every command takes the same, so that their figures can be compared."""
+    if options.eval_windows:
+        return options.eval_windows
+    if not loading.is_own(options.eval_data or options.data):
+        other = loading.eval_text_of(options)
+        text, splits = (other, ft.data.EVAL_SPLITS) if other else (loading.text_of(options), ("train",))
+        if not (options.dry_run and text.is_on_hub) and ft.data.holds_records(text, splits):
+            return MOST_HELD_OUT_RECORDS
+    return 32 if length <= 256 else 16
 
 
 def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any) -> Options:
@@ -56,7 +65,9 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
     steps, lr = options.steps, defaults.get("lr") if options.lr is None else options.lr
     if lr is not None and options.min_lr > lr:
         raise InputError(f"--min-lr is {options.min_lr}, above a peak learning rate of {lr:g} in this run. Lower it.")
+    length = loading.choose_length(options, bundle, length)
     usual: dict[str, Any] = {
+        "eval_windows": held_out_rows(options, length),
         "dtype": loading.choose_device(options)[1],
         "export_dtype": bundle.stored_dtype,
         "muon_lr": round(10 * lr, 12) if options.optimizer == "muon" and lr is not None else None,
@@ -70,7 +81,7 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
     }
     usual |= defaults | ({} if options.schedule == "hold" else {"warmdown": None})
     derived = {name: value for name, value in usual.items() if getattr(options, name) is None}
-    return replace(options, length=loading.choose_length(options, bundle, length), **derived)
+    return replace(options, length=length, **derived)
 
 
 def identify(
@@ -145,7 +156,8 @@ class Run:
         )
 
     def evaluate(self, bundle: ft.Bundle, state: ft.TrainState) -> dict[str, float]:
-        return ft.evaluate.perplexity(bundle.model, state.params | state.buffers, self.data.held_out)
+        weights = state.params | state.buffers
+        return ft.run.held_out_figures(bundle.model, weights, self.data.held_out, on_records=self.data.on_records)
 
     def fit(
         self,
@@ -164,7 +176,8 @@ class Run:
         if options.steps and state.step.is_cpu and isinstance(bundle.model, ft.models.Decoder):
             sized = replace(options, length=_working_length(options, self.data))
             peak = estimate_memory(sized, bundle.model, state, self.teacher).peak
-            memory.announce(options, peak, "stage" if stage else "run")
+            counted = "its state, and its activations or gradients"
+            memory.announce(options, peak, counted, "stage" if stage else "run")
         return ft.fit(
             step,
             state,
@@ -177,7 +190,7 @@ class Run:
             log_every=options.log_every or 1,
             eval_every=options.eval_every,
             save_every=options.save_every,
-            keep=None if options.keep < 0 else options.keep,
+            keep=None if options.keep == -1 else options.keep or "auto",
             stop_at=options.stop_at,
             export_dtype=options.export_dtype,
             loggers=self.loggers,
@@ -209,10 +222,19 @@ def _hashed(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def _fingerprints(role: str, bundle: ft.Bundle) -> dict[str, str]:
+def checksum_of(role: str, name: str, bundle: ft.Bundle) -> dict[str, str]:
+    """The fingerprint of every bit of the weights that were loaded as `name`."""
+    if loading.is_fresh(name):  # fresh weights follow from the seed, and differ between processors by rounding
+        return {}
+    with ft.progress.phase(f"Checking the weights of the {role}", routine=True):
+        return {f"checksum of the {role}": ft.run.checksum(bundle.params)}
+
+
+def _fingerprints(role: str, name: str, bundle: ft.Bundle) -> dict[str, str]:
     """Of the model as it was loaded, since a later stage hands `fit` a smaller one."""
-    settings = {name: x for name, x in sorted(bundle.config.items()) if name[0] != "_" and "version" not in name}
-    return {role: ft.run.fingerprint(bundle.params), f"{role}'s config": _hashed(settings)}
+    settings = {key: x for key, x in sorted(bundle.config.items()) if key[0] != "_" and "version" not in key}
+    fingerprints = {role: ft.run.fingerprint(bundle.params), f"{role}'s config": _hashed(settings)}
+    return fingerprints | checksum_of(role, name, bundle)
 
 
 def prepare(
@@ -234,16 +256,18 @@ def prepare(
         raise InputError("--teacher-top needs a --teacher.")
     optimizing.check_users(options, {name: x for name, x in bundle.params.items() if name not in bundle.frozen})
     if options.preset == "published" and options.data == TrainOptions.data:
-        log.warning(f"The preset names no data, so this run reads {options.data}. Name the paper's corpus with --data.")
+        raise InputError("The preset names no data. Name the paper's corpus, or your own, with --data.")
     loggers: list[ft.run.Logger] = [ft.run.Wandb(options.wandb_project, options.wandb_entity)] if options.wandb else []
     loggers += [ft.run.TensorBoard()] if options.tensorboard else []
     if options.push_to_hub:
         ft.parallel.once(ft.io.check_push)(options.push_to_hub)
-    fingerprints = _fingerprints("starting model", bundle)
+    fingerprints = _fingerprints("starting model", getattr(options, "init_from", None) or options.model, bundle)
     if code := optimizing.users_code(options):
         fingerprints["optimizer's code"] = _hashed(code)
     if teacher := loading.load_teacher(options, bundle):
-        fingerprints |= _fingerprints("teacher", teacher)
+        fingerprints |= _fingerprints(
+            "teacher", options.model if options.teacher == "self" else str(options.teacher), teacher
+        )
 
     def objective_of(student: ft.Bundle) -> ft.losses.Objective:
         mixture = student.model.config.mixture if isinstance(student.model, ft.models.Decoder) else None
@@ -269,7 +293,7 @@ def prepare(
         # `fit` checks the starting model, once it has its adapters and masks.
         ft.run.check_folder(options.out, replace(config, adjustable=(*config.adjustable, "starting model")))
         # Named by the teacher, since it is written before the folder belongs to this run.
-        known_by = _hashed([fingerprints["teacher"], fingerprints["teacher's config"]])
+        known_by = _hashed([value for name, value in fingerprints.items() if "teacher" in name])
         file = Path(options.out, f".teacher-{known_by}-{options.teacher_top}.db")
         count = drawn // options.batch_size + 1  # a stage looks at the batch after its last
         source = ft.data.with_top_logits(data.source, teacher, file, batches=count, top=options.teacher_top)

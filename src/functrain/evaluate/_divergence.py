@@ -34,29 +34,47 @@ class Reference:
 
     @torch.no_grad()
     def compared(self, model: LanguageModel, params: Params, *, progress: bool = False) -> dict[str, float]:
-        """The other model's `loss` and `perplexity`, `kl` = KL(reference || model) in nats a target, and the share of
-        targets at which both find the same token likeliest, `top1_agreement`. The last two are over the shared ids.
+        """The other model's figures on the batches.
+
+        They are its `loss` and `perplexity`; `kl`, which is KL(reference || model) in nats a target; `top1_agreement`,
+        the share of targets at which both find the same token likeliest; and `exact_match`, the share of rows in which
+        every target is its likeliest token. Those are the answers that greedy decoding writes token for token. The KL
+        and the agreement are over the shared ids.
         """
-        itself, sums = model is self._model and params is self._given, torch.zeros(4, dtype=torch.float64)
+        itself = model is self._model and params is self._given
         params = self._params if itself else quant.rounded(model, params)
         turns = list(in_turns(enumerate(self._batches), in_step=parallel.is_sharded((params, self._params))))
-        rows, their_head = max(1, COMPARED_LOGITS // model.vocab), None
+        chunk = max(1, COMPARED_LOGITS // model.vocab)
+        sums = torch.zeros(6, dtype=torch.float64)
+        reference_head = None
         with kept_heap(params), bar("Comparing", len(turns), visible=progress) as advance:
             for (place, batch), counts in turns:
-                theirs, their_head = self._factors(place, batch, their_head)
-                ours, head = (theirs, their_head) if itself else head_factors(model, params, batch, None)
-                columns = (theirs, ours, *weighted_targets(batch, ours.device, model.vocab))
-                for a, b, targets, weights in zip(*(x.split(rows) for x in columns), strict=True):
-                    logits = None if itself else logits_of(a, their_head)
-                    sums += _terms(logits, logits_of(b, head), targets, weights).cpu() * counts
+                reference_features, reference_head = self._factors(place, batch, reference_head)
+                if itself:
+                    features, head = reference_features, reference_head
+                else:
+                    features, head = head_factors(model, params, batch, None)
+                columns = (reference_features, features, *weighted_targets(batch, features.device, model.vocab))
+                missed = []
+                for reference_rows, rows, targets, weights in zip(*(x.split(chunk) for x in columns), strict=True):
+                    reference_logits = None if itself else logits_of(reference_rows, reference_head)
+                    terms, likeliest = _terms(reference_logits, logits_of(rows, head), targets, weights)
+                    sums[:4] += terms.cpu() * counts
+                    missed.append(((likeliest != targets) & (weights != 0)).cpu())
+                sums[4:] += _exact_rows(batch, torch.cat(missed)) * counts
                 del head
                 advance()
-        sums = parallel.total(sums)
-        if not sums[3]:
+        loss, kl, agreement, targets, exact_rows, all_rows = parallel.total(sums)
+        if not targets:
             raise InputError("The evaluation data has no targets. Check its labels.")
-        loss, kl, agreement, _ = sums / sums[3]
-        found = {"perplexity": loss.exp(), "loss": loss, "kl": kl.clamp(min=0), "top1_agreement": agreement}
-        return {name: float(value) for name, value in found.items()}
+        figures = {
+            "perplexity": (loss / targets).exp(),
+            "loss": loss / targets,
+            "kl": (kl / targets).clamp(min=0),
+            "top1_agreement": agreement / targets,
+            "exact_match": exact_rows / all_rows,
+        }
+        return {name: float(value) for name, value in figures.items()}
 
     def _factors(self, place: int, batch: Batch, head: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The head is not kept between calls, since that of a paged model belongs on disk."""
@@ -70,14 +88,31 @@ class Reference:
         return features, head
 
 
-def _terms(theirs: Tensor | None, ours: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sums of the loss, the KL, the agreements and 1. `theirs` is None if it is `ours`."""
-    own = ours.log_softmax(1)
-    loss = -own.gather(1, targets[:, None])[:, 0]
+def _terms(reference: Tensor | None, logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The weighted sums of the loss, the KL, the agreements and 1; and the likeliest token for each target.
+
+    The `reference` logits are None if the model is the reference itself.
+    """
+    log_q = logits.log_softmax(1)
+    loss = -log_q.gather(1, targets[:, None])[:, 0]
+    likeliest = log_q.max(1).indices  # which is faster than `argmax`
     kl, agree = torch.zeros_like(loss), torch.ones_like(loss)
-    if theirs is not None:
-        shared = min(theirs.shape[1], ours.shape[1])
-        p, q = theirs[:, :shared].log_softmax(1), own if shared == ours.shape[1] else ours[:, :shared].log_softmax(1)
-        agree = p.max(1).indices == q.max(1).indices  # which is faster than `argmax`
-        kl = torch.sub(p, q, out=q).mul_(p.exp_()).sum(1)
-    return torch.stack([loss, kl, agree, torch.ones_like(loss)]).double() @ weights.double()
+    if reference is not None:
+        shared = min(reference.shape[1], logits.shape[1])
+        log_p, likeliest_shared = reference[:, :shared].log_softmax(1), likeliest
+        if shared < logits.shape[1]:
+            log_q = logits[:, :shared].log_softmax(1)
+            likeliest_shared = log_q.max(1).indices
+        agree = log_p.max(1).indices == likeliest_shared
+        kl = torch.sub(log_p, log_q, out=log_q).mul_(log_p.exp_()).sum(1)
+    return torch.stack([loss, kl, agree, torch.ones_like(loss)]).double() @ weights.double(), likeliest
+
+
+def _exact_rows(batch: Batch, missed: Tensor) -> Tensor:
+    """How many rows have targets and miss none, and how many have targets."""
+    weights = batch["weights"].cpu()
+    row_of_target = torch.arange(len(weights)).repeat_interleave(weights.shape[1])
+    if len(missed) < len(row_of_target):  # the positions with no weight were left out
+        row_of_target = row_of_target[weights.flatten() != 0]
+    answered = int(weights.any(1).sum())
+    return torch.tensor([answered - len(row_of_target[missed].unique()), answered])

@@ -116,7 +116,7 @@ def by_block(
 
 def _tell_of_experts(starved: int, experts: int) -> None:
     said = f"{starved:,} of {experts:,} experts saw fewer calibration tokens than their matrices have inputs."
-    (log.warning if starved else log.info)(said + " More windows would serve them better." * bool(starved))
+    log.info(f"{said} More windows would serve them better." if starved else said)
 
 
 def _table(name: str) -> Block:

@@ -1,6 +1,7 @@
 """Finished blocks on disk, so that a stopped run goes on after them."""
 
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from functrain.parallel.internal import is_paged, paged_file
 from functrain.passes._site import Pass
 from functrain.tree import Params
 
+log = logging.getLogger("functrain")
+
 
 class Changed(NamedTuple):
     """What the passes made of one block."""
@@ -31,51 +34,70 @@ class Changed(NamedTuple):
 
 
 class StoredBlocks:
+    """A file for each block. Its header has a checksum, and says which passes, weights and windows made it."""
+
     def __init__(
         self, folder: str | Path, bundle: Bundle, windows: Sequence[Batch], method: Sequence[Pass], sequential: bool
     ) -> None:
-        self._folder, tokens = Path(folder), [x for b in windows for x in b["inputs"][before_padding(b)].tolist()]
+        tokens = torch.cat([batch["inputs"][before_padding(batch)] for batch in windows] or [torch.empty(0)])
+        self._folder = Path(folder)
         self._identity = {
             "passes": repr([each.name for each in method] + [sequential]),
-            "weights": f"{bundle.decoder.config} {tree.fingerprint((bundle.params, dict(bundle.masks)))}",
-            "windows": tree.fingerprint(list(torch.tensor(tokens).split(4096))),
+            "weights": f"{bundle.decoder.config} {tree.checksum((bundle.params, dict(bundle.masks)))}",
+            "windows": tree.checksum(tokens),
         }
 
     def read(self, index: int, like: Tensor) -> Changed | None:
-        """On the device of `like`, and paged if that is."""
-        if not parallel.once(Path.is_file)(file := self._file(index)):
+        """The block, on the device of `like` and paged if that is. It is None if it has to be made."""
+        file = self._file(index)
+        if not parallel.once(Path.is_file)(file):
             return None
         try:
-            with safe_open(file, "pt") as opened:
-                header = opened.metadata()
-                if other := [what for what, own in self._identity.items() if header[what] != own]:
-                    raise InputError(f"{self._folder} holds the blocks of a run with other {other[0]}. Delete it.")
-                paged = paged_file(file, like.device) if is_paged(like) else {}
-                # Copies, since a tensor mapped from the file may be aligned another way, which changes last bits.
-                trees = {
-                    part: {
-                        name: paged[f"{part}/{name}"]
-                        if paged and part != "notes"
-                        else opened.get_tensor(f"{part}/{name}").to(like.device, copy=True)
-                        for name in names
-                    }
-                    for part, names in json.loads(header["names"]).items()
-                }
-        except (SafetensorError, KeyError, TypeError) as error:
-            raise InputError(f"{file} is damaged. Delete it, and that block is done again.") from error
-        return Changed(overlays=stacks_from_json(json.loads(header["overlays"])), **trees)
+            header, changed = _read(file, like)
+            is_whole = header["checksum"] == _checksum(changed)
+        except (SafetensorError, KeyError, TypeError, ValueError):
+            is_whole = False
+        if not all(parallel.from_each(is_whole)):
+            log.info(f"{file} fails its checksum or has none, so that block is made again.")
+            return None
+        for what, expected in self._identity.items():
+            if header.get(what) != expected:
+                raise InputError(f"{self._folder} holds the blocks of a run with other {what}. Delete it.")
+        return changed
 
     @parallel.once
     def write(self, index: int, changed: Changed) -> None:
         trees = {"params": changed.params, "masks": changed.masks, "notes": changed.notes}
-        header = {
-            "names": {part: list(own) for part, own in trees.items()},
-            "overlays": stacks_to_json(changed.overlays),
+        header = self._identity | {
+            "names": json.dumps({part: list(leaves) for part, leaves in trees.items()}),
+            "overlays": json.dumps(stacks_to_json(changed.overlays)),
+            "checksum": _checksum(changed),
         }
-        tensors = {f"{part}/{name}": leaf.clone() for part, own in trees.items() for name, leaf in own.items()}
+        tensors = {f"{part}/{name}": leaf.clone() for part, leaves in trees.items() for name, leaf in leaves.items()}
         self._folder.mkdir(parents=True, exist_ok=True)
         with replacing_file(self._file(index)) as scratch:
-            write_tensors(scratch, tensors, self._identity | {name: json.dumps(x) for name, x in header.items()})
+            write_tensors(scratch, tensors, header)
 
     def _file(self, index: int) -> Path:
         return self._folder / f"block-{index:04d}.safetensors"
+
+
+def _checksum(changed: Changed) -> str:
+    return tree.checksum((changed.params, changed.masks, changed.notes))
+
+
+def _read(file: Path, like: Tensor) -> tuple[dict[str, str], Changed]:
+    with safe_open(file, "pt") as opened:
+        header = opened.metadata()
+        paged = paged_file(file, like.device) if is_paged(like) else {}
+
+        def leaf(part: str, name: str) -> Tensor:
+            if paged and part != "notes":
+                return paged[f"{part}/{name}"]
+            # A tensor that is mapped from the file may be aligned another way, which changes a matmul's last bits.
+            copy: Tensor = opened.get_tensor(f"{part}/{name}").to(like.device, copy=True)
+            return copy
+
+        names = json.loads(header["names"])
+        trees = {part: {name: leaf(part, name) for name in names[part]} for part in ("params", "masks", "notes")}
+    return header, Changed(overlays=stacks_from_json(json.loads(header["overlays"])), **trees)

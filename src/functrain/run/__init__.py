@@ -13,20 +13,51 @@ tensor([3.5000])
 from functrain.io.internal import write_json
 from functrain.run._best import best_checkpoint
 from functrain.run._compare import compare
-from functrain.run._config import RunConfig, check_folder, first_options, read_config
+from functrain.run._config import RunConfig, check_folder, edited_options, first_options, read_config
 from functrain.run._fit import Result, fit
+from functrain.run._folder import locked
+from functrain.run._judge import Judge, held_out_figures
 from functrain.run._loggers import Logger, TensorBoard, Wandb
 from functrain.run._memory import Memory, estimate_inference_memory, estimate_memory
 from functrain.run._meter import Meter, known_peak
 from functrain.run._metrics import load_metrics
+from functrain.run._one_shot import one_shot
 from functrain.run._record import Columns
 from functrain.run._report import report
 from functrain.run._stages import Stage, Stopped, blocks_folder, current_stage, finished_stages
-from functrain.tree import fingerprint
+from functrain.tree import checksum, fingerprint
 
 __all__ = [
-    "Columns", "Logger", "Memory", "Meter", "Result", "RunConfig", "Stage", "Stopped", "TensorBoard", "Wandb",
-    "best_checkpoint", "blocks_folder", "check_folder", "compare", "current_stage", "estimate_inference_memory",
-    "estimate_memory", "fingerprint", "finished_stages", "first_options", "fit", "known_peak", "load_metrics",
-    "read_config", "report", "write_json",
-]  # fmt: skip
+    "Columns",
+    "Judge",
+    "Logger",
+    "Memory",
+    "Meter",
+    "Result",
+    "RunConfig",
+    "Stage",
+    "Stopped",
+    "TensorBoard",
+    "Wandb",
+    "best_checkpoint",
+    "blocks_folder",
+    "check_folder",
+    "checksum",
+    "compare",
+    "current_stage",
+    "edited_options",
+    "estimate_inference_memory",
+    "estimate_memory",
+    "fingerprint",
+    "finished_stages",
+    "first_options",
+    "fit",
+    "held_out_figures",
+    "known_peak",
+    "load_metrics",
+    "locked",
+    "one_shot",
+    "read_config",
+    "report",
+    "write_json",
+]

@@ -1,8 +1,9 @@
-"""The state of a stage with the lowest held-out loss, its start included. It is a checkpoint with no optimizer."""
+"""The state of a stage with the lowest validation loss, its start included. It is a checkpoint with no optimizer."""
 
 import logging
 import math
 import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,34 +37,47 @@ def _loss(evaluation: dict[str, Any]) -> float:
 
 def offer(out: Path, stage: int, state: TrainState, evaluation: dict[str, Any], bundle: Bundle | None) -> None:
     """Keep the state if it is the stage's first, or its best so far."""
-    best, loss = _recorded(folder := _folder(out, stage)), _loss(evaluation)
-    if state.step and not best:
-        log.warning(f"{folder} is gone, so only the weights from here on can be returned as the best.")
+    folder = _folder(out, stage)
+    best, loss = _recorded(folder), _loss(evaluation)
     if not (state.step and best) or loss < _loss(best["totals"]):
         io.save_checkpoint(folder, state._replace(opt={}, probes={}), bundle=bundle, totals=evaluation)
+
+
+def _loaded(folder: Path, like: TrainState) -> TrainState:
+    return io.load_checkpoint(folder, device=like.step.device, shard=parallel.is_sharded(like.params)).state
+
+
+def evaluate_again(
+    out: Path, stage: int, like: TrainState, evaluate: Callable[[TrainState], dict[str, Any]], bundle: Bundle | None
+) -> None:
+    """Record the best state's figures anew, since the rows that they are taken on have changed."""
+    folder = _folder(out, stage)
+    if _recorded(folder):
+        best = _loaded(folder, like)
+        io.save_checkpoint(folder, best, bundle=bundle, totals=evaluate(best))
 
 
 def restored(
     out: Path, stage: int, state: TrainState, evaluation: dict[str, Any]
 ) -> tuple[TrainState, dict[str, Any], int]:
     """The state with the best weights in place of its last ones, their evaluation, and their step."""
-    best = _recorded(folder := _folder(out, stage))
-    if not best or _loss(evaluation) <= _loss(best["totals"]):
+    folder = _folder(out, stage)
+    best = _recorded(folder)
+    # On a tie the earlier weights win, since training has then gained nothing.
+    if not best or _loss(evaluation) < _loss(best["totals"]) or best["step"] == state.step:
         return state, evaluation, int(state.step)
-    found = io.load_checkpoint(folder, device=state.step.device, shard=parallel.is_sharded(state.params)).state
-    first = "those that it started from. Try a lower `lr`, or more data"
-    which = f"those of step {best['step']}" if best["step"] else first
-    log.warning(
-        f"The held-out loss is {_loss(evaluation):.4f} after training, and {_loss(best['totals']):.4f} at its best. "
-        f"So the result has the best weights, {which}."
+    log.info(
+        f"The validation loss is {_loss(evaluation):.4f} after training, and was {_loss(best['totals']):.4f} at step "
+        f"{best['step']}. So the result has the weights of that step."
     )
-    return state._replace(params=found.params, masks=found.masks, buffers=found.buffers), best["totals"], best["step"]
+    kept = _loaded(folder, state)
+    return state._replace(params=kept.params, masks=kept.masks, buffers=kept.buffers), best["totals"], best["step"]
 
 
 @parallel.once
-def discard_before(out: Path, stage: int) -> None:
-    for earlier in range(1, stage - 1):  # a damaged checkpoint can send the run back by one stage
-        shutil.rmtree(_folder(out, earlier), ignore_errors=True)
+def discard(out: Path, stages: Iterable[int]) -> None:
+    for stage in stages:
+        shutil.rmtree(_folder(out, stage), ignore_errors=True)
 
 
 def best_checkpoint(out: str | Path) -> Path:

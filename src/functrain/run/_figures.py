@@ -1,5 +1,6 @@
 """The figures of `summary.json`. Parameters, non-zeros, bytes and latency are apart, since each can move alone."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,19 +53,29 @@ def _counts(weights: Tree, alive: Masks) -> dict[str, Any]:
     return {"parameters": tree.size(weights), "nonzeros": tree.nonzeros(weights), **densities}
 
 
-def size_and_speed(state: TrainState, bundle: Bundle | None, batch: Tree, dtype: str | None) -> dict[str, Any]:
-    if bundle is None:
-        size = {"stored_parameters": tree.size(state.params), "bytes": sum(x.nbytes for x in tree.leaves(state.params))}
-        return _counts(state.params, state.masks) | size
-    model, bundle = bundle.model, bundle.at(state)
-    figures = sizes_of(bundle, dtype, params := quant.rounded(model, bundle.params))
+def state_figures(state: TrainState) -> dict[str, Any]:
+    """The sizes of weights that belong to no bundle."""
+    size = {"stored_parameters": tree.size(state.params), "bytes": sum(x.nbytes for x in tree.leaves(state.params))}
+    return _counts(state.params, state.masks) | size
+
+
+def model_figures(bundle: Bundle, batch: Tree, dtype: str | None) -> dict[str, Any]:
+    """The model's sizes, and its latency on the first row of the batch."""
+    params = quant.rounded(bundle.model, bundle.params)
+    figures = sizes_of(bundle, dtype, params)
     if isinstance(batch, dict) and batch.keys() >= {"inputs", "targets", "weights"}:
-        model = replace(model, compile=False) if isinstance(model, Decoder) else model
+        model = replace(bundle.model, compile=False) if isinstance(bundle.model, Decoder) else bundle.model
         row = {name: leaf[:1] for name, leaf in batch.items()}
         row["weights"] = row["weights"].new_ones(row["weights"].shape)
-        slow = state.step.is_cpu and figures["parameters"] * row["inputs"].numel() > _LONG_WORK
-        figures["latency_seconds"] = evaluate.latency(model, params | state.buffers, row, 1 if slow else 3)
+        on_cpu = next(iter(params.values())).is_cpu
+        slow = on_cpu and figures["parameters"] * row["inputs"].numel() > _LONG_WORK
+        figures["latency_seconds"] = evaluate.latency(model, params | bundle.buffers, row, 1 if slow else 3)
     return figures
+
+
+def prefixed(evaluation: Mapping[str, Any]) -> dict[str, Any]:
+    """With `eval/` before each key that has no slash."""
+    return {name if "/" in name else f"eval/{name}": value for name, value in evaluation.items()}
 
 
 @parallel.once

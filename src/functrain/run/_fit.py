@@ -1,12 +1,11 @@
 """`fit`: the one loop, with a run folder around it."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -14,30 +13,20 @@ from torch.utils.data import DataLoader
 from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.io import Bundle
-from functrain.io.internal import (
-    Place,
-    Whole,
-    described,
-    header_bytes,
-    newest_whole,
-    quantizers_of,
-    read_json,
-    save_module,
-    shaped,
-    strict,
-)
-from functrain.models import Decoder
+from functrain.io.internal import Place, Whole, newest_whole, read_json, save_module, strict
 from functrain.models.internal import Wrapped
-from functrain.progress import bar
+from functrain.progress import bar, phase
 from functrain.run import _folder as folder
-from functrain.run._config import RunConfig, check_folder, write_config
+from functrain.run._config import RunConfig, check_folder, was_split_otherwise, write_config
+from functrain.run._export import Exporter
+from functrain.run._identity import identified, require_storable
 from functrain.run._loggers import Guarded, Logger
 from functrain.run._meter import Meter
 from functrain.run._metrics import METRICS, drop_rows_after
-from functrain.run._record import SUMMARY, Columns, Record
+from functrain.run._record import Columns, Record
 from functrain.run._report import report as write_report
 from functrain.run._signals import deferred_signals
-from functrain.run._stages import Stage, Stopped
+from functrain.run._stages import SUMMARY, Stage, Stopped
 from functrain.train import Cursor, Edit, Progress, Source, Step, TrainState
 from functrain.train.internal import as_source, unread_steps
 from functrain.tree import fingerprint
@@ -74,11 +63,12 @@ def fit(
     best: str | None = None,
     keep_best: bool = False,
     assess: Callable[[Bundle], Mapping[str, Any]] | None = None,
+    untrained: Callable[[Bundle], Bundle] | None = None,
     meter: Meter | None = None,
     log_every: int = 1,
     eval_every: int | None = None,
     save_every: int | None = None,
-    keep: int | None = 2,
+    keep: int | Literal["auto"] | None = "auto",
     stop_at: int | None = None,
     export_dtype: str | None = None,
     loggers: Sequence[Logger] = (),
@@ -92,9 +82,12 @@ def fit(
     what `from_module` gives goes there as a state dict. `source` may be a `DataLoader`.
     `columns(state)` adds to each row. `evaluate(state)` runs before, after and every `eval_every` steps; its keys with
     no slash get the prefix `eval/`, and the model with the lowest value of the key `best` is kept in `best/`.
-    With `keep_best`, the result has the weights with the lowest `eval/loss`, which may be those at the start.
+    With `keep_best`, the result has the weights with the lowest `eval/loss`. If those are the ones at the start,
+    `untrained(bundle)` gives the model to export, and can undo settings that only training would have made true.
     `assess(bundle)` adds figures of the final model, as it is stored, to the summary and the model card.
-    `facts` go into the summary. `keep=None` keeps all checkpoints. `state` is copied unless `donate` gives it away.
+    `facts` go into the summary, which also has the `verdict` on the model. A run that diverged raises `InputError`.
+    By default a run has two checkpoints until it finishes, and then one. `keep` is another number, or None for all.
+    `state` is copied unless `donate` gives it away.
 
     A `stage` may have no steps. `stop_at` counts the steps of all stages, and everything else this stage's own.
     Under `parallel.joined` every rank calls it alike, with a folder that all of them see; the first one writes.
@@ -106,40 +99,45 @@ def fit(
     """
     out, whole_run, first = Path(out), stage is None, parallel.rank() == 0
     stage = stage or Stage(0, last=True, own_folder=False)
-    counts = (steps if whole_run else steps + 1, log_every, eval_every, save_every, keep, stop_at)
+    kept = 2 if keep == "auto" else keep
+    counts = (steps if whole_run else steps + 1, log_every, eval_every, save_every, kept, stop_at)
     if any(value is not None and value < 1 for value in counts):
         raise InputError("steps, log_every, eval_every, save_every, keep and stop_at must each be at least 1.")
     source = as_source(source, state)
     module, bundle = (bundle.model, None) if isinstance(bundle, Wrapped) else (None, bundle)
-    listed, saved = folder.places(out), newest_whole(out / "checkpoints")
-    # A stream can only go back by replaying, so a later stage takes its sample from where the data stands.
-    sample = source(saved.manifest["cursor"] if saved and stage.number > 1 else cursor)[0]
-    config = _identified(config, stage, steps, state, sample)
-    config = replace(config, fingerprints={**config.fingerprints, **_of_settings(bundle)})
-    parallel.require_same(strict(config.fingerprints), "data or weights")
-    check_folder(out, config)
-    if bundle:
-        described(bundle)  # so that a model which no file can hold is refused before the work
-        if quantizers_of(bundle.model, state.params):
-            header_bytes(shaped(bundle.at(state)))
 
     with ExitStack() as stack:
-        stack.enter_context(folder.locked(out, listed))
+        stack.enter_context(folder.exclusive(out))
+        saved = newest_whole(out / "checkpoints")
+        # A stream can only go back by replaying, so a later stage takes its sample from where the data stands.
+        sample = source(saved.manifest["cursor"] if saved and stage.number > 1 else cursor)[0]
+        config = _identified(config, stage, steps, state, sample, bundle)
+        parallel.require_same(strict(config.fingerprints), "data or weights")
+        check_folder(out, config)
+        if bundle:
+            require_storable(bundle.at(state))
         record = Record(
-            out=out, stage=stage, bundle=bundle, sample=sample, columns=columns, evaluate=evaluate, meter=meter,
-            best=best, keep_best=keep_best, assess=assess, export_dtype=export_dtype, keep=keep,
-            config=config,
-            loggers=[Guarded(logger) for logger in loggers if first], totals=_totals(out, listed, saved, stage),
-        )  # fmt: skip
+            out=out,
+            exporter=Exporter(out, config, export_dtype, progress),
+            stage=stage,
+            bundle=bundle,
+            sample=sample,
+            columns=columns,
+            evaluate=evaluate,
+            meter=meter,
+            best=best,
+            keep_best=keep_best,
+            assess=assess,
+            untrained=untrained,
+            keep=kept,
+            loggers=[Guarded(logger) for logger in loggers if first],
+            totals=_totals(out, saved, stage),
+        )
         cursor = saved.manifest["cursor"] if saved else cursor
         end = steps if stop_at is None else min(steps, stop_at - record.offset)
         resuming = saved is not None and saved.place.stage == stage.number
         if saved and resuming:
-            # The stage's first edit may have added leaves, such as quantizers' scales.
-            state = folder.restored(saved, state, own_params=stage.begin is not None, donate=donate)
-            log.info(f"Resuming {out} from step {record.offset + saved.place.step}.")
-            if cursor is None and 0 < saved.place.step < end:
-                log.warning("The source gives no cursor, so its data starts over. Return one, or pass a DataLoader.")
+            state = _resumed(record, saved, state, source, end, donate)
         elif end < 1 <= steps:
             return Result(state, cursor, parallel.once(read_json)(out / SUMMARY), False)
         else:
@@ -183,61 +181,59 @@ def fit(
                 record.save(state, cursor)
             advance(note=f"loss {latest['loss']:.4f}")
             if stopping:
-                log.warning(f"Interrupted, and saved at step {record.offset + number}. The same command resumes.")
+                log.info(f"Interrupted, and saved at step {record.offset + number}. The same command resumes.")
                 return Result(state, cursor, {}, False)
 
         finished = int(state.step) >= steps
         state = record.best_of_stage(state.averaged()) if finished and steps else state
-        if finished:
-            record.require_sound(steps)
+        diverged = record.divergence(steps, edited=edit is not None) if finished else None
+        finished = finished and not diverged
         if finished and stage.end:
             state = stage.end(state)
         if finished and stage.last and module:
             save_module(out / "model", module.to_module(parallel.whole(state.params) | state.buffers))
-        summary = record.conclude(state, finished, facts or {})
+        summary = record.conclude(state, finished, {**(facts or {}), **(diverged.as_figures() if diverged else {})})
+        if finished and stage.last and keep == "auto":
+            record.keep_one_checkpoint(int(state.step))
         if report:
-            parallel.once(write_report)(out)
+            with phase("Writing the report", visible=progress, routine=not stage.last):
+                parallel.once(write_report)(out)
+        if diverged:
+            raise InputError(f"{diverged.message} Lower the learning rate, and name another `out`.")
     return Result(state, cursor, summary, finished)
 
 
 def _identified(
-    config: RunConfig | Mapping[str, Any] | None, stage: Stage, steps: int, state: TrainState, batch: Any
+    config: RunConfig | Mapping[str, Any] | None,
+    stage: Stage,
+    steps: int,
+    state: TrainState,
+    batch: Any,
+    bundle: Bundle | None,
 ) -> RunConfig:
     config = config if isinstance(config, RunConfig) else RunConfig(config or {})
-    if stage.number > 1:
-        return config
-    own = {
-        "seed": state.key.tolist(),
-        "starting model": fingerprint(state.params),
-        "first batch": fingerprint(batch),
-    }
     if not stage.number:
         config = replace(config, options={"steps": steps, **config.options}, extensible={"steps", *config.extensible})
-    return replace(config, fingerprints={**config.fingerprints, **own})
-
-
-def _of_settings(bundle: Bundle | None) -> dict[str, str]:
-    """All that the model computes with beside its weights, but for the sizes that a stage may change."""
-    if bundle is None:
-        return {}
-    if isinstance(model := bundle.model, Decoder):
-        config = replace(model.config, layers=1)
-        usual = {field.name: field.default for field in fields(config)}  # so that a new field changes no older run
-        found = {name: x for name, x in vars(config).items() if x != usual[name] and name not in ("vocab", "init_std")}
+    if stage.number > 1:
+        fingerprints = identified(None, bundle)
     else:
-        found = {name: x for name, x in sorted(bundle.config.items()) if name[0] != "_" and "version" not in name}
-    return {"model's config": hashlib.sha256(repr(found).encode()).hexdigest()[:16]}
+        fingerprints = {
+            "seed": state.key.tolist(),
+            **identified(state.params, bundle),
+            "first batch": fingerprint(batch),
+        }
+    return replace(config, fingerprints={**config.fingerprints, **fingerprints})
 
 
 @parallel.once
-def _totals(out: Path, listed: list[Place], saved: Whole | None, stage: Stage) -> dict[str, Any]:
+def _totals(out: Path, saved: Whole | None, stage: Stage) -> dict[str, Any]:
     """Those of this stage's checkpoint, or what carries over from the stage before."""
     reached = saved.place.stage if saved else 0
     if saved and reached == stage.number:
         return dict(saved.manifest["totals"])
     if not saved and (out / SUMMARY).exists():
         raise InputError(f"{out} holds this run's results, but no whole checkpoint to resume. Name another `out`.")
-    if not saved and listed:
+    if not saved and folder.places(out):
         raise InputError(f"No checkpoint of {out} is whole. Restore one, or delete checkpoints/ to start again.")
     if reached != max(0, stage.number - 1) or (saved and not reached):
         raise InputError(f"{out} is at stage {reached}, so stage {stage.number} cannot run. Start at current_stage.")
@@ -246,7 +242,29 @@ def _totals(out: Path, listed: list[Place], saved: Whole | None, stage: Stage) -
     summary = read_json(out / SUMMARY) if (out / SUMMARY).exists() else {}
     if len(summary.get("stages", ())) < reached:
         raise InputError(f"Stage {reached} of {out} is not recorded as finished. Run it again, and it resumes.")
-    return {**saved.manifest["totals"], "offset": summary["steps"], "skipped": summary["skipped"]}
+    of_one_stage = ("first_loss", "last_losses", "evaluated_at")
+    carried = {name: value for name, value in saved.manifest["totals"].items() if name not in of_one_stage}
+    return carried | {"offset": summary["steps"], "skipped": summary["skipped"]}
+
+
+def _resumed(record: Record, saved: Whole, template: TrainState, source: Source, end: int, donate: bool) -> TrainState:
+    """The checkpoint's state, with the record and the source made ready to go on from it."""
+    stage, step = record.stage, saved.place.step
+    new_split = was_split_otherwise(record.out, record.exporter.config)
+    start = record.evaluated(template) if new_split and stage.number <= 1 else {}
+    # The stage's first edit may have added leaves, such as quantizers' scales.
+    state = folder.restored(saved, template, own_params=stage.begin is not None, donate=donate)
+    log.info(f"Resuming {record.out} from step {record.offset + step}.")
+    if new_split:
+        log.info("An earlier release began this run. It goes on with today's split into training and held-out data.")
+        record.adopt_new_split(state, start)
+        record.save(state, saved.manifest["cursor"])
+    if step < end and record.totals.get("evaluated_at") == step:
+        record.offer(state)  # a finished run keeps no second copy of weights that are both its last and its best
+    if step < end and saved.manifest["cursor"] is None:
+        for _ in range(step):  # a source with no cursor keeps its own place, so it is moved past what was trained on
+            source(None)
+    return state
 
 
 def _begun(record: Record, state: TrainState) -> TrainState:
@@ -268,11 +286,11 @@ def _begun(record: Record, state: TrainState) -> TrainState:
 
 def _open(record: Record, start: int, stack: ExitStack) -> None:
     """Bring the folder back to step `start`, so that no step is logged twice."""
-    write_config(record.out, record.config, record.offset + start)
+    write_config(record.out, record.exporter.config, record.offset + start)
     folder.discard_checkpoints(record.out, after=Place(record.stage.number, start))
     parallel.once(drop_rows_after)(record.out / METRICS, record.offset + start)
     for logger in record.loggers:
-        logger.open(record.out, strict(record.config.options), record.offset + start)
+        logger.open(record.out, strict(record.exporter.config.options), record.offset + start)
         stack.callback(logger.close)
 
 

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -11,12 +12,15 @@ from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.io.internal import Place, Whole, saved_places, stored_state
 from functrain.parallel.internal import is_paged
-from functrain.run._config import CONFIG, RunConfig, write_config
+from functrain.run._config import CONFIG, RunConfig, require_run_folder, write_config
 from functrain.run._metrics import METRICS
 from functrain.run._stages import blocks_folder
 from functrain.train import TrainState
 from functrain.train.internal import retire
 from functrain.tree import Tree
+
+_LOCK = ".lock"
+_LOCKED: ContextVar[Path | None] = ContextVar("locked run folder", default=None)
 
 
 @parallel.once
@@ -25,32 +29,66 @@ def places(out: Path) -> list[Place]:
 
 
 @contextmanager
-def locked(out: Path, listed: list[Place]) -> Iterator[None]:
-    """Hold the folder, whose checkpoints were `listed`, against a second process. If unused, leave nothing behind."""
-    created, lock = [path for path in (out, *out.parents) if not path.exists()], FileLock(out / ".lock", timeout=0)
+def locked(out: str | Path) -> Iterator[None]:
+    """Hold the run folder `out` against other processes, for work that comes before or between calls of `fit`.
+
+    If no run begins there, a mistake leaves nothing behind.
+    """
+    with exclusive(Path(out)):
+        token = _LOCKED.set(Path(out).resolve())
+        try:
+            yield
+        finally:
+            _LOCKED.reset(token)
+
+
+@contextmanager
+def exclusive(out: Path) -> Iterator[None]:
+    """Hold the folder, unless the caller has `locked` it."""
+    if _LOCKED.get() == out.resolve():
+        yield
+        return
+    lock = FileLock(out / _LOCK, timeout=0)
 
     @parallel.once
-    def acquire() -> None:
+    def acquire() -> tuple[list[Path], set[Path]]:
+        """It returns the folders that it made, and what was in `out` before."""
+        require_run_folder(out)
+        made = [path for path in (out, *out.parents) if not path.exists()]
         try:
             out.mkdir(parents=True, exist_ok=True)
+            entries = set(out.iterdir())
             lock.acquire()
         except Timeout:
-            raise InputError(f"Another process is training in {out}. Wait for it, or name another `out`.") from None
+            raise InputError(f"Another process is working in {out}. Wait for it, or name another `out`.") from None
         except OSError as error:
             raise InputError(f"Cannot write to {out}: {error.strerror}. Name another `out`.") from error
+        return made, entries
 
-    acquire()
+    made, entries = acquire()
+    refused = False
     try:
-        if places(out) != listed:
-            raise InputError(f"Another process has just saved a checkpoint in {out}. Start this one again.")
         yield
+    except InputError:
+        refused = True
+        raise
     finally:
+        if parallel.rank() == 0 and not (out / CONFIG).exists():
+            # After any other failure, the text that the model has written is worth resuming from.
+            _remove(set(out.iterdir()) - entries if refused else {out / _LOCK}, made)
         lock.release()
-        if created and parallel.rank() == 0 and not (out / CONFIG).exists():
-            shutil.rmtree(out, ignore_errors=True)
+
+
+def _remove(entries: set[Path], empty_folders: list[Path]) -> None:
+    for entry in entries:
+        if entry.is_dir():
+            shutil.rmtree(entry, ignore_errors=True)
+        else:
             with suppress(OSError):
-                for parent in created[1:]:
-                    parent.rmdir()
+                entry.unlink()
+    with suppress(OSError):
+        for folder in empty_folders:
+            folder.rmdir()
 
 
 @contextmanager

@@ -1,22 +1,15 @@
-"""How much memory a run will need, from shapes alone."""
+"""The least memory that a run needs, from shapes alone, and the most that it has used."""
 
-import math
+import re
+from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from functrain import tree
-from functrain.calibrate.internal import MOST_KEPT
-from functrain.data.internal import cached_bytes, rows_written_at_once
-from functrain.evaluate.internal import COMPARED_LOGITS, RESIDENT
-from functrain.losses.internal import logits_at_once
 from functrain.models import Decoder
 from functrain.train import TrainState
 from functrain.tree import Params, Tree
-
-# Measured on Linux: Python with torch and a tokenizer; what DTensor imports; the allocator's keep on activations.
-_PROCESS, _DTENSOR, _SLACK = 550e6, 150e6, 1.25
-_PROCESS_WITHOUT_STEPS, _MAPPED = 420e6, 5e9  # the second is the most of a file
-_COPIES_FOR_KL = 8  # of a chunk of logits: both sides' own, their logarithms, the terms and their gradients
-_COPIES_FOR_SOLVER = 6  # of H: itself and its held-out part, the like of Y'X, and its Cholesky factor in fp64
 
 
 class Memory(NamedTuple):
@@ -24,6 +17,7 @@ class Memory(NamedTuple):
 
     state: int
     peak: int
+    """A lower bound on the most that is held at once."""
 
 
 def estimate_memory(
@@ -38,75 +32,63 @@ def estimate_memory(
 ) -> Memory:
     """For steps of `rows` x `length` tokens in each forward pass of a rank. The tensors may be on the meta device.
 
-    The peak adds the process, the state, the teacher, and the larger of two moments: the loss, when all activations are
-    stored, and the end of the backward pass, when all gradients are. Probes that differentiate need more. With `shard`,
-    the state is split over the `ranks`. `teacher` is the teacher's params.
+    The peak counts the state, the `teacher`'s params, and the larger of the stored activations and the gradients. It
+    leaves out the process itself, logits, temporaries and what the allocator keeps, so it is a lower bound. With
+    `shard`, the state is split over the `ranks`.
     """
-    params, parts = state.params, ranks if shard else 1
+    parts = ranks if shard else 1
 
     def held(leaves: Tree) -> int:
-        return sum(x.nbytes if x.ndim < 2 else -(-len(x) // parts) * (x.nbytes // len(x)) for x in tree.leaves(leaves))
+        return sum(x.nbytes if x.ndim < 2 else x.nbytes // parts for x in tree.leaves(leaves))
 
-    tokens, embedding, layers = rows * length, params["embed.weight"], model.config.layers
-    block = model.layout[0].leaves(params)
-    stream, stored = tokens * embedding.shape[1] * 4, tokens * _stored_for_each_token(model, block)
-    weights = sum(leaf.nbytes for leaf in block.values())
-    casts = weights // 2 if model.dtype else 0
-    activations = layers * stream + stored if model.remat or parts > 1 else layers * (stored + casts)
-    most = logits_at_once(embedding.device) // (2 if teacher else 1)
-    logits = 4 * min(most, tokens * len(embedding)) * (_COPIES_FOR_KL if teacher else 1)
-    if parts > 1:
-        # All gradients are there from the start. The head is whole, with its gradient and the messages that sum that.
-        working = _DTENSOR + held(params) + _SLACK * activations + logits + 4 * max(embedding.nbytes, weights)
-    else:
-        at_the_loss, at_the_end = _SLACK * activations + logits, held(params) + (_SLACK - 1) * activations
-        working = embedding.nbytes + max(at_the_loss, at_the_end)
-    working += min(held(state.probes), held(params))  # a probe's new state is made beside its old one
-    return Memory(held(state), int(_PROCESS + held((state, teacher)) + working))
+    tokens, params = rows * length, state.params
+    stored = [tokens * _stored_for_each_token(model, params, index) for index in range(len(model.layout))]
+    stream = tokens * params["embed.weight"].shape[1] * 4
+    activations = len(stored) * stream + max(stored) if model.remat or parts > 1 else sum(stored)
+    # An optimizer has state for what is trained, and so for what has a gradient.
+    optimized = tree.named(state.opt)
+    gradients = held([leaf for name, leaf in params.items() if any(path.endswith(name) for path in optimized)])
+    return Memory(held(state), held((state, teacher)) + max(activations, gradients))
 
 
 def estimate_inference_memory(
-    model: Decoder,
-    params: Params,
-    rows: int,
-    length: int,
-    *,
-    paged: bool = False,
-    written: tuple[int, int] = (0, 0),
-    room: float = math.inf,
-    calibrated: int = 0,
-    compared: bool = False,
+    model: Decoder, params: Params, rows: int, length: int, *, paged: bool = False, calibrated: int = 0
 ) -> int:
-    """The peak in bytes of work with no steps, on a CPU, with `rows` x `length` tokens in each forward pass.
+    """A lower bound in bytes for work with no steps, with `rows` x `length` tokens in each forward pass.
 
-    The model stays on disk if it is `paged`. `written` are the rows that it writes and their length, within the `room`
-    of `own_windows`. Passes see `calibrated` tokens, and `compared` says that its KL is taken. Each is a phase, and
-    the largest counts.
+    It counts the weights, or if they are `paged` only the largest block or table, and the residual stream. Passes that
+    see `calibrated` tokens also hold their hidden states, and the Hessian of the widest matrix.
     """
-    config, table, block = model.config, params["embed.weight"].nbytes, model.layout[0].leaves(params)
-    weights, of_block = (sum(leaf.nbytes for leaf in own.values()) for own in (params, block))
-    forward = rows * length * _stored_for_each_token(model, block) + paged * (of_block + 2.5 * table)
-    cache = min(written[0], rows_written_at_once(config, written[1] or 1)) * cached_bytes(config, written[1])
-    phases = [forward + min(room, cache + min(RESIDENT, weights // 2) * (paged and all(written)))]
-    if compared:
-        phases.append(forward + table * (not paged) + 4 * _COPIES_FOR_KL * COMPARED_LOGITS)
+    blocks = [block.leaves(params) for block in model.layout]
+    largest_block = max(sum(leaf.nbytes for leaf in block.values()) for block in blocks)
+    width = params["embed.weight"].shape[1]
+    working = 4 * rows * length * width
     if calibrated:
-        widest = max(leaf.shape[-1] for leaf in block.values() if leaf.ndim == 2)
-        streams = 8 * calibrated * params["embed.weight"].shape[1] + min(MOST_KEPT, 4 * calibrated * widest)
-        phases += [streams + 3 * of_block + 4 * _COPIES_FOR_SOLVER * widest**2, 6 * table]
+        widest = max(leaf.shape[1] for block in blocks for leaf in block.values() if leaf.ndim == 2)
+        working = 4 * calibrated * width + 4 * widest**2
     if paged:
-        return int(_PROCESS_WITHOUT_STEPS + max(phases))
-    # Loading maps a file, and rounding a quantized model once and for all makes a copy of it.
-    phases.append(weights if model.overlaid(params) else min(_MAPPED, weights / 2))
-    return int(_PROCESS_WITHOUT_STEPS + weights + max(phases))
+        return max(params["embed.weight"].nbytes, largest_block + working)
+    return sum(leaf.nbytes for leaf in params.values()) + working
 
 
-def _stored_for_each_token(model: Decoder, block: Params) -> int:
-    """The bytes that a block keeps for its backward pass: the stream twice, and each matmul's input or output."""
-    attention, last = model.layout[0].branches
-    width, mlp = len(block[f"{attention.writer}.weight"]), block[f"{last.writer}.weight"].shape[1]
-    if last.router and model.config.mixture:  # each chosen expert also keeps its input and its output
-        mlp = model.config.mixture.chosen * (mlp + 2 * width // 3)
-    queries, keys, _ = (len(block[f"{name}.weight"]) for name in attention.readers)
-    computed = 2 * width + 3 * queries + 2 * keys + (3 if model.config.gated else 2) * mlp
-    return 2 * width * 4 + computed * (model.dtype.itemsize if model.dtype else 4)
+def _stored_for_each_token(model: Decoder, params: Params, index: int) -> int:
+    """The bytes that a block keeps for its backward pass at the least: its input, q, k, v and the MLP's channels."""
+    attention, mlp = model.layout[index].branches
+    block = model.layout[index].leaves(params)
+    width, channels = block[f"{mlp.writer}.weight"].shape
+    if mlp.router and model.config.mixture:
+        channels *= model.config.mixture.chosen
+    projected = sum(len(block[f"{name}.weight"]) for name in attention.readers)
+    computed = projected + (2 if model.config.gated else 1) * channels
+    return 4 * width + computed * (model.dtype.itemsize if model.dtype else 4)
+
+
+def peak_memory() -> dict[str, int]:
+    """The most bytes that this process has held, on Linux, and on its GPU if it has used one."""
+    figures = {}
+    status = Path("/proc/self/status")  # `ru_maxrss` would include the parent's peak
+    if status.exists() and (resident := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        figures["peak_memory_bytes"] = 1024 * int(resident[1])
+    if torch.cuda.is_initialized():
+        figures["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated()
+    return figures

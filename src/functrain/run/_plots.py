@@ -42,6 +42,11 @@ class Plot(NamedTuple):
     svg: bytes
 
 
+def drawable(values: NDArray[Any]) -> NDArray[Any]:
+    """With NaN, which leaves a gap, for each number that would overflow the arithmetic of an axis."""
+    return values if values.dtype == object else np.where(np.abs(values) < 1e100, values, np.nan)
+
+
 def plots(runs: Runs) -> Iterator[Plot]:
     numeric = (name for run in runs.values() for name, column in run.items() if column.dtype != object)
     left = [name for name in dict.fromkeys(numeric) if name not in UNPLOTTED]

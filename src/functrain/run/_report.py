@@ -9,7 +9,7 @@ from typing import Any
 from functrain.errors import InputError
 from functrain.io.internal import read_json, write_text
 from functrain.run._metrics import load_metrics
-from functrain.run._plots import UNPLOTTED, Plot, plots, visible
+from functrain.run._plots import UNPLOTTED, Plot, drawable, plots, visible
 from functrain.run._stage_plots import stage_plots
 
 _HEAD = """<!doctype html>
@@ -35,7 +35,7 @@ def report(runs: Sequence[str | Path] | str | Path, out: str | Path | None = Non
         raise InputError("Name at least one run folder.")
     names = [folder.resolve().name for folder in folders]
     by_label = dict(zip(names if len(set(names)) == len(names) else map(str, folders), folders, strict=True))
-    columns = {label: load_metrics(folder) for label, folder in by_label.items()}
+    columns = {label: _columns(folder) for label, folder in by_label.items()}
     page = page_at(out or (folders[0] / "report.html" if len(folders) == 1 and folders[0].is_dir() else "report.html"))
     summaries = {label: _saved(folder, "summary.json") for label, folder in by_label.items()}
     sets = _evaluation_sets(by_label, summaries)
@@ -45,6 +45,10 @@ def report(runs: Sequence[str | Path] | str | Path, out: str | Path | None = Non
     named = {label: {"evaluation set": sets[label], **own} for label, own in summaries.items()} if sets else summaries
     write_page(page, ", ".join(by_label), _summaries(named), drawn, _options(by_label))
     return page
+
+
+def _columns(run: Path) -> dict[str, Any]:
+    return {name: values if name == "step" else drawable(values) for name, values in load_metrics(run).items()}
 
 
 def page_at(out: str | Path) -> Path:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from functrain.run._plots import Plot, as_label, by_number, drawn, finish
+from functrain.run._plots import Plot, as_label, by_number, drawable, drawn, finish
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,8 +30,9 @@ def stage_plots(label: str, columns: Mapping[str, NDArray[Any]], summary: Mappin
     densities = (value for part in (summary, *stages) for name, value in part.items() if name.startswith("density/"))
     if len(set(densities)) > 1:  # N:M sparsity would be one block of colour
         yield drawn(f"Density of each matrix{label}", partial(_densities, stages or [summary]))
-    if stages and any(name.startswith("error/") for name in stages[0]):
-        yield drawn(f"Relative squared output error of each matrix{label}", partial(_errors, stages[0]))
+    first = stages[0] if stages else summary
+    if any(name.startswith("error/") for name in first):
+        yield drawn(f"Relative squared output error of each matrix{label}", partial(_errors, first))
     for name, title in _BY_STAGE.items():
         points = [(stage["start"].get(name), stage.get(name)) for stage in stages]
         if len(points) > 1 and len({summary["before"].get(name), *(value for pair in points for value in pair)}) > 1:
@@ -70,7 +71,7 @@ def _errors(stage: Mapping[str, Any], axes: "Axes") -> None:
 
 
 def _by_stage(before: float | None, points: Sequence[tuple[Any, Any]], axes: "Axes") -> None:
-    starts, ends = np.array(points, dtype=np.float64).T
+    starts, ends = drawable(np.array(points, dtype=np.float64)).T
     lines = axes.plot(range(1, len(points) + 1), starts, "x")
-    lines += axes.plot(np.array([before, *ends], dtype=np.float64), ".-")
+    lines += axes.plot(drawable(np.array([before, *ends], dtype=np.float64)), ".-")
     finish(axes, "stage", lines, ["before its first step", "at its end"])

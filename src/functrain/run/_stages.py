@@ -7,6 +7,8 @@ from functrain import parallel
 from functrain.io.internal import newest_whole, read_json
 from functrain.train import Edit
 
+SUMMARY = "summary.json"
+
 
 class Stage(NamedTuple):
     """One call of `fit` among several. Its state starts at step 0, while the data and the logged steps carry on."""
@@ -25,7 +27,7 @@ class Stage(NamedTuple):
 
 
 class Stopped(Exception):
-    """Raised in a stage's `begin`, it makes `fit` return with the run unfinished."""
+    """Raised in a stage's `begin` or in the change of `one_shot`, it ends the call with the run unfinished."""
 
 
 def blocks_folder(out: str | Path) -> Path:
@@ -45,5 +47,5 @@ def current_stage(out: str | Path) -> int:
 @parallel.once
 def finished_stages(out: str | Path) -> int:
     """How many stages the run's summary records as complete."""
-    summary = Path(out) / "summary.json"
+    summary = Path(out) / SUMMARY
     return len(read_json(summary).get("stages", ())) if summary.exists() else 0

@@ -1,0 +1,46 @@
+"""What tells one run's model from another's, and whether a file can hold it."""
+
+import hashlib
+from dataclasses import fields, replace
+from typing import Any
+
+from functrain import parallel, tree
+from functrain.io import Bundle
+from functrain.io.internal import described, header_bytes, quantizers_of, shaped
+from functrain.models import Decoder
+from functrain.tree import Tree
+
+
+def identified(params: Tree | None, bundle: Bundle | None, role: str = "starting model") -> dict[str, Any]:
+    """The fingerprints of the starting weights and of the model's config, as far as they are given.
+
+    Fresh weights differ in their last bits between processors, so these take the weights' signs and their size.
+    """
+    fingerprints: dict[str, Any] = {}
+    if params is not None:
+        fingerprints |= {role: tree.fingerprint(params), f"norm of the {role}": _size(params)}
+    if bundle is not None:
+        fingerprints["model's config"] = hashlib.sha256(repr(_settings(bundle)).encode()).hexdigest()[:16]
+    return fingerprints
+
+
+def _size(params: Tree) -> float:
+    """The sum of the leaves' norms, as the first rank finds it."""
+    norms = [float(tree.norm(parallel.whole(leaf))) for leaf in tree.leaves(params) if leaf.is_floating_point()]
+    return parallel.from_each(float(sum(norms)))[0]
+
+
+def _settings(bundle: Bundle) -> dict[str, Any]:
+    """All that the model computes with beside its weights, but for the sizes that a stage may change."""
+    if not isinstance(bundle.model, Decoder):
+        return {name: x for name, x in sorted(bundle.config.items()) if name[0] != "_" and "version" not in name}
+    config = replace(bundle.model.config, layers=1)
+    defaults = {field.name: field.default for field in fields(config)}  # so that a new field changes no older run
+    return {name: x for name, x in vars(config).items() if x != defaults[name] and name not in ("vocab", "init_std")}
+
+
+def require_storable(bundle: Bundle) -> None:
+    """Raise before the work if no file could hold the result."""
+    described(bundle)
+    if quantizers_of(bundle.model, bundle.params):
+        header_bytes(shaped(bundle))

@@ -1,0 +1,114 @@
+"""A run folder for a method that takes no training steps."""
+
+import logging
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from functrain import parallel
+from functrain.errors import InputError
+from functrain.io import Bundle
+from functrain.io.internal import RUN_GGUF, read_json, write_json
+from functrain.losses import Batch
+from functrain.progress import phase
+from functrain.run import _folder as folder
+from functrain.run._config import CONFIG, RunConfig, check_folder, holds_run, read_config, write_config
+from functrain.run._export import Exporter, Measure
+from functrain.run._figures import model_figures, prefixed
+from functrain.run._identity import identified, require_storable
+from functrain.run._memory import peak_memory
+from functrain.run._report import report as write_report
+from functrain.run._stages import SUMMARY, Stopped, blocks_folder
+from functrain.run._verdict import divergence
+
+log = logging.getLogger("functrain")
+
+
+def one_shot(
+    bundle: Bundle,
+    change: Callable[[Bundle, Path], Bundle],
+    *,
+    out: str | Path,
+    config: RunConfig | Mapping[str, Any] | None = None,
+    evaluate: Measure | None = None,
+    assess: Measure | None = None,
+    sample: Batch | None = None,
+    facts: Mapping[str, Any] | None = None,
+    export_dtype: str | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Write `change(bundle, folder)` as the model of the run folder `out`, and return the run's summary.
+
+    `change` keeps its finished blocks in `folder`, so that a stopped run resumes. It may raise `Stopped`, and the
+    summary then says that the run is not `finished`. A finished run keeps no blocks, and the same call only reads its
+    summary.
+
+    `evaluate(bundle)` runs before and after, and the model is timed on a row of the batch `sample`. `facts` is read
+    after the change. `config`, `assess` and `export_dtype` are as in `fit`.
+
+    >>> unchanged = lambda bundle, folder: ft.passes.run(bundle, [], [], folder=folder, progress=False)
+    >>> one_shot(ft.load("tiny-llama"), unchanged, out="run", progress=False)["verdict"]
+    'sound'
+    """
+    out = Path(out)
+
+    def evaluation(model: Bundle) -> dict[str, Any]:
+        return prefixed(evaluate(model)) if evaluate else {}
+
+    def measured(model: Bundle, which: str) -> dict[str, Any]:
+        with phase(f"Evaluating the {which} model", visible=progress):
+            return evaluation(model) | model_figures(model, sample, export_dtype)
+
+    with folder.exclusive(out):
+        config = config if isinstance(config, RunConfig) else RunConfig(config or {})
+        fingerprints = identified(bundle.params, bundle, "original model")
+        config = replace(config, fingerprints={**config.fingerprints, **fingerprints})
+        parallel.require_same(config.fingerprints, "data or weights")
+        check_folder(out, config)
+        require_storable(bundle)
+        summary = _finished_summary(out, config)
+        if summary:
+            log.info("%s has finished already.", out)
+        else:
+            with folder.claimed(out, config):
+                _begin(out, config)
+                before = measured(bundle, "original")
+                try:
+                    bundle = change(bundle, blocks_folder(out))
+                except Stopped:
+                    return {"finished": False, "steps": 0}
+                figures = measured(bundle, "changed")
+                if divergence(before, figures, None, None):
+                    raise InputError("The changed model's loss is not finite, so it is not written. Remove less.")
+            summary = {"finished": True, "steps": 0, "tokens": 0, **(facts or {}), **figures, "before": before}
+            exporter = Exporter(out, config, export_dtype, progress)
+            summary = exporter.hand_back(bundle, summary, evaluate=evaluation, assess=assess) | peak_memory()
+            parallel.once(write_json)(out / SUMMARY, summary)
+        _end(out, progress)
+        return parallel.once(read_json)(out / SUMMARY)
+
+
+@parallel.once
+def _finished_summary(out: Path, config: RunConfig) -> dict[str, Any] | None:
+    """None unless the model that is asked for is there."""
+    if not (holds_run(out) and (out / SUMMARY).exists() and ((out / "model").exists() or (out / RUN_GGUF).exists())):
+        return None
+    summary, stored_as = read_json(out / SUMMARY), read_config(out / CONFIG)["options"].get("export_dtype")
+    return summary if summary.get("finished") and stored_as == config.options.get("export_dtype") else None
+
+
+@parallel.once
+def _begin(out: Path, config: RunConfig) -> None:
+    (out / SUMMARY).unlink(missing_ok=True)  # it would describe another file than the one to come
+    write_config(out, config, 0)
+
+
+@parallel.once
+def _end(out: Path, progress: bool) -> None:
+    shutil.rmtree(blocks_folder(out), ignore_errors=True)
+    if (out / "checkpoints").is_dir() and not any((out / "checkpoints").iterdir()):
+        (out / "checkpoints").rmdir()
+    with phase("Writing the report", visible=progress):
+        write_report(out)
