@@ -26,9 +26,9 @@ class Options(ShardOptions, TextOptions, ModelOptions):
     """The reference, and then the models to compare with it."""
     model: Suppress[str] = ""
     data: str = "self"
-    """The text, as for eval. By default the reference writes it."""
+    """The text, as for eval. By default the reference samples it."""
     windows: Count | None = None
-    """Read only this many leading windows. By default all, or 16 of the reference's own text."""
+    """Read only this many leading windows. By default all, or 16 that the reference samples."""
     batch_size: Count | None = None
     """Rows in one forward pass. By default about a thousand tokens' worth."""
     out: str | None = None

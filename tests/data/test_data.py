@@ -261,7 +261,7 @@ def test_a_single_file_is_split(tmp_path, streaming):
         Text(tmp_path / "a.txt", streaming=streaming), BYTES, length=10, batch_size=1, eval_windows=2
     )
     held, trained = ({text.index(row) for row in strings(part)} for part in (data.held_out, draw(data.source, 99)[0]))
-    assert max(held) + 10 < min(trained) if streaming else max(trained) + 10 < min(held)
+    assert max(trained) + 10 < min(held)
 
 
 def test_pad_may_equal_eos_and_labels_are_unshifted(tmp_path):
@@ -269,7 +269,7 @@ def test_pad_may_equal_eos_and_labels_are_unshifted(tmp_path):
         (tmp_path / "a.jsonl").write_text(jsonl(rows))
         path = str(tmp_path / "a.jsonl")
         data = ft.data.prepare(
-            path, BYTES, length=8, batch_size=2, pack=False, shuffle=False, eval_text=path, vocab=70_001
+            path, BYTES, length=8, batch_size=2, pack=False, shuffle=False, eval_windows=0, vocab=70_001
         )
         return {name: leaf.tolist() for name, leaf in data.source(None)[0].items()}
 
@@ -289,7 +289,7 @@ def test_the_token_share_filter_ignores_padding_and_counts_what_it_skips(tmp_pat
 
     def source(share):
         path = str(tmp_path / "a.jsonl")
-        settings = {"pack": False, "shuffle": False, "eval_text": path, "max_token_share": share}
+        settings = {"pack": False, "shuffle": False, "eval_windows": 0, "max_token_share": share}
         return ft.data.prepare(path, BYTES, length=10, batch_size=2, **settings).source
 
     batches, cursor = draw(source(0.3), 2)

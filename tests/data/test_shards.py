@@ -35,13 +35,13 @@ def three_kinds(tmp_path):
 
 
 def test_shards_are_read_in_sorted_order_and_wrap_around(three_kinds):
-    starts = [first + 10 * row for first in (0, 70_000, 1000) for row in range(10)]
-    found, _, data = rows(three_kinds, 31, shuffle=False)
+    starts = [first + 10 * row for first in (0, 70_000, 1000) for row in range(10)][:-1]
+    found, _, data = rows(three_kinds, 30, shuffle=False)
     assert found == [list(range(start, start + 11)) for start in [*starts, 0]]
-    assert [batch["inputs"][0, 0] for batch in data.held_out] == [1100]
+    assert [batch["inputs"][0, 0] for batch in data.held_out] == [1096]  # the last twentieth of 317 tokens
 
-    shuffled = rows(three_kinds, 60, seed=3)[0]
-    assert sorted(shuffled[:30]) == sorted(shuffled[30:]) == sorted(found[:30]) and shuffled[:30] != shuffled[30:]
+    shuffled = rows(three_kinds, 58, seed=3)[0]
+    assert sorted(shuffled[:29]) == sorted(shuffled[29:]) == sorted(found[:29]) and shuffled[:29] != shuffled[29:]
     assert rows(three_kinds, 20, rows(three_kinds, 25, seed=3)[1], seed=3)[0] == shuffled[25:45]
 
 
@@ -122,7 +122,7 @@ def test_tokenize_keeps_every_token_in_order_with_any_number_of_workers(size, cl
 
 def test_a_large_id_round_trips_and_a_failure_leaves_nothing(tmp_path):
     class Large:
-        eos, size = 1, 70_001
+        eos, size, encode = 1, 70_001, BYTES.encode
 
     (tmp_path / "a.jsonl").write_text('{"input_ids": [5, 70000]}\n')
     ft.data.write_shards(str(tmp_path / "a.jsonl"), Large(), tmp_path / "wide")

@@ -95,18 +95,10 @@ def test_own_text_follows_the_models_distribution_and_its_key():
     assert not torch.equal(ft.data.own_windows(base, 70, 3, key=1, batch_size=70)[0]["targets"], found["targets"][:70])
 
 
-@pytest.mark.hub
-def test_a_chat_model_starts_in_its_template():
-    base = ft.load("tiny-llama", tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
-    (found,) = ft.data.own_windows(base, 1, 40)
-    opening = found["inputs"][0, : int((found["weights"] == 0).sum()) + 1]
-    assert base.tokenizer.stock.decode(opening).endswith("<|im_end|>\n<|im_start|>user\n")
-
-
 def test_own_windows_end_once_enough_is_written():
     base = ft.load("tiny-llama")
     (whole,), (short,) = (ft.data.own_windows(base, 1, 20, most_written=most) for most in (50, 5))
-    assert whole["weights"].sum() == 19 and short["weights"].sum() == 5
+    assert whole["targets"].shape == (1, 19) and short["targets"].shape == (1, 5)
 
 
 def test_a_run_keeps_its_own_text_and_resumes_on_it(models, cli, tmp_path):
@@ -115,7 +107,7 @@ def test_a_run_keeps_its_own_text_and_resumes_on_it(models, cli, tmp_path):
     )
     cli(command, tmp_path / "unbroken")
     cli(command, tmp_path / "run", "--stop-at 2")
-    assert "writes" not in cli(command, tmp_path / "run").err
+    assert "samples" not in cli(command, tmp_path / "run").err
     assert_same_bits(ft.load(tmp_path / "run").params, ft.load(tmp_path / "unbroken").params)
     cli(command, tmp_path / "other", "--seed 1 --stop-at 1")
     kept = [(tmp_path / name / "self.jsonl").read_text() for name in ("run", "unbroken", "other")]

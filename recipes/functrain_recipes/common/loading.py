@@ -23,6 +23,7 @@ from functrain_recipes.common.spellings import weighted
 log = logging.getLogger("functrain")
 
 LEAST_PAGED = 1 << 24  # parameters
+SAMPLED, SAMPLED_TO_EVALUATE = "self.jsonl", "self-eval.jsonl"  # in a run folder
 
 
 def choose_device(options: ModelOptions) -> tuple[torch.device, str]:
@@ -150,9 +151,7 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
         narrow = in_compute_type(student)
         copies = {name: x.clone() for name, x in narrow.params.items() if x is student.params.get(name)}
         return replace(narrow, params=narrow.params | copies)
-    if options.teacher.endswith(".json"):  # released commands take it
-        log.warning(f"--teacher {options.teacher} is a config, so the teacher has fresh weights.")
-    elif is_fresh(options.teacher):
+    if is_fresh(options.teacher):
         raise InputError(f"--teacher {options.teacher} would have fresh weights. Name a trained model, or self.")
     teacher = ft.load(options.teacher, wrap=True, device=choose_device(options)[0], shard=options.shard)
     _require_finite(options.teacher, teacher)
@@ -167,14 +166,23 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
 
 
 def choose_length(options: TextOptions, bundle: ft.Bundle, usual: int) -> int:
+    """Return --length, or else the command's `usual` length, raised until the records fit."""
+    from functrain_recipes.common.records import fitting_length  # that module imports this one
+
     positions = bundle.model.positions
     if options.length and positions and options.length > positions:
         raise InputError(f"--length is {options.length}, and the model has {positions} positions. Lower it.")
-    return options.length or min(usual, positions or usual)
+    if options.length:
+        return options.length
+    usual = min(usual, positions or usual)
+    if isinstance(options, RunOptions) and ft.run.first_options(options.out).get("length") == usual:
+        return usual  # a run keeps the length that it began with
+    # Short records do not lower it, since text may be read beside them.
+    return max(usual, fitting_length(options, bundle) or 0)
 
 
 def is_own(data: str | None) -> bool:
-    """Whether this names text that the model writes. A path that exists is literal."""
+    """Whether this names text that the model samples. A path that exists is literal."""
     return data is not None and weighted(data)[0] == "self" and not Path("self").exists()
 
 
@@ -193,10 +201,14 @@ def mixed(options: RunOptions, data: ft.data.Data, bundle: ft.Bundle, length: in
 
 def mixed_texts(options: RunOptions) -> list[ft.data.Text]:
     """The options that name columns are for the first source, since the others may be of any kind."""
-    own, paths = ft.data.Text(Path(options.out, "self.jsonl")), [weighted(source)[0] for source in options.mix]
-    return [
-        own if is_own(x) else ft.data.Text(x, streaming=options.streaming, encoding=options.encoding) for x in paths
-    ]
+    texts = []
+    for source in options.mix:
+        if is_own(source):
+            texts.append(ft.data.Text(Path(options.out, SAMPLED)))
+        else:
+            text = ft.data.Text(weighted(source)[0], streaming=options.streaming, encoding=options.encoding)
+            texts.append(_without_eval_files(options, text))
+    return texts
 
 
 def weights_of(options: RunOptions) -> list[float] | None:
@@ -206,18 +218,24 @@ def weights_of(options: RunOptions) -> list[float] | None:
 
 
 def write_own_text(options: RunOptions, bundle: ft.Bundle, length: int, rows: int) -> None:
-    """For --data self, enough for `rows` and the held-out ones; also for --eval-data self. A run keeps what it has."""
-    enough = math.ceil(1.06 * (rows + options.eval_windows * is_own(options.data) + 2))
-    wanted = {"self.jsonl": enough} if any(map(is_own, (options.data, *options.mix))) else {}
-    if is_own(options.eval_data) and not is_own(options.data):
-        wanted["self-eval.jsonl"] = options.eval_windows
-    for name, count in wanted.items():
-        if not (ft.run.first_options(options.out) and ft.parallel.once(Path.exists)(Path(options.out, name))):
-            log.info(
-                f"The model writes {count:,} rows of {length} tokens, which are kept in {Path(options.out, name)}."
-            )
-            key = ft.random.fold_in(ft.random.key(options.seed), name)
-            ft.data.write_own_text(bundle, Path(options.out, name), count, length, key=key)
+    """Sample `rows` rows for --data self, and others to hold out. A run keeps them, and goes on after a kill."""
+    counts = {}
+    if any(map(is_own, (options.data, *options.mix))):
+        counts[SAMPLED] = rows + 1  # a training row ends with the first token of the next
+    if evaluates_on_own_text(options):
+        counts[SAMPLED_TO_EVALUATE] = options.eval_windows
+    for name, count in counts.items():
+        file = Path(options.out, name)
+        if ft.run.first_options(options.out) and ft.parallel.once(_sampled_length)(file) == length:
+            continue
+        log.info(f"The model samples {count:,} rows of {length} tokens, which are kept in {file}.")
+        key = ft.random.fold_in(ft.random.key(options.seed), name)
+        ft.data.write_own_text(bundle, file, count, length, key=key)
+
+
+def _sampled_length(file: Path) -> int | None:
+    """The tokens in each row of a file of sampled text. A later stage may read longer rows than the first did."""
+    return len(next(ft.data.Text(file).documents()).content) if file.exists() else None
 
 
 def eval_windows(
@@ -241,9 +259,21 @@ def eval_shape(options: TextOptions, base: ft.Bundle, count: int | None, size: i
 
 
 def text_of(options: SourceOptions) -> ft.data.Text:
-    if is_own(options.data) and isinstance(options, RunOptions):
-        return ft.data.Text(Path(options.out, "self.jsonl"))
-    path = weighted(options.data)[0] if isinstance(options, RunOptions) else options.data
+    """The data of --data. For a run, that is without the files of --eval-data."""
+    if not isinstance(options, RunOptions):
+        return _named_text(options, options.data)
+    if is_own(options.data):
+        return ft.data.Text(Path(options.out, SAMPLED))
+    text = _named_text(options, weighted(options.data)[0])
+    return _without_eval_files(options, text)
+
+
+def _without_eval_files(options: RunOptions, text: ft.data.Text) -> ft.data.Text:
+    evaluation = None if evaluates_on_own_text(options) else eval_text_of(options)
+    return text.apart_from(evaluation) if evaluation else text
+
+
+def _named_text(options: SourceOptions, path: str) -> ft.data.Text:
     where = _pairs("--where", "COLUMN=VALUE", options.where)
     settings = (options.text_column, options.data_config, options.split, where, options.streaming, options.encoding)
     revision = getattr(options, "data_commit", None) or options.data_revision
@@ -259,15 +289,20 @@ def _pairs(flag: str, form: str, words: Sequence[str]) -> dict[str, str]:
 
 
 def eval_text_of(options: RunOptions) -> ft.data.Text | None:
-    """None if the held-out part is to come from --data."""
-    if is_own(options.eval_data):
-        return None if is_own(options.data) else ft.data.Text(Path(options.out, "self-eval.jsonl"))
-    text = text_of(options)
-    if is_own(options.data):  # the options for reading text then apply to the other file
-        text = ft.data.Text(text.path, options.text_column, encoding=options.encoding)
-    if options.eval_data and options.eval_data != weighted(options.data)[0]:
-        return text.beside(options.eval_data, options.eval_split)
-    return replace(text, split=options.eval_split) if options.eval_data or options.eval_split else None
+    """The data to evaluate on. None means a held-out part of --data, also if --eval-data names the same files."""
+    if evaluates_on_own_text(options):
+        return ft.data.Text(Path(options.out, SAMPLED_TO_EVALUATE))
+    if options.eval_data and is_own(options.data):  # the options for reading text then apply to the other file
+        settings = ft.data.Text(Path(options.out, SAMPLED), options.text_column, encoding=options.encoding)
+        return settings.beside(options.eval_data, options.eval_split)
+    if not (options.eval_data or options.eval_split):
+        return None
+    text = _named_text(options, weighted(options.data)[0])
+    if options.eval_data in (None, text.path):
+        evaluation = replace(text, split=options.eval_split)
+    else:
+        evaluation = text.beside(str(options.eval_data), options.eval_split)
+    return None if text.is_same_as(evaluation) else evaluation
 
 
 def load_probes(options: TrainOptions, bundle: ft.Bundle | None = None) -> dict[str, ft.Probe]:

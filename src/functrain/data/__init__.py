@@ -10,7 +10,8 @@
 True
 >>> _ = write_shards(Text("text.txt"), tokenizer, "shards")
 
->>> _ = Path("sums.jsonl").write_text('{"instruction": "Add 1 and 2.", "output": "3"}\\n' * 20)
+>>> line = '{"instruction": "Add 1 and %d.", "output": "%d"}\\n'
+>>> _ = Path("sums.jsonl").write_text("".join(line % (n, n + 1) for n in range(2, 22)))
 >>> records = read_records("sums.jsonl")
 >>> holds_records(Text("sums.jsonl")), questions(records, tokenizer, room=256)[0].answer
 (True, '3')

@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from functrain.data._prepare import Data
+from functrain.data._held_out import HeldOut
+from functrain.data._prepare import Data, Split
 from functrain.data._sources import Batched
 from functrain.data._tokens import Tokens, in_batches
 from functrain.errors import InputError
@@ -16,12 +17,24 @@ def mix(parts: Sequence[Data], weights: Sequence[float] | None = None) -> Data:
     """Rows from each of the `parts`, which `prepare` made, in proportion to `weights` and evenly interleaved.
 
     By default each counts by its size. The batch size and the held-out rows are the first part's, and so is the epoch:
-    it ends when that part has been seen once. The row at a position depends on nothing else, so a run resumes exactly.
+    it ends when that part has been seen once. What the first part holds out, the others leave out too. The row at a
+    position depends on nothing else, so a run resumes exactly.
     """
+    split = parts[0].split if parts else None
+    if split:
+        parts = [parts[0], *(_apart_from(part, split.held) for part in parts[1:])]
+    return _interleaved(parts, weights)
+
+
+def _apart_from(part: Data, held: HeldOut) -> Data:
+    return (part.split.apart_from(held) if part.split else None) or part
+
+
+def _interleaved(parts: Sequence[Data], given: Sequence[float] | None) -> Data:
     sources = [part.source for part in parts if isinstance(part.source, Batched)]
-    if weights is None and any(part.rows is None for part in parts):
+    if given is None and any(part.rows is None for part in parts):
         raise InputError("A stream has no size to weigh it by. Give each source a weight.")
-    weights = [part.rows or 0 for part in parts] if weights is None else weights
+    weights = [part.rows or 0 for part in parts] if given is None else given
     if not (0 < len(parts) == len(sources) == len(weights) and all(0 < weight < math.inf for weight in weights)):
         raise InputError(f"A mixture needs prepared data, and a positive weight for each part. It has {list(weights)}.")
     exact, first = [Fraction(str(weight)) for weight in weights], sources[0]
@@ -39,9 +52,14 @@ def mix(parts: Sequence[Data], weights: Sequence[float] | None = None) -> Data:
     def calibration(count: int) -> list[Batch]:
         batches = list[Batch]()
         for part, share in zip(parts, shares, strict=True):
-            count -= (own := math.ceil(count * share))
-            batches += part.calibration(min(own, part.rows or own)) if own else []
+            wanted = math.ceil(count * share)
+            count -= wanted
+            if wanted:
+                batches += part.calibration(min(wanted, part.rows or wanted))
         return batches
+
+    def apart_from(held: HeldOut) -> Data:
+        return _interleaved([_apart_from(part, held) for part in parts], given)
 
     known_by = " ".join(f"{part.fingerprint} {share}" for part, share in zip(parts, shares, strict=True))
     at_once = len(parts[0].held_out[0]["inputs"]) if parts[0].held_out else first.batch_size
@@ -53,4 +71,5 @@ def mix(parts: Sequence[Data], weights: Sequence[float] | None = None) -> Data:
         lambda count: in_batches([row_at(place) for place in range(count)], at_once),
         calibration,
         parts[0].on_records,
+        Split(parts[0].split.held if parts[0].split else HeldOut(), apart_from),
     )

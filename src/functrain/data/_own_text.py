@@ -1,50 +1,80 @@
-"""Text that a model writes itself. It calibrates any model, and checks general ability with no data at hand."""
+"""Text that a model samples itself. It calibrates any model, with no data at hand."""
 
 import json
 import math
-from itertools import takewhile
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from functrain import parallel, random
 from functrain.data._documents import IGNORED
-from functrain.errors import InputError
-from functrain.evaluate.internal import for_writing, free_text
-from functrain.io import Bundle
+from functrain.data._held_out import content_hash
+from functrain.data._openings import Openings, Row
+from functrain.evaluate.internal import for_writing
+from functrain.io import Bundle, Tokenizer
 from functrain.io.internal import write_text
 from functrain.losses import Batch, token_batch
-from functrain.models import Config
+from functrain.models import Cache, Config
+from functrain.parallel.internal import kept_heap
 from functrain.progress import bar
 from functrain.random import Key
+from functrain.tree import Params, fingerprint
 
 _ROWS_AT_ONCE, _LARGEST_CACHE = 64, 1 << 31  # bytes
 
 
 def own_windows(
-    bundle: Bundle, count: int, length: int, *, key: Key | int = 0, batch_size: int = 1,
-    most_written: int | None = None, room: float = math.inf, progress: bool = False,
-) -> list[Batch]:  # fmt: skip
-    """`count` windows of `length` tokens that the model samples at temperature 1, seeded by `key`.
+    bundle: Bundle,
+    count: int,
+    length: int,
+    *,
+    key: Key | int = 0,
+    batch_size: int = 1,
+    most_written: int | None = None,
+    room: float = math.inf,
+    progress: bool = False,
+) -> list[Batch]:
+    """Sample `count` windows of `length` tokens from the model, at temperature 1 and seeded by `key`.
 
-    Each starts as a document does. With a chat template it starts at the user's turn, and the model writes both sides
-    of the conversation. The tokens of that opening are no targets, and a window ends early once `most_written` follow
-    them. `room` limits the bytes that are spent on speed: on the keys and values of many rows at once, and on keeping a
-    paged model's weights in memory.
+    Each text starts with one of about a hundred varied openings of a few words, and when it ends, the next starts with
+    another. So the windows stay general, even if the model was tuned for one job. With a chat template, half of them
+    start at the user's turn, and the model samples both sides of one exchange. The openings are no targets.
+
+    A window ends early once `most_written` tokens follow the template's opening. `room` limits the bytes that are spent
+    on speed: on the keys and values of many rows at once, and on keeping a paged model's weights in memory.
 
     >>> own_windows(ft.load("tiny-llama"), 3, 16)[0]["inputs"].shape
     torch.Size([1, 15])
     """
-    model, opening = bundle.decoder, _opening(bundle, length)
-    length = min(length, len(opening) + (most_written or length))
-    draws = random.uniform(random.key(key), (count, length - len(opening)))
-    parts = draws.split(rows_written_at_once(model.config, length, room))
-    params = for_writing(model, bundle.params, room - len(parts[0]) * cached_bytes(model.config, length))
-    with bar("Writing", len(parts) * draws.shape[1], visible=progress) as advance:
-        tokens = parallel.from_first(torch.cat([free_text(model, params, opening, part, advance) for part in parts]))
-    batch = token_batch(tokens)
-    batch["weights"][:, : len(opening) - 1] = 0
+    if most_written:
+        length = min(length, max(1, len(Openings(bundle, length).template)) + most_written)
+    sampler = _Sampler(bundle, count, length, key, room)
+    ids, is_sampled = (torch.cat(parts) for parts in zip(*sampler.sample(sampler.parts, progress), strict=True))
+    batch = token_batch(ids)
+    batch["weights"] *= is_sampled[:, 1:]
     return [{name: x[start : start + batch_size] for name, x in batch.items()} for start in range(0, count, batch_size)]
+
+
+def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *, key: Key | int = 0) -> None:
+    """Write `own_windows` as JSONL that `prepare` reads: a document for each, with `input_ids`, `labels` and `text`.
+
+    The rows that are sampled together, at most 64, are saved as soon as they are done. After a kill the same call goes
+    on from there, and gives the same file. The file appears only when it is whole.
+    """
+    file, sampler = Path(file), _Sampler(bundle, count, length, key)
+    folder = file.with_name(f".{file.name}.parts")
+    parallel.once(folder.mkdir)(parents=True, exist_ok=True)
+    job = content_hash(repr((length, random.key(key).tolist(), fingerprint(bundle.params))).encode())
+    files = {part: folder / f"{job:x}-{part.start}-{part.stop}.jsonl" for part in sampler.parts}
+    missing = [part for part in sampler.parts if not parallel.once(_is_whole)(files[part], len(part))]
+    for part, (ids, is_sampled) in zip(missing, sampler.sample(missing, progress=True), strict=True):
+        lines = [_line(*row, bundle.tokenizer) for row in zip(ids, is_sampled, strict=True)]
+        parallel.once(write_text)(files[part], "".join(lines))
+    parallel.once(_join)(list(files.values()), file)
+    parallel.once(shutil.rmtree)(folder)
 
 
 def cached_bytes(config: Config, length: int) -> int:
@@ -56,28 +86,60 @@ def rows_written_at_once(config: Config, length: int, room: float = math.inf) ->
     return max(1, min(_ROWS_AT_ONCE, int(min(room, _LARGEST_CACHE)) // cached_bytes(config, length)))
 
 
-def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *, key: Key | int = 0) -> None:
-    """`own_windows` as JSONL that `prepare` reads: a document for each, with its `input_ids`, `labels` and `text`."""
-    lines, tokenizer = [], bundle.tokenizer
-    for window in own_windows(bundle, count, length, key=key, progress=True):
-        ids = [int(window["inputs"][0, 0]), *window["targets"][0].tolist()]
-        labels = [IGNORED, *window["targets"].masked_fill(window["weights"] == 0, IGNORED)[0].tolist()]
-        text = tokenizer.decode(ids) if tokenizer else None
-        if tokenizer and tokenizer.eos is not None:  # or packing would add one, and shift every later window
-            ids[-1], labels[-1] = tokenizer.eos, IGNORED
-        lines.append(json.dumps({"input_ids": ids, "labels": labels, "text": text}) + "\n")
-    parallel.once(Path(file).parent.mkdir)(parents=True, exist_ok=True)
-    parallel.once(write_text)(Path(file), "".join(lines))
+class _Sampler:
+    """Samples rows in parts. A part depends on the key and its own rows alone, so any of them can be made again."""
+
+    def __init__(self, bundle: Bundle, count: int, length: int, key: Key | int, room: float = math.inf) -> None:
+        self._bundle, self._length, self._openings = bundle, length, Openings(bundle, length)
+        self._token_draws = random.uniform(random.key(key), (count, length - 1))
+        self._opening_draws = random.uniform(random.fold_in(random.key(key), "openings"), (count, length + 1))
+        at_once = min(count, rows_written_at_once(bundle.decoder.config, length, room))
+        self._room_for_weights = room - at_once * cached_bytes(bundle.decoder.config, length)
+        self.parts = [range(start, min(start + at_once, count)) for start in range(0, count, at_once)]
+
+    def sample(self, parts: list[range], progress: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """Give each part's ids, and whether each of them was sampled."""
+        if not parts:
+            return
+        params = for_writing(self._bundle.decoder, self._bundle.params, self._room_for_weights)
+        with bar("Sampling", len(parts) * (self._length - 1), visible=progress) as advance:
+            for part in parts:
+                rows = [Row(self._openings, self._opening_draws[place].tolist()) for place in part]
+                self._fill(rows, params, self._token_draws[part.start : part.stop], advance)
+                ids, is_sampled = (
+                    torch.tensor([row.ids for row in rows]),
+                    torch.tensor([row.is_sampled for row in rows]),
+                )
+                yield parallel.from_first(ids), parallel.from_first(is_sampled)
+
+    @torch.no_grad()
+    def _fill(self, rows: list[Row], params: Params, draws: Tensor, advance: Callable[[], object]) -> None:
+        model, device = self._bundle.decoder, params["embed.weight"].device
+        cache = Cache(torch.zeros(len(rows), dtype=torch.int64, device=device), self._length)
+        with kept_heap(params):
+            for draw in draws.to(device).T:
+                latest = torch.tensor([row.ids[-1:] for row in rows], device=device)
+                tokens = random.choice(model.extend(params, latest, cache).softmax(1), draw)
+                for row, token in zip(rows, tokens.tolist(), strict=True):
+                    row.extend(token)
+                advance()
 
 
-def _opening(bundle: Bundle, length: int) -> list[int]:
-    if (tokenizer := bundle.tokenizer) is None:
-        return [
-            first if isinstance(first := bundle.config.get("bos_token_id"), int) and first < bundle.model.vocab else 0
-        ]
+def _line(tokens: Tensor, is_sampled: Tensor, tokenizer: Tokenizer | None) -> str:
+    ids, labels = tokens.tolist(), tokens.masked_fill(~is_sampled, IGNORED).tolist()
+    text = tokenizer.decode(ids) if tokenizer else None
+    if tokenizer and tokenizer.eos is not None:  # or packing would add one, and shift every later window
+        ids[-1], labels[-1] = tokenizer.eos, IGNORED
+    return json.dumps({"input_ids": ids, "labels": labels, "text": text}) + "\n"
+
+
+def _is_whole(part: Path, rows: int) -> bool:
+    """A crash of the machine can leave a file cut short, or with zeros in it."""
     try:
-        one, other = (tokenizer.encode_chat([{"role": "user", "content": word}])[0] for word in ("Why", "1"))
-        shared = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
-    except InputError:  # it has no chat template
-        shared = []
-    return shared if 0 < len(shared) < length - 1 else tokenizer.encode("", special=True)[:1] or [tokenizer.eos or 0]
+        return len([json.loads(line) for line in part.read_bytes().splitlines()]) == rows
+    except (FileNotFoundError, ValueError):
+        return False
+
+
+def _join(parts: list[Path], file: Path) -> None:
+    write_text(file, "".join(part.read_text(encoding="utf-8") for part in parts))

@@ -2,27 +2,20 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
-from functrain.data import _rows
+from functrain.data._cutter import Cutter
+from functrain.data._held_out import HeldOut, Splittable, sample
 from functrain.data._instructions import Examples, RecordEncoder, tokenize_records
 from functrain.data._records import holds_records_alone, read_records
+from functrain.data._shards import shards_to_evaluate
 from functrain.data._sources import Batched, stored_rows
+from functrain.data._split_documents import Documents, Stream, hold_out_text
+from functrain.data._split_records import Records
+from functrain.data._split_shards import Shards, whole_shards
 from functrain.data._text import Text
-from functrain.data._tokens import (
-    Corpus,
-    Encoder,
-    Piece,
-    Tokens,
-    collate,
-    cut_windows,
-    in_batches,
-    separated,
-    tokenized,
-    truncated,
-)
+from functrain.data._tokens import Encoder, collate, fingerprint, in_batches
 from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.train import Source
@@ -30,6 +23,14 @@ from functrain.train import Source
 log = logging.getLogger("functrain")
 
 EVAL_SPLITS = ("test", "validation", "train")
+
+
+class Split(NamedTuple):
+    """What `mix` needs to keep the held-out part of one source out of the others."""
+
+    held: HeldOut
+    apart_from: Callable[[HeldOut], "Data | None"]
+    """It gives the same data without that held-out part too, or None if it has none of it."""
 
 
 class Data(NamedTuple):
@@ -44,9 +45,19 @@ class Data(NamedTuple):
     leading: Callable[[int], list[Batch]]
     """The first n rows that training sees, in batches like the held-out ones."""
     calibration: Callable[[int], list[Batch]]
-    """n evenly spaced windows of the training part, as `windows` would cut it; from a stream, its seeded first n."""
+    """n evenly spaced windows of the training part, or a fixed sample of n records; of a stream, its seeded first n."""
     on_records: bool = False
     """Whether the held-out rows are records, and not windows of text."""
+    split: Split | None = None
+    """For `mix`, which keeps the held-out part out of its other sources."""
+
+
+class _Batching(NamedTuple):
+    batch_size: int
+    eval_batch_size: int
+    seed: int | None
+    """None keeps the order of the data."""
+    max_token_share: float | None = None
 
 
 def prepare(
@@ -66,79 +77,51 @@ def prepare(
     eval_batch_size: int | None = None,
     hold_out_all: bool = False,
 ) -> Data:
-    """Batches of `batch_size` rows, each of `length` inputs and targets, and up to `eval_windows` held-out rows.
+    """Make batches of `batch_size` rows, each of `length` inputs and targets, and up to `eval_windows` held-out rows.
 
-    Documents are packed into full windows with EOS between them; without `pack`, each is cut to one row. Unless
-    `eval_text` is given, whole documents are held out, or the tail of a single one, whatever the seed: a twentieth of
-    the text, or with `hold_out_all` as much more as `eval_windows` needs. Records give a row each, as in
-    `prepare_records`.
+    Documents are packed into full windows with EOS between them; without `pack`, each is cut to one row. If the
+    tokenizer adds BOS, each document and each row starts with it. Records give a row each, as in `prepare_records`.
+
+    A twentieth of the text is held out: whole documents, which their content chooses, and the ends of long ones. That
+    part depends on the data alone, so `hold_out_all` has no effect. With `eval_windows=0` nothing is held out. If
+    `eval_text` is given, that is held out instead, and training leaves out its files, documents and records. If it is
+    the same data as `text`, that is split as usual.
 
     The rows come in an order that `seed` fixes, or without `shuffle` in sequence; a stream is shuffled within
     `shuffle_buffer` rows. A batch in which one token makes up more than `max_token_share` is skipped. Held-out rows
     come `eval_batch_size` at a time. It returns a `Data`, whose `source` gives the batches.
     """
-    size, order_seed = length + 1, seed if shuffle else None
-    wanted, at_once = 0 if eval_text else eval_windows, eval_batch_size or batch_size
-    least = wanted if hold_out_all else min(wanted, 1)
-
-    def pieces_of(text: Text, splits: tuple[str, ...] = ("train",)) -> Iterator[Piece]:
-        pieces = tokenized(str(text.path), text.documents(splits), tokenizer, vocab)
-        return separated(pieces, tokenizer.eos if tokenizer else None)
-
-    def rows_of(pieces: Iterator[Piece], size: int = size) -> Iterator[Tokens]:
-        return cut_windows(pieces, size, length) if pack else truncated(pieces, length + 1)
+    text = text if isinstance(text, Text | Examples) else Text(text)
+    eval_text = eval_text if isinstance(eval_text, Text | Examples | None) else Text(eval_text)
+    if isinstance(text, Text) and isinstance(eval_text, Text):
+        text, eval_text = (text, None) if text.is_same_as(eval_text) else (text.apart_from(eval_text), eval_text)
+    cutter = Cutter(tokenizer, vocab, length, pack)
+    batching = _Batching(batch_size, eval_batch_size or batch_size, seed if shuffle else None, max_token_share)
 
     # The evaluation data is read first: it is the smaller, so a mistake in it shows before the long work.
-    held, given_records = list[Tokens](), False
-    if eval_text:
-        found = _opened(eval_text, tokenizer, length, vocab, EVAL_SPLITS, eval_windows)
-        given_records = isinstance(found, Examples)
-        listed = found.rows if isinstance(found, Examples) else rows_of(pieces_of(found, EVAL_SPLITS), length)
-        if not (held := list(islice(listed, eval_windows))) and isinstance(found, Text):
-            raise InputError(f"{found.path} has too little text for one window of {length} tokens.")
-    if isinstance(text := _opened(text, tokenizer, length, vocab), Examples):
-        how: dict[str, Any] = {"seed": seed, "shuffle": shuffle, "eval_batch_size": at_once}
-        given = Examples(held, 0, 0) if held else None
-        data = prepare_records(text, given, batch_size=batch_size, eval_records=eval_windows, **how)
-        return data._replace(on_records=given_records or not eval_text)
+    given = None if eval_text is None else _evaluation_data(eval_text, cutter, eval_windows)
+    text = _opened(text, cutter)
+    if isinstance(text, Examples):
+        records = Records(text)
+        return _of_records(records, _held_out(records, given, eval_windows), batching)
+
+    data: Splittable
     shards = text.shards()
-    streaming = text.streaming and not shards
     if shards and not pack:
         raise InputError(f"{text.path} holds token shards, which are packed already. Leave out `pack=False`.")
     if shards:
-        rows = _rows.from_shards(shards, length, vocab, least, wanted)
-    elif streaming:
-        pieces = partial(pieces_of, text)
-        rows = _rows.from_stream(pieces, text.files(), rows_of, wanted, batch_size, order_seed, shuffle_buffer)
+        data = Shards(shards, cutter)
+    elif text.streaming:
+        data = Stream(text, cutter, batch_size, batching.seed, shuffle_buffer)
     else:
-        rows = _rows.from_corpus(Corpus(pieces_of(text)), rows_of, length, pack, least, wanted)
-    held = held or rows.held
-    if rows.size < batch_size or len(held) < max(min(1, eval_windows), least):
+        data = Documents(str(text.path), text.documents(), cutter)
+    held = _held_out(data, given, eval_windows)
+    if eval_windows and not held.rows:
         raise InputError(
-            f"{text.path} has too little text: it gives {rows.size} training rows of {length} tokens and {len(held)} "
-            f"held-out ones, and the run needs {batch_size} and {max(1, least)}. Give more text, or lower `length` "
-            f"or `batch_size`{' or `eval_windows`' * (streaming or hold_out_all)}."
+            f"{text.path} has too little text: it does not fill one held-out row of {length} tokens. Give more text, "
+            "or lower `length`."
         )
-    row_at = rows.at if streaming else stored_rows(rows.at, rows.size, order_seed)
-
-    def calibration(count: int) -> list[Batch]:
-        if not streaming and count > rows.size:
-            raise InputError(
-                f"{text.path} has too little text for {count} calibration windows of {length} tokens apart from the "
-                f"held-out ones: it gives {rows.size}. Give more text, or lower their `count` or `length`."
-            )
-        places = range(count) if streaming else (i * rows.size // count for i in range(count))
-        return in_batches([rows.at(place)[:length] for place in places], at_once)
-
-    return Data(
-        Batched(row_at, batch_size, max_token_share),
-        in_batches(held, at_once),
-        rows.fingerprint + _rows.fingerprint(held),
-        None if streaming else rows.size,
-        lambda count: in_batches([row_at(place) for place in range(count)], at_once),
-        calibration,
-        given_records,
-    )
+    return _of_text(str(text.path), data, held, length, batching)
 
 
 def prepare_records(
@@ -151,28 +134,19 @@ def prepare_records(
     eval_records: int | None = None,
     eval_batch_size: int | None = None,
 ) -> Data:
-    """Batches of `batch_size` records. Without `held_out`, every twentieth record is held out, whatever the seed.
+    """Make batches of `batch_size` records, from the `training` and `held_out` that `tokenize_records` gave.
 
-    `training` and `held_out` come from `tokenize_records`. Up to `eval_records` are evaluated on, `eval_batch_size` at
-    a time. Without `shuffle`, the records come in sequence. It returns a `Data`, whose `source` gives the batches.
+    Without `held_out`, or if it is the same as `training`, a twentieth of the records is held out, at most 1,000. Their
+    content chooses them. Either way, training leaves out each record that has the first prompt of a held-out one. The
+    leading `eval_records` are evaluated on, `eval_batch_size` at a time, and with 0 none is held out.
+
+    The records come in an order that `seed` fixes, or without `shuffle` in sequence. It returns a `Data`, whose
+    `source` gives the batches.
     """
-    rows, at_once = _rows.from_records(training.rows, 0 if held_out else eval_records), eval_batch_size or batch_size
-    held = held_out.rows[:eval_records] if held_out else rows.held
-    row_at = stored_rows(rows.at, rows.size, seed if shuffle else None)
-
-    def calibration(count: int) -> list[Batch]:
-        count = min(count, rows.size)
-        return in_batches([rows.at(i * rows.size // count) for i in range(count)], at_once)
-
-    return Data(
-        Batched(row_at, batch_size, None),
-        in_batches(held, at_once),
-        rows.fingerprint + _rows.fingerprint(held),
-        rows.size,
-        lambda count: in_batches([row_at(place) for place in range(count)], at_once),
-        calibration,
-        on_records=True,
-    )
+    records = Records(training)
+    given = None if held_out is None else Records(held_out).hold_out_all(eval_records)
+    batching = _Batching(batch_size, eval_batch_size or batch_size, seed if shuffle else None)
+    return _of_records(records, _held_out(records, given, eval_records), batching)
 
 
 def windows(
@@ -184,40 +158,113 @@ def windows(
     batch_size: int = 1,
     vocab: int | None = None,
 ) -> Iterator[Batch]:
-    """The leading `limit` windows of `length` tokens, `length - 1` targets each, that do not overlap.
+    """Cut the leading `limit` windows of `length` tokens, `length - 1` targets each, that do not overlap.
 
-    No special tokens are added but EOS between documents, and the remainder is dropped. Records give a row each.
+    EOS stands between documents, and the remainder is dropped. If the tokenizer adds BOS, each document starts with
+    it, and it takes the place of each window's first token, as in llama.cpp. Records give a row each.
     """
-    if isinstance(opened := _opened(text, tokenizer, length, vocab, EVAL_SPLITS, limit), Examples):
-        yield from opened.batches(batch_size)
+    cutter = Cutter(tokenizer, vocab, length)
+    data = _opened(text if isinstance(text, Text) else Text(text), cutter, EVAL_SPLITS, limit)
+    if isinstance(data, Examples):
+        yield from data.batches(batch_size)
         return
-    text = opened
-    pieces = tokenized(str(text.path), text.documents(EVAL_SPLITS), tokenizer, vocab)
-    pieces = separated(pieces, tokenizer.eos if tokenizer else None, at_end=False)
-    rows, found = islice(cut_windows(pieces, length, length), limit), 0
+    pieces = cutter.pieces(str(data.path), data.documents(EVAL_SPLITS), eos_at_end=False)
+    rows, count = islice(cutter.windows(pieces), limit), 0
     while batch := list(islice(rows, batch_size)):
-        found += len(batch)
+        count += len(batch)
         yield collate(batch)
-    if not found:
-        raise InputError(f"{text.path} has too little text for one window of {length} tokens. Lower `length`.")
-    if limit and found < limit:
-        log.warning(f"{text.path} has only {found} of the {limit} windows asked for.")
+    if not count:
+        raise InputError(f"{data.path} has too little text for one window of {length} tokens. Lower `length`.")
+    if limit and count < limit:
+        log.warning(f"{data.path} has only {count} of the {limit} windows asked for.")
 
 
 def _opened(
-    data: Text | str | Examples,
-    tokenizer: Encoder | None,
-    length: int,
-    vocab: int | None,
-    splits: tuple[str, ...] = ("train",),
-    limit: int | None = None,
+    data: Text | Examples, cutter: Cutter, splits: tuple[str, ...] = ("train",), limit: int | None = None
 ) -> Text | Examples:
-    """Text as it is, and the leading `limit` records tokenized."""
-    text = data if isinstance(data, Text | Examples) else Text(data)
-    if isinstance(text, Examples) or not holds_records_alone(text, splits):
-        return text
-    if tokenizer is None:
+    """Return text as it is, and the leading `limit` records tokenized."""
+    if isinstance(data, Examples) or not holds_records_alone(data, splits):
+        return data
+    if cutter.tokenizer is None:
         raise InputError("The model comes with no tokenizer, which records need. Name one with `tokenizer`.")
-    records = read_records(text, splits, on_disk=True)
+    records = read_records(data, splits, on_disk=True)
     records = records if limit is None else records[:limit]
-    return tokenize_records(records, cast(RecordEncoder, tokenizer), length=length, vocab=vocab)
+    return tokenize_records(records, cast(RecordEncoder, cutter.tokenizer), length=cutter.length, vocab=cutter.vocab)
+
+
+def _evaluation_data(data: Text | Examples, cutter: Cutter, count: int) -> HeldOut:
+    """Hold out all of this data, and give its leading `count` rows."""
+    data = _opened(data, cutter, EVAL_SPLITS)
+    if isinstance(data, Examples):
+        return Records(data).hold_out_all(count)
+    held = hold_out_text(data, EVAL_SPLITS, cutter, count)
+    if not held.rows:
+        raise InputError(f"{data.path} has too little text for one window of {cutter.length} tokens.")
+    shards = data.shards()
+    return HeldOut(held.rows, whole_shards(shards_to_evaluate(shards))) if shards else held
+
+
+def _held_out(data: Splittable, given: HeldOut | None, count: int | None) -> HeldOut:
+    """Return the evaluation data that was given, or else a part of the data."""
+    if given is not None and data.equals(given):
+        log.info("The evaluation data is the training data, so a part of it is held out.")
+    elif given is not None:
+        return given
+    return HeldOut() if count == 0 else data.hold_out(count)
+
+
+def _of_text(name: str, data: Splittable, held: HeldOut, length: int, batching: _Batching) -> Data:
+    rows, streaming = data.rows_apart_from(held), isinstance(data, Stream)
+    if rows.size < batching.batch_size:
+        raise InputError(
+            f"{name} has too little text: apart from what is held out, it gives {rows.size} training rows of {length} "
+            f"tokens, and the run needs {batching.batch_size}. Give more text, or lower `length` or `batch_size`."
+        )
+    row_at = rows.at if streaming else stored_rows(rows.at, rows.size, batching.seed)
+
+    def calibration(count: int) -> list[Batch]:
+        if not streaming and count > rows.size:
+            raise InputError(
+                f"{name} has too little text for {count} calibration windows of {length} tokens apart from the "
+                f"held-out ones: it gives {rows.size}. Give more text, or lower their `count` or `length`."
+            )
+        places = range(count) if streaming else (i * rows.size // count for i in range(count))
+        return in_batches([rows.at(place)[:length] for place in places], batching.eval_batch_size)
+
+    def apart_from(other: HeldOut) -> Data | None:
+        return _of_text(name, data, held.joined(other), length, batching) if data.overlaps(other) else None
+
+    return Data(
+        Batched(row_at, batching.batch_size, batching.max_token_share),
+        in_batches(held.rows, batching.eval_batch_size),
+        rows.fingerprint + fingerprint(held.rows),
+        None if streaming else rows.size,
+        lambda count: in_batches([row_at(place) for place in range(count)], batching.eval_batch_size),
+        calibration,
+        on_records=bool(held.records),
+        split=Split(held, apart_from),
+    )
+
+
+def _of_records(records: Records, held: HeldOut, batching: _Batching) -> Data:
+    rows = records.rows_apart_from(held)
+    row_at = stored_rows(rows.at, rows.size, batching.seed)
+
+    def calibration(count: int) -> list[Batch]:
+        # Evenly spaced records would all be of one kind in a file whose kinds take turns.
+        places = sorted(sample(rows.size, count))
+        return in_batches([rows.at(place) for place in places], batching.eval_batch_size)
+
+    def apart_from(other: HeldOut) -> Data | None:
+        return _of_records(records, held.joined(other), batching) if records.overlaps(other) else None
+
+    return Data(
+        Batched(row_at, batching.batch_size, None),
+        in_batches(held.rows, batching.eval_batch_size),
+        rows.fingerprint + fingerprint(held.rows),
+        rows.size,
+        lambda count: in_batches([row_at(place) for place in range(count)], batching.eval_batch_size),
+        calibration,
+        on_records=bool(held.records),
+        split=Split(held, apart_from),
+    )

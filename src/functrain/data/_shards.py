@@ -3,7 +3,7 @@
 import bisect
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -37,6 +37,9 @@ class Shard:
                 "or the `vocab` that its tokenizer needs."
             )
         return found
+
+    def part(self, span: range) -> "Shard":
+        return replace(self, offset=self.offset + span.start * self.dtype.itemsize, count=len(span))
 
     def pieces(self) -> Iterator[NDArray[Any]]:
         return (self.tokens(start, start + _PIECE, None) for start in range(0, self.count, _PIECE))
@@ -96,16 +99,24 @@ def validation_apart(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
     return ([shard for shard in shards if shard not in held], held) if len(held) < len(shards) else (shards, [])
 
 
+def shards_to_evaluate(shards: list[Shard]) -> list[Shard]:
+    """Return those that are named for validation, or else all."""
+    training, validation = validation_apart(shards)
+    return validation or training
+
+
+def require_usable(shard: Shard, length: int, vocab: int | None) -> None:
+    if shard.count <= length:
+        raise InputError(f"{shard.file} has {shard.count} tokens, too few for one window of {length} targets.")
+    shard.tokens(0, _CHECKED_AT_ONCE, vocab)  # the rest is checked as it is read
+
+
 class Windows:
     """Rows of `length` inputs and one more token, none of which crosses from one shard to the next."""
 
     def __init__(self, shards: Sequence[Shard], length: int, vocab: int | None) -> None:
-        for shard in shards:
-            if shard.count <= length:
-                raise InputError(f"{shard.file} has {shard.count} tokens, too few for one window of {length} targets.")
-            shard.tokens(0, _CHECKED_AT_ONCE, vocab)  # the rest is checked as it is read
         self._shards, self._length, self._vocab = shards, length, vocab
-        self._starts = [0, *accumulate((shard.count - 1) // length for shard in shards)]
+        self._starts = [0, *accumulate(max(0, shard.count - 1) // length for shard in shards)]
 
     def __len__(self) -> int:
         return self._starts[-1]

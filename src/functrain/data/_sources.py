@@ -36,10 +36,10 @@ def stored_rows(row: RowAt, rows: int, seed: int | None) -> RowAt:
     """Each epoch in its own order, which the seed fixes; with no seed, in the order of the data."""
     if seed is None:
         return lambda position: row(position % rows)
-    return lambda position: row(_permuted(position % rows, rows, f"{seed} {position // rows}"))
+    return lambda position: row(permuted(position % rows, rows, f"{seed} {position // rows}"))
 
 
-def _permuted(index: int, size: int, salt: str) -> int:
+def permuted(index: int, size: int, salt: str) -> int:
     """One entry of a random permutation, with no table: a Feistel cipher, repeated until it lands below `size`."""
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     while True:

@@ -12,7 +12,7 @@ from pathlib import Path
 from functrain.data import _readers as readers
 from functrain.data._documents import Document, from_rows, wanted_columns
 from functrain.data._local import format_of
-from functrain.data._shards import Shard, open_shards, validation_apart
+from functrain.data._shards import Shard, open_shards, shards_to_evaluate, validation_apart
 from functrain.errors import InputError
 
 log = logging.getLogger("functrain")
@@ -39,6 +39,8 @@ class Text:
     """For records, the column that holds each field, as in `{"prompt": "Frage", "completion": "Antwort"}`."""
     revision: str | None = None
     """The branch, tag or commit of a Hub data set."""
+    left_out: tuple[Path, ...] = ()
+    """Files of the folder or the glob that are not read. `apart_from` sets them."""
 
     def __post_init__(self) -> None:
         if self.revision and not self.is_on_hub:
@@ -71,7 +73,38 @@ class Text:
     def files(self) -> list[Path]:
         """The local files that this names; none for the built-in text, or for a data set with splits."""
         name, path = str(self.path), Path(self.path).expanduser()
-        return [] if name.startswith(("builtin:", "hf://")) or self._is_dataset(name, path) else _files(name, path)
+        if name.startswith(("builtin:", "hf://")) or self._is_dataset(name, path):
+            return []
+        return [file for file in _files(name, path) if file not in self.left_out]
+
+    def is_same_as(self, evaluation: "Text") -> bool:
+        """Whether evaluation on that data would read the very files of this."""
+        files = {file.resolve() for file in self.files()}
+        return bool(files) and files == self._files_taken_by(evaluation)
+
+    def apart_from(self, evaluation: "Text") -> "Text":
+        """This data without the files that evaluation on that data reads."""
+        files = self.files()
+        taken = self._files_taken_by(evaluation) if files else set()
+        left_out = [file for file in files if file.resolve() in taken]
+        if not left_out:
+            return self
+        if len(left_out) == len(files):
+            raise InputError(
+                f"The evaluation data {evaluation.path} includes all of {self.path}, so nothing of that is left to "
+                "train on. Name only the files to evaluate on."
+            )
+        return replace(self, left_out=(*self.left_out, *left_out))
+
+    def _files_taken_by(self, evaluation: "Text") -> set[Path]:
+        """There are none if it reads other rows or columns. Their content then tells what is held out."""
+        other_rows = evaluation.where and evaluation.where != self.where
+        other_column = evaluation.column and evaluation.column != self.column
+        other_columns = evaluation.columns and evaluation.columns != self.columns
+        if other_rows or other_column or other_columns:
+            return set()
+        files = [shard.file for shard in shards_to_evaluate(evaluation.shards())] or evaluation.files()
+        return {file.resolve() for file in files}
 
     def shards(self) -> list[Shard]:
         """The token shards that this names, in sorted order; none if it is text. Files beside them are left out."""
@@ -106,13 +139,12 @@ class Text:
         elif name.startswith("hf://") or self._is_dataset(name, path):
             yield from self._rows(name, self.remote_rows(splits))
         elif shards := self.shards():
-            training, held = validation_apart(shards)
-            chosen = training if splits[0] == "train" else held or training
+            chosen = validation_apart(shards)[0] if splits[0] == "train" else shards_to_evaluate(shards)
             pieces = (piece for shard in chosen for piece in shard.pieces())
             yield from (Document(piece, continues=number > 0) for number, piece in enumerate(pieces))
         else:
             self._refuse("config", "split")
-            yield from self._files(_files(name, path))
+            yield from self._files(self.files())
 
     def _is_dataset(self, name: str, path: Path) -> bool:
         if path.exists():

@@ -21,7 +21,7 @@ Tokens: TypeAlias = NDArray[np.int32]
 """(count, 2): each token's id, and its label when it is a target."""
 
 _TOKENIZE_AT_ONCE, _PART, _CONTEXT, _SEAM_WITHIN = 1 << 19, 1 << 16, 256, 64  # characters
-_READ_AT_ONCE, _TOKEN_BYTES = 1 << 22, 8
+_TOKEN_BYTES = 8
 
 
 class FurtherRow(np.ndarray[Any, Any]):
@@ -157,14 +157,6 @@ class Corpus:
     def read(self, start: int, end: int) -> Tokens:
         return np.frombuffer(self._scratch.read(_TOKEN_BYTES * start, _TOKEN_BYTES * end), np.int32).reshape(-1, 2)
 
-    def pieces(self, start: int, end: int) -> Iterator[Piece]:
-        """These tokens as one document."""
-        for at in range(start, end, _READ_AT_ONCE):
-            yield Piece(self.read(at, min(at + _READ_AT_ONCE, end)), at > start)
-
-    def documents(self, places: Iterable[int]) -> Iterator[Piece]:
-        return chain.from_iterable(self.pieces(*self.bounds[place : place + 2]) for place in places)
-
 
 def cut_windows(pieces: Iterable[Piece], size: int, stride: int) -> Iterator[Tokens]:
     """Full windows over the pieces laid end to end. What is left at the end is dropped."""
@@ -192,3 +184,10 @@ def collate(rows: Sequence[Tokens]) -> Batch:
 
 def in_batches(rows: Sequence[Tokens], size: int) -> list[Batch]:
     return [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+
+def fingerprint(arrays: Iterable[NDArray[Any]]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.hexdigest()[:16]

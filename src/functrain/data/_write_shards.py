@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from functrain import limits
+from functrain.data._bos import bos_of, with_bos
 from functrain.data._documents import IGNORED, Document
 from functrain.data._instructions import encoded
 from functrain.data._records import holds_records_alone, read_records
@@ -36,9 +37,11 @@ def write_shards(
 ) -> list[Path]:
     """Tokenize into a new folder of shards, whole or not at all, with EOS after each document.
 
-    Each has `shard_tokens` tokens but the last, which takes in a short tail so as to hold a window. `workers` threads
-    tokenize, by default one a core and at most 8; the files are the same for any number. It writes to `out`, calls
-    `on_tokens(count)` as it goes, and returns the shards' paths.
+    If the tokenizer adds BOS, each document starts with it.
+
+    Each shard has `shard_tokens` tokens but the last, which takes in a short tail so as to hold a window. `workers`
+    threads tokenize, by default one a core and at most 8; the files are the same for any number. It writes to `out`,
+    calls `on_tokens(count)` as it goes, and returns the shards' paths.
     """
     text, out = text if isinstance(text, Text) else Text(text), Path(out)
     if not 0 < shard_tokens <= limits.SHARD_TOKENS:
@@ -46,7 +49,8 @@ def write_shards(
     (magic, version), dtype = next(item for item in FORMATS.items() if tokenizer.size <= np.iinfo(item[1]).max + 1)
     documents = _whole_records(text, tokenizer) if holds_records_alone(text) else text.documents()
     pieces = tokenized(str(text.path), documents, tokenizer, tokenizer.size, workers or min(8, os.cpu_count() or 1))
-    ids = (_ids(piece, text, dtype) for piece in separated(pieces, tokenizer.eos))
+    pieces = separated((_with_every_target(piece, text) for piece in pieces), tokenizer.eos)
+    ids = (piece.tokens[:, 0].astype(dtype) for piece in with_bos(pieces, bos_of(tokenizer), tokenizer.eos))
 
     first = next(ids)
     if is_taken(out) and not _starts_with(out / "shard_000000.bin", first[:shard_tokens]):
@@ -76,10 +80,10 @@ def _starts_with(shard: Path, ids: NDArray[Any]) -> bool:
     return shard.is_file() and np.array_equal(np.fromfile(shard, ids.dtype, len(ids), offset=4 * HEADER_WORDS), ids)
 
 
-def _ids(piece: Piece, text: Text, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _with_every_target(piece: Piece, text: Text) -> Piece:
     if (piece.tokens[:, 1] == IGNORED).any():
         raise InputError(f"{text.path} has labels that ignore tokens, which shards cannot hold. Train on it as it is.")
-    return piece.tokens[:, 0].astype(dtype)
+    return piece
 
 
 def _by_shard(arrays: Iterable[NDArray[Any]], size: int) -> Iterator[tuple[int, NDArray[Any]]]:

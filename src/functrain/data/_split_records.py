@@ -1,0 +1,81 @@
+"""Which records are held out. The choice goes by their content, so their order and their repeats do not matter."""
+
+import hashlib
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from functrain.data._held_out import ONE_IN, HeldOut, Rows, content_hash
+from functrain.data._instructions import Examples
+from functrain.data._tokens import FurtherRow
+from functrain.errors import InputError
+
+_MOST_HELD_OUT = 1000  # groups
+_MOST_WITH_ONE_PROMPT = 20  # different records
+
+
+class Records:
+    """Tokenized records, in groups that fall on one side of the split."""
+
+    def __init__(self, examples: Examples) -> None:
+        self._rows = examples.rows
+        self._contents = np.empty(len(self._rows), np.int64)
+        first_rows = np.empty(len(self._rows), np.int64)
+        for place, row in enumerate(self._rows):
+            self._contents[place] = content_hash(row.tobytes())
+            first_rows[place] = first_rows[place - 1] if isinstance(row, FurtherRow) else self._contents[place]
+        self._prompts = first_rows if examples.groups is None else np.asarray(examples.groups, np.int64)
+        self._groups = _groups(self._prompts, first_rows)
+
+    def hold_out(self, count: int | None) -> HeldOut:
+        groups = np.unique(self._groups)  # sorted by their hashes, which is a shuffle that only content decides
+        if len(groups) < 2:
+            raise InputError(
+                "A single record cannot serve for training and for validation, however often it is repeated. "
+                "Give more, or `eval_data`."
+            )
+        chosen = groups[: min(math.ceil(len(groups) / ONE_IN), _MOST_HELD_OUT)]
+        places = np.flatnonzero(np.isin(self._groups, chosen))
+        _, first_copies = np.unique(self._contents[places], return_index=True)
+        distinct = places[first_copies]
+        in_order = distinct[np.argsort(self._groups[distinct], kind="stable")]
+        rows = [self._rows[place] for place in in_order[:count].tolist()]
+        prompts, contents = self._prompts[places].tolist(), self._contents[places].tolist()
+        return HeldOut(rows, prompts=frozenset(prompts), records=frozenset(contents))
+
+    def hold_out_all(self, count: int | None) -> HeldOut:
+        """Hold out every record, and give the leading `count` rows."""
+        prompts, contents = self._prompts.tolist(), self._contents.tolist()
+        return HeldOut(self._rows[:count], prompts=frozenset(prompts), records=frozenset(contents))
+
+    def overlaps(self, held: HeldOut) -> bool:
+        return not self._kept(held).all()
+
+    def equals(self, held: HeldOut) -> bool:
+        return bool(held.records) and held.records == set(self._contents.tolist())
+
+    def rows_apart_from(self, held: HeldOut) -> Rows:
+        places = np.flatnonzero(self._kept(held))
+        if not len(places):
+            raise InputError("Every record is among the held-out ones, so none is left to train on. Give other data.")
+        fingerprint = hashlib.sha256(self._contents[places].tobytes()).hexdigest()[:16]
+        return Rows(lambda place: self._rows[int(places[place])], len(places), fingerprint)
+
+    def _kept(self, held: HeldOut) -> NDArray[np.bool_]:
+        is_new = ~np.isin(self._contents, list(held.records))
+        has_new_prompt = is_new & ~np.isin(self._groups, list(held.prompts | held.records))
+        # Evaluation data that asks every prompt again, for other answers, was split by answer on purpose.
+        return has_new_prompt if has_new_prompt.any() else is_new
+
+
+def _groups(prompts: NDArray[np.int64], first_rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Group the rows by their prompts, but for a prompt that says nothing about its record.
+
+    That is one which many different records share, or all of them, such as "Hello" or "Write a poem". Such a record
+    is grouped with its copies alone.
+    """
+    _, different_records = np.unique(first_rows, return_index=True)
+    distinct, counts = np.unique(prompts[different_records], return_counts=True)
+    common = distinct[counts > _MOST_WITH_ONE_PROMPT] if len(distinct) > 1 else distinct
+    return np.where(np.isin(prompts, common), first_rows, prompts)
