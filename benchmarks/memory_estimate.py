@@ -1,4 +1,4 @@
-"""The peak memory of short runs, each in a new process, beside the estimate that the command prints."""
+"""The peak memory of short runs, each in a new process, beside the lower bound that the command prints."""
 
 import argparse
 import contextlib
@@ -37,7 +37,8 @@ RUNS = {
 def estimate_and_peak(words: list[str]) -> tuple[float, float]:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as said:
         run_command(words)
-    return float(re.search(r"needs about ([\d.]+) GB", said.getvalue())[1]), peak_bytes() / 1e9
+    bounds = re.findall(r"needs at least ([\d.]+) (\w)B", said.getvalue())
+    return max(float(number) * {"k": 1e-6, "M": 1e-3, "G": 1}[unit] for number, unit in bounds), peak_bytes() / 1e9
 
 
 def main() -> None:
@@ -50,8 +51,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as out:
             REQUESTS["write"](Path(out), 100)
             estimate, peak = in_new_process(estimate_and_peak, RUNS[name].format(out=out, **vars(options)).split())
-        print(f"{name}: {peak:.2f} GB, and an estimate of {estimate:.2f}", flush=True)
-        met.append(verdict("Error of the estimate", abs(estimate / peak - 1), at_most=0.15))
+        print(f"{name}: {peak:.2f} GB, and a bound of {estimate:.2f}", flush=True)
+        met.append(verdict("The bound over the peak", estimate / peak, at_most=1))
     raise SystemExit(not all(met))
 
 

@@ -130,7 +130,9 @@ def rows_of(run):
 
 
 def untimed(rows):
-    return [{name: value for name, value in row.items() if not re.search("second|mfu|joules|memory", name)} for row in rows]
+    return [
+        {name: value for name, value in row.items() if not re.search("second|mfu|joules|memory", name)} for row in rows
+    ]
 
 
 def snapshot(folder):

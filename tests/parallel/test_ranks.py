@@ -265,7 +265,7 @@ def test_a_checkpoint_on_disks_that_are_not_shared_is_refused(two):
 def test_a_dry_run_plans_for_any_number_of_ranks(cli, refused):
     def state_and_peak(flags):
         (row,) = plan_of(cli(f"pretrain --preset published --optimizer adamw --dry-run {flags}").out)[0]
-        return int(row["parameters"]), float(row["state GB/rank"]), float(row["peak GB/rank"])
+        return int(row["parameters"]), float(row["state GB/rank"]), float(row["least GB/rank"])
 
     count, state, peak = state_and_peak("")
     assert state == pytest.approx(12 * count / 1e9, abs=0.01) and peak > 16 * count / 1e9

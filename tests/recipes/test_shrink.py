@@ -83,7 +83,7 @@ def test_one_shot_calibrates_on_evenly_spaced_windows_and_scores_as_eval_does(cl
     ft.save(tmp_path / "source", base)
     other.write_text(corpus.read_text().upper())
     flags = ("--model", tmp_path / "source", "-d", corpus, "--eval-data", other, "--out", tmp_path / "run")
-    cli(f"shrink {SMALL} -s 50 -k 1 -m prune --preset 0.1", *flags)
+    cli(f"shrink {SMALL} -s 50 -k 1 -m prune --prune-mode acts --ridge 0.01 --no-drift", *flags)
     ids = torch.tensor(list(corpus.read_bytes()))
     windows = ids[: len(ids) // 16 * 16].view(-1, 16)
     chosen = ft.losses.token_batch(windows[[i * len(windows) // 6 for i in range(6)]])
@@ -177,7 +177,7 @@ def test_training_that_does_harm_is_undone_also_across_a_stop_and_by_modes(cli, 
 
 
 def test_the_published_schedule_is_a_flag_away(cli):
-    for flag in ("--no-repair", "--rising-lr", "--preset 0.1"):
+    for flag in ("--no-repair", "--rising-lr"):
         plan = plan_of(cli("shrink --model tiny-llama -s 50 --dry-run", flag).out)[0]
         assert [float(row["peak lr"]) for row in plan[1:]] == [5e-5, 1e-4, 1.5e-4, 2e-4, 1e-4]
 

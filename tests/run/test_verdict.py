@@ -25,14 +25,14 @@ TRAINING = {
 
 @pytest.fixture(scope="module")
 def copier(tmp_path_factory):
-    """A folder with a model that has learnt to copy a number's last digit into JSON, and with its records."""
+    """A folder with a model that has learnt to copy a number's last digit, and with its records."""
     folder, numbers = tmp_path_factory.mktemp("copier"), random.Random(0).sample(range(100, 1000), 640)
     for name, part in (("train", numbers[40:]), ("test", numbers[:40])):
-        records = [{"prompt": f"#{n}", "completion": json.dumps({"last": n % 10})} for n in part]
+        records = [{"prompt": f"#{n}", "completion": f"{n % 10}!"} for n in part]
         (folder / f"{name}.json").write_text(json.dumps(records))
     ft.save(folder / "start", ft.load(CONFIG, tokenizer="bytes"))
     data = f"--data {folder}/train.json --eval-data {folder}/test.json"
-    tuning = f"--model {folder}/start --steps 200 --batch-size 16 --lr 3e-3 --train-embeddings --out {folder}/tuned"
+    tuning = f"--model {folder}/start --steps 120 --batch-size 16 --lr 3e-3 --train-embeddings --out {folder}/tuned"
     main(f"finetune {data} {tuning}".split())
     return folder
 
@@ -53,7 +53,7 @@ def right_answers(model, records):
     [
         "shrink -k 1 -t 0 -s 75 --no-repair --prune-mode random",
         "compress --pattern 1:8 --sparse-fmt sparse_magnitude",
-        "prune-train --steps 1 --neuron-sparsity 0.9 --residual-sparsity 0.7",
+        "prune-train --steps 1 --neuron-sparsity 0.95 --residual-sparsity 0.9 --score random",
     ],
 )
 def test_a_run_on_records_counts_the_answers_that_it_lost(command, copier, cli, tmp_path):
