@@ -24,6 +24,8 @@ class Options:
     """A new or empty folder, or FILE.gguf."""
     export_dtype: StoredType | None = None
     """By default the type of the source's weights. In a GGUF file that is bfloat16, or else float16."""
+    allow_dequantized: bool = False
+    """If the file cannot hold the model's quantized format, store the rounded weights at full size."""
     push_to_hub: str | None = None
     """Upload the result to this Hub repository. A new one is private."""
     shard: bool = False
@@ -39,7 +41,7 @@ def main(options: Options) -> None:
     else:
         name, bundle = options.checkpoint, ft.load(options.checkpoint, shard=options.shard, paged=not options.shard)
     memory.of_inference(options, bundle, 0, 0, paged=True)
-    ft.save(options.out, bundle, dtype=options.export_dtype)
+    ft.save(options.out, bundle, dtype=options.export_dtype, allow_dequantized=options.allow_dequantized)
     print(f"Exported {name} to {options.out}")
     if name.startswith("stage-") and not name.endswith("-best") and not ft.quant.step_names(bundle.params):
         print("These are the weights as trained. What a finished stage hands on, such as a connectome, is in stages/.")

@@ -150,7 +150,8 @@ def test_what_the_file_cannot_hold_is_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize("overlay", [LowRank(), ft.quant.Quantizer("int4", "group", 16)])
 def test_another_overlay_is_folded_in(overlay, tmp_path):
-    ft.save(tmp_path / "m.gguf", tuned := ft.overlays.add(bundle_of("llama"), overlay), dtype="float32")
+    tuned = ft.overlays.add(bundle_of("llama"), overlay)
+    ft.save(tmp_path / "m.gguf", tuned, dtype="float32", allow_dequantized=overlay.quantizes)
     torch.testing.assert_close(logits(ft.load(tmp_path / "m.gguf")), logits(tuned))
 
 

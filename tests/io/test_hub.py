@@ -10,7 +10,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import gguf
 import pytest
+from huggingface_hub import ModelCard
 
 import functrain as ft
 from helpers import assert_close, assert_same_bits, read_json
@@ -130,3 +132,56 @@ def test_a_download_goes_to_the_cache_that_was_named(hub, tmp_path):
     place = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "usual")}
     subprocess.run([sys.executable, "-m", "functrain_recipes", *words.split()], env=os.environ | place, check=True)
     assert [x.parts[0] for x in Path().glob("*/**/snapshots/*/model.safetensors")] == ["named"]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_only_the_files_that_we_read_are_fetched(sharded, hub, cli, tmp_path):
+    ft.save(tmp_path / "source", ft.load("tiny-llama"), shard_bytes=50_000 if sharded else 10**9)
+    needed = {x.name: x.read_bytes() for x in (tmp_path / "source").iterdir()} | {"LICENSE": b"Terms"}
+    others = ["m.nemo", "m.llamafile", "data.tar.gz", "model.safetensors.tar.gz", "model.fp16.safetensors", "run.py"]
+    hub.commits[FIRST] = needed | dict.fromkeys([*others, "tokenizer_corpus.txt", "old/config.json"], b"large")
+
+    def fetched():
+        snapshot = tmp_path / "cache/models--me--open/snapshots" / FIRST
+        return {x.relative_to(snapshot).as_posix() for x in snapshot.rglob("*") if x.is_file()}
+
+    cli("quantize --model me/open --dry-run")
+    assert fetched() == {name for name in needed if "safetensors" not in name}
+    assert_same_bits(ft.load("me/open").params, ft.load("source").params)
+    assert fetched() == needed.keys()
+
+
+def test_a_repository_with_nothing_that_we_read_is_refused(hub, refused):
+    hub.commits[FIRST] = {"model.nemo": b"large"}
+    assert "holds no model" in refused("eval --model me/open")
+
+
+def test_a_gguf_keeps_its_base_model_licence_and_sampling_through_two_runs(hub, cli, tmp_path):
+    sampling = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.1}
+    hub.commits[FIRST] |= {
+        "README.md": b"---\nlicense: apache-2.0\nlibrary_name: transformers\ntags: [safetensors, chat]\n---\n# Open\n",
+        "LICENSE": b"Terms",
+        "generation_config.json": json.dumps(sampling).encode(),
+    }
+    Path("records.json").write_text(json.dumps([{"prompt": f"{n}+1=", "completion": str(n + 1)} for n in range(9)]))
+    cli("quantize --model me/open --length 16 --calib-size 2 --eval-windows 2 --out small")
+    cli("finetune --model small --steps 2 --data records.json --out tuned")
+    assert Path("small/model.gguf").stat().st_size == ft.quantization.plan(ft.load("me/open", weights="shapes")).bytes
+
+    card = ModelCard.load("tuned/README.md")
+    expected = {"license": "apache-2.0", "library_name": "gguf", "tags": ["chat", "gguf"], "base_model": "me/open"}
+    assert card.data.to_dict() == expected
+    assert re.findall(r"(?m)^## (.*)", card.text) == ["functrain quantize", "functrain finetune"]
+    assert Path("tuned/LICENSE").read_bytes() == b"Terms"
+    fields = {name: field.contents() for name, field in gguf.GGUFReader("tuned/model.gguf").fields.items()}
+    assert (fields["general.name"], fields["general.license"]) == ("open-functrain", "apache-2.0")
+    assert fields["general.base_model.0.repo_url"] == "https://huggingface.co/me/open"
+    stored = [fields[f"general.sampling.{name}"] for name in ("temp", "top_k", "top_p", "penalty_repeat")]
+    assert stored == pytest.approx([0.6, 20, 0.95, 1.1])
+    assert "PARAMETER temperature 0.6\nPARAMETER top_k 20\n" in Path("tuned/Modelfile").read_text()
+
+    Path("tuned/model.gguf").rename("alone.gguf")  # The file holds all of that but the runs.
+    cli("export alone.gguf --out folder")
+    assert ModelCard.load("folder/README.md").data.to_dict() == {"license": "apache-2.0", "base_model": "me/open"}
+    assert Path("folder/LICENSE").read_bytes() == b"Terms"
+    assert sampling.items() <= read_json("folder/generation_config.json").items()

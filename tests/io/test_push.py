@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import functrain as ft
+from cards import FIRST_FORMAT_CARD
+from helpers import read_json
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -25,12 +27,14 @@ class Hub(BaseHTTPRequestHandler):
             server.created.append(json.loads(body))
             reply = {"url": f"{server.url}/me/{server.created[-1]['name']}"}
         elif "/tree/" in self.path:
-            reply = []
+            reply = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in server.files]
         elif "/preupload/" in self.path:
             reply = {"files": [f | {"uploadMode": "regular", "shouldIgnore": False} for f in json.loads(body)["files"]]}
         elif "/commit/" in self.path:
             status = 403 if server.refusing else 200
-            files = (item["value"] for item in map(json.loads, body.splitlines()) if item["key"] == "file")
+            items = list(map(json.loads, body.splitlines()))
+            server.deleted = {item["value"]["path"] for item in items if item["key"] == "deletedFile"}
+            files = (item["value"] for item in items if item["key"] == "file")
             server.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
             reply = {"commitUrl": f"{server.url}/me/a/commit/{'0' * 40}", "commitOid": "0" * 40}
         data = json.dumps(reply).encode()
@@ -112,3 +116,32 @@ def test_a_token_that_may_only_read_is_refused_at_the_start(token, hub, refused,
     hub.token = token
     assert "may only read" in refused("pretrain --model tiny-llama --push-to-hub me/a --out run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_push_sends_the_model_and_nothing_that_lies_beside_it(hub, tmp_path):
+    ft.save(model := tmp_path / "model", ft.load("tiny-llama"))
+    expected = {file.name for file in model.iterdir()} | {"LICENSE", "README.md"}
+    (model / "notes").mkdir()
+    for name in ("customers.jsonl", "train.sh", "notes/config.json", "tokenizer_corpus.txt", "LICENSE_KEY.txt"):
+        (model / name).write_text("canary")
+    (model / "LICENSE").write_text("Terms")
+    (model / "README.md").write_text(FIRST_FORMAT_CARD)
+    (model / "config.json").write_text(json.dumps(read_json(model / "config.json") | {"_name_or_path": "/canary"}))
+    ft.io.push(model, "me/a")
+    assert hub.files.keys() == expected
+    assert [name for name, content in hub.files.items() if b"canary" in content] == []
+
+
+def test_a_push_deletes_the_weights_of_another_layout(hub, tmp_path):
+    ft.save(tmp_path / "model", ft.load("tiny-llama"))
+    stale = {"model-00001-of-00002.safetensors", "model.safetensors.index.json", "functrain.steps"}
+    hub.files = dict.fromkeys([*stale, "model.safetensors", "figure.png"], b"")
+    ft.io.push(tmp_path / "model", "me/a")
+    assert hub.deleted == stale
+
+
+def test_a_run_folder_is_not_pushed(hub, cli, corpus):
+    cli("pretrain --model tiny-llama --steps 1 --batch-size 2 --out run --data", corpus)
+    with pytest.raises(ft.InputError, match="holds no weights"):
+        ft.io.push("run", "me/a")
+    assert not hub.created

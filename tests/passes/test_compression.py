@@ -235,14 +235,18 @@ EXPORTS = [(family, "INT4_AWQ_CFG") for family in CONFIGS] + [
 
 
 @pytest.mark.parametrize("family, format", EXPORTS)
-def test_transformers_gives_an_export_our_logits(family, format, tmp_path, caplog):
+def test_transformers_gives_an_export_our_logits(family, format, tmp_path):
     base = bundle_of(family)
     found, ids = compressed(base, method="wanda", format=ft.quant.Format(format, 16)), tokens(2, 9)
     ft.save(tmp_path / "dense", base)
-    ft.save(tmp_path / "small", found)
+    unpackable = "gpt2" in family or family == "granitemoe"
+    if unpackable:
+        with pytest.raises(ft.InputError, match="cannot be stored in its quantized format"):
+            ft.save(tmp_path / "small", found)
+    ft.save(tmp_path / "small", found, allow_dequantized=unpackable)
     dense, small = ((tmp_path / name / "model.safetensors").stat().st_size for name in ("dense", "small"))
-    if "gpt2" in family or family == "granitemoe":
-        assert "dequantized" in caplog.text and "quantization_config" not in read_json(tmp_path / "small/config.json")
+    if unpackable:
+        assert "quantization_config" not in read_json(tmp_path / "small/config.json")
     else:
         assert dense - small > 2 * sum(base.params[name].numel() for name in leaves(base))
     ours = found.model.apply(found.params, ids)
@@ -259,15 +263,16 @@ def test_transformers_gives_an_export_our_logits(family, format, tmp_path, caplo
 
 
 @pytest.mark.parametrize("format, group", [("INT4_AWQ_CFG", 16), ("INT4_AWQ_CFG", 20), ("INT8_DEFAULT_CFG", 16)])
-def test_uneven_layers_export_in_bfloat16_and_come_back_on_the_grid(format, group, tmp_path, caplog):
+def test_uneven_layers_export_in_bfloat16_and_come_back_on_the_grid(format, group, tmp_path):
     base = bundle_of("llama")
     narrow = replace(
         base, params=ft.axes.take(base.axes, base.params, {"mlp.0": torch.arange(21), "kv_heads.1": torch.tensor([1])})
     )
     found = compressed(narrow, format=ft.quant.Format(format, group))
-    ft.save(tmp_path, found, dtype="bfloat16")
+    ft.save(tmp_path, found, dtype="bfloat16", allow_dequantized=group == 20)
     again = ft.load(tmp_path)
-    assert ("20 does not divide" in caplog.text) == (group == 20) and again.stored_dtype == "bfloat16"
+    assert ("quantization_config" in read_json(tmp_path / "config.json")) == (group != 20)
+    assert again.stored_dtype == "bfloat16"
     for name in ("blocks.0.down", "blocks.0.up", "blocks.1.o"):
         assert torch.equal(again.model.linear.weight(again.params, name), found.model.linear.weight(found.params, name))
     theirs = stock(tmp_path, dtype=torch.float32)(tokens()).logits
@@ -287,7 +292,7 @@ def test_a_compressed_folder_without_our_side_file(tmp_path):
 
 
 def test_weights_that_left_their_grid_are_noticed(tmp_path):
-    ft.save(tmp_path, compressed(bundle_of("gpt2"), method="dense", format="INT4_AWQ_CFG"))
+    ft.save(tmp_path, compressed(bundle_of("gpt2"), method="dense", format="INT4_AWQ_CFG"), allow_dequantized=True)
     weights = load_file(tmp_path / "model.safetensors")
     save_file({name: x + 0.01 for name, x in weights.items()}, tmp_path / "model.safetensors")
     with pytest.raises(ft.InputError, match="no longer describes"):
@@ -320,7 +325,7 @@ def test_the_gradient_is_straight_through_and_the_laws_hold(format):
 
 @pytest.mark.parametrize("format", ft.quant.FORMATS)
 def test_dithering_keeps_the_function_and_lets_small_updates_through(format):
-    base = compressed(bundle_of("llama"), method="dense", format=format)
+    base = compressed(bundle_of("llama"), method="dense", format=ft.quant.Format(format, 128))
     on_grid = base.params | ft.quant.rounded(base.model, base.params)
     assert_same_bits(ft.quant.dithered(base.model, base.params, ft.random.key(0)), base.params)
     moved = ft.quant.dithered(base.model, on_grid, ft.random.key(0))

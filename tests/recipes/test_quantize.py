@@ -261,7 +261,8 @@ def test_transformers_loads_a_mixture_in_a_server_format(family, format, tmp_pat
     small = ft.quantize(base, [ft.losses.token_batch(tokens(8, 33, seed)) for seed in range(4)], format)
     ft.save(tmp_path, small)
     assert "quantization_config" in read_json(tmp_path / "config.json")
-    assert torch.equal(small.params["blocks.0.router.weight"], base.params["blocks.0.router.weight"])
+    padded = ft.quantization.prepared(base, ft.quantization.plan(base, format))
+    assert torch.equal(small.params["blocks.0.router.weight"], padded.params["blocks.0.router.weight"])
     theirs, ours = stock(tmp_path)(tokens()).logits, small.model.apply(small.params, tokens())
     assert (theirs - ours).abs().median() < (1e-5 if "a16" in format else 0.05)
 

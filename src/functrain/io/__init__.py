@@ -13,15 +13,17 @@ True
 from functrain.io._bundle import Bundle, chat_prompt, stop_tokens, tokenizer_of
 from functrain.io._checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from functrain.io._connectome import save_connectome
-from functrain.io._hub import check_push, commit_of, push
+from functrain.io._hub import commit_of
 from functrain.io._load import load, weight_bytes
 from functrain.io._modelopt import load_modelopt, save_modelopt
 from functrain.io._peft import adapter_obstacle, save_adapter
+from functrain.io._push import check_push, push
 from functrain.io._save import save
+from functrain.io._storable import check_save
 from functrain.io._tokenizer import Tokenizer, load_tokenizer, same_tokens
 
 __all__ = [
-    "Bundle", "Checkpoint", "Tokenizer", "adapter_obstacle", "chat_prompt", "check_push", "commit_of", "load",
-    "load_checkpoint", "load_modelopt", "load_tokenizer", "push", "same_tokens", "save", "save_adapter",
+    "Bundle", "Checkpoint", "Tokenizer", "adapter_obstacle", "chat_prompt", "check_push", "check_save", "commit_of",
+    "load", "load_checkpoint", "load_modelopt", "load_tokenizer", "push", "same_tokens", "save", "save_adapter",
     "save_checkpoint", "save_connectome", "save_modelopt", "stop_tokens", "tokenizer_of", "weight_bytes",
 ]  # fmt: skip

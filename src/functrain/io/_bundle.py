@@ -50,7 +50,7 @@ class Bundle(Generic[Model]):
     stored_dtype: str = "float32"
     """The type of the source's weights, and so of an export by default."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """The source's other files, such as its licence and generation config, which an export carries along."""
+    """The files that an export carries along. `load` takes the card, the licence and the generation settings."""
 
     @property
     def decoder(self) -> Decoder:

@@ -1,75 +1,234 @@
-"""The part of a model card that says how the model was made. The source's own card stays, below it."""
+"""A model's card: its front matter, the runs that made the model, and below them the original model's text.
+
+A card is meant to be published. So it lists only what is known to be safe, and only what is still true.
+"""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path, PurePath
-from typing import Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import yaml  # type: ignore[import-untyped]
 
 from functrain.io._bundle import Bundle
-from functrain.io._files import replacing_file, strict
+from functrain.io._files import strict, write_text
+from functrain.io._sharing import CARD, LICENCES
+from functrain.models import SIZES
 
-CARD = "README.md"
+_START = "<!-- functrain: start -->\n"
+_END = "<!-- functrain: end -->\n"
+_FORMAT = "<!-- functrain: format 2 -->\n"  # A history without this line may name files and folders.
+_TITLE = """# How this model was made
 
-_START, _END = b"<!-- functrain: start -->\n", b"<!-- functrain: end -->\n"
-_HISTORY = re.compile(b"(?ms)^" + _START + b".*?^" + _END)
-_FRONT_MATTER = re.compile(rb"(?s)(\xef\xbb\xbf)?---\r?\n.*?\n---\r?\n")
-_NEW_FRONT_MATTER = b"---\npipeline_tag: text-generation\ntags: [functrain]\n---\n"
-_TITLE = b"""# How this model was made
-
-functrain changed it in these runs, the oldest first. Any text below them is the card of the model that they started
-from, and its figures are that model's.
+functrain wrote this model, after any runs that are listed here, the oldest first. Any text below them is the card of
+the model that it started from, and its figures are that model's.
 
 """
+_HISTORY = re.compile(f"(?ms)^{_START}(.*?)^{_END}")
+_FRONT_MATTER = re.compile(r"(?s)---\n(.*?\n)---(\n|\Z)")
+_ENTRY = re.compile(r"    ([^:]+): (.*)")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_LOCAL_PATH = re.compile(r"""(?:^|[\s"'`(\[=,])(?:~?/[\w.-]+/|~/|\.\./|[A-Za-z]:\\)|file://""")
+
+_KEPT_METADATA = ("license", "license_name", "license_link", "language", "pipeline_tag", "library_name", "tags")
+_FORMAT_TAGS = {
+    *("gguf", "llama.cpp", "transformers", "transformers.js", "safetensors", "pytorch", "onnx", "mlx", "peft"),
+    *("gptq", "awq", "compressed-tensors", "4-bit", "8-bit"),
+}
+
+_WORD = r"[\w-]+"
+_AMOUNT = r"[\d.:]+ ?[A-Za-z%]{0,3}"
+_MATRICES = r"[\w.*?=-]+"
+_BUILT_IN = "|".join(["self", "builtin:python", "bytes", "own", "chatml", "alpaca", "plain", *SIZES])
+_SAFE_TEXT = {
+    **dict.fromkeys(("dtype", "export_dtype", "optimizer", "schedule", "init_method", "mask_method"), _WORD),
+    **dict.fromkeys(("sparse_fmt", "quant_cfg", "rounding", "format"), _WORD),
+    **dict.fromkeys(("pruning_strategy", "score", "scope", "prune_mode", "mode"), _WORD),
+    **dict.fromkeys(("pattern", "max_size", "max_parameters", "prune_tokens", "ft_tokens"), _AMOUNT),
+    **dict.fromkeys(("lora_matrices", "keep_precision"), _MATRICES),
+    **dict.fromkeys(("model", "base model", "teacher", "tokenizer", "chat_template", "data", "eval_data"), _BUILT_IN),
+}
+"""The options whose text a card may show, each with the form that it must have. Numbers and flags are always shown."""
+
+
+@dataclass(frozen=True)
+class Card:
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """The front matter."""
+    history: str = ""
+    """Our part, between its two markers."""
+    text: str = ""
+    """All the rest."""
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        text = content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+        metadata: dict[str, Any] = {}
+        if front_matter := _FRONT_MATTER.match(text):
+            metadata = _parsed_yaml(front_matter[1])
+            text = text[front_matter.end() :]
+        history = _HISTORY.search(text)
+        return cls(metadata, history[1] if history else "", _HISTORY.sub("", text))
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Self:
+        return cls.parse(bundle.files.get(CARD, b""))
+
+    def __str__(self) -> str:
+        front_matter = history = ""
+        if self.metadata:
+            front_matter = f"---\n{yaml.safe_dump(self.metadata, sort_keys=False, allow_unicode=True)}---\n"
+        if self.history:
+            history = _START + self.history + _END
+        return front_matter + history + self.text
+
+    @property
+    def base_models(self) -> list[str]:
+        """The models on the Hub that the front matter names as this one's base."""
+        return [name for name in texts_in(self.metadata.get("base_model")) if is_hub_id(name)]
+
+    def with_base_model(self, name: object) -> Self:
+        """Name the base model in the front matter, if it is on the Hub, which then links the two."""
+        if not is_hub_id(name):
+            return self
+        return replace(self, metadata=self.metadata | {"base_model": name})
+
+
+def _parsed_yaml(text: str) -> dict[str, Any]:
+    try:
+        # This loader makes strings of all values, so that the language `no` stays Norwegian.
+        metadata = yaml.load(text, Loader=yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    return metadata if isinstance(metadata, dict) else {}
+
+
+def texts_in(value: Any) -> list[str]:
+    """Return the strings of an entry of the front matter, which may hold one or a list."""
+    values = value if isinstance(value, list) else [value]
+    return [text for text in values if isinstance(text, str)]
+
+
+def is_hub_id(name: object) -> bool:
+    """A relative path such as runs/small has the same form, so the owner must not be a folder here."""
+    return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and not Path(name).parent.exists()
+
+
+def inherited(card: Card) -> Card:
+    """Return what a model may take over from the card of the model that it is made from."""
+    card = _shareable(card)
+    if card.text.strip() and not card.history:
+        return replace(card, history=_FORMAT + _TITLE)  # The title says whose figures the text gives.
+    return card
+
+
+def upgraded(card: Card) -> Card:
+    """Return a model's own card, which its owner may have edited. Only one in the first format is changed."""
+    return _shareable(card) if card.history and not card.history.startswith(_FORMAT) else card
+
+
+def _shareable(card: Card) -> Card:
+    """Keep the front matter of known keys, which leaves out scores, and the lines that name no local path."""
+    metadata = {key: value for key, value in card.metadata.items() if _is_kept(key, value)}
+    if base_models := card.base_models:
+        metadata["base_model"] = base_models[0] if len(base_models) == 1 else base_models
+    local_bases = set(texts_in(card.metadata.get("base_model"))) - {*base_models, ""}
+    lines = [
+        line
+        for line in card.text.splitlines(keepends=True)
+        if not _LOCAL_PATH.search(line) and not any(name in line for name in local_bases)
+    ]
+    return Card(metadata, _shareable_history(card), "".join(lines))
+
+
+def _is_kept(key: str, value: Any) -> bool:
+    if key.startswith("extra_gated_"):  # These are the terms that a user of the model must accept.
+        return True
+    if key == "license_link":
+        return value in LICENCES or str(value).startswith(("https://", "http://"))
+    texts = texts_in(value)
+    return key in _KEPT_METADATA and value in (texts, *texts) and not any(map(_LOCAL_PATH.search, texts))
+
+
+def _shareable_history(card: Card) -> str:
+    """The first format listed every option, with the names of files and folders."""
+    if not card.history or card.history.startswith(_FORMAT):
+        return card.history
+
+    def is_safe(line: str) -> bool:
+        entry = _ENTRY.match(line)
+        if not entry:
+            return True
+        try:
+            value = json.loads(entry[2])
+        except ValueError:
+            return False
+        return _is_safe(entry[1], value) or value in card.base_models
+
+    return _FORMAT + "".join(filter(is_safe, card.history.splitlines(keepends=True)))
+
+
+def _is_safe(option: str, value: Any) -> bool:
+    if isinstance(value, list):
+        return all(_is_safe(option, item) for item in value)
+    if isinstance(value, str):
+        return option in _SAFE_TEXT and bool(re.fullmatch(_SAFE_TEXT[option], value, re.ASCII))
+    return isinstance(value, int | float)
 
 
 def with_run(bundle: Bundle, command: str | None, options: Mapping[str, Any], figures: Mapping[str, Any]) -> Bundle:
-    """With one more run in its card. Users' text is JSON in a code block, so none of it is markup."""
+    """Return the bundle with one more run in its card. Of the `figures`, only `base model` may be a user's text."""
+    base_model = figures.get("base model")
+    if not (is_hub_id(base_model) or _is_safe("base model", base_model)):
+        figures = {**figures, "base model": None}
+    options = {name: value for name, value in strict(options).items() if name.isidentifier() and _is_safe(name, value)}
 
-    def block(values: Mapping[str, Any]) -> str:
-        shown = {name: _public(value) for name, value in strict(values).items() if value not in (None, [])}
-        return "".join(f"    {json.dumps(name)[1:-1]}: {json.dumps(value)}\n" for name, value in shown.items())
+    heading = f"functrain {command}" if command and re.fullmatch(_WORD, command) else "A script"
+    run = f"## {heading}\n\n{_code_block(figures)}\n"
+    run += f"<details><summary>Options</summary>\n\n{_code_block(options)}\n</details>\n\n"
 
-    name = f"functrain {command}" if command and re.fullmatch(r"[\w-]+", command) else "A script"
-    run = f"## {name}\n\n{block(figures)}\n<details><summary>Options</summary>\n\n{block(options)}\n</details>\n\n"
-    card = _with_base_model(bundle.files.get(CARD, _NEW_FRONT_MATTER), str(figures.get("base model")))
-    so_far = found[0].removesuffix(_END) if (found := _HISTORY.search(card)) else _START + _TITLE
-    return replace(bundle, files={**bundle.files, CARD: with_history_of(so_far + run.encode() + _END, card)})
+    card = inherited(Card.of(bundle))
+    metadata = card.metadata
+    if not metadata.keys() - {"base_model"}:
+        metadata = metadata | {"pipeline_tag": "text-generation", "tags": ["functrain"]}
+    card = Card(metadata, (card.history or _FORMAT + _TITLE) + run, card.text).with_base_model(base_model)
+    return replace(bundle, files={**bundle.files, CARD: str(card).encode()})
 
 
-def _with_base_model(card: bytes, name: str) -> bytes:
-    """The Hub links a model to the one in its front matter, where the source's card names the source's own base."""
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or Path(name).exists():
-        return card
-    front = found[0] if (found := _FRONT_MATTER.match(card)) else b""
-    others = re.sub(rb"(?m)^base_model(_relation)?:.*\n([ -] .*\n)*", b"", front or _NEW_FRONT_MATTER)
-    start, _, rest = others.partition(b"\n")
-    return start + f"\nbase_model: {name}\n".encode() + rest + card[len(front) :]
+def _code_block(values: Mapping[str, Any]) -> str:
+    """Each value is JSON on one indented line, so none of it is markup."""
+    shown = {name: value for name, value in strict(values).items() if value not in (None, [])}
+    return "".join(f"    {name}: {json.dumps(value)}\n" for name, value in shown.items())
+
+
+def _for_format(card: Card, gguf: bool) -> Card:
+    """Return the card with the library and the tags of the format that is written, in place of the original's."""
+    metadata = dict(card.metadata)
+    tags = [tag for tag in texts_in(metadata.pop("tags", None)) if tag.lower() not in _FORMAT_TAGS]
+    if gguf:
+        metadata["library_name"] = "gguf"
+        tags.append("gguf")
+    elif "library_name" in metadata:
+        metadata["library_name"] = "transformers"
+    if tags:
+        metadata["tags"] = tags
+    return replace(card, metadata=metadata)
+
+
+def write_card(file: Path, card: Card, *, gguf: bool, edited: Path | None) -> None:
+    """Write `card`. If the file `edited` exists, that card stays as its owner left it, but for our history."""
+    if edited and edited.is_file():
+        existing = upgraded(Card.parse(edited.read_bytes()))
+        if not existing.history:  # Then its scores are those of the weights that are being replaced.
+            existing.metadata.pop("model-index", None)
+        card = Card(card.metadata | existing.metadata, card.history or existing.history, existing.text)
+    if text := str(_for_format(card, gguf)):
+        write_text(file, text)
 
 
 def rewrite_card(folder: Path, bundle: Bundle) -> None:
-    """Give the card in a model's folder the history that the bundle's has."""
-    card = (folder / CARD).read_bytes() if (folder / CARD).exists() else bundle.files[CARD]
-    with replacing_file(folder / CARD) as scratch:
-        scratch.write_bytes(with_history_of(bundle.files[CARD], card))
-
-
-def with_history_of(source: bytes, card: bytes) -> bytes:
-    """`card`, with our part taken from `source` if that has one."""
-    if not (history := _HISTORY.search(source)):
-        return card
-    front = _FRONT_MATTER.match(card)
-    start, end = own.span() if (own := _HISTORY.search(card)) else (front.end() if front else 0,) * 2
-    return card[:start] + history[0] + card[end:]
-
-
-def _public(value: Any) -> Any:
-    """A card may be published, so it does not tell where files lie on this machine."""
-    if isinstance(value, list):
-        return [_public(entry) for entry in value]
-    return re.sub(r"(^|[,=])(/|~|\.\./)[^,]*", _last_part, value) if isinstance(value, str) else value
-
-
-def _last_part(found: re.Match[str]) -> str:
-    return found[1] + PurePath(found[0].removeprefix(found[1])).name
+    """Give the card in `folder` the bundle's history. The folder is a model's, or a run's that holds a GGUF file."""
+    is_gguf = not any(folder.glob("model*.safetensors"))
+    write_card(folder / CARD, Card.of(bundle), gguf=is_gguf, edited=folder / CARD)

@@ -7,6 +7,7 @@ from typing import Any
 
 from functrain import models, quant
 from functrain.errors import InputError
+from functrain.io._sharing import without_paths
 from functrain.models import Decoder
 from functrain.models.internal import Overlay, Stack, hf_config
 from functrain.quant.internal import with_overlays
@@ -15,7 +16,7 @@ _SETTINGS = [field.name for field in fields(Decoder)]
 
 
 def checked_config(model: Decoder, source: Mapping[str, Any]) -> dict[str, Any]:
-    """The config that loads as this model. `source` is the one that it came from."""
+    """The config that loads as this model, with no local path in it. `source` is the one that it came from."""
     if own := model.overrides(*(name for name in vars(Decoder) if name[:2] != "__" and name not in _SETTINGS)):
         raise InputError(f"No file can hold the {own[0]} of {type(model).__name__}. Write the change as an overlay.")
     if model.linear is not models.linear and model.linear is not model.overlays:
@@ -28,7 +29,7 @@ def checked_config(model: Decoder, source: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(
                 f"A {loaded.family} config cannot say that {name} is {ours}, so it would load as another model."
             )
-    return config
+    return without_paths(config)
 
 
 def require_declared_biases(model: Decoder, params: Mapping[str, Any]) -> None:
@@ -39,7 +40,7 @@ def require_declared_biases(model: Decoder, params: Mapping[str, Any]) -> None:
 
 def overlays_to_json(model: Decoder) -> dict[str, Any]:
     """With the oldest format that holds them: 1 knows only the named formats."""
-    if isinstance(model.linear, quant.Format):
+    if type(model.linear) is quant.Format:  # The name of a subclass would load as the plain format.
         return {"format": 1, "quantization": asdict(model.linear)}
     stacks = {name: stack for name in model.overlayable if (stack := model.overlays.of(name))}
     return {"format": 2, "overlays": stacks_to_json(stacks)} if stacks else {"format": 1}

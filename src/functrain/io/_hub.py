@@ -1,4 +1,4 @@
-"""Finding a model's files, on disk or on the Hub, and putting them there."""
+"""Finding a model's files, on disk or on the Hub."""
 
 import glob
 import re
@@ -10,14 +10,14 @@ from pathlib import Path
 from functrain import models
 from functrain.errors import InputError, first_line
 from functrain.io._files import read_json
+from functrain.io._sharing import ADAPTER_CONFIG as ADAPTER_CONFIG
+from functrain.io._sharing import BESIDE_WEIGHTS, SMALL_FILES
 
 _WEIGHT_SUFFIXES = "safetensors bin pt pth ckpt h5 msgpack onnx onnx_data gguf ot tflite npz mlmodel index.json"
-_BESIDE_WEIGHTS = ["functrain.masks", "functrain.steps"]
-_WEIGHTS = [f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()] + _BESIDE_WEIGHTS
+_WEIGHTS = [*(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()), *BESIDE_WEIGHTS]
 RUN_GGUF = "model.gguf"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-LICENCES = ("LICEN[CS]E*", "NOTICE*")
-_LAYOUTS = (("model.safetensors", "model*.safetensors*"), ("pytorch_model.bin", "pytorch_model*.bin*"))
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_LAYOUTS = ("model.safetensors", "pytorch_model.bin")
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def quiet_downloads() -> Iterator[None]:
 
 
 def find_folder(name: str | Path, what: str, built_in: Collection[str], revision: str | None = None) -> Path:
-    """The folder itself, or the Hub repository's, with all but its weights fetched."""
+    """The folder itself, or the Hub repository's, with the small files that we read fetched."""
     path = Path(name).expanduser()
     if path.is_dir() and str(name):
         refuse_revision(name, revision)
@@ -49,8 +49,7 @@ def find_folder(name: str | Path, what: str, built_in: Collection[str], revision
 
     try:
         with quiet_downloads():
-            unwanted = [*_WEIGHTS, "onnx/*", "coreml/*", "original/*"]
-            return Path(snapshot_download(name, revision=revision, ignore_patterns=unwanted))
+            snapshot = Path(snapshot_download(name, revision=revision, allow_patterns=list(SMALL_FILES)))
     except errors.GatedRepoError as error:
         raise InputError(f"{name} is gated. Accept its terms on the Hub, and then run `hf auth login`.") from error
     except errors.RevisionNotFoundError as error:
@@ -63,6 +62,9 @@ def find_folder(name: str | Path, what: str, built_in: Collection[str], revision
         if offline and isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
             return Path(cached).parent
         raise InputError(f"{missing}, and the Hub does not give it ({first_line(error)[:120]}).") from error
+    if not snapshot.is_dir():
+        raise InputError(f"{name} on the Hub holds no {what} in transformers' format.")
+    return snapshot
 
 
 def refuse_revision(name: object, revision: str | None) -> None:
@@ -110,15 +112,17 @@ def gguf_file(model: str | Path) -> Path | None:
 def weight_files(name: str | Path, folder: Path) -> list[Path]:
     """The files that hold the weights, fetched now if the model is on the Hub."""
     on_hub = not Path(name).expanduser().is_dir()
-    for single, pattern in _LAYOUTS:
-        index = folder / f"{single}.index.json"
-        whole = (folder / single).exists() or (index.exists() and all(map(Path.exists, _shards(index))))
-        if on_hub and not whole:
-            _fetch(str(name), folder, [pattern, *_BESIDE_WEIGHTS])
-        if (folder / single).exists():
-            return [folder / single]
+    for layout in _LAYOUTS:
+        single, index = folder / layout, folder / f"{layout}.index.json"
+        if on_hub and not (single.exists() or index.exists()):
+            _fetch(str(name), folder, [single.name, index.name, *BESIDE_WEIGHTS])
+        if single.exists():
+            return [single]
         if index.exists():
-            return _shards(index)
+            shards = _shards(index)
+            if on_hub and not all(map(Path.exists, shards)):
+                _fetch(str(name), folder, [*(shard.name for shard in shards), *BESIDE_WEIGHTS])
+            return shards
     raise InputError(
         f"{name} holds no weights: there is no model.safetensors, no index of shards, no pytorch_model.bin."
     )
@@ -146,60 +150,15 @@ def _shards(index: Path) -> list[Path]:
     return [index.parent / name for name in sorted(set(names))]
 
 
-def _fetch(repository: str, snapshot: Path, patterns: list[str]) -> None:
+def _fetch(repository: str, snapshot: Path, names: list[str]) -> None:
     """At the commit that the snapshot's folder is named after."""
     from huggingface_hub import errors, snapshot_download
 
     try:
-        snapshot_download(repository, revision=snapshot.name, allow_patterns=patterns)
+        snapshot_download(repository, revision=snapshot.name, allow_patterns=[glob.escape(name) for name in names])
     except errors.GatedRepoError as error:
         raise InputError(
             f"{repository} is gated. Accept its terms on the Hub, and then run `hf auth login`."
         ) from error
     except Exception as error:
         raise InputError(f"Cannot download the weights of {repository}: {first_line(error)}.") from error
-
-
-def check_push(repository: str) -> None:
-    """Raise if a `push` to `repository` is bound to fail, so that a run finds out early. It changes nothing there."""
-    from huggingface_hub import HfApi, get_token
-    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
-    try:
-        validate_repo_id(repository)
-    except ValueError:
-        raise InputError(f"{repository!r} is not a Hub repository's name, which has the form owner/name.") from None
-    if not get_token():
-        raise InputError("Pushing to the Hub needs a token. Run `hf auth login`, or set HF_TOKEN.")
-    try:
-        token = HfApi().whoami().get("auth", {}).get("accessToken", {})
-    except Exception as error:
-        raise InputError(f"The Hub does not accept the token: {first_line(error)}.") from error
-    scopes = token.get("fineGrained", {}).get("scoped", ())
-    writes = any("repo.write" in scope.get("permissions", ()) for scope in scopes)
-    if token.get("role") == "read" or (token.get("role") == "fineGrained" and not writes):
-        raise InputError("The Hub token may only read, so it cannot push. Run `hf auth login` with one that may write.")
-
-
-def push(folder: str | Path, repository: str) -> str:
-    """Upload a model folder, or a GGUF file, and return the address. A new repository is private."""
-    from huggingface_hub import HfApi
-
-    api = HfApi()
-    try:
-        url = api.create_repo(repository, private=True, exist_ok=True)
-        if (file := Path(folder)).is_file():  # only in a run's folder are its neighbours known to be its own
-            names = [
-                glob.escape(file.name),
-                *["Modelfile", "README.md", *LICENCES] * file.with_name("metrics.jsonl").exists(),
-            ]
-            api.upload_folder(repo_id=url.repo_id, folder_path=file.parent, allow_patterns=names)
-        else:  # weights left from an earlier push in another layout would be loaded in place of these
-            stale = ["model*.safetensors*", "functrain.*"]
-            api.upload_folder(repo_id=url.repo_id, folder_path=folder, delete_patterns=stale)
-    except Exception as error:
-        raise InputError(
-            f"Cannot push to {repository}: {first_line(error)}. The model is safe in {folder}; "
-            "the same command tries again."
-        ) from error
-    return str(url)

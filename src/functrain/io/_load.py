@@ -1,9 +1,7 @@
 """Loading a model: a built-in size, a folder, a Hub id or a single file."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
@@ -14,29 +12,27 @@ from functrain.errors import InputError
 from functrain.io import _folder, _peft, _wrapped
 from functrain.io import _state_dict as state_dict
 from functrain.io._bundle import Bundle, Placer, placer
+from functrain.io._companions import companions as companions
+from functrain.io._companions import tell_of_other_files
 from functrain.io._connectome import read_connectome
 from functrain.io._files import read_json
+from functrain.io._gguf.metadata import companions_in
 from functrain.io._gguf.read import GGUFFile
 from functrain.io._hub import (
     ADAPTER_CONFIG,
+    RUN_GGUF,
     adapter_file,
     find_folder,
     gguf_file,
     refuse_revision,
-    small_files,
     weight_files,
 )
-from functrain.io._save import SIDE_FILE
-from functrain.io._tokenizer import ByteTokenizer, Tokenizer, is_tokenizer_file, load_tokenizer, tokenizer_in
+from functrain.io._tokenizer import ByteTokenizer, Tokenizer, load_tokenizer, tokenizer_in
 from functrain.models import Decoder
 from functrain.models.internal import is_implemented
 from functrain.random import Key
 
-log = logging.getLogger("functrain")
-
 Weights: TypeAlias = Literal["stored", "fresh", "meta", "shapes"]
-_OF_THE_SOURCE = ("*quant*config.json", "recipe.y*ml", "*processor_config.json", "*_results.json", "trainer_state.json")
-_LARGE = 1 << 22  # bytes
 _SINGLE_FILES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
@@ -89,6 +85,7 @@ def load(
             init_from,
             tokenizer=tokenizer,
             key=key,
+            wrap=wrap,
             weights=weights,
             vocab=vocab,
             device=device,
@@ -100,9 +97,7 @@ def load(
         refuse_revision(file, revision)
         if weights == "fresh" or init_from is not None or vocab:
             raise InputError(f"{file} gives its own weights only. For others, name the model that it was made from.")
-        opened = GGUFFile(file)
-        reader = None if weights == "meta" else load_tokenizer(tokenizer) if tokenizer else opened.tokenizer()
-        return replace(opened.bundle(place if weights == "stored" else None), tokenizer=reader)
+        return _load_gguf(file, tokenizer, weights, place)
     if init_from is None and not isinstance(model, Mapping) and Path(model).suffix in _SINGLE_FILES:
         init_from = model
         model = {}
@@ -129,12 +124,15 @@ def load(
         raise InputError("Only fresh weights can be given another vocabulary size.")
 
     # The config and the tokenizer go first, so that a mistake in them shows before a long download.
-    wrapped = wrap and folder is not None and init_from is None and not is_implemented(config)
+    wrapped = wrap and init_from is None and "model_type" in config and not is_implemented(config)
     decoder = None if wrapped else models.decoder(config | ({"vocab_size": vocab} if vocab else {}))
     reader = None if weights == "meta" else _tokenizer(tokenizer, None if whole else model, folder, decoder)
 
     if weights in ("meta", "shapes"):
         bundle = _folder.shapes(decoder, config, folder) if decoder else _wrapped.shapes(config)
+    elif weights == "fresh" and wrapped:
+        size = vocab or max(_wrapped.shapes(config).model.vocab, reader.size if reader else 0)
+        bundle = _wrapped.fresh(config | {"vocab_size": size}, key)
     elif weights == "fresh":
         size = vocab or max(models.decoder(config).vocab, reader.size if reader else 0)
         fresh = models.decoder(config := config | {"vocab_size": size})
@@ -149,7 +147,12 @@ def load(
             if decoder
             else _wrapped.load(folder, config)
         )
-    bundle = replace(bundle, tokenizer=reader, files=companions(folder) if folder and weights == "stored" else {})
+    bundle = replace(bundle, tokenizer=reader)
+    if folder and weights != "fresh":
+        on_hub = not Path(str(model)).expanduser().is_dir()
+        bundle = replace(bundle, files=companions(folder, str(model) if on_hub else None))
+        if not on_hub and weights == "stored":
+            tell_of_other_files(folder)
     return _adapted(bundle, adapter, weights, device, shard)
 
 
@@ -187,21 +190,15 @@ def weight_bytes(model: str | Path, revision: str | None = None) -> int | None:
     return adapter + sum(file.stat().st_size for file in weight_files(folder, folder))
 
 
-def companions(folder: Path) -> dict[str, bytes]:
-    """The files that an export carries along: none that describe the source's weights, and no large ones."""
-    left: list[str] = []
-
-    def wanted(name: str) -> bool:
-        if name in ("config.json", SIDE_FILE, ADAPTER_CONFIG) or is_tokenizer_file(name):
-            return False
-        if stale := any(fnmatch(name, own) for own in _OF_THE_SOURCE) or (folder / name).stat().st_size > _LARGE:
-            left.append(name)
-        return not stale
-
-    found = small_files(folder, wanted)
-    if left:
-        log.info(f"An export of this model will leave out {', '.join(left)}: large, or true of the source alone.")
-    return found
+def _load_gguf(file: Path, tokenizer: str | Path | None, weights: Weights, place: Placer) -> Bundle:
+    opened = GGUFFile(file)
+    reader = None
+    if weights != "meta":
+        reader = load_tokenizer(tokenizer) if tokenizer else opened.tokenizer()
+    files = companions_in(opened._fields, opened.config)
+    if file.name == RUN_GGUF and file.with_name("metrics.jsonl").exists():
+        files |= companions(file.parent)  # The run's card lists the runs so far, which the file does not.
+    return replace(opened.bundle(place if weights == "stored" else None), tokenizer=reader, files=files)
 
 
 def _read_file(file: Path, place: Placer) -> tuple[Bundle | None, state_dict.StateDict | None]:

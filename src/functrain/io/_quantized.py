@@ -1,5 +1,6 @@
 """Quantized models on disk: the compressed-tensors layout, and our scales beside it."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from functrain import axes, parallel
-from functrain.axes import Axes
+from functrain import axes, parallel, tree
+from functrain.axes import Axes, kind_of
 from functrain.errors import InputError
 from functrain.models import Decoder
-from functrain.models.internal import HFModel, Stack, Stored, fresh_sizes, hf_tensor, stored_tensors
+from functrain.models.internal import HFModel, Stack, Stored, fresh_sizes, hf_sized_config, hf_tensor, stored_tensors
 from functrain.quant import BlockQuantizer, Quantizer
 from functrain.quant.internal import codes, in_groups, of_inputs, of_weights, on_grid
 from functrain.tree import Params
@@ -33,60 +34,90 @@ def shifts(bits: int) -> Tensor:
     return torch.arange(0, 32, bits, dtype=torch.int32)
 
 
+def _with_whole_groups(hf: HFModel, stacks: Mapping[str, Stack]) -> HFModel:
+    """Pad the MLPs to a multiple of the groups that share a scale. The zeros go last, so no group moves."""
+    writers = [block.branches[-1].writer for block in hf.model.layout]
+    groups = [x.group for name in writers for x in of_weights(stacks.get(name, ()))[-1:] if x.group]
+    size_of = fresh_sizes(hf.model.config)
+    multiple = math.lcm(*groups)
+    wider = {axis: size + -size % multiple for axis, size in size_of.items() if kind_of(axis) == "mlp"}
+    if all(size == size_of[axis] for axis, size in wider.items()):
+        return hf
+    model = Decoder(hf_sized_config(hf.model.config, size_of | wider))
+    padded = fresh_sizes(model.config)
+    true_widths = {axis: size for axis, size in size_of.items() if size != padded[axis]} | hf.widths
+    return HFModel(model, axes.pad(hf.model.axes, hf.params, padded), true_widths, hf.masks)
+
+
 class Packed:
-    """The rounded model `hf`, with codes and scales for the matrices of the blocks that have quantizers."""
+    """The rounded model `hf`, with codes and scales for the matrices of the blocks that have quantizers.
+
+    If compressed-tensors cannot hold them exactly, `obstacle` says why, and no matrix is packed.
+    """
 
     def __init__(self, hf: HFModel, stacks: Mapping[str, Stack], params: Params) -> None:
-        self._hf, self._params, self.obstacle = hf, params, ""
+        self._params = params
         self._matrix = {f"{name}.weight": name for name in hf.model.in_blocks}
+        self._unpadded_size = tree.size(hf.params)
+        self.hf = _with_whole_groups(hf, stacks)
+        """The model to store, whose MLPs may be padded further."""
+
+        quantized: dict[Stored, list[Stack]] = {}
+        for stored in stored_tensors(self.hf.model):
+            of_parts = [stacks.get(self._matrix.get(part, ""), ()) for part in stored.parts]
+            if any(of_parts):
+                quantized[stored] = of_parts
+        obstacles = (self._obstacle(stored, of_parts) for stored, of_parts in quantized.items())
+        self.obstacle = next(filter(None, obstacles), "")
+
         self._schemes: dict[Stored, tuple[Quantizer, Quantizer | None]] = {}
-        for stored in stored_tensors(hf.model):
-            own = [stacks.get(self._matrix.get(part, ""), ()) for part in stored.parts]
-            self.obstacle = self.obstacle or (self._obstacle(stored, own) if any(own) else "")
-            if any(own) and not self.obstacle:
-                self._schemes[stored] = of_weights(own[0])[-1], of_inputs(own[0])
-        experts = [x for x in stored_tensors(hf.model) if x.expert is not None]
-        if not self.obstacle and len({self._schemes.get(stored) for stored in experts}) > 1:
+        if not self.obstacle:
+            self._schemes = {stored: (of_weights(x[0])[-1], of_inputs(x[0])) for stored, x in quantized.items()}
+        experts = [stored for stored in stored_tensors(self.hf.model) if stored.expert is not None]
+        if len({self._schemes.get(stored) for stored in experts}) > 1:
             self.obstacle = "transformers needs one quantizer for all matrices of the experts"
-        self._schemes = {} if self.obstacle else self._schemes
+        if self.obstacle:
+            self.hf, self._schemes = hf, {}
 
     def _obstacle(self, stored: Stored, stacks: list[Stack]) -> str:
-        """Why compressed-tensors cannot hold this tensor exactly, if it cannot."""
+        """Say why compressed-tensors cannot hold this tensor exactly. `stacks` has the quantizers of each part."""
         if any(isinstance(overlay, BlockQuantizer) for stack in stacks for overlay in stack):
             return "llama.cpp's types need a name that ends in .gguf"
         if stored.transposed:
-            return "it misloads GPT-2's Conv1D layers"
+            return "compressed-tensors misloads GPT-2's Conv1D layers"
         if stored.expert == "all":
-            return "it needs each expert's matrices apart, and this family stacks them"
+            return "compressed-tensors needs each expert's matrices apart, and this family stacks them"
         if len(set(stacks)) > 1:
-            return f"it needs one quantizer for all of {stored.name}"
+            return f"compressed-tensors needs one quantizer for all of {stored.name}"
         if not of_weights(stacks[0]):
             return f"the inputs of {stored.name} are rounded, and its weights are not"
-        last, width = of_weights(stacks[0])[-1], self._hf.params[stored.parts[0]].shape[1]
-        if stored.expert is not None and _layout(last, of_inputs(stacks[0])) == "int-quantized":
+        last, inputs = of_weights(stacks[0])[-1], of_inputs(stacks[0])
+        if stored.expert is not None and _layout(last, inputs) == "int-quantized":
             return "transformers does not load experts with int8 weights and rounded inputs"
-        shared = [leaf for quantizer in stacks[0] for leaf, pattern in quantizer.axes.items() if not pattern]
-        if any(len({float(self._scale(part, leaf)) for part in stored.parts}) > 1 for leaf in shared):
-            return f"it needs one scale for all of {stored.name}"
-        if (
-            (inputs := of_inputs(stacks[0]))
-            and inputs.per == "token"
-            and self._scale(stored.parts[0], inputs.leaf) != 1
-        ):
-            return "it rounds a token's inputs within their whole range"
+        scalars = [leaf for quantizer in stacks[0] for leaf, pattern in quantizer.axes.items() if not pattern]
+        if any(len(self._values_of(stored, leaf)) > 1 for leaf in scalars):
+            return f"compressed-tensors needs one scale for all of {stored.name}"
+        if inputs and inputs.per == "token" and self._values_of(stored, inputs.leaf) - {1.0}:
+            return "compressed-tensors rounds a token's inputs within their whole range"
+        width = self.hf.params[stored.parts[0]].shape[1]
         if last.group and width % last.group:
-            return f"it needs groups that divide every width, and {last.group} does not divide {width}"
-        if last.group and any(axis.startswith("group.") for axis in self._hf.widths):
-            return "padding the heads to one layout shifts the groups"
+            return f"the `group_size`, {last.group}, does not divide the {width} inputs of {stored.name}"
+        if last.group and any(axis.startswith("group.") for axis in self.hf.widths):
+            return "its layers differ in their heads, and padding those would shift the groups of a scale"
         return ""
+
+    def _values_of(self, stored: Stored, leaf: str) -> set[float]:
+        """Return a scalar scale's values among the tensor's parts. There are none before the model is calibrated."""
+        scales = (self._params.get(f"{self._matrix[part]}.{leaf}") for part in stored.parts)
+        return {float(parallel.whole(scale)) for scale in scales if scale is not None and not scale.is_meta}
 
     def tensors(self, stored: Stored) -> Params:
         """What stands for one Hugging Face tensor."""
-        module, weight = stored.name.removesuffix(".weight"), hf_tensor(self._hf.model, stored, self._hf.params)
+        module, weight = stored.name.removesuffix(".weight"), hf_tensor(self.hf.model, stored, self.hf.params)
         if stored not in self._schemes:
             return {stored.name: weight}
         last, inputs = self._schemes[stored]
-        scale = hf_tensor(self._hf.model, stored, {part: self._padded_scale(last, part) for part in stored.parts})
+        scale = hf_tensor(self.hf.model, stored, {part: self._padded_scale(last, part) for part in stored.parts})
         rounded = codes(last.number, weight, last.spread(scale, weight.shape[1]))
         found = {f"{module}.weight_scale": scale[0].clone() if last.per == "tensor" else scale}
         if inputs and inputs.per == "input":
@@ -119,20 +150,19 @@ class Packed:
             }
         layout = groups["group_0"]["format"] if len(groups) == 1 else "mixed-precision"
         top = {"quant_method": "compressed-tensors", "quantization_status": "compressed", "format": layout}
-        routers = {f"{name}.weight" for name in self._hf.model.routers}
-        plain = [x.name.removesuffix(".weight") for x in stored_tensors(self._hf.model) if x.parts[0] in routers]
+        routers = {f"{name}.weight" for name in self.hf.model.routers}
+        plain = [x.name.removesuffix(".weight") for x in stored_tensors(self.hf.model) if x.parts[0] in routers]
         scheme = top | {"ignore": ["lm_head", "embed_out", *plain], "config_groups": groups}
         return {"quantization_config": scheme} if groups else {}
 
     def saved_bytes(self, item_bytes: int) -> int:
         """How much smaller the weights' files are than those of the plain model."""
-        return sum(
-            self._hf.params[part].numel() * (8 * item_bytes - last.bits) // 8
-            - sum(self._params[f"{self._matrix[part]}.{own.leaf}"].nbytes for own in (last, inputs) if own)
-            for part, (last, inputs) in {
-                part: x for stored, x in self._schemes.items() for part in stored.parts
-            }.items()
-        )
+        saved = (self._unpadded_size - tree.size(self.hf.params)) * item_bytes
+        by_part = {part: scheme for stored, scheme in self._schemes.items() for part in stored.parts}
+        for part, (last, inputs) in by_part.items():
+            saved += self.hf.params[part].numel() * (8 * item_bytes - last.bits) // 8
+            saved -= sum(self._params[f"{self._matrix[part]}.{x.leaf}"].nbytes for x in (last, inputs) if x)
+        return saved
 
     def _scale(self, part: str, leaf: str) -> Tensor:
         scale: Tensor = parallel.whole(self._params[f"{self._matrix[part]}.{leaf}"])
@@ -140,13 +170,13 @@ class Packed:
 
     def _padded_scale(self, quantizer: Quantizer, part: str) -> Tensor:
         """A matrix's scales as (rows, groups), padded like its rows."""
-        hf, scale, (rows, width) = self._hf, self._scale(part, quantizer.leaf), self._hf.params[part].shape
+        hf, scale, (rows, width) = self.hf, self._scale(part, quantizer.leaf), self.hf.params[part].shape
         if quantizer.per == "tensor":
             return scale.expand(rows, 1)
         size_of = fresh_sizes(hf.model.config)
         by_row = Axes({part: f"({' '.join(hf.model.axes.dims[part][0])}) groups"}, size_of | hf.widths)
         padded = axes.pad(by_row, {part: scale}, size_of | {"groups": width // (quantizer.group or width)})[part]
-        return torch.where(padded > 0, padded, 1)
+        return torch.where(padded != 0, padded, 1)
 
 
 def stored_scales(folder: Path) -> Params:

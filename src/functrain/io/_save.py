@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +17,28 @@ from functrain.io import _quantized as quantized
 from functrain.io import _wrapped
 from functrain.io._bits import pack
 from functrain.io._bundle import STORED_TYPES, Bundle, end_of_turn, fold, listed_ids
-from functrain.io._card import CARD, with_history_of
+from functrain.io._card import Card, inherited, write_card
+from functrain.io._companions import shareable
 from functrain.io._described import checked_config, overlays_to_json, require_declared_biases
 from functrain.io._files import is_taken, read_json, replacing, replacing_file, taken, write_files, write_json
 from functrain.io._gguf.write import save_gguf
 from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from functrain.io._sharing import CARD, GENERATION_CONFIG, without_paths
+from functrain.io._sharing import SIDE_FILE as SIDE_FILE
+from functrain.io._storable import packing_obstacle, without_own_grids
 from functrain.io._tensors import write_tensors, write_weights
 from functrain.io._tokenizer import HFTokenizer, is_tokenizer_file
 from functrain.models import Decoder
 from functrain.models.internal import MODEL_TYPE, hf_config, stored_tensors, to_hf
 from functrain.parallel.internal import is_paged, page
-from functrain.quant.internal import of_inputs
 
 log = logging.getLogger("functrain")
 
 FORMAT = 2
-SIDE_FILE = "functrain.json"
 MASKS_FILE = "functrain.masks"  # in safetensors format, under a name that no other tool takes for weights
 _OLD_ADAPTER = "old-adapter"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_NO_HF_CLASS = b"""# A connectome GPT
+_NO_HF_CLASS = """# A connectome GPT
 
 transformers has no class for this architecture, so `from_pretrained` cannot load it. Use functrain: `functrain.load`,
 or `--model` with any command.
@@ -49,40 +52,65 @@ def save(
     dtype: str | None = None,
     overwrite: bool = False,
     shard_bytes: int = 5 * 10**9,
+    allow_dequantized: bool = False,
 ) -> None:
     """Write a model folder, whole or not at all, in `dtype`: by default the type that the source was stored in.
 
     A name that ends in `.gguf` gives that file for llama.cpp, with a `Modelfile` for Ollama beside it. Its default
     `dtype` is float16, or bfloat16 if that was the source's.
 
-    Dead units are sliced out, and layers are padded with zeros to one width. `load` drops that padding again. A
-    quantized model goes out in the compressed-tensors format where that holds it exactly, and otherwise dequantized. A
-    model that is there already is replaced only with `overwrite`. A folder's weights are split into files of about
+    Dead units are sliced out, and layers are padded with zeros to one width. `load` drops that padding again. A model
+    that is there already is replaced only with `overwrite`. A folder's weights are split into files of about
     `shard_bytes`.
+
+    A quantized model's folder is in the compressed-tensors format. If the format cannot hold the quantizers exactly,
+    the model is refused. With `allow_dequantized`, their rounded weights are then stored at full size.
     """
     if (dtype or bundle.stored_dtype) not in STORED_TYPES:
         raise InputError(f"Weights cannot be stored as {dtype!r}. Choose one of: {', '.join(STORED_TYPES)}.")
-    if (folder := Path(folder)).suffix.lower() == ".gguf":
+    folder = Path(folder)
+    is_gguf = folder.suffix.lower() == ".gguf"
+    if isinstance(bundle.model, Decoder):
+        bundle = _storable(bundle, is_gguf, allow_dequantized)
+    if is_gguf:
         return save_gguf(folder, bundle, dtype, overwrite)
     dtype = dtype or bundle.stored_dtype
     _require_room(folder, overwrite)
-    if isinstance(bundle.model, Decoder):
-        checked_config(bundle.model, bundle.config)
-        scales, bundle = len(quant.step_names(bundle.params)), fold(bundle)
-        if len(quant.step_names(bundle.params)) < scales:
-            log.warning("An overlay lies on top of a quantizer, so their matrix is stored as their sum, at full size.")
-        require_declared_biases(bundle.decoder, bundle.params)
     for name, leaf in bundle.params.items():
         if not torch.stack(parallel.whole(leaf).aminmax()).to(STORED_TYPES[dtype]).isfinite().all():
             raise InputError(f"{name} is not finite in {dtype}. If the run has not diverged, export it as float32.")
     with replacing(folder, overwrite=overwrite) as scratch:
-        parallel.once(write_files)(scratch, {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
+        files = {name: content for name, content in shareable(bundle.files).items() if name != CARD}
+        parallel.once(write_files)(scratch, {**files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
         if isinstance(bundle.model, Decoder):
             _save_decoder(scratch, bundle.model, bundle, dtype, shard_bytes)
         else:
             parallel.once(_wrapped.save)(scratch, bundle, STORED_TYPES[dtype])
+            parallel.once(write_files)(scratch, files)  # transformers has put default generation settings there.
+        replaced_card = folder / CARD if overwrite else None
+        parallel.once(write_card)(scratch / CARD, _card_of(bundle), gguf=False, edited=replaced_card)
         if overwrite:
             _carry_over_additions(folder, scratch)
+
+
+def _storable(bundle: Bundle, is_gguf: bool, allow_dequantized: bool) -> Bundle:
+    """Return the model with no overlays but quantizers, or raise if the file would hold anything else."""
+    checked_config(bundle.decoder, bundle.config)
+    require_declared_biases(bundle.decoder, bundle.params)
+    obstacle = packing_obstacle(bundle, bundle.decoder.overlaid(bundle.params), gguf=is_gguf)
+    if obstacle and not allow_dequantized:
+        raise InputError(
+            f"This model cannot be stored in its quantized format: {obstacle}. `functrain quantize` quantizes it anew, "
+            "and `allow_dequantized` stores its rounded weights at full size."
+        )
+    return without_own_grids(fold(bundle))
+
+
+def _card_of(bundle: Bundle) -> Card:
+    card = inherited(Card.of(bundle))
+    if bundle.config.get("model_type") == MODEL_TYPE and _NO_HF_CLASS not in card.text:
+        return replace(card, text=f"{card.text}\n{_NO_HF_CLASS}".lstrip())
+    return card
 
 
 @parallel.once
@@ -101,17 +129,14 @@ def _require_room(folder: Path, overwrite: bool) -> None:
 
 @parallel.once
 def _carry_over_additions(old: Path, new: Path) -> None:
-    """Overwriting a model keeps what its owner put beside it, and their edits to its card."""
-    card = (new / CARD).read_bytes() if (new / CARD).exists() else b""
+    """Overwriting a model keeps what its owner put beside it. A push leaves those files out."""
     for entry in sorted(old.iterdir(), key=Path.is_file) if old.is_dir() else ():
         ours = (new / entry.name).exists() or is_tokenizer_file(entry.name) or _WEIGHTS.fullmatch(entry.name)
         if entry.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS):  # beside the new weights, it would be merged into them
             (new / _OLD_ADAPTER).mkdir(exist_ok=True)
             shutil.copy2(entry, new / _OLD_ADAPTER)
-        elif entry.name == CARD or not (ours or entry.name in (MASKS_FILE, quantized.SCALES_FILE)):
+        elif not (ours or entry.name in (MASKS_FILE, quantized.SCALES_FILE)):
             (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, new / entry.name)
-    if (new / CARD).exists():
-        (new / CARD).write_bytes(with_history_of(card, (new / CARD).read_bytes()))
 
 
 def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
@@ -119,9 +144,7 @@ def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shar
     if stacks and (masks.live_indices(bundle.masks) or hf.model.config.width != model.config.width):
         raise InputError("This model was pruned and then quantized in memory. Save and load it between the two.")
     packed, scales = quantized.Packed(hf, stacks, bundle.params), quant.step_names(bundle.params) if stacks else ()
-    if packed.obstacle:
-        inputs = ", and other tools will not round its inputs" * any(map(of_inputs, stacks.values()))
-        log.warning(f"compressed-tensors cannot hold this model: {packed.obstacle}. It is stored dequantized{inputs}.")
+    hf = packed.hf
     if unknown := sorted(bundle.params.keys() - {*model.axes.patterns, *scales}):
         log.warning(f"The model does not use {len(unknown)} of its leaves, such as {unknown[0]}. They are left out.")
 
@@ -140,7 +163,7 @@ def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shar
         write_tensors(folder / quantized.SCALES_FILE, own if paged else parallel.whole(own))
     if hf.masks:
         write_tensors(folder / MASKS_FILE, {name: pack(parallel.whole(mask)) for name, mask in hf.masks.items()})
-    config = hf_config(hf.model, bundle.config)
+    config = without_paths(hf_config(hf.model, bundle.config))
     config |= dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype)
     frozen = [name for name in bundle.frozen if name in hf.params]
     side = {"format": 1, "widths": hf.widths, "masks": bool(hf.masks), "frozen": frozen, "quantization": None}
@@ -154,10 +177,7 @@ def _describe(folder: Path, bundle: Bundle, config: dict[str, Any], side: dict[s
     if config["model_type"] != bundle.config["model_type"] and isinstance(bundle.tokenizer, HFTokenizer):
         # AutoTokenizer picks its class by the model's type, and another class may split text another way.
         write_files(folder, bundle.tokenizer.as_loaded)
-    _write_stop_tokens(folder / "generation_config.json", config, bundle)
-    card = bundle.files.get(CARD, b"")
-    if config["model_type"] == MODEL_TYPE and _NO_HF_CLASS not in card:
-        (folder / CARD).write_bytes(card + b"\n" * bool(card) + _NO_HF_CLASS)
+    _write_stop_tokens(folder / GENERATION_CONFIG, config, bundle)
 
 
 def _write_stop_tokens(file: Path, config: dict[str, Any], bundle: Bundle) -> None:

@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
+from functrain import limits, random, tree
 from functrain.errors import InputError, first_line
 from functrain.io._bundle import STORED_TYPES, Bundle
 from functrain.io._files import read_json
+from functrain.io._sharing import without_paths
 from functrain.models import ModuleLM, from_module
+from functrain.random import Key
 
 
 @contextmanager
@@ -58,7 +61,8 @@ def _bundle(module: Any, config: Mapping[str, Any]) -> Bundle:
 def _build(config: Mapping[str, Any]) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32).eval()
+    settings = AutoConfig.for_model(**config)
+    return AutoModelForCausalLM.from_config(settings, dtype=torch.float32, trust_remote_code=False).eval()
 
 
 def shapes(config: Mapping[str, Any]) -> Bundle:
@@ -66,13 +70,26 @@ def shapes(config: Mapping[str, Any]) -> Bundle:
     try:
         with _quietly(), torch.device("meta"):
             return _bundle(_build(config), config)
-    except ValueError as error:
+    except Exception as error:
         raise InputError(f"transformers has no such causal language model: {first_line(error)[:120]}.") from error
+
+
+def fresh(config: Mapping[str, Any], key: Key | int) -> Bundle:
+    """The model with the weights that transformers starts it with, drawn from `key`."""
+    parameters = tree.size(shapes(config).params)
+    if parameters > limits.PARAMETERS:
+        raise InputError(
+            f"The model's config comes to {parameters:,} parameters, and the limit is {limits.PARAMETERS:,}."
+        )
+    seed = int(random.fold_in(random.key(key), "params")[0])
+    with _quietly():
+        torch.default_generator.manual_seed(seed)
+        return _bundle(_build(config), config)
 
 
 def save(folder: Path, bundle: Bundle, dtype: torch.dtype) -> None:
     with _quietly():
-        module = _build(bundle.config)
+        module = _build(without_paths(bundle.config))
         # Not strict: a tied matrix is here once, and buffers that are never saved are here too.
         module.load_state_dict(bundle.params | bundle.buffers, strict=False)
         module.to(dtype).save_pretrained(folder)

@@ -22,9 +22,10 @@ from functrain.io._files import (
 from functrain.io._gguf.architecture import allows_widths_by_layer
 from functrain.io._gguf.shape import quantizers_of, shaped, warn_of_lost_zeros
 from functrain.io._gguf.write import FLOAT_TYPES, Entry, entries, header_bytes, usual_dtype
-from functrain.io._hub import LICENCES, RUN_GGUF
+from functrain.io._hub import RUN_GGUF
 from functrain.io._quantized import Packed
 from functrain.io._save import save_module
+from functrain.io._sharing import LICENCES
 from functrain.io._templates import ALPACA, ALPACA_WITH_INPUT, remembered_prompt
 from functrain.io._tensors import write_tensors
 from functrain.io._tokenizer import chat_of, tokenizer_difference

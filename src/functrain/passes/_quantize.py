@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import groupby, pairwise
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 import torch
 from torch import Tensor
 
 from functrain import axes
-from functrain.errors import require_among
+from functrain.errors import InputError, require_among
 from functrain.models import Decoder
 from functrain.models.internal import Stack, fresh_sizes, hf_sized_config, matching, stored_tensors
 from functrain.passes._obs import gptq, gptq_searching
@@ -18,18 +18,19 @@ from functrain.passes._scaling import scaled
 from functrain.passes._site import Pass, Site
 from functrain.passes._solver import factored
 from functrain.quant import FORMATS, BlockQuantizer, Format, Quantizer
-from functrain.quant.internal import of_inputs, of_weights, require_type, stack_named
+from functrain.quant.internal import has_own_grid, of_inputs, of_weights, replaced_methods, require_type, stack_named
 from functrain.sparse.internal import is_sparse
 from functrain.tree import Params
 
 Scheme: TypeAlias = str | Format | Quantizer | None
+Rounding: TypeAlias = Literal["nearest", "gptq", "search"]
 _TABLES = ("embed", "head")
 
 
 def quantize(
     scheme: Scheme | Mapping[str, Scheme],
     *,
-    rounding: Literal["nearest", "gptq", "search"] | None = None,
+    rounding: Rounding | None = None,
     smooth_alpha: float = 1.0,
 ) -> Pass:
     """Give each matrix a `scheme`: a format, by its name or as a `Format`, or one `Quantizer`.
@@ -41,13 +42,14 @@ def quantize(
     With the `rounding` `gptq`, each weight makes up for the rounding of those before it. `search` does that with the
     largest inputs first, and tries several scales for each group. It is the default, but for `quant.FORMATS`, which
     round to the `nearest`. `smooth_alpha` is SmoothQuant's exponent.
+
+    A subclass of `Quantizer` is used as it is written. With a `fit` of its own the default is `gptq`, and with a
+    `round` of its own only `nearest` is possible.
     """
     schemes = dict(scheme) if isinstance(scheme, Mapping) else {"*": scheme}
     presets = any(isinstance(own, Format) or own in FORMATS for own in schemes.values())
-    require_among(
-        "rounding", rounding := rounding or ("nearest" if presets else "search"), ("nearest", "gptq", "search")
-    )
     used = [q for own in schemes.values() for q in _stack(own, 128) if isinstance(q, Quantizer)]
+    rounding = _rounding_for(used, rounding, default="nearest" if presets else "search")
 
     def scheme_of(name: str) -> Scheme:
         if name in _TABLES or name in schemes:
@@ -72,12 +74,31 @@ def quantize(
     return Pass(apply, needs, f"quantize({schemes}, {rounding}, {smooth_alpha})")
 
 
+def _rounding_for(quantizers: Sequence[Quantizer], asked: Rounding | None, default: Rounding) -> Rounding:
+    """GPTQ rounds to our own grids, and the search also chooses the scales, so either could pass over a subclass."""
+    possible: list[Rounding] = list(get_args(Rounding))
+    require_among("rounding", asked or default, possible)
+    for quantizer in of_weights(tuple(quantizers)):
+        replaced = replaced_methods(quantizer)
+        has_own_fit = "fit" in replaced and "candidates" not in replaced
+        if has_own_grid(quantizer) or (has_own_fit and isinstance(quantizer, BlockQuantizer)):
+            possible = ["nearest"]
+        elif has_own_fit:
+            possible = possible[:2]
+        if asked and asked not in possible:
+            raise InputError(
+                f"The `rounding` {asked} would pass over the {' and '.join(sorted(replaced))} of "
+                f"{type(quantizer).__name__}. Use {' or '.join(possible)}."
+            )
+    return asked or (default if default in possible else possible[-1])
+
+
 def usual_group_size(model: Decoder, params: Params) -> int:
-    """The largest of 128, 64 and 32 that divides the stored widths, which compressed-tensors needs; else 128."""
+    """Return the largest of 128, 64 and 32 that divides the stored widths, or else 32, to which `save` pads the MLP."""
     config = hf_sized_config(model.config, axes.sizes(model.axes, params))
     size_of = fresh_sizes(config)
     widths = [axes.shape(model.axes, f"{names[0]}.weight", size_of)[1] for names in model.matrices]
-    return next((size for size in (128, 64, 32) if not any(width % size for width in widths)), 128)
+    return next((size for size in (128, 64, 32) if not any(width % size for width in widths)), 32)
 
 
 def _stack(scheme: Scheme, group: int) -> Stack:

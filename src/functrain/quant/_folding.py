@@ -9,8 +9,9 @@ from functrain import parallel, random
 from functrain.errors import InputError
 from functrain.models import Branch, Decoder, LanguageModel
 from functrain.models.internal import ByMatrix, Overlay, Stack
+from functrain.quant._blocks import BlockQuantizer
 from functrain.quant._format import with_overlays
-from functrain.quant._quantizer import SCALE_LEAVES, of_inputs, of_weights
+from functrain.quant._quantizer import SCALE_LEAVES, Quantizer, of_inputs, of_weights
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -18,6 +19,21 @@ from functrain.tree import Params
 def step_names(params: Iterable[str]) -> tuple[str, ...]:
     """The leaves that are quantizers' scales. Pass them to `make_step` as `frozen`; a bundle's `frozen` has them."""
     return tuple(name for name in params if name.endswith(tuple(f".{leaf}" for leaf in SCALE_LEAVES)))
+
+
+def replaced_methods(quantizer: Overlay) -> set[str]:
+    """Return the names of the methods and properties of our quantizer that a user's subclass has replaced."""
+    if not isinstance(quantizer, Quantizer):
+        return set()
+    ours = BlockQuantizer if isinstance(quantizer, BlockQuantizer) else Quantizer
+    members = {name: getattr(ours, name) for name in dir(ours) if not name.startswith("__")}
+    methods = {name: member for name, member in members.items() if callable(member) or isinstance(member, property)}
+    return {name for name, method in methods.items() if getattr(type(quantizer), name) is not method}
+
+
+def has_own_grid(quantizer: Overlay) -> bool:
+    """Tell whether a user's subclass changes more than how the scales are chosen, so that our codes cannot hold it."""
+    return bool(replaced_methods(quantizer) - {"init", "fit", "units", "candidates", "assembled"})
 
 
 def _folded_in(params: Params, stacks: dict[str, Stack]) -> Params:

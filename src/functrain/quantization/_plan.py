@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
 
-from functrain import parallel, quant, tree
+from functrain import axes, parallel, quant, tree
+from functrain.axes import kind_of
 from functrain.errors import InputError
 from functrain.io import Bundle
 from functrain.io.internal import (
@@ -37,6 +38,7 @@ FORMATS = (*TYPES, *MIXTURES, *SERVER_FORMATS)
 _FOUR_BITS = ("q4_k", "iq4_nl", "q4_0")  # the best first
 _DTYPE_OF = {short: dtype for dtype, short in FLOAT_TYPES.items()}
 _WEIGHED_TOKENS = 4096
+_MARLIN_TILE = 128
 
 
 class Plan(NamedTuple):
@@ -87,7 +89,7 @@ def plan(
     if format not in SERVER_FORMATS:
         found = _for_llama_cpp(shaped(bundle), format, max_size, kept, dtype or usual_dtype(bundle), windows, progress)
     elif max_size is None:
-        found = _for_servers(padded_for_servers(bundle), format, kept, dtype or bundle.stored_dtype)
+        found = _for_servers(bundle, format, kept, dtype or bundle.stored_dtype)
     else:
         raise InputError(f"`max_size` chooses among GGUF types, and {format} has one size. Leave one of them out.")
     if not found.types:
@@ -105,11 +107,21 @@ def plain(bundle: Bundle) -> Bundle:
     return replace(bundle, model=model, params=params, frozen=tuple(name for name in bundle.frozen if name in params))
 
 
-def padded_for_servers(bundle: Bundle) -> Bundle:
-    """In the shapes of its Hugging Face folder, so that no later padding shifts a group."""
+def padded_for_servers(bundle: Bundle, formats: Collection[str]) -> Bundle:
+    """Return the model in the shapes of its Hugging Face folder, so that no later padding shifts a group."""
     model, hf = bundle.decoder, to_hf(bundle.decoder, bundle.params, bundle.masks)
+    true_sizes = fresh_sizes(hf.model.config) | hf.widths
+    live = hf.masks
+    if model.routers and "w8a16" in formats:
+        # vLLM runs experts with a scale for each row only in its Marlin kernel, which asserts these widths.
+        wider = {
+            axis: size + -size % _MARLIN_TILE
+            for axis, size in fresh_sizes(hf.model.config).items()
+            if kind_of(axis) in ("residual", "mlp")
+        }
+        hf = to_hf(hf.model, axes.pad(hf.model.axes, hf.params, wider), {})
     size_of = fresh_sizes(hf.model.config)
-    live = padded_masks(model, hf.masks, size_of | hf.widths, size_of)
+    live = padded_masks(model, live, true_sizes, size_of)
     return replace(bundle, model=replace(model, config=hf.model.config), params=hf.params, masks=live)
 
 
@@ -122,7 +134,7 @@ def _kept_types(groups: Sequence[tuple[str, ...]], kept: Mapping[str, str]) -> l
 
 
 def _for_servers(bundle: Bundle, format: str, kept: Mapping[str, str], dtype: str) -> Plan:
-    model, params = bundle.decoder, bundle.params
+    model = bundle.decoder
     if model.config.family == MODEL_TYPE or any(x.transposed or x.expert == "all" for x in stored_tensors(model)):
         raise InputError(f"compressed-tensors cannot hold a {model.config.family} model. Use a GGUF format.")
     if model.routers and "w8a8-dynamic" in (format, *kept.values()):
@@ -133,7 +145,12 @@ def _for_servers(bundle: Bundle, format: str, kept: Mapping[str, str], dtype: st
     if odd := [names[0] for names in tables if chosen.pop(names) in SERVER_FORMATS]:
         raise InputError(f"The server formats do not quantize {odd[0]}. Use a GGUF format for that.")
     types = {name: own or format for names, own in chosen.items() for name in names if own not in _DTYPE_OF}
-    group, item = usual_group_size(model, bundle.params), STORED_TYPES[dtype].itemsize
+    experts = [block.branches[-1] for block in model.layout if block.branches[-1].router]
+    if len({types.get(name) for branch in experts for name in (*branch.readers, branch.writer)}) > 1:
+        raise InputError("transformers needs one format for all matrices of the experts. Change `keep_precision`.")
+    bundle = padded_for_servers(bundle, types.values())
+    params = bundle.params
+    group, item = usual_group_size(bundle.decoder, params), STORED_TYPES[dtype].itemsize
     size = tree.size(params) * item
     for name, type in types.items():
         (rows, width), weights = params[f"{name}.weight"].shape, stack_named(type, group)[0]

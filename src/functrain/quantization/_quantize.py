@@ -17,7 +17,9 @@ def prepared(bundle: Bundle, chosen: Plan) -> Bundle:
     """The model as `quantize` starts from it: in the shapes of its file, with the `chosen` plan's quantizers off."""
     if chosen.is_gguf:
         warn_of_lost_zeros(bundle)
-    bundle = (shaped if chosen.is_gguf else padded_for_servers)(plain(bundle))
+        bundle = shaped(plain(bundle))
+    else:
+        bundle = padded_for_servers(plain(bundle), chosen.types.values())
     group = usual_group_size(bundle.decoder, bundle.params)
     model = with_overlays(bundle.decoder, {name: stack_named(type, group) for name, type in chosen.types.items()})
     return replace(bundle, model=model, stored_dtype=chosen.dtype)

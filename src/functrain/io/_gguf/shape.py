@@ -67,7 +67,6 @@ def _with_block_types_only(bundle: Bundle) -> Bundle:
     if rounding := [name for name, stack in others.items() if of_inputs(stack)]:
         raise InputError(f"This model rounds the inputs of {rounding[0]}, which llama.cpp would not. {mend}.")
     if others:
-        log.warning(f"GGUF has no type for the quantizer of {min(others)}, so it is stored at full size. {mend}.")
         params = quant.rounded(with_overlays(bundle.decoder, others), params)
     model = with_overlays(bundle.decoder, {name: own for name, own in stacks.items() if name not in others})
     return replace(bundle, model=model, params=params)

@@ -2,9 +2,11 @@
 
 import filecmp
 import logging
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -27,7 +29,8 @@ from functrain.io._gguf.architecture import (
     tensor_names,
     turned_rows,
 )
-from functrain.io._gguf.modelfile import write_modelfile
+from functrain.io._gguf.metadata import add_metadata
+from functrain.io._gguf.modelfile import require_nameable, write_modelfile
 from functrain.io._gguf.packing import packed
 from functrain.io._gguf.settings import add_settings
 from functrain.io._gguf.shape import quantizers_of, shaped, warn_of_lost_zeros
@@ -66,6 +69,7 @@ def usual_dtype(bundle: Bundle) -> str:
 
 def save_gguf(file: Path, bundle: Bundle, dtype: str | None, overwrite: bool) -> None:
     """What has no quantizer is stored in `dtype`."""
+    require_nameable(file)
     warn_of_lost_zeros(bundle)
     plain, bundle = FLOAT_TYPES[dtype or usual_dtype(bundle)], shaped(bundle)
     types = {name: own.number for name, own in quantizers_of(bundle.model, bundle.params).items()}
@@ -81,12 +85,13 @@ def save_gguf(file: Path, bundle: Bundle, dtype: str | None, overwrite: bool) ->
     else:
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing_file(file) as scratch:
-            try:
-                _write_header(writer, scratch)
+            _write_header(writer, scratch)
+            # The package's own writer goes through numpy, whose error for a full disk has no errno.
+            with scratch.open("ab") as stream:
+                stream.write(bytes(-stream.tell() % writer.data_alignment))
                 for entry, type in listed:
-                    writer.write_tensor_data(_data(bundle, entry, type).cpu().numpy())
-            finally:
-                writer.close()
+                    stream.write(_data(bundle, entry, type).cpu().contiguous().numpy().data)
+                    stream.write(bytes(-stream.tell() % writer.data_alignment))
             # The same bytes are no loss, as when a killed command is run again.
             if not overwrite and file.exists() and not filecmp.cmp(scratch, file, shallow=False):
                 raise InputError(f"{file} exists already. Name a new file.")
@@ -99,7 +104,6 @@ def header_bytes(bundle: Bundle) -> int:
     require_same_ids(writer, bundle)
     with tempfile.TemporaryDirectory() as folder:
         _write_header(writer, file := Path(folder, "header"))
-        writer.close()
         return writer.ggml_pad(file.stat().st_size, writer.data_alignment)
 
 
@@ -170,9 +174,10 @@ def _data(bundle: Bundle, entry: Entry, type: str) -> Tensor:
 
 
 def _write_header(writer: gguf.GGUFWriter, file: Path) -> None:
-    writer.write_header_to_file(file)
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
+    with closing(writer):
+        writer.write_header_to_file(file)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
 
 
 def _described(bundle: Bundle, listed: list[tuple[Entry, str]]) -> gguf.GGUFWriter:
@@ -187,6 +192,7 @@ def _described(bundle: Bundle, listed: list[tuple[Entry, str]]) -> gguf.GGUFWrit
     labels = gguf.LlamaFileType.__members__
     writer.add_file_type(labels.get(f"MOSTLY_{usual}") or labels.get(f"MOSTLY_{usual}_M") or labels["ALL_F32"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    add_metadata(writer, bundle, sum(math.prod(entry.shape) for entry, _ in listed))
     writer.add_array(SPARSE_KEY, [name for name in model.overlayable if is_sparse(bundle.masks, name)])
     add_settings(writer, model, architecture, size_of)
     add_vocabulary(writer, bundle)

@@ -1,0 +1,99 @@
+"""Uploading a model to the Hub. Only the model's own files go, whatever else lies beside them."""
+
+import logging
+from pathlib import Path
+
+from functrain.errors import InputError, first_line
+from functrain.io._card import Card, upgraded
+from functrain.io._files import read_json
+from functrain.io._sharing import (
+    BESIDE_WEIGHTS,
+    CARD,
+    GENERATION_CONFIG,
+    LICENCES,
+    SIDE_FILE,
+    is_model_file,
+    is_weight_file,
+    json_without_paths,
+)
+
+log = logging.getLogger("functrain")
+
+_BESIDE_A_GGUF = ("Modelfile", CARD, *LICENCES)
+
+
+def check_push(repository: str) -> None:
+    """Raise if a `push` to `repository` is bound to fail, so that a run finds out early. It changes nothing there."""
+    from huggingface_hub import HfApi, get_token
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(repository)
+    except ValueError:
+        raise InputError(f"{repository!r} is not a Hub repository's name, which has the form owner/name.") from None
+    if not get_token():
+        raise InputError("Pushing to the Hub needs a token. Run `hf auth login`, or set HF_TOKEN.")
+    try:
+        token = HfApi().whoami().get("auth", {}).get("accessToken", {})
+    except Exception as error:
+        raise InputError(f"The Hub does not accept the token: {first_line(error)}.") from error
+    scopes = token.get("fineGrained", {}).get("scoped", ())
+    writes = any("repo.write" in scope.get("permissions", ()) for scope in scopes)
+    if token.get("role") == "read" or (token.get("role") == "fineGrained" and not writes):
+        raise InputError("The Hub token may only read, so it cannot push. Run `hf auth login` with one that may write.")
+
+
+def push(folder: str | Path, repository: str) -> str:
+    """Upload a model folder, or a GGUF file, and return the address. A new repository is private.
+
+    Only the weights, the config, the tokenizer, the generation settings, the licence and the card are sent.
+    """
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    path = Path(folder)
+    files = _files_of_gguf(path) if path.is_file() else _files_of_folder(path)
+    additions = [CommitOperationAdd(name, _content(file)) for name, file in files.items()]
+    api = HfApi()
+    try:
+        url = api.create_repo(repository, private=True, exist_ok=True)
+        earlier = api.list_repo_files(url.repo_id) if path.is_dir() else []
+        deletions = [CommitOperationDelete(name) for name in earlier if _would_be_stale(name) and name not in files]
+        api.create_commit(url.repo_id, [*deletions, *additions], commit_message="Upload with functrain")
+    except Exception as error:
+        raise InputError(
+            f"Cannot push to {repository}: {first_line(error)}. The model is safe in {folder}; "
+            "the same command tries again."
+        ) from error
+    return str(url)
+
+
+def _files_of_gguf(file: Path) -> dict[str, Path]:
+    # Only in a run's folder are the file's neighbours known to be its own.
+    neighbours = _BESIDE_A_GGUF if file.with_name("metrics.jsonl").exists() else ()
+    return {x.name: x for x in sorted(file.parent.iterdir()) if x.name in (file.name, *neighbours) and x.is_file()}
+
+
+def _files_of_folder(folder: Path) -> dict[str, Path]:
+    present = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
+    if not any(map(is_weight_file, present)):
+        raise InputError(f"{folder} holds no weights. Name a model's folder, such as a run's model/, or a GGUF file.")
+    files = {name: file for name, file in present.items() if is_model_file(name)}
+    if others := sorted(present.keys() - files.keys()):
+        log.info(f"{len(others):,} files in {folder} are no part of the model and are not pushed, such as {others[0]}.")
+    return files
+
+
+def _content(file: Path) -> Path | bytes:
+    """The folder may come from another tool, or from a release that left local paths in it."""
+    if file.name in ("config.json", GENERATION_CONFIG):
+        return json_without_paths(file.read_bytes(), read_json(file))
+    if file.name == CARD:
+        card = Card.parse(file.read_bytes())
+        return file if upgraded(card) == card else str(upgraded(card)).encode()
+    return file
+
+
+def _would_be_stale(name: str) -> bool:
+    """Weights that are left from a push in another layout would be loaded in place of the new ones."""
+    is_our_layout = is_weight_file(name) and name.startswith("model")
+    return is_our_layout or name in (SIDE_FILE, *BESIDE_WEIGHTS)

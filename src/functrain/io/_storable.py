@@ -1,0 +1,92 @@
+"""Whether a file can hold a model's quantizers packed, as they were asked for."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from functrain import masks, quant
+from functrain.errors import InputError
+from functrain.io._bundle import Bundle
+from functrain.io._described import checked_config, require_declared_biases
+from functrain.io._quantized import Packed
+from functrain.models import Decoder
+from functrain.models.internal import Stack, to_hf
+from functrain.quant import BlockQuantizer
+from functrain.quant.internal import has_own_grid, of_inputs, of_weights, with_overlays
+
+
+def check_save(bundle: Bundle) -> None:
+    """Raise if `save` would refuse this model, so that a run finds out before its work. It reads no weights.
+
+    If the model has a format and no scales yet, it is judged as it will be once it has them. A model in llama.cpp's
+    types is judged as a GGUF file, and any other as a folder.
+    """
+    model = bundle.model
+    if not isinstance(model, Decoder):
+        return
+    checked_config(model, bundle.config)
+    require_declared_biases(model, bundle.params)
+    stacks = model.overlaid(bundle.params)
+    if not quant.step_names(bundle.params):
+        stacks |= {name: model.overlays.of(name) for name in model.in_blocks}
+    if obstacle := packing_obstacle(bundle, stacks, gguf=has_block_types(stacks)):
+        raise InputError(
+            f"This model cannot be stored in its quantized format: {obstacle}. "
+            "`functrain quantize` makes a GGUF file of it."
+        )
+
+
+def has_block_types(stacks: Mapping[str, Stack]) -> bool:
+    return any(isinstance(overlay, BlockQuantizer) for stack in stacks.values() for overlay in stack)
+
+
+def packing_obstacle(bundle: Bundle, stacks: Mapping[str, Stack], *, gguf: bool) -> str:
+    """Say why some matrix with these overlays would be stored at full size. The text is empty if none would."""
+    for name, stack in stacks.items():
+        for place, overlay in enumerate(stack):
+            if not overlay.quantizes and of_weights(stack[:place]):
+                return f"an overlay lies on top of the quantizer of {name}"
+            if has_own_grid(overlay):
+                return f"no format has the grid of {type(overlay).__name__}, the quantizer of {name}"
+    quantizers = {name: tuple(overlay for overlay in stack if overlay.quantizes) for name, stack in stacks.items()}
+    quantizers = {name: stack for name, stack in quantizers.items() if stack}
+    if gguf:
+        return _gguf_obstacle(quantizers)
+    if not quantizers or has_block_types(quantizers):  # To ask for a folder of a GGUF model is to ask for its values.
+        return ""
+    return _folder_obstacle(bundle, quantizers)
+
+
+def _gguf_obstacle(quantizers: Mapping[str, Stack]) -> str:
+    for name, stack in quantizers.items():
+        is_block_type = len(stack) == 1 and isinstance(stack[0], BlockQuantizer)
+        if not is_block_type and not of_inputs(stack):  # `shaped` refuses rounded inputs outright.
+            return f"GGUF has no type for the quantizer of {name}"
+    return ""
+
+
+def _folder_obstacle(bundle: Bundle, quantizers: Mapping[str, Stack]) -> str:
+    model = bundle.decoder
+    if tables := sorted(quantizers.keys() - set(model.in_blocks)):
+        return f"compressed-tensors packs only the matrices of the blocks, and not {tables[0]}"
+    plain = with_overlays(model, {})
+    shapes = {name: torch.empty(bundle.params[name].shape, device="meta") for name in plain.axes.patterns}
+    hf = to_hf(plain, shapes, {})
+    if masks.live_indices(bundle.masks) or hf.model.config.width != model.config.width:
+        raise InputError("This model was pruned and then quantized in memory. Save and load it between the two.")
+    return Packed(hf, quantizers, bundle.params).obstacle
+
+
+def without_own_grids(bundle: Bundle) -> Bundle:
+    """Round once and for all the matrices whose quantizer has a grid of its own, since no reader would know it."""
+    stacks = bundle.decoder.overlaid(bundle.params)
+    custom = {name: stack for name, stack in stacks.items() if any(map(has_own_grid, stack))}
+    if not custom:
+        return bundle
+    for name, stack in custom.items():
+        if of_inputs(stack) or any(type(overlay).inputs is not quant.Quantizer.inputs for overlay in stack):
+            raise InputError(f"The quantizers of {name} change its inputs in a way that no file can hold.")
+    params = quant.rounded(with_overlays(bundle.decoder, custom), bundle.params)
+    model = with_overlays(bundle.decoder, {name: stack for name, stack in stacks.items() if name not in custom})
+    return replace(bundle, model=model, params=params)
