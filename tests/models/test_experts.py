@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import functrain as ft
-from helpers import CONFIGS, MIXTURES, assert_close, batch, bundle_of, rows_of, stock, tokens
+from helpers import CONFIGS, MIXTURES, assert_close, batch, bundle_of, read_json, rows_of, stock, tokens
 
 WINDOWS, UNSEEN = [batch(seed, length=32) for seed in range(8)], [batch(99, rows=16, length=32)]
 
@@ -240,3 +240,26 @@ def test_a_later_expert_makes_up_for_what_a_pass_took_from_an_earlier_one():
 
     found = ft.passes.run(base, WINDOWS, [refit._replace(apply=apply)])
     assert not found.params["blocks.1.down.weight"].chunk(2)[0].any() and kl(base, found) < 1e-8
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        {"residual": 20},
+        {"group.0": 1, "group.1": 1},
+        {"kv_heads.0": 1, "kv_heads.1": 1, "residual": 20},
+        {"kv_heads.0": 1, "kv_heads.1": 1, "residual": 12},
+    ],
+)
+def test_a_granite_mixtures_heads_fill_its_width_since_vllm_ignores_head_dim(kept, tmp_path):
+    base = bundle_of("granitemoe")
+    indices = {axis: torch.arange(size) for axis, size in kept.items()}
+    small = replace(base, params=ft.axes.take(base.axes, base.params, indices))
+    ft.save(tmp_path, small)
+    config = read_json(tmp_path / "config.json")
+    assert config["hidden_size"] == config["num_attention_heads"] * config["head_dim"] <= 32
+    expected = small.model.apply(small.params, tokens())
+    assert_close(stock(tmp_path)(tokens()).logits, expected, 1e-4)
+    loaded = ft.load(tmp_path)
+    assert ft.tree.size(loaded.params) == ft.tree.size(small.params)
+    assert_close(loaded.model.apply(loaded.params, tokens()), expected, 1e-4)

@@ -303,3 +303,46 @@ def test_the_layout_alone_gives_the_forward_pass(family):
                 added = added + gate * ft.models.linear(own, branch.writer, channels)
             x = x + branch.scale * model.normed(params, branch.post_norm, added)
     assert_close(model.head(params, x), model.apply(params, ids))
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"activation": "mish"}, "activation = 'mish'; it must be one of silu"),
+        ({"activation": torch.tanh}, "activation = .*; it must be one of silu"),
+        ({"norm": "batch"}, "norm = 'batch'"),
+        ({"norm": "layer", "gains": False}, "gains = False"),
+        ({"kv_heads": 3}, "kv_heads = 3; it must be a divisor of the 4 heads"),
+        ({"width": 32.0}, "width = 32.0; it must be a whole number"),
+        ({"layers": 0}, "layers = 0"),
+        ({"head_dim": 7}, "RoPE needs an even one"),
+        ({"window": 0}, "window = 0"),
+        ({"eps": -1.0}, "eps = -1.0"),
+        ({"logit_scale": float("nan")}, "logit_scale = nan"),
+        ({"embed_scale": "sqrt"}, "embed_scale = 'sqrt'"),
+        ({"tied": "no"}, "tied = 'no'"),
+        ({"rotary": 10_000}, "rotary = 10000"),
+        ({"pattern": ((None, None, False),)}, "pattern = "),
+    ],
+)
+def test_a_bad_value_of_a_config_is_named(change, cause):
+    with pytest.raises(ft.InputError, match=cause):
+        replace(ft.models.decoder("tiny-llama").config, **change)
+
+
+def test_a_bad_value_of_a_configs_parts_or_of_a_decoder_is_named(tmp_path):
+    base = ft.load("tiny-mixtral")
+    config = base.model.config
+    cases = [
+        (config.rotary, {"base": 0}, "base = 0"),
+        (config.rotary, {"share": 2}, "share = 2"),
+        (config.mixture, {"chosen": 5}, "chosen = 5"),
+        (base.model, {"dropout": 10}, "dropout = 10"),
+        (base.model, {"dtype": "bfloat16"}, "dtype = 'bfloat16'"),
+        (base.model, {"config": base.config}, "it must be a Config"),
+    ]
+    for part, change, cause in cases:
+        with pytest.raises(ft.InputError, match=cause):
+            replace(part, **change)
+    with pytest.raises(ft.InputError, match="No family is called 'mine'"):
+        ft.save(tmp_path, replace(base, model=ft.models.Decoder(replace(config, family="mine"))))

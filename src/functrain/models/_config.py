@@ -1,10 +1,12 @@
 """What a decoder computes, and the axes of its parameters."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
 from functrain.axes import Axes
+from functrain.models._activations import ACTIVATIONS
+from functrain.models._checks import require_counts, require_field, require_finite, require_positive
 
 
 class Yarn(NamedTuple):
@@ -42,6 +44,16 @@ class Rotary:
     amplitude: float = 1.0
     """What the turning channels are multiplied by."""
 
+    def __post_init__(self) -> None:
+        require_positive(self, "base", "factor")
+        require_finite(self, "share", "amplitude")
+        require_field(self, "share", 0 <= self.share <= 1, "from 0 to 1")
+        if self.band is not None:
+            is_band = isinstance(self.band, tuple) and len(self.band) == 2 and 0 < self.band[0] < self.band[1]
+            require_field(self, "band", is_band, "a tuple of two wavelengths, the shorter one first")
+        require_field(self, "yarn", isinstance(self.yarn, Yarn | None), "a Yarn or None")
+        require_field(self, "long", isinstance(self.long, LongRope | None), "a LongRope or None")
+
 
 @dataclass(frozen=True)
 class Mixture:
@@ -54,6 +66,12 @@ class Mixture:
     """Whether the chosen experts' gates are scaled to add up to 1."""
     balance: float = 0.0
     """The weight of the load-balancing loss that the model was trained with."""
+
+    def __post_init__(self) -> None:
+        require_counts(self, "experts", "chosen")
+        require_counts(self, "mlp", least=0)
+        require_finite(self, "balance")
+        require_field(self, "chosen", self.chosen <= self.experts, f"at most the number of experts, {self.experts}")
 
 
 class Layer(NamedTuple):
@@ -120,6 +138,9 @@ class Config:
     """Whether the two matrices that write to the residual stream start smaller, by sqrt(2 layers)."""
 
     def __post_init__(self) -> None:
+        _check_sizes(self)
+        _check_choices(self)
+        _check_scales(self)
         object.__setattr__(self, "pattern", self.pattern[: self.layers])
 
     def layer(self, index: int) -> Layer:
@@ -138,6 +159,44 @@ class Config:
     @property
     def embed_factor(self) -> float:
         return math.sqrt(self.width) if isinstance(self.embed_scale, str) else self.embed_scale
+
+
+def _check_sizes(config: Config) -> None:
+    require_counts(config, "vocab", "positions", "layers", "width", "heads", "kv_heads", "head_dim")
+    require_counts(config, "mlp", "position_offset", least=0)
+    require_field(config, "kv_heads", config.heads % config.kv_heads == 0, f"a divisor of the {config.heads} heads")
+    if config.window is not None:
+        require_counts(config, "window")
+
+
+def _check_choices(config: Config) -> None:
+    is_known = config.activation in tuple(ACTIVATIONS)
+    require_field(config, "activation", is_known, f"one of {', '.join(ACTIVATIONS)}")
+    require_field(config, "norm", config.norm in ("rms", "layer"), "rms or layer")
+    for name in (field.name for field in fields(config) if field.type is bool):
+        require_field(config, name, getattr(config, name) in (True, False), "True or False")
+    require_field(config, "gains", config.gains or config.norm == "rms", "True where the norm is a LayerNorm")
+    require_field(config, "rotary", isinstance(config.rotary, Rotary | None), "a Rotary or None")
+    require_field(config, "mixture", isinstance(config.mixture, Mixture | None), "a Mixture or None")
+    if config.rotary and config.rotary.share == 1:
+        require_field(config, "head_dim", config.head_dim % 2 == 0, "another size, since RoPE needs an even one")
+
+    pattern = config.pattern
+    are_layers = isinstance(pattern, tuple) and all(isinstance(layer, Layer) for layer in pattern)
+    is_whole = are_layers and (not pattern or len(pattern) >= config.layers)
+    require_field(config, "pattern", is_whole, f"empty, or a tuple with a Layer for each of the {config.layers} layers")
+    if any(layer.routed for layer in pattern):
+        require_field(config, "mixture", config.mixture is not None, "a Mixture, since the pattern has routed layers")
+
+
+def _check_scales(config: Config) -> None:
+    require_finite(config, "eps", "init_std", "logit_scale", "mlp_scale", "attention_scale")
+    for name in ("eps", "init_std"):
+        require_field(config, name, getattr(config, name) >= 0, "at least zero")
+    if config.score_scale is not None:
+        require_finite(config, "score_scale")
+    if config.embed_scale != "sqrt(width)":
+        require_finite(config, "embed_scale")
 
 
 _QKV = {

@@ -18,6 +18,7 @@ from functrain.models import _experts as experts
 from functrain.models import _layers as layers
 from functrain.models._attention import spans_of, visibility
 from functrain.models._cache import Cache
+from functrain.models._checks import require_field, require_finite
 from functrain.models._config import Config, Rotary, declare_axes, fresh_sizes
 from functrain.models._device import sent
 from functrain.models._layout import Block, Branch, Context, lay_out
@@ -56,6 +57,13 @@ class Decoder:
     """Compile the block once for all layers. `linear` then gets one block's leaves, without the `blocks.N.` prefix."""
     linear: Linear = layers.linear
     """Every matmul in a block goes through this."""
+
+    def __post_init__(self) -> None:
+        require_field(self, "config", isinstance(self.config, Config), "a Config. `decoder` takes a Hugging Face one")
+        is_float = self.dtype is None or (isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point)
+        require_field(self, "dtype", is_float, "None, or a floating-point type such as torch.bfloat16")
+        require_finite(self, "dropout")
+        require_field(self, "dropout", 0 <= self.dropout <= 1, "from 0 to 1")
 
     @cached_property
     def axes(self) -> Axes:

@@ -56,39 +56,67 @@ def padded_masks(model: Decoder, live: Params, now: dict[str, int], size_of: dic
 
 
 def hf_sized_config(config: Config, size_of: dict[str, int]) -> Config:
-    """The config of the smallest Hugging Face model that holds these sizes."""
+    """Return the config of the smallest Hugging Face model that holds these sizes, and that servers load."""
+    config = widest_config(config, size_of)
+    if config.norm == "layer":
+        return config
+    if config.family == "granitemoe":
+        return _with_heads_that_fill_the_width(config)
+    if config.mixture:
+        return replace(config, width=_next_multiple(config.width, _ALIGNED))
+    if config.family in ("gemma3_text", "llama") and config.width % config.heads:
+        # Their configs insist that the heads divide the width. Mistral's does not, but Mistral has no biases.
+        if config.family == "llama" and not (config.qkv_bias or config.mlp_bias):
+            return replace(config, family="mistral")
+        return replace(config, width=_next_multiple(config.width, config.heads))
+    return config
+
+
+def widest_config(config: Config, size_of: dict[str, int]) -> Config:
+    """Return the config in which every layer is as wide as the widest of these sizes."""
 
     def widest(kind: str, routed: bool | None = None) -> int:
-        layers = (i for i in range(config.layers) if routed in (None, config.layer(i).routed))
-        return max((size_of[axis] for i in layers if (axis := f"{kind}.{i}") in size_of), default=0)
+        axis_names = [f"{kind}.{i}" for i in range(config.layers) if routed in (None, config.layer(i).routed)]
+        return max((size_of[axis] for axis in axis_names if axis in size_of), default=0)
 
-    config = replace(
-        config, vocab=size_of["vocab"], mlp=widest("mlp", routed=False) or config.mlp * bool(config.mixture)
-    )
-    if config.mixture and (experts := widest("experts")):
+    dense_mlp = widest("mlp", routed=False)
+    if config.mixture and not dense_mlp:  # no layer is dense
+        dense_mlp = config.mlp
+    config = replace(config, vocab=size_of["vocab"], mlp=dense_mlp)
+    experts = widest("experts")
+    if config.mixture and experts:
         require_enough(config.mixture, experts)
         if any(size != experts for axis, size in size_of.items() if kind_of(axis) == "experts"):
             raise InputError("A config has one number of experts for all layers. Remove as many from each.")
-        mlp = (mlp := widest("mlp", routed=True)) + -mlp % _ALIGNED
-        mixture = replace(config.mixture, experts=experts, mlp=mlp)
-        config = replace(config, mixture=mixture, mlp=config.mlp if config.pattern else mlp)
-    if (config.rotary and config.rotary.long) and size_of["residual"] != config.width:
+        expert_mlp = _next_multiple(widest("mlp", routed=True), _ALIGNED)
+        mixture = replace(config.mixture, experts=experts, mlp=expert_mlp)
+        config = replace(config, mixture=mixture, mlp=config.mlp if config.pattern else expert_mlp)
+
+    width = size_of["residual"]
+    if config.rotary and config.rotary.long and width != config.width:
         Decoder(config).axes.require_cuttable("residual")
     if config.norm == "layer":  # these configs cannot say that there are fewer heads, so they are padded back
-        if size_of["residual"] != config.width:
+        if width != config.width:
             raise InputError("A LayerNorm model whose residual width was cut has no Hugging Face equivalent.")
         return config
-    heads, width = widest("kv_heads") * widest("group"), size_of["residual"]
-    config = replace(config, kv_heads=widest("kv_heads"), heads=heads, width=width)
-    if config.mixture:
-        return replace(config, width=width + -width % _ALIGNED)
-    if config.family == "gemma3_text":  # whose config insists that the heads divide the width
-        return replace(config, width=width + -width % heads)
-    if config.family == "llama" and width % heads:
-        # Llama's config insists that the heads divide the width. Mistral's does not, but Mistral has no biases.
-        biased = config.qkv_bias or config.mlp_bias
-        return replace(config, width=width + -width % heads) if biased else replace(config, family="mistral")
-    return config
+    kv_heads = widest("kv_heads")
+    return replace(config, kv_heads=kv_heads, heads=kv_heads * widest("group"), width=width)
+
+
+def _with_heads_that_fill_the_width(config: Config) -> Config:
+    """vLLM's Granite MoE ignores `head_dim`, and takes the width over the heads for it. So both are padded to agree."""
+    group = config.heads // config.kv_heads
+    heads = max(config.heads, math.ceil(config.width / config.head_dim))
+    while True:
+        width = heads * config.head_dim
+        for kv_heads in range(config.kv_heads, heads // group + 1):
+            if heads % kv_heads == 0 and width % _ALIGNED == 0:
+                return replace(config, heads=heads, kv_heads=kv_heads, width=width)
+        heads += 1
+
+
+def _next_multiple(size: int, multiple: int) -> int:
+    return size + -size % multiple
 
 
 def rescaled(model: Decoder, params: Params, ratio: float) -> Params:

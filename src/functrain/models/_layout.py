@@ -8,6 +8,7 @@ from torch import Tensor
 
 from functrain import random
 from functrain.models import _layers as layers
+from functrain.models._activations import ACTIVATIONS
 from functrain.models._attention import Spans, attend, attend_by_span
 from functrain.models._cache import Cache
 from functrain.models._config import Config
@@ -115,5 +116,5 @@ def _attend(
 
 
 def _activate(config: Config, params: Params, outputs: Sequence[Tensor], context: Context | None) -> Tensor:
-    activation = layers.ACTIVATIONS[config.activation]
+    activation = ACTIVATIONS[config.activation]
     return layers.gated(activation, *outputs) if config.gated else activation(*outputs)

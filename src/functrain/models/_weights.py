@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from einops import rearrange
@@ -12,7 +13,7 @@ from functrain import axes, parallel
 from functrain.errors import InputError
 from functrain.models._config import fresh_sizes
 from functrain.models._decoder import Decoder
-from functrain.models.families import FAMILIES
+from functrain.models.families import family_of
 from functrain.models.families._family import Stored
 from functrain.tree import Params
 
@@ -25,7 +26,7 @@ def stored_tensors(model: Decoder, in_memory: bool = False) -> Iterator[Stored]:
     `in_memory` asks for the experts as transformers 5 holds them, and not as they are published.
     """
     config = model.config
-    for module in FAMILIES[config.family].modules:
+    for module in family_of(model).modules:
         for i in range(config.layers if "{i}" in module.name else 1):
             is_mlp = module.parts[0].rpartition(".")[2] in ("gate", "up", "down")
             if is_mlp and config.layer(i).routed != (module.expert is not None):
@@ -84,6 +85,32 @@ def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out
     return {name: params[name] for name in model.axes.patterns}
 
 
+def tied_as_stored(model: Decoder, weights: Mapping[str, Tensor]) -> Decoder:
+    """Return the model untied if `weights` have a head that differs from the embedding, as transformers does."""
+    if not model.config.tied:
+        return model
+    stored_embedding = next(stored for stored in stored_tensors(model) if stored.parts == ("embed.weight",))
+    embedding = _name_in(weights, model, stored_embedding)
+    head = next((name for name in _HEADS if name in weights), None)
+    if head is None or embedding in (None, head) or _are_equal(weights[head], weights[str(embedding)]):
+        return model
+    return replace(model, config=replace(model.config, tied=False))
+
+
+def _name_in(weights: Mapping[str, Tensor], model: Decoder, stored: Stored) -> str | None:
+    """Return the name that a tensor has in these weights, if they have it."""
+    spellings = [stored.name, stored.name.removeprefix(family_of(model).trunk)]
+    if stored.parts == ("head.weight",):
+        spellings = list(_HEADS)
+    elif stored.parts == ("embed.weight",) and model.config.tied:  # a file may hold either one of a tied pair
+        spellings += _HEADS
+    return next((name for name in spellings if name in weights), None)
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(parallel.whole(one).float(), parallel.whole(other).float())
+
+
 def stored_by_leaf(model: Decoder, names: Iterable[str]) -> dict[str, list[Stored]]:
     """For each leaf, the tensors that hold it in a file with these `names`."""
     found = defaultdict(list)
@@ -104,12 +131,12 @@ def leaves_from_hf(
 
     With `only`, it reads just those tensors.
     """
-    family, size_of, mixture = FAMILIES[model.config.family], fresh_sizes(model.config), model.config.mixture
+    family, size_of, mixture = family_of(model), fresh_sizes(model.config), model.config.mixture
     unread = set() if only else {name for name in weights if not re.search(family.ignored, name)}
     so_far = defaultdict(list)
     for own in only or _stored_in(model, unread):
-        spellings = _HEADS if own.parts == ("head.weight",) else (own.name, own.name.removeprefix(family.trunk))
-        if (name := next((spelling for spelling in spellings if spelling in weights), None)) is None:
+        name = _name_in(weights, model, own)
+        if name is None:
             raise InputError(f"The weights lack {own.name}, which the model's config calls for.")
         experts = mixture.experts if mixture and own.expert is not None else 1
         shapes = [axes.shape(model.axes, part, size_of) for part in own.parts]
@@ -132,7 +159,7 @@ def leaves_from_hf(
             leaf.view(piece.shape).copy_(piece)
             yield part, leaf + 1 if own.less_one else leaf
         for head in unread.intersection(_HEADS) if model.config.tied and own.parts == ("embed.weight",) else ():
-            if not torch.equal(weights[head].float(), stored.float()):
+            if not _are_equal(weights[head], stored):
                 raise InputError(f"{head} differs from the embedding, though the config has tie_word_embeddings.")
             unread.discard(head)
     if unread:

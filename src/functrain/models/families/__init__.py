@@ -111,6 +111,12 @@ def is_implemented(config: HFConfig) -> bool:
     return True
 
 
+def family_of(model: Decoder) -> Family:
+    """A `Config` may have any name as its family, until its weights or its config are to be stored."""
+    require_among("family", model.config.family, FAMILIES)
+    return FAMILIES[model.config.family]
+
+
 def hf_config(model: Decoder, source: HFConfig) -> dict[str, Any]:
     """The Hugging Face config that `model` came from, with its present family and sizes."""
-    return FAMILIES[model.config.family].write_config(source, model.config)
+    return family_of(model).write_config(source, model.config)

@@ -48,8 +48,6 @@ class Family:
     def read_config(self, hf: HFConfig) -> Config:
         config = self.map_config(hf)
         _require_within_limits(config)
-        if config.rotary and config.rotary.share == 1 and config.head_dim % 2:
-            raise InputError(f"The model's config gives heads of size {config.head_dim}, and RoPE needs an even one.")
         return config
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from functrain.errors import InputError
+from functrain.models._activations import ACTIVATIONS
 from functrain.models._config import Config, Rotary
-from functrain.models._layers import ACTIVATIONS
 from functrain.models.families._family import Family, HFConfig, Stored, count, nested, number, read_rotary, setting
 
 _QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768, "intermediate_size": 22016, "num_key_value_heads": 32}

@@ -3,8 +3,8 @@
 from typing import Any
 
 from functrain.errors import InputError
+from functrain.models._activations import ACTIVATIONS
 from functrain.models._config import Config
-from functrain.models._layers import ACTIVATIONS
 from functrain.models.families._family import (
     Family,
     HFConfig,

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from functrain.models._activations import ACTIVATIONS
 from functrain.models._config import Config
-from functrain.models._layers import ACTIVATIONS
 from functrain.models.families._family import Family, HFConfig, Stored, count, number, setting, width_and_heads
 
 
