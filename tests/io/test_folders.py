@@ -80,6 +80,55 @@ def test_compressed_tensors_own_folders_give_its_own_weights(scheme, tmp_path):
     assert_close({name: found[name] for name in expected}, expected, 1e-6)
 
 
+@pytest.mark.parametrize(
+    "preset, status",
+    [
+        ("W8A16", "frozen"),
+        ("W8A16", "compressed"),
+        ("W8A16", "decompressed"),
+        ("W4A16_ASYM", "frozen"),
+        ("FP8_DYNAMIC", "calibration"),
+    ],
+)
+def test_float_weights_beside_their_scales_give_transformers_logits(preset, status, tmp_path):
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    ft.save(tmp_path, bundle_of(WIDE | {"hidden_size": 128, "intermediate_size": 256}))
+    (tmp_path / "functrain.json").unlink()
+    kind = preset_name_to_scheme(preset, ["Linear"]).weights
+    stored = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    for name in [name for name in stored if name.endswith("_proj.weight")]:
+        groups = stored[name].unflatten(1, (-1, kind.group_size or stored[name].shape[1]))
+        # The range is halved, so that rounding also has to clip.
+        stored[f"{name}_scale"], zero = calculate_qparams(groups.amin(2) / 2, groups.amax(2) / 2, kind)
+        if not kind.symmetric or status in ("calibration", "frozen"):
+            stored[f"{name}_zero_point"] = zero
+    save_file(stored, tmp_path / "model.safetensors")
+    group = {"targets": ["Linear"], "weights": json.loads(kind.model_dump_json()), "format": "dense"}
+    scheme = {"quant_method": "compressed-tensors", "format": "dense", "quantization_status": status}
+    with_config(tmp_path, quantization_config=scheme | {"config_groups": {"all": group}, "ignore": ["lm_head"]})
+    with torch.no_grad():
+        expected = stock(tmp_path)(tokens()).logits
+    for paged in (False, True):
+        loaded = ft.load(tmp_path, paged=paged)
+        assert_close(loaded.model.apply(loaded.params, tokens()), expected, 1e-4)
+
+
+def test_scales_with_no_config_and_codes_with_no_scales_are_refused(tmp_path):
+    ft.save(tmp_path, bundle_of("llama"))
+    stored = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    name = "model.layers.0.mlp.down_proj.weight"
+    changes = {
+        "no quantization_config for compressed-tensors": {f"{name}_scale": torch.full((32, 1), 0.01)},
+        "lack its scales": {name: torch.ones(32, 48, dtype=torch.int8)},
+    }
+    for cause, change in changes.items():
+        save_file(stored | change, tmp_path / "model.safetensors")
+        with pytest.raises(ft.InputError, match=cause):
+            ft.load(tmp_path)
+
+
 def test_a_last_group_of_compressed_tensors_may_be_short(tmp_path):
     ft.save(tmp_path, bundle_of("llama"))
     (tmp_path / "functrain.json").unlink()
@@ -134,6 +183,69 @@ def test_gptq_and_awq_folders_are_read_as_their_layouts_say(scheme, config, tmp_
     with_config(tmp_path, quantization_config=scheme | {"bits": 3})
     with pytest.raises(ft.InputError, match="3 bits"):
         ft.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings, stored_zero, true_zero",
+    [
+        ({"sym": True, "checkpoint_format": "gptq"}, 7, 8),
+        ({"sym": True, "checkpoint_format": "gptq"}, 8, 8),
+        ({"sym": True, "checkpoint_format": "gptq_v2"}, 7, 8),
+        ({"sym": False, "checkpoint_format": "gptq"}, 8, 9),
+        ({"sym": False, "format": "gptq_v2"}, 5, 5),
+    ],
+)
+def test_the_zero_point_of_gptq_is_read_however_its_format_is_labelled(settings, stored_zero, true_zero, tmp_path):
+    ft.save(tmp_path, bundle_of("llama"))
+    (tmp_path / "functrain.json").unlink()
+    with_config(tmp_path, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": -1} | settings)
+    stored = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    module = "model.layers.0.mlp.down_proj"
+    codes = torch.arange(32 * 48).view(32, 48) % 16
+    del stored[f"{module}.weight"]
+    stored[f"{module}.qweight"] = words(codes, 4).T.contiguous()
+    stored[f"{module}.qzeros"] = words(torch.full((1, 32), stored_zero), 4)
+    stored[f"{module}.scales"] = torch.full((1, 32), 0.25)
+    save_file(stored, tmp_path / "model.safetensors")
+    assert_same_bits(ft.load(tmp_path).params["blocks.0.down.weight"], (codes - true_zero) * 0.25)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])
+@pytest.mark.parametrize("head", ["another", "the same", "in place of the embedding"])
+def test_a_tied_config_with_a_head_in_its_file_gives_transformers_logits(family, head, tmp_path):
+    ft.save(tmp_path / "source", bundle_of(family))
+    file = tmp_path / "source/model.safetensors"
+    stored = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    embedding = next(name for name in stored if name.endswith(("embed_tokens.weight", "wte.weight")))
+    stored["lm_head.weight"] = stored[embedding].flip(0) if head == "another" else stored[embedding].clone()
+    if head == "in place of the embedding":
+        del stored[embedding]
+    save_file(stored, file, {"format": "pt"})
+    expected = stock(tmp_path / "source")(tokens()).logits
+    for paged in (True, False):
+        loaded = ft.load(tmp_path / "source", paged=paged)
+        assert loaded.model.config.tied == (head != "another")
+        assert_close(loaded.model.apply(loaded.params, tokens()), expected, 1e-4)
+    ft.save(tmp_path / "again", loaded)
+    assert_close(stock(tmp_path / "again")(tokens()).logits, expected, 1e-5)
+
+
+def test_a_gguf_file_of_an_unknown_type_or_version_is_not_called_damaged(tmp_path):
+    import gguf
+
+    ft.save(tmp_path / "m.gguf", bundle_of("llama"))
+    whole = (tmp_path / "m.gguf").read_bytes()
+    field = gguf.GGUFReader(tmp_path / "m.gguf").tensors[0].field
+    type_at = field.offset + sum(part.nbytes for part in field.parts[:4])
+    changed = {
+        "the tensor token_embd.weight in the unknown type 137": (type_at, (137).to_bytes(4, "little")),
+        "the unknown GGUF version 4": (4, (4).to_bytes(4, "little")),
+        "big-endian": (4, (3).to_bytes(4, "big")),
+    }
+    for cause, (start, content) in changed.items():
+        (tmp_path / "other.gguf").write_bytes(whole[:start] + content + whole[start + 4 :])
+        with pytest.raises(ft.InputError, match=cause):
+            ft.load(tmp_path / "other.gguf")
 
 
 def test_a_config_value_that_the_decoder_lacks_runs_wrapped_where_no_axes_are_needed(cli, refused, corpus, tmp_path):

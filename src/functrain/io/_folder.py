@@ -31,6 +31,7 @@ from functrain.models.internal import (
     stored_tensors,
     text_config,
     text_weights,
+    tied_as_stored,
 )
 from functrain.parallel.internal import TYPES, Paged, paged_file
 from functrain.sparse import find_pattern
@@ -87,6 +88,11 @@ def read(
     weights = text_weights(weights) if decoder.config.family == "gemma3_text" else weights
     scheme = read_json(folder / "config.json").get("quantization_config") or {}
     side, plain = _side_file(folder), Dequantized(weights, scheme, any(x.transposed for x in stored_tensors(decoder)))
+    was_tied = decoder.config.tied
+    decoder = tied_as_stored(decoder, plain)
+    if was_tied and not decoder.config.tied:
+        log.info("The model's config ties its head to its embedding, but its weights have another head. That is used.")
+        config = {**config, "tie_word_embeddings": False}
     padded = state_dict.fitted(folder, decoder, plain)
     stale = InputError(f"{folder / SIDE_FILE} no longer describes the weights beside it. Delete it to load them whole.")
     model, packed = overlays_from_json(decoder, side), _packed_masks(folder) if side["masks"] else {}

@@ -20,7 +20,7 @@ from functrain.io._gguf.architecture import (
     tensor_names,
     turned_rows,
 )
-from functrain.io._gguf.header import Reader
+from functrain.io._gguf.header import Reader, UnknownFormatError
 from functrain.io._gguf.packing import unpacked_scales
 from functrain.io._gguf.settings import BY_LAYER, Settings
 from functrain.io._gguf.vocabulary import read_vocabulary, special_ids
@@ -45,6 +45,10 @@ class GGUFFile:
         try:
             reader = Reader(file)
             self._fields = {name: field.contents() for name, field in reader.fields.items()}
+        except UnknownFormatError as error:
+            raise InputError(f"{file} has {error}, which functrain cannot read. Name the model's source.") from error
+        except OSError as error:
+            raise InputError(f"Cannot read {file}: {error.strerror}.") from error
         except Exception as error:
             raise InputError(f"{file} is not a whole GGUF file: {first_line(error)}.") from error
         self._file, self._tensors = file, {tensor.name: tensor for tensor in reader.tensors}
