@@ -6,9 +6,21 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import functrain as ft
-from helpers import CONFIGS, MIXTURES, assert_close, assert_same_bits, batch, bundle_of, read_json, stock, tokens
+from helpers import (
+    CONFIGS,
+    MIXTURES,
+    assert_close,
+    assert_same_bits,
+    batch,
+    bundle_of,
+    read_json,
+    snapshot,
+    stock,
+    tokens,
+)
 
 IDS = tokens(2, 9)
 
@@ -82,6 +94,15 @@ def test_an_adapter_fits_the_padded_folder_of_a_pruned_model(tmp_path):
         ("llama", {"target_modules": "all-linear", "use_rslora": True, "alpha_pattern": {"up_proj": 3}}),
         ("llama", {"target_modules": ["q_proj", "embed_tokens"], "rank_pattern": {"q_proj": 2}}),
         ("llama", {"modules_to_save": ["lm_head", "norm"]}),
+        ("llama", {"layers_to_transform": [1]}),
+        ("llama", {"layers_to_transform": 0, "layers_pattern": "layers", "target_modules": ["up_proj"]}),
+        ("llama", {"target_modules": r".*\.0\.mlp\.\w+_proj", "exclude_modules": ["up_proj"]}),
+        ("llama", {"target_modules": ["lm_head", "up_proj", "q_proj"], "modules_to_save": ["mlp"]}),
+        ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
+        (CONFIGS["gpt2"] | {"n_positions": 32}, {"target_modules": ["wpe"]}),
+        ("mixtral", {"target_modules": ["q_proj", "gate"]}),
+        ("gpt_neox", {"target_modules": "all-linear"}),
         ("llama-biased", {"bias": "all"}),
         ("gpt2", {"fan_in_fan_out": True}),
         ("granitemoe", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "experts.down_proj"]}),
@@ -122,6 +143,65 @@ def test_an_adapter_that_would_give_another_model_is_refused(change, cause, tmp_
     file.write_text(json.dumps(read_json(file) | {"base_model_name_or_path": "other"} | change))
     with pytest.raises(ft.InputError, match=cause):
         ft.load("adapter")
+
+
+@pytest.mark.parametrize(
+    "family, dropped, change, cause",
+    [
+        ("llama", ".layers.1.", {}, "lacks the factors of model.layers.1.self_attn.q_proj"),
+        ("mixtral", ".layers.1.mlp.", {}, "lacks the factors of model.layers.1.mlp.experts.gate_up_proj"),
+        ("llama", None, {"layers_to_transform": [0]}, "has factors for model.layers.1.self_attn.q_proj"),
+        ("llama", None, {"modules_to_save": ["lm_head"]}, "lacks lm_head.weight"),
+    ],
+)
+def test_an_adapter_whose_tensors_are_not_those_of_its_config_is_refused(family, dropped, change, cause, tmp_path):
+    ft.save(tmp_path / "base", bundle_of(family))
+    folder = tmp_path / "adapter"
+    ft.io.save_adapter(folder, ft.overlays.lora(ft.load(tmp_path / "base"), 2), str(tmp_path / "base"))
+    tensors = load_file(folder / "adapter_model.safetensors")
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if not dropped or dropped not in name}
+    save_file(kept, folder / "adapter_model.safetensors")
+    config = read_json(folder / "adapter_config.json") | {"base_model_name_or_path": str(tmp_path / "base")} | change
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(ft.InputError, match=cause):
+        ft.load(folder)
+
+
+def test_an_adapters_folder_holds_no_path_and_still_finds_a_local_base(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ft.save("CANARY/base", bundle_of("llama"))
+    records = [{"prompt": f"{number}+1=", "completion": str(number + 1)} for number in range(9)]
+    (tmp_path / "records.json").write_text(json.dumps(records))
+    cli("finetune --model CANARY/base --lora-rank 2 --steps 2 --no-keep-best --data records.json --out run")
+    assert not [file for file, content in snapshot("run/adapter").items() if b"CANARY" in content]
+    expected = logits(ft.load("run"))
+    monkeypatch.chdir("CANARY")
+    assert_close(logits(ft.load(tmp_path / "run/adapter")), expected, 1e-4)
+
+    shared = shutil.copytree(tmp_path / "run/adapter", tmp_path / "shared")
+    assert_close(with_peft("base", shared), expected, 1e-4)
+    with pytest.raises(ft.InputError, match=r"does not name its base model\. Put that model's files beside"):
+        ft.load(shared)
+    shutil.copytree(shared, "base", dirs_exist_ok=True)
+    assert_close(logits(ft.load("base")), expected, 1e-4)
+
+
+def test_an_adapter_does_not_take_the_base_of_the_one_whose_place_it_took(tmp_path):
+    for name, rank in (("first", 2), ("second", 3)):
+        ft.save(tmp_path / f"{name}-base", bundle_of("llama"))
+        ft.io.save_adapter(tmp_path / name, ft.overlays.lora(bundle_of("llama"), rank), str(tmp_path / f"{name}-base"))
+    shutil.copytree(tmp_path / "second", tmp_path / "first", dirs_exist_ok=True)
+    with pytest.raises(ft.InputError, match="does not name its base model"):
+        ft.load(tmp_path / "first")
+
+
+def test_an_adapter_that_vllm_refuses_points_to_the_merged_model(caplog, tmp_path):
+    base = ft.load("tiny-llama")
+    ft.io.save_adapter(tmp_path / "plain", ft.overlays.lora(base, 2), "me/base")
+    assert "vLLM" not in caplog.text
+    with_rows = ft.overlays.template_rows(ft.overlays.lora(base.with_chat_template("chatml"), 2))
+    ft.io.save_adapter(tmp_path / "rows", with_rows, "me/base")
+    assert "vLLM refuses it" in caplog.text and "merged model" in caplog.text
 
 
 def test_frozen_weights_stay_in_16_bits_and_give_the_gradients_of_32(tmp_path):

@@ -52,12 +52,18 @@ def trainable(options: AdaptOptions, base: ft.Bundle, *, key: int = 0, in_templa
 
 
 def adapter_base(options: RunOptions, tuned: ft.Bundle) -> str | None:
-    """The name of the model that PEFT can put the adapter on. If there is none, it says why."""
+    """Return the name of the model that PEFT can put the adapter on. If there is none, it says why."""
     source = Path(options.model).expanduser()
-    source = source / "model" if (source / "metrics.jsonl").exists() else source
-    unstored = loading.is_fresh(options.model) or vars(options).get("modelopt_restore_path") or source.is_file()
-    stacked = (source / "adapter_config.json").exists()
-    obstacle = ft.io.adapter_obstacle(tuned) or ("no model folder holds its base" if unstored or stacked else None)
+    is_run = (source / "metrics.jsonl").exists()
+    if is_run:
+        source = source / "model"
+    is_gguf_or_file = source.is_file() or (is_run and not source.is_dir())
+    has_other_weights = vars(options).get("modelopt_restore_path") or (source / "adapter_config.json").exists()
+
+    obstacle = ft.io.adapter_obstacle(tuned)
+    if not obstacle and (loading.is_fresh(options.model) or is_gguf_or_file or has_other_weights):
+        obstacle = "no model folder holds its base"
     if obstacle:
         log.warning(f"PEFT cannot express this adapter: {obstacle}. The run writes the merged model alone.")
-    return None if obstacle else str(source.resolve()) if source.exists() else options.model
+        return None
+    return str(source.resolve()) if source.exists() else options.model

@@ -1,14 +1,15 @@
 """LoRA adapters in the files of PEFT."""
 
+import hashlib
 import logging
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +19,10 @@ from functrain.errors import InputError
 from functrain.io._bundle import Bundle
 from functrain.io._files import is_taken, read_json, replacing, taken, write_files, write_json
 from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_folder
+from functrain.io._peft_targets import is_lora_target, is_saved_whole
 from functrain.io._state_dict import read_state_dict
 from functrain.io._tensors import write_tensors
+from functrain.io._tokenizer_files import is_tokenizer_file
 from functrain.models.internal import (
     LoRA,
     Stored,
@@ -29,13 +32,13 @@ from functrain.models.internal import (
     hf_tensor,
     stored_tensors,
     text_weights,
-    to_hf,
 )
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
 _PREFIX = "base_model.model."
+_BASE = "base_model_name_or_path"
 _KINDS = {"alpha_pattern": dict, "modules_to_save": list, "target_parameters": list}
 _OTHER_METHODS = (
     "use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication",
@@ -57,69 +60,174 @@ def adapter_obstacle(bundle: Bundle) -> str | None:
         return "its update is masked, to keep the model's zeros"
     if any(len(stack) > 1 for stack in adapted):
         return "its update is rounded, to keep the model's format"
-    config, width = bundle.decoder.config, bundle.params["embed.weight"].shape[1]
-    if config.mixture:  # whose folder is padded
-        width = hf_sized_config(config, axes.sizes(bundle.decoder.axes, bundle.params)).width
-    cut = masks.live_indices(bundle.masks) or width != config.width
-    counts = [len(bundle.params[f"{router}.weight"]) for router in bundle.decoder.routers]
-    fewer = config.mixture and any(count != config.mixture.experts for count in counts)
-    return "it was pruned in memory, and no folder holds that base" if cut or fewer else None
+    return "it was pruned in memory, and no folder holds that base" if _was_cut(bundle) else None
+
+
+def _was_cut(bundle: Bundle) -> bool:
+    """Whether the model has lost units that the folder of its config has. That folder may be padded."""
+    model = bundle.decoder
+    if masks.live_indices(bundle.masks):
+        return True
+    mixture = model.config.mixture
+    if mixture and any(len(bundle.params[f"{router}.weight"]) != mixture.experts for router in model.routers):
+        return True
+    sizes = axes.sizes(model.axes, bundle.params)
+    if sizes["residual"] == model.config.width:
+        return False
+    return hf_sized_config(model.config, sizes).width < model.config.width
 
 
 def save_adapter(folder: str | Path, bundle: Bundle, base: str, *, revision: str | None = None) -> None:
     """Write the bundle's LoRA as PEFT does, for the model that `base` names, at this `revision` if it is on the Hub.
 
     An embedding or head that was trained goes in whole. An adapter in `folder` is replaced, and other files stay.
+    The folder holds no local path. That of a local base goes into `FOLDER.base.json` beside it, where `load` finds it.
     """
-    if obstacle := adapter_obstacle(bundle):
+    obstacle = adapter_obstacle(bundle)
+    if obstacle:
         raise InputError(f"PEFT cannot hold this adapter: {obstacle}. Save the merged model instead.")
-    folder, model, stacks = Path(folder), bundle.decoder, bundle.decoder.overlaid(bundle.params)
+    folder = Path(folder)
     if parallel.once(lambda: is_taken(folder) and not (folder / ADAPTER_CONFIG).exists())():
         raise taken(folder)
-    now, tensors, sizes = axes.sizes(model.axes, bundle.params), Params(), dict[str, tuple[int, float]]()
+
+    tables = _trained_tables(bundle)
+    factors, sizes = _factors(bundle)
+    tensors = tables | factors
+    is_local = Path(base).expanduser().exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(base))
+    config = _lora_config(bundle.decoder, sizes)
+    config |= {_BASE: None, "revision": None} if is_local else {_BASE: base, "revision": revision}
+    if _sees(bundle.decoder, base):  # the text model then lies a level deeper, beside a tower with the same names
+        deeper = partial(re.sub, rf"^((?:{re.escape(_PREFIX)})?model\.)", r"\1language_model.")
+        tensors = {deeper(name): tensor for name, tensor in tensors.items()}
+        config["target_modules"] = [deeper(module) for module in sizes]
+        for name in ("rank_pattern", "alpha_pattern"):
+            config[name] = {module.removeprefix("model."): value for module, value in config[name].items()}
+
+    with replacing(folder) as scratch:
+        _carry_over(folder, scratch, keep_tokenizer=bundle.tokenizer is None)
+        write_tensors(scratch / ADAPTER_WEIGHTS[0], tensors)
+        parallel.once(write_json)(scratch / ADAPTER_CONFIG, config)
+        parallel.once(write_files)(scratch, bundle.tokenizer.files if bundle.tokenizer else {})
+    _note_base(folder, Path(base) if is_local else None)
+    if tables:
+        log.warning(
+            f"The adapter in {folder} holds a trained embedding or head. PEFT loads it, and vLLM refuses it. "
+            "In vLLM, serve the merged model, which a run writes to model/."
+        )
+
+
+def _trained_tables(bundle: Bundle) -> Params:
+    """Return the embeddings and the head that were trained, whole, under PEFT's names."""
+    model = bundle.decoder
+    stacks = model.overlaid(bundle.params)
+    tables = Params()
+    for stored in stored_tensors(model):
+        leaf = stored.parts[0]
+        name = leaf.removesuffix(".weight")
+        is_trained = leaf not in bundle.frozen or not all(overlay.quantizes for overlay in stacks.get(name, ()))
+        if name == "positions" and is_trained:
+            tables[_PREFIX + stored.name] = parallel.whole(bundle.params[leaf])
+        elif name in ("embed", "head") and is_trained:
+            key = "lm_head.weight" if name == "head" else stored.name
+            tables[_PREFIX + key] = model.overlays.computed(bundle.params, name).float()
+    return tables
+
+
+def _factors(bundle: Bundle) -> tuple[Params, dict[str, tuple[int, float]]]:
+    """Return the blocks' A and B under PEFT's names, and the rank and alpha of each module."""
+    model = bundle.decoder
+    stacks = model.overlaid(bundle.params)
+    loras = {name: stack[0] for name, stack in stacks.items() if name in model.in_blocks and isinstance(stack[0], LoRA)}
+    axis_sizes = axes.sizes(model.axes, bundle.params)
+    tensors = Params()
+    sizes = {}
     for stored in stored_tensors(model, in_memory=True):
-        module, names = stored.name.removesuffix(".weight"), [part.removesuffix(".weight") for part in stored.parts]
-        if names[0] in ("embed", "head"):
-            if stored.parts[0] not in bundle.frozen or not all(x.quantizes for x in stacks.get(names[0], ())):
-                key = "lm_head.weight" if names[0] == "head" else stored.name
-                tensors[_PREFIX + key] = model.overlays.computed(bundle.params, names[0]).float()
-        elif names[0] == "positions" and stored.parts[0] not in bundle.frozen:
-            tensors[_PREFIX + stored.name] = parallel.whole(bundle.params[stored.parts[0]])
-        elif found := {name: stacks[name][0] for name in names if isinstance(stacks.get(name, [None])[0], LoRA)}:
-            a, b, scale = _fused(bundle, stored, found, now)
-            sizes[module] = len(a), scale * len(a)
-            if stored.expert:  # ours share A, and PEFT's each have their own
-                module, a, b = module.rpartition(".")[0], a.repeat(len(b), 1), b.permute(1, 2, 0).flatten(1)
-                inner = [key for key in tensors if key.startswith(f"{_PREFIX}{module}.")]
-                tensors |= {key.replace(".lora_", ".base_layer.lora_"): tensors.pop(key) for key in inner}
-            tensors |= {f"{_PREFIX}{module}.lora_A.weight": a, f"{_PREFIX}{module}.lora_B.weight": b}
+        names = [part.removesuffix(".weight") for part in stored.parts]
+        adapters = {name: loras[name] for name in names if name in loras}
+        if not adapters:
+            continue
+        module = stored.name.removesuffix(".weight")
+        a, b, scale = _fused(bundle, stored, adapters, axis_sizes)
+        sizes[module] = len(a), scale * len(a)
+        if stored.expert:  # our experts share A, and PEFT's each have their own
+            module = module.rpartition(".")[0]
+            a, b = a.repeat(len(b), 1), b.permute(1, 2, 0).flatten(1)
+            for inner in [key for key in tensors if key.startswith(f"{_PREFIX}{module}.")]:
+                tensors[inner.replace(".lora_", ".base_layer.lora_")] = tensors.pop(inner)
+        tensors[f"{_PREFIX}{module}.lora_A.weight"] = a
+        tensors[f"{_PREFIX}{module}.lora_B.weight"] = b
+    return tensors, sizes
+
+
+def _lora_config(model: models.Decoder, sizes: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
+    """Return PEFT's config for modules with these ranks and alphas."""
     rank, alpha = min(sizes.values())
     experts = [module for module in sizes if module.endswith(tuple(f".experts.{name}" for name in _EXPERTS))]
     modules = [module for module in sizes if module not in experts]
     kinds = sorted({module.rpartition(".")[2] for module in modules})
-    matching = [x for x in stored_tensors(model) if x.name.endswith(tuple(f".{kind}.weight" for kind in kinds))]
-    config: dict[str, Any] = {"target_parameters": experts, "peft_version": _TESTED_WITH} if experts else {}
-    config |= {
-        "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": True,
-        "r": rank, "lora_alpha": alpha, "lora_dropout": 0.0, "bias": "none", "revision": revision,
-        "target_modules": kinds if len(matching) == len(modules) else modules,
-        "fan_in_fan_out": any(stored.transposed for stored in matching),
-        "rank_pattern": {module: own for module, (own, _) in sizes.items() if own != rank},
-        "alpha_pattern": {module: own for module, (_, own) in sizes.items() if own != alpha},
-    }  # fmt: skip
-    if _sees(model, base):  # the text model then lies a level deeper, beside a tower with modules of the same names
-        deeper = partial(re.sub, rf"^((?:{re.escape(_PREFIX)})?model\.)", r"\1language_model.")
-        tensors, config["target_modules"] = {deeper(k): x for k, x in tensors.items()}, list(map(deeper, modules))
-        for name in ("rank_pattern", "alpha_pattern"):
-            config[name] = {module.removeprefix("model."): own for module, own in config[name].items()}
-    with replacing(folder) as scratch:
-        if parallel.once(folder.is_dir)():  # the base model may lie there too
-            parallel.once(shutil.copytree)(
-                folder, scratch, ignore=shutil.ignore_patterns(*ADAPTER_WEIGHTS), dirs_exist_ok=True
-            )
-        write_tensors(scratch / ADAPTER_WEIGHTS[0], {k: x.detach().cpu().contiguous() for k, x in tensors.items()})
-        parallel.once(write_json)(scratch / ADAPTER_CONFIG, config)
-        parallel.once(write_files)(scratch, bundle.tokenizer.files if bundle.tokenizer else {})
+    endings = tuple(f".{kind}.weight" for kind in kinds)
+    of_these_kinds = [stored for stored in stored_tensors(model) if stored.name.endswith(endings)]
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "inference_mode": True,
+        "r": rank,
+        "lora_alpha": alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": kinds if len(of_these_kinds) == len(modules) else modules,
+        "fan_in_fan_out": any(stored.transposed for stored in of_these_kinds),
+        "rank_pattern": {module: other for module, (other, _) in sizes.items() if other != rank},
+        "alpha_pattern": {module: other for module, (_, other) in sizes.items() if other != alpha},
+    }
+    if experts:
+        config |= {"target_parameters": experts, "peft_version": _TESTED_WITH}
+    return config
+
+
+@parallel.once
+def _carry_over(old: Path, new: Path, keep_tokenizer: bool) -> None:
+    """Copy all but the old adapter. Its tokenizer goes with it, since a file left over could override the new one."""
+    if not old.is_dir():
+        return
+    shutil.copytree(old, new, ignore=shutil.ignore_patterns(*ADAPTER_WEIGHTS), dirs_exist_ok=True)
+    if keep_tokenizer or _holds_base(old):
+        return
+    for file in list(new.rglob("*")):
+        if file.is_file() and is_tokenizer_file(file.relative_to(new).as_posix()):
+            file.unlink()
+
+
+def _holds_base(folder: Path) -> bool:
+    return (folder / "config.json").exists()
+
+
+def _base_note(folder: Path) -> Path:
+    """Return the file that says where a local base lies. It is outside the adapter's folder, which may be shared."""
+    folder = folder.resolve()
+    return folder.parent / f"{folder.name}.base.json"
+
+
+@parallel.once
+def _note_base(folder: Path, base: Path | None) -> None:
+    if base is None or _holds_base(folder):
+        _base_note(folder).unlink(missing_ok=True)
+        return
+    note = {"format": 1, "base": base.expanduser().resolve(), "adapter_sha256": _digest(folder)}
+    write_json(_base_note(folder), note)
+
+
+def _noted_base(folder: Path) -> Any:
+    """Return the base that the note beside the folder names, unless another adapter has taken this one's place."""
+    if not (_base_note(folder).is_file() and (folder / ADAPTER_WEIGHTS[0]).is_file()):
+        return None
+    note = read_json(_base_note(folder))
+    return note.get("base") if note.get("adapter_sha256") == _digest(folder) else None
+
+
+def _digest(folder: Path) -> str:
+    with (folder / ADAPTER_WEIGHTS[0]).open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _sees(model: models.Decoder, base: str) -> bool:
@@ -147,61 +255,154 @@ def _fused(
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
-    """It raises for any method but plain LoRA."""
-    config, mend = read_json(folder / ADAPTER_CONFIG), "Merge it with PEFT's merge_and_unload, and name that model"
-    other = [name for name in _OTHER_METHODS if config.get(name)] + ["peft_type"] * (config.get("peft_type") != "LORA")
+    """Return the adapter's config, with the path of a local base filled in. It raises for any method but plain LoRA."""
+    config = read_json(folder / ADAPTER_CONFIG)
+    setting = _first_unsupported(config)
+    if setting:
+        raise InputError(
+            f"The adapter in {folder} has {setting} = {config.get(setting)!r}, not plain LoRA. "
+            "Merge it with PEFT's merge_and_unload, and name that model."
+        )
+    if config.get(_BASE) or _holds_base(folder):
+        return config
+    base = _noted_base(folder)
+    if not base:
+        raise InputError(
+            f"The adapter in {folder} does not name its base model. Put that model's files beside the adapter's, "
+            f"or set {_BASE} in its {ADAPTER_CONFIG}."
+        )
+    return config | {_BASE: base}
+
+
+def _first_unsupported(config: Mapping[str, Any]) -> str | None:
+    """Return the name of a setting that makes the adapter something other than plain LoRA."""
+    for name in _OTHER_METHODS:
+        if config.get(name):
+            return name
+    if config.get("peft_type") != "LORA":
+        return "peft_type"
     if config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
-        other.append("init_lora_weights")
+        return "init_lora_weights"
     # Before 0.19.1 the factors of experts were transposed, which a square matrix would not show.
     version = [int(number) for number in re.findall(r"\d+", str(config.get("peft_version")))]
     if config.get("target_parameters") and version < [0, 19, 1]:
-        other.append("target_parameters")
-    other += [name for name, kind in _KINDS.items() if config.get(name) and not isinstance(config[name], kind)]
-    if other:
-        raise InputError(f"The adapter in {folder} has {other[0]} = {config.get(other[0])!r}, not plain LoRA. {mend}.")
-    return config
+        return "target_parameters"
+    for name, kind in _KINDS.items():
+        if config.get(name) and not isinstance(config[name], kind):
+            return name
+    return None
 
 
 def merged(base: Bundle, config: Mapping[str, Any], file: Path) -> Bundle:
-    """The plain model that computes what PEFT does with this adapter on `base`."""
+    """Return the plain model that computes what PEFT does with this adapter on `base`, which was just loaded."""
     if not isinstance(base.model, models.Decoder):
         raise InputError(f"An adapter needs functrain's decoder, which lacks {base.config['model_type']}.")
     if quant.step_names(base.params) or masks.weights(base.masks):
-        log.warning(f"The adapter {file} is added to a sparse or quantized model, and the sum is neither.")
-    hf = to_hf(*quant.unquantized(base.model, base.params), base.masks)
+        log.info(f"The adapter {file} is added to a sparse or quantized model, and the sum is neither.")
+    plain, params = quant.unquantized(base.model, base.params)
+    params = axes.pad(plain.axes, params, fresh_sizes(plain.config))  # as in the base's folder
+
     # A change to one of a tied pair does not reach the other.
-    apart = models.Decoder(replace(hf.model.config, tied=False))
-    params = {"head.weight": hf.params["embed.weight"]} | hf.params
-    stored = {own.name: own for own in stored_tensors(apart, in_memory=True)}
-    weights = {name: hf_tensor(apart, own, params) for name, own in stored.items()}
-    embed, head = (next(k for k, x in stored.items() if x.parts == (f"{own}.weight",)) for own in ("embed", "head"))
+    untied = models.Decoder(replace(plain.config, tied=False))
+    params = {"head.weight": params["embed.weight"]} | params
+    stored = {tensor.name: tensor for tensor in stored_tensors(untied, in_memory=True)}
+    weights = {name: hf_tensor(untied, tensor, params) for name, tensor in stored.items()}
+    name_of = {tensor.parts[0]: name for name, tensor in stored.items()}
+    embed, head = name_of["embed.weight"], name_of["head.weight"]
+
+    in_file = read_state_dict(file).weights
     given = {
-        _plain(key.removeprefix(_PREFIX), config).replace("lm_head.", head.removesuffix("weight")): x.float()
-        for key, x in read_state_dict(file).weights.items()
+        _plain(key.removeprefix(_PREFIX), config).replace("lm_head.", head.removesuffix("weight")): tensor.float()
+        for key, tensor in in_file.items()
         if not re.search(r"\.(original_module|modules_to_save)\.", key)  # with bias="all", PEFT writes these twice
     }
-    given = text_weights(given) if apart.config.family == "gemma3_text" else given
-    copied = any(embed.endswith(f"{module}.weight") for module in config.get("modules_to_save") or ())
-    if hf.model.config.tied and embed in given and not copied:
-        given.setdefault(head, given[embed])
-    weights |= {name: given.pop(name) for name in weights.keys() & given.keys()}
+    if untied.config.family == "gemma3_text":
+        given = text_weights(given)
+    replaced = {name: given.pop(name) for name in weights.keys() & given.keys()}
     try:
-        for first, second in _FACTORS.items():
-            for module in [key.removesuffix(first) for key in given if key.endswith(first)]:
-                name, (a, b) = f"{module}.weight", (given.pop(module + end) for end in (first, second))
-                if module in weights:  # the matrices of all experts
-                    a, b = a.unflatten(0, (len(weights[module]), -1)), b.unflatten(1, (-1, len(weights[module])))
-                    name, b = module, b.permute(2, 0, 1)
-                update = _scale(config, module, a.shape[-2]) * (b @ a)
-                weights[name] = weights[name] + (update.T if stored[name].transposed or name == embed else update)
-        if given:
-            raise KeyError(min(given))
-    except (KeyError, OverflowError, RuntimeError, TypeError, re.error) as error:
+        if plain.config.tied and embed in replaced and not is_saved_whole(config, embed):
+            replaced.setdefault(head, replaced[embed])
+        factors = _paired(given, weights)
+        in_peft = {name: _name_in_peft(name, head, in_file) for name in weights}
+        if plain.config.tied and config.get("ensure_weight_tying") and embed in factors:
+            in_peft[head] = in_peft[embed]  # PEFT then adapts the head wherever the config names the embedding
+        mismatch = _mismatch(config, in_peft, weights, factors.keys(), replaced.keys())
+        weights |= replaced
+        for name, pair in factors.items():
+            update = _update(pair, stored[name], weights[name], config)
+            if update.shape != weights[name].shape:  # the sum might broadcast
+                raise RuntimeError(f"its update of {name} has the shape {tuple(update.shape)}")
+            weights[name] = weights[name] + update
+    except (IndexError, KeyError, OverflowError, RuntimeError, TypeError, ZeroDivisionError, re.error) as error:
         raise InputError(f"The adapter {file} does not fit its base model, or is no plain LoRA: {error}.") from error
-    tied = hf.model.config.tied and torch.equal(weights[embed], weights[head])
-    model = models.Decoder(replace(hf.model.config, tied=tied, vocab=len(weights[embed])))
+    if mismatch:
+        raise InputError(f"The adapter {file} {mismatch}. It is incomplete, or was made for another model.")
+
+    tied = plain.config.tied and torch.equal(weights[embed], weights[head])
+    model = models.Decoder(replace(plain.config, tied=tied, vocab=len(weights[embed])))
     params = models.from_stock_weights(model, weights)
     return replace(base, model=model, params=params, config=hf_config(model, base.config), masks={}, frozen=())
+
+
+class _Factors(NamedTuple):
+    a: Tensor
+    b: Tensor
+    of_embedding: bool
+
+
+def _paired(tensors: Params, weights: Params) -> dict[str, _Factors]:
+    """Return the factors by the name of the weight that they change. A tensor that is no factor is a `KeyError`."""
+    unused = dict(tensors)
+    factors = {}
+    for first, second in _FACTORS.items():
+        for module in [key.removesuffix(first) for key in tensors if key.endswith(first)]:
+            name = module if module in weights else f"{module}.weight"  # the experts' matrices are no modules
+            factors[name] = _Factors(unused.pop(module + first), unused.pop(module + second), "embedding" in first)
+    if unused:
+        raise KeyError(min(unused))
+    return factors
+
+
+def _update(factors: _Factors, stored: Stored, weight: Tensor, config: Mapping[str, Any]) -> Tensor:
+    a, b = factors.a, factors.b
+    if stored.expert:
+        experts = len(weight)
+        a = a.unflatten(0, (experts, -1))
+        b = b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+    update = _scale(config, stored.name.removesuffix(".weight"), a.shape[-2]) * (b @ a)
+    return update.T if stored.transposed or factors.of_embedding else update
+
+
+def _name_in_peft(name: str, head: str, keys: Collection[str]) -> str:
+    """Return the name that a weight had in the model that PEFT adapted, as the adapter's `keys` show it."""
+    for spelling in ("model.language_model.", "language_model.model."):  # in a Gemma 3 that also sees
+        if name.startswith("model.") and any(key.startswith(_PREFIX + spelling) for key in keys):
+            return spelling + name.removeprefix("model.")
+    if name == head and not any(key.startswith(_PREFIX + head.removesuffix("weight")) for key in keys):
+        return "lm_head.weight"
+    return name
+
+
+def _mismatch(
+    config: Mapping[str, Any],
+    in_peft: Mapping[str, str],
+    weights: Params,
+    adapted: Collection[str],
+    replaced: Collection[str],
+) -> str | None:
+    """Say how the adapter's tensors differ from what its config names, if they do.
+
+    PEFT would leave a missing factor as it is drawn, and pass over one that the config does not name.
+    """
+    for name, weight in weights.items():
+        is_target = weight.ndim > 1 and is_lora_target(config, in_peft[name])
+        if is_target and name not in adapted:
+            return f"lacks the factors of {in_peft[name]}, which its config names"
+        if name in adapted and not is_target:
+            return f"has factors for {in_peft[name]}, which its config does not name"
+        if is_saved_whole(config, in_peft[name]) and name not in replaced:
+            return f"lacks {in_peft[name]}, which its modules_to_save names"
+    return None
 
 
 def _plain(key: str, config: Mapping[str, Any]) -> str:
