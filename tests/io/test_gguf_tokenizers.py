@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from tokenizers import Regex, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import PreTrainedTokenizerFast
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import GemmaTokenizer, PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
 import functrain as ft
 from functrain.io._gguf.vocabulary import _SPLITS
 from helpers import CONFIGS
-from llama_cpp import needs_llama_cpp, token_ids
+from llama_cpp import needs_llama_cpp, run, token_ids
 
 TEXT = (
     "def f(x):\n\tif x  >= 1024:\r\n        return   12345678 * 3.14  # I'M don't\n\n\n"
@@ -64,6 +64,8 @@ def assert_tokenizes_alike(bundle, expected, tmp_path):
 )
 def test_real_tokenizers(name, tmp_path):
     bundle = ft.load(CONFIGS["llama"] | {"vocab_size": 50304}, tokenizer=name)
+    if "SmolLM2" in name:  # as it comes with its own model, whose file has a rule that transformers drops
+        bundle = replace(bundle, tokenizer=ft.load(name, weights="shapes").tokenizer)
     own = tokenizers.Tokenizer.from_buffer(bundle.tokenizer.files["tokenizer.json"])
     assert_tokenizes_alike(bundle, own.encode(TEXT).ids, tmp_path)
 
@@ -88,6 +90,54 @@ def test_bytes_with_an_added_token(tmp_path):
     expected = bundle.tokenizer.encode(TEXT)
     assert 256 in expected
     assert_tokenizes_alike(bundle, expected, tmp_path)
+
+
+def gemma(folder, **settings):
+    """A tokenizer of Gemma's class whose last token, as in Gemma 3 1B, is for images and has no row."""
+    model = json.loads(sentencepiece().to_str())["model"]
+    merges = [tuple(pair) for pair in model["merges"]]
+    stock = GemmaTokenizer(model["vocab"], merges, bos_token="<s>", add_bos_token=True, **settings)
+    rows = len(stock)
+    stock.add_tokens(["<image_soft_token>"], special_tokens=True)
+    stock.save_pretrained(folder)
+    return stock, ft.load(CONFIGS["gemma3_text"], tokenizer=folder, vocab=rows)
+
+
+@needs_llama_cpp
+def test_a_special_token_past_the_last_row_is_left_out(tmp_path):
+    stock, bundle = gemma(tmp_path / "t")
+    assert_tokenizes_alike(bundle, stock.encode(TEXT), tmp_path)
+    assert ft.load(tmp_path / "m.gguf").tokenizer.size == bundle.model.vocab == len(stock) - 1
+
+
+def test_a_token_past_the_last_row_is_not_left_out_if_text_needs_it(tmp_path):
+    _, in_template = gemma(tmp_path / "t", chat_template="<image_soft_token>{{ messages[0].content }}")
+    with pytest.raises(ft.InputError, match="needs a row for '<image_soft_token>'"):
+        ft.save(tmp_path / "m.gguf", in_template)
+    with pytest.raises(ft.InputError, match="needs a row for"):
+        ft.save(tmp_path / "m.gguf", ft.load("tiny-llama", tokenizer=tmp_path / "t", vocab=270))
+
+
+@needs_llama_cpp
+def test_a_tokenizer_that_appends_eos_gives_a_file_that_runs(tmp_path):
+    backend = sentencepiece()
+    backend.add_special_tokens(["<|end|>"])
+    ends = [(token, backend.token_to_id(token)) for token in ("<s>", "<|end|>")]
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A <|end|>", special_tokens=ends)
+    bundle = saved(backend, tmp_path / "t", bos_token="<s>", unk_token="<unk>")
+    assert_tokenizes_alike(bundle, backend.encode(TEXT).ids[:-1], tmp_path)
+    run("llama-completion", "-m", tmp_path / "m.gguf", "-p", "return", "-n", 2, "-t", 1, "-no-cnv")
+
+
+@needs_llama_cpp
+def test_an_added_token_with_an_accent_is_read_back_as_text(tmp_path):
+    backend = byte_level(pre_tokenizers.Split(Regex(_SPLITS["qwen2"][0][0]), "isolated"))
+    backend.decoder = decoders.ByteLevel()
+    bundle = saved(backend, tmp_path / "t").with_tokens(["naïve"])
+    ids = bundle.tokenizer.encode(TEXT)
+    assert bundle.tokenizer.size - 1 in ids
+    assert_tokenizes_alike(bundle, ids, tmp_path)
+    assert ft.load(tmp_path / "m.gguf").tokenizer.decode(ids) == TEXT
 
 
 def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path):
@@ -115,6 +165,12 @@ def test_a_space_that_llama_cpp_adds_after_special_tokens_gets_a_warning(tmp_pat
     backend.normalizer, backend.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     ft.save(tmp_path / "m.gguf", saved(backend, tmp_path / "t", bos_token="<s>", unk_token="<unk>"))
     assert "a space after each special token" in caplog.text
+
+
+def test_every_chat_template_is_read_back(tmp_path):
+    templates = {"default": "{{ messages[0].content }}", "tool_use": "{{ tools }}"}
+    ft.save(tmp_path / "m.gguf", saved(sentencepiece(), tmp_path / "t", bos_token="<s>", chat_template=templates))
+    assert ft.load(tmp_path / "m.gguf").tokenizer.stock.chat_template == templates
 
 
 def test_every_stop_token_is_kept(tmp_path):

@@ -6,21 +6,20 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from datetime import date
-from fnmatch import fnmatch
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Protocol
 
 from functrain.errors import InputError, first_line
+from functrain.io._byte_level import decode_verbatim
 from functrain.io._chat import Chat
-from functrain.io._files import write_files
+from functrain.io._files import read_json, write_files
 from functrain.io._hub import find_folder, gguf_file, small_files
+from functrain.io._tokenizer_files import CONFIG, GENERIC_CLASS, RULES, portable
+from functrain.io._tokenizer_files import is_tokenizer_file as is_tokenizer_file
 from functrain.models import SIZES
 
-_FILES = (
-    "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*",
-    "additional_chat_templates/*", "*.model", "tekken.json",
-)  # fmt: skip
 _BYTES_MARK = b'"eos_token": "<0x00>"'
 NO_TEMPLATE = "A conversation needs a chat template, and the model has none. Name a `chat_template`, such as chatml."
 
@@ -38,10 +37,10 @@ class Tokenizer(Protocol):
 
     @property
     def files(self) -> Mapping[str, bytes]:
-        """What a model folder needs so that `AutoTokenizer` loads this tokenizer."""
+        """What any folder needs so that `AutoTokenizer` loads this tokenizer. They hold no local path."""
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
-        """With `special`, the tokens that a prompt starts with are added, such as Llama's BOS."""
+        """With `special`, the tokens that a prompt starts with are added, such as Llama's BOS. No EOS is."""
 
     def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -79,31 +78,53 @@ class ByteTokenizer:
 
 
 class HFTokenizer:
+    """The tokenizer that transformers loads from `folder`, in which `files` are the tokenizer's."""
+
     def __init__(self, folder: Path, files: Mapping[str, bytes]) -> None:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        self.files = files
         # AutoTokenizer would put Qwen2's own class in the place of our bytes.
-        loader: Any = (
-            PreTrainedTokenizerFast if _BYTES_MARK in files.get("tokenizer_config.json", b"") else AutoTokenizer
-        )
+        loader: Any = PreTrainedTokenizerFast if _BYTES_MARK in files.get(CONFIG, b"") else AutoTokenizer
         try:
             self.stock: Any = loader.from_pretrained(folder, trust_remote_code=False)
+            # This first call also sets the backend's padding and truncation, which `encode_each` relies on.
+            self._prompt_start = _prompt_start(self.stock)
         except Exception as error:
             raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from error
-        self.eos: int | None = self.stock.eos_token_id
-        self.size: int = max(self.stock.get_vocab().values()) + 1
+        model_config = folder / "config.json"
+        self._model_type = read_json(model_config).get("model_type") if model_config.is_file() else None
+        self._has_own_decoder = False
         self._chat = Chat(self.stock)
-        self.encode("")  # this sets the backend's padding and truncation, which `encode_each` relies on
+        self.eos: int | None = self.stock.eos_token_id
+        self._describe(files)
+
+    def _describe(self, files: Mapping[str, bytes]) -> None:
+        """Set `size` and `files` from the tokens that `stock` has now, and the files that it was stored in."""
+        from transformers import PreTrainedTokenizerFast
+
+        backend = getattr(self.stock, "backend_tokenizer", None)
+        if backend:
+            added = [token.content for token in self.stock.added_tokens_decoder.values()]
+            # A token that the merges can produce too is spelled in bytes already.
+            plain_text = [token for token in added if backend.model.token_to_id(token) is None]
+            self._has_own_decoder |= decode_verbatim(backend, plain_text)
+        if self._has_own_decoder:
+            files = {**files, **self.as_loaded}
+        # Any other class builds its decoder anew when it is loaded.
+        is_generic = self._has_own_decoder or type(self.stock) is PreTrainedTokenizerFast
+        class_name = GENERIC_CLASS if is_generic else type(self.stock).__name__
+        self.files: Mapping[str, bytes] = portable(files, self.stock, class_name)
+        self.size: int = max(self.stock.get_vocab().values()) + 1
 
     @property
     def as_loaded(self) -> dict[str, bytes]:
         """`tokenizer.json` as this tokenizer really works: its class may have put rules of its own in place."""
         backend = getattr(self.stock, "backend_tokenizer", None)
-        return {"tokenizer.json": backend.to_str().encode()} if backend else {}
+        return {RULES: backend.to_str().encode()} if backend else {}
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
-        return list(self.stock(text, add_special_tokens=special, verbose=False)["input_ids"])
+        ids = list(self.stock(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return self._prompt_start + ids if special else ids
 
     def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
         # The backend skips the offsets and masks, and unlike its wrapper takes calls from several threads.
@@ -122,6 +143,13 @@ class HFTokenizer:
     @property
     def chat(self) -> Chat | None:
         return self._chat if self.stock.chat_template else None
+
+
+def _prompt_start(stock: Any) -> list[int]:
+    """Return the ids that go before a text. Some tokenizers put an EOS after it too, which would end a prompt."""
+    encoded = stock("a", return_special_tokens_mask=True, verbose=False)
+    pairs = zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
+    return [token for token, _ in takewhile(lambda pair: pair[1], pairs)]
 
 
 def chat_of(tokenizer: object) -> Chat | None:
@@ -157,8 +185,23 @@ def with_tokens(tokenizer: Tokenizer, tokens: Sequence[str], *, special: bool = 
     grown.stock.add_tokens(list(tokens), special_tokens=special)
     with tempfile.TemporaryDirectory() as scratch:
         grown.stock.save_pretrained(scratch)
-        grown.files, grown.size = _tokenizer_files(Path(scratch)), max(grown.stock.get_vocab().values()) + 1
+        grown._describe(_tokenizer_files(Path(scratch)))
+    if grown._model_type == "qwen2":
+        _require_decodable_as_qwen2(tokens)
     return grown
+
+
+def _require_decodable_as_qwen2(tokens: Sequence[str]) -> None:
+    """Beside a qwen2 config, transformers uses the plain byte-level decoder whatever the tokenizer's files say."""
+    from tokenizers import decoders
+
+    for token in tokens:
+        decoded = decoders.ByteLevel().decode([token])
+        if decoded != token:
+            raise InputError(
+                f"The token {token!r} cannot be added: for a qwen2 model, transformers would decode it as "
+                f"{decoded!r}. Leave it out, and the tokenizer spells it in pieces."
+            )
 
 
 def same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
@@ -187,22 +230,20 @@ def tokenizer_difference(one: Tokenizer, other: Tokenizer) -> str | None:
     return None
 
 
-def is_tokenizer_file(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in _FILES)
-
-
 def _tokenizer_files(folder: Path) -> dict[str, bytes]:
     return small_files(folder, is_tokenizer_file)
 
 
 def tokenizer_in(folder: Path) -> Tokenizer | None:
-    if not (files := _tokenizer_files(folder)):
+    files = _tokenizer_files(folder)
+    if not files:
         return None
-    config = files.get("tokenizer_config.json", b"")
-    extended = (
-        len(files) > 2 or b"chat_template" in config or re.search(rb'"id": ?256', files.get("tokenizer.json", b""))
-    )
-    return ByteTokenizer() if _BYTES_MARK in config and not extended else HFTokenizer(folder, files)
+    config = files.get(CONFIG, b"")
+    has_added_tokens = re.search(rb'"id": ?256', files.get(RULES, b""))
+    is_extended = len(files) > 2 or b"chat_template" in config or has_added_tokens
+    if _BYTES_MARK in config and not is_extended:
+        return ByteTokenizer()
+    return HFTokenizer(folder, files)
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
@@ -216,7 +257,12 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         if found := GGUFFile(file).tokenizer():
             return found
     folder = find_folder(name, "tokenizer", ["bytes"])
-    found = tokenizer_in(folder) or ((folder / "model").is_dir() and tokenizer_in(folder / "model")) or None
-    if found is None:
+    tokenizer = tokenizer_in(folder)
+    if tokenizer is None and (folder / "model").is_dir():
+        tokenizer = tokenizer_in(folder / "model")
+    if tokenizer is None:
         raise InputError(f"{name} holds no tokenizer files.")
-    return found
+    if isinstance(tokenizer, HFTokenizer):
+        # It may go with a model of another type, for which `AutoTokenizer` follows the file and not this class.
+        tokenizer.files = {**tokenizer.files, **tokenizer.as_loaded}
+    return tokenizer

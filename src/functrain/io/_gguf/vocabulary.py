@@ -11,6 +11,7 @@ from gguf import GGUFWriter, TokenType
 
 from functrain.errors import InputError
 from functrain.io._bundle import Bundle, stop_tokens, tokenizer_of
+from functrain.io._byte_level import byte_alphabet, decode_verbatim
 from functrain.io._files import write_files
 from functrain.io._tokenizer import ByteTokenizer, HFTokenizer, Tokenizer, tokenizer_in
 
@@ -46,17 +47,18 @@ _STOP_KEYS = ("eos", "eot", "eom")
 
 
 def add_vocabulary(writer: GGUFWriter, bundle: Bundle) -> None:
-    """Raises if llama.cpp would tokenize differently."""
-    tokenizer, rows = tokenizer_of(bundle), bundle.model.vocab
+    """Write one token for each row of the embedding. It raises if llama.cpp would tokenize differently."""
+    tokenizer = tokenizer_of(bundle)
+    rows = bundle.model.vocab
     stock = tokenizer.stock if isinstance(tokenizer, HFTokenizer) else None
-    if tokenizer.size > rows:
-        raise InputError(
-            f"The tokenizer has {tokenizer.size:,} tokens, and the model only {rows:,}. GGUF needs a row for each."
-        )
-    rules, added = _rules(tokenizer), stock.added_tokens_decoder if stock else {}
-    if odd := [token for token in added.values() if token.lstrip or token.rstrip or token.single_word]:
-        raise _refused(f"its token {odd[0].content!r} depends on the text around it")
-    named = {place: token for token, place in (stock.get_vocab() if stock else rules["model"]["vocab"]).items()}
+    rules = _rules(tokenizer)
+    vocabulary = stock.get_vocab() if stock else rules["model"]["vocab"]
+    named = {place: token for token, place in vocabulary.items()}
+    _require_rows(bundle, stock, named)
+    added = {place: token for place, token in stock.added_tokens_decoder.items() if place < rows} if stock else {}
+    for token in added.values():
+        if token.lstrip or token.rstrip or token.single_word:
+            raise _refused(f"its token {token.content!r} depends on the text around it")
     tokens = [named.get(place, f"[PAD{place}]") for place in range(rows)]
     kinds = [TokenType.NORMAL if place in named else TokenType.UNUSED for place in range(rows)]
     for place, token in added.items():
@@ -65,7 +67,7 @@ def add_vocabulary(writer: GGUFWriter, bundle: Bundle) -> None:
     if not rules["model"].get("byte_fallback"):
         _add_byte_level(writer, _split_name(rules), merges)
     elif tokens[:256] == _BYTE_TOKENS and not merges and not _steps(rules):
-        tokens[:256], kinds[:256] = _byte_alphabet(), [TokenType.NORMAL] * 256
+        tokens[:256], kinds[:256] = byte_alphabet(), [TokenType.NORMAL] * 256
         _add_byte_level(writer, "gpt-2", [])
     else:
         kinds = [TokenType.BYTE if token in _BYTE_TOKENS else kind for token, kind in zip(tokens, kinds, strict=True)]
@@ -78,6 +80,22 @@ def add_vocabulary(writer: GGUFWriter, bundle: Bundle) -> None:
         writer.add_chat_template(
             template if isinstance(template, str) else [{"name": k, "template": x} for k, x in template.items()]
         )
+
+
+def _require_rows(bundle: Bundle, stock: Any, named: Mapping[int, str]) -> None:
+    """A special token past the last row is left out if no text needs it, as is the image token of Gemma 3 1B."""
+    tokenizer = tokenizer_of(bundle)
+    rows = bundle.model.vocab
+    added = stock.added_tokens_decoder if stock else {}
+    template = str(stock.chat_template or "") if stock else ""
+    around_text = {tokenizer.eos, *tokenizer.encode("", special=True)}
+    for place in sorted(place for place in named if place >= rows):
+        is_special = place in added and added[place].special
+        if not is_special or place in around_text or named[place] in template:
+            raise InputError(
+                f"The tokenizer has {tokenizer.size:,} tokens, and the model only {rows:,}. "
+                f"GGUF needs a row for {named[place]!r}."
+            )
 
 
 def require_same_ids(writer: GGUFWriter, bundle: Bundle) -> str | None:
@@ -166,6 +184,8 @@ def _add_sentencepiece(
                 prefix = True
             case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
                 spaces = True
+            case {"type": "Split", "pattern": {"String": " "}, "invert": False} if spaces:
+                pass  # Gemma's, which finds no space left to split at
             case {"type": "Metaspace", "replacement": "▁", "split": False}:
                 spaces, prefix = True, prefix or step["prepend_scheme"] != "never"
             case _:
@@ -181,24 +201,33 @@ def _add_sentencepiece(
 
 
 def _add_special_tokens(writer: GGUFWriter, bundle: Bundle) -> None:
-    tokenizer, stops = tokenizer_of(bundle), [x for x in dict.fromkeys(stop_tokens(bundle)) if x < bundle.model.vocab]
+    tokenizer = tokenizer_of(bundle)
+    rows = bundle.model.vocab
     stock = tokenizer.stock if isinstance(tokenizer, HFTokenizer) else None
-    plain, wrapped = tokenizer.encode("a"), tokenizer.encode("a", special=True)
-    start = wrapped.index(plain[0]) if plain else len(wrapped)
-    before, after = wrapped[:start], wrapped[start + len(plain) :]
-    if not stops or len(before) > 1 or after not in ([], stops[:1]):
-        raise _refused("it has no end token" if not stops else f"it puts the ids {before} and {after} around a text")
-    if len(stops) > len(_STOP_KEYS):  # llama.cpp stops at these whatever the file says
-        stops = stops[:1] + [x for x in stops[1:] if not (stock and stock.convert_ids_to_tokens(x) in _KNOWN_STOPS)]
+    prompt_start = tokenizer.encode("", special=True)
+    if len(prompt_start) > 1:
+        raise _refused(f"it puts the ids {prompt_start} before a text")
+    stops = [token for token in stop_tokens(bundle) if token < rows]
+    if not stops:
+        raise _refused("it has no end token")
+    if stock and len(stops) > len(_STOP_KEYS):  # llama.cpp stops at these whatever the file says
+        stops = stops[:1] + [token for token in stops[1:] if stock.convert_ids_to_tokens(token) not in _KNOWN_STOPS]
     if len(stops) > len(_STOP_KEYS):
         raise InputError(f"The model stops at the ids {stops}, and GGUF holds three. Shorten its eos_token_id.")
-    ids = {name: getattr(stock, f"{ours}_token_id", None) for name, ours in _OTHER_KEYS.items()}
-    ids["bos"] = next(x for x in (*before, ids["bos"], stops[0]) if x is not None)
-    for name, token in (ids | dict(zip(_STOP_KEYS, stops, strict=False))).items():
-        if token is not None:
-            writer.add_uint32(f"tokenizer.ggml.{name}_token_id", token)
-    writer.add_add_bos_token(bool(before))
-    writer.add_add_eos_token(bool(after))
+
+    ids = {"bos": stops[0]}
+    for key, name in _OTHER_KEYS.items():
+        token = getattr(stock, f"{name}_token_id", None)
+        if token is not None and token < rows:
+            ids[key] = token
+    if prompt_start:
+        ids["bos"] = prompt_start[0]
+    ids |= dict(zip(_STOP_KEYS, stops, strict=False))
+    for key, token in ids.items():
+        writer.add_uint32(f"tokenizer.ggml.{key}_token_id", token)
+    writer.add_add_bos_token(bool(prompt_start))
+    # Even for a tokenizer that appends one: it would end each prompt, and llama.cpp's programs abort on it.
+    writer.add_add_eos_token(False)
 
 
 _OTHER_KEYS = {"bos": "bos", "unknown": "unk", "padding": "pad"}
@@ -211,12 +240,6 @@ _KNOWN_STOPS = (
     "<|endoftext|>",
     "<|end_of_text|>",
 )
-
-
-def _byte_alphabet() -> list[str]:
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    return [letter for _, letter in sorted(bytes_to_unicode().items())]
 
 
 def special_ids(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -234,23 +257,32 @@ def read_vocabulary(file: Path, fields: Mapping[str, Any]) -> Tokenizer | None:
         return None
     tokens, config = _stored_tokens(own), dict[str, Any](tokenizer_class="PreTrainedTokenizerFast")
     if own.get("merges") == [_NO_MERGE]:
-        if len(tokens) == 256 and "tokenizer.chat_template" not in fields:
+        if len(tokens) == 256 and not _chat_templates(fields):
             return ByteTokenizer()
         config = json.loads(ByteTokenizer().files["tokenizer_config.json"])
     backend = _backend(file, own, tokens)
     ids = {ours: own.get(f"{name}_token_id") for name, ours in (_OTHER_KEYS | {"eos": "eos"}).items()}
     config |= {f"{name}_token": tokens[x] for name, x in ids.items() if x is not None and x < len(tokens)}
     usual_bos = own["model"] == "llama" or _SPLITS.get(own.get("pre", ""), ((), False))[1]
-    ends = {"bos": own.get("add_bos_token", usual_bos), "eos": own.get("add_eos_token")}
-    backend.post_processor = processors.TemplateProcessing(
-        single=["bos"] * bool(ends["bos"]) + ["$A"] + ["eos"] * bool(ends["eos"]),
-        special_tokens=[{"id": x, "ids": [ids[x]], "tokens": [config[f"{x}_token"]]} for x in ends if ends[x]],
-    )
-    config |= {"chat_template": fields["tokenizer.chat_template"]} if "tokenizer.chat_template" in fields else {}
+    if own.get("add_bos_token", usual_bos):
+        bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [config["bos_token"]]}
+        backend.post_processor = processors.TemplateProcessing(single=["bos", "$A"], special_tokens=[bos])
+    templates = _chat_templates(fields)
+    if templates.keys() == {"default"}:
+        config["chat_template"] = templates["default"]
+    elif templates:
+        config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
     with tempfile.TemporaryDirectory() as folder:
         files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(config)}
         write_files(Path(folder), {name: text.encode() for name, text in files.items()})
         return tokenizer_in(Path(folder))
+
+
+def _chat_templates(fields: Mapping[str, Any]) -> dict[str, str]:
+    """Return the file's templates by transformers' names for them, such as default and tool_use."""
+    keys = {"default": "tokenizer.chat_template"}
+    keys |= {name: f"tokenizer.chat_template.{name}" for name in fields.get("tokenizer.chat_templates", ())}
+    return {name: fields[key] for name, key in keys.items() if key in fields}
 
 
 def _stored_tokens(own: Mapping[str, Any]) -> list[str]:
@@ -269,6 +301,7 @@ def _backend(file: Path | str, own: Mapping[str, Any], tokens: list[str]) -> Any
     for token, kind in zip(tokens, own.get("token_type", ()), strict=False):
         if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED):
             backend.add_tokens([AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)])
+    decode_verbatim(backend, [token.content for token in backend.get_added_tokens_decoder().values()])
     return backend
 
 
