@@ -196,7 +196,8 @@ def _group_of_each_input(stored: Tensor | None, inputs: int, groups: int, group_
     if stored is not None and (stored >= 0).all():  # -1 stands for no order
         return stored.long()
     fitting = [size for size in group_sizes if isinstance(size, int) and size > 0 and -(-inputs // size) == groups]
-    return torch.arange(inputs) // (fitting[0] if fitting else math.ceil(inputs / groups))
+    size = fitting[0] if fitting else math.ceil(inputs / groups)
+    return torch.floor_divide(torch.arange(inputs), size)
 
 
 def _compressed_tensors(module: Params, scheme: Mapping[str, Any]) -> Tensor:

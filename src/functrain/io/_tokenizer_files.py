@@ -11,7 +11,13 @@ RULES = "tokenizer.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 """The class that follows `tokenizer.json` to the letter. transformers 4 and 5 both know it by this name."""
 
-_SENTENCEPIECE_MODELS = ("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
+_SENTENCEPIECE_MODELS = (
+    "tokenizer.model",
+    "tokenizer.model.v[0-9]",
+    "spiece.model",
+    "sentencepiece.model",
+    "sentencepiece.bpe.model",
+)
 TOKENIZER_FILES = (
     CONFIG,
     RULES,
@@ -55,8 +61,9 @@ def portable(files: Mapping[str, bytes], stock: Any, class_name: str) -> dict[st
     result = dict(files)
     if config != stored:
         result[CONFIG] = (json.dumps(config, indent=2) + "\n").encode()
-    for name in files.keys() & set(_SENTENCEPIECE_MODELS):
-        result[name] = _without_training_paths(files[name])
+    for name, content in files.items():
+        if any(fnmatchcase(name, pattern) for pattern in _SENTENCEPIECE_MODELS):
+            result[name] = _without_training_paths(content)
     return result
 
 
