@@ -82,7 +82,7 @@ def test_donation_copies_leaves_that_share_memory():
 def test_an_objective_that_raises_leaves_a_donated_state_whole(base):
     step = plain_step(base)
     state = step.init(base.params)
-    with pytest.raises(KeyError):
+    with pytest.raises(ft.InputError, match="batch of tokens"):
         step(state, {}, donate=True)
     assert step(state, batch())[0].step == 1
 

@@ -78,13 +78,16 @@ def hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
     return value_and_grad(slope, params)[2]
 
 
-def hvp_at(fn: Callable[[Tree], Tensor], params: Tree) -> Callable[[Tree], Tree]:
-    """`hvp` as a function of the vector. It keeps the gradient's graph, so a product costs only a backward pass."""
+def hvp_at(fn: Callable[[Tree], Tensor], params: Tree, *, tracked: bool) -> Callable[[Tree], Tree]:
+    """`hvp` as a function of the vector. It keeps the gradient's graph, so a product costs only a backward pass.
+
+    `tracked` says whether autograd follows `params` or anything else that `fn` reads, and so must follow the products.
+    """
     if parallel.is_sharded(params):
         return partial(_sharded_hvp, fn, params)
     _refuse_inference_mode()
     leaves, structure = optree.tree_flatten(params)
-    if _compat.functorch_active() or any(leaf.requires_grad for leaf in leaves):
+    if _compat.functorch_active() or tracked:
         pull = torch.func.vjp(torch.func.grad(lambda own: fn(structure.unflatten(own))), leaves)[1]
         return lambda vector: structure.unflatten(pull(tree.leaves(vector))[0])
     return _pullback_of_gradient(fn, params)
@@ -101,7 +104,7 @@ def _pullback_of_gradient(fn: Callable[[Tree], Tensor], params: Tree) -> Callabl
     }
 
     def product(vector: Tree) -> Tree:
-        if _compat.functorch_active() or not edges:
+        if _compat.functorch_active() or not edges or any(leaf.requires_grad for leaf in tree.leaves(vector)):
             return hvp(fn, params, vector)
         own = [leaf for place, leaf in enumerate(tree.leaves(vector)) if place in edges]
         return structure.unflatten(torch.autograd.grad(list(edges.values()), leaves, own, True, materialize_grads=True))

@@ -62,9 +62,11 @@ def hessian(
     returns an `Operator`.
     """
     trainable, loss = _bound(objective, params, batch, key, frozen, buffers, masks, axes, micro_batch_size)
-    return _summed(
-        loss, trainable, lambda batch, key, weight: hvp_at(lambda x: loss.call(x, batch, key)[0] / weight, trainable)
-    )
+
+    def of_piece(batch: Tree, key: Key, weight: Tensor, tracked: bool) -> Callable[[Tree], Tree]:
+        return hvp_at(lambda x: loss.call(x, batch, key)[0] / weight, trainable, tracked=tracked)
+
+    return _summed(loss, trainable, of_piece)
 
 
 def gauss_newton(
@@ -84,11 +86,11 @@ def gauss_newton(
     trainable, loss = _bound(objective, params, batch, key, frozen, buffers, masks, axes, micro_batch_size)
     fixed = loss.frozen | loss.buffers
 
-    def of_piece(batch: Tree, key: Key, weight: Tensor) -> Callable[[Tree], Tree]:
+    def of_piece(batch: Tree, key: Key, weight: Tensor, tracked: bool) -> Callable[[Tree], Tree]:
         outputs, forward, backward = jacobian_at(
             lambda x: parts.outputs(x | fixed if fixed else x, batch, key), trainable
         )
-        bend = hvp_at(lambda own: parts.loss(own, batch)[0] / weight, outputs)
+        bend = hvp_at(lambda own: parts.loss(own, batch)[0] / weight, outputs, tracked=tracked)
         return lambda vector: backward(bend(forward(vector)))
 
     return _summed(loss, trainable, of_piece)
@@ -111,20 +113,31 @@ def _bound(
     )
 
 
-def _summed(loss: BatchLoss, params: Tree, of_piece: Callable[[Tree, Key, Tensor], Callable[[Tree], Tree]]) -> Operator:
-    """Over the micro-batches and the ranks. Each piece also gets the whole batch's weight, to divide its loss by."""
+def _summed(
+    loss: BatchLoss, params: Tree, of_piece: Callable[[Tree, Key, Tensor, bool], Callable[[Tree], Tree]]
+) -> Operator:
+    """Over the micro-batches and the ranks. Each piece also gets the whole batch's weight, to divide its loss by,
+    and whether autograd follows anything that the loss depends on.
+    """
     pieces = list(loss.micro_batches())
-    with torch.no_grad():
-        weight: Tensor = parallel.total(sum(loss.call(params, batch, key)[1] for batch, key in pieces))
+    weights, tracked = [], False
+    for batch, key in pieces:
+        loss_sum, piece_weight = loss.call(params, batch, key)[:2]
+        weights.append(piece_weight)
+        tracked |= loss_sum.requires_grad
+    weight: Tensor = parallel.total(sum(weights))
     if not autodiff.transforms_active() and not weight > 0:
         raise InputError("The batch has no weight, so its mean loss has no curvature. Check its labels.")
 
     # Several graphs at once would take the memory that micro-batches are meant to save.
-    only = of_piece(*pieces[0], weight) if len(pieces) == 1 else None
+    only = of_piece(*pieces[0], weight, tracked) if len(pieces) == 1 else None
 
     def product(vector: Tree) -> Tree:
         vector = loss.mask(vector)
-        total = only(vector) if only else reduce(tree.add, (of_piece(*piece, weight)(vector) for piece in pieces))
+        if only:
+            total = only(vector)
+        else:
+            total = reduce(tree.add, (of_piece(*piece, weight, tracked)(vector) for piece in pieces))
         return loss.mask(parallel.total(total))
 
     return Operator(product, params, loss.mask)

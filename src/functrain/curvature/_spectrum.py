@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from functrain import autodiff, random, tree
+from functrain.autodiff.internal import no_derivative, no_second_derivative
 from functrain.curvature._lanczos import Sum, ritz_vector, tridiagonalized
 from functrain.curvature._operators import Operator
 from functrain.errors import InputError
@@ -60,7 +61,9 @@ def top(
     """The `k` largest eigenvalues with their vectors, repeated ones too, by Lanczos with deflation.
 
     Each pair takes up to `iterations` steps, until its residual is within `tolerance` of its value, and a warning says
-    if it is not. Under `grad` or `vmap` all steps run, and only `converged` can tell. The values are differentiable.
+    if it is not. Under `grad` or `vmap` all steps run, and only `converged` can tell.
+
+    The values have first derivatives. Their second derivatives, and any of the vectors or residuals, are refused.
     """
     if not 1 <= k <= tree.size(operator.like) or iterations < 1:
         raise InputError(
@@ -95,6 +98,11 @@ def top(
             f"Lanczos has not converged within {iterations} iterations: eigenvalue {worst + 1} is "
             f"{value[worst]:.4g} +- {residual[worst]:.2g}. Give it more, or a larger tolerance."
         )
+    if autodiff.transforms_active() or value.requires_grad:
+        # The vectors were found without a graph. That is exact for the values' first derivatives, and for no other.
+        zero = no_derivative(value, "The vectors and residuals of `curvature.top` have no derivatives here.")
+        vectors, residual = tree.map(lambda leaf: leaf + zero.to(leaf.dtype), (vectors, residual))
+        value = no_second_derivative(value, "The values of `curvature.top` have first derivatives only.")
     return Eigenpairs(value, vectors, residual, converged)
 
 
@@ -104,7 +112,7 @@ def trace(operator: Operator, samples: int = 32, *, key: Key | int = 0) -> Estim
         raise InputError(f"A standard error needs at least 2 samples, not {samples}.")
     signs = (tree.map(torch.sign, _drawn(operator, key, place)) for place in range(samples))
     found = torch.stack([tree.inner(vector, operator(vector)) for vector in signs])
-    return Estimate(found.mean(), found.detach().std() / math.sqrt(samples))
+    return Estimate(found.mean(), found.std() / math.sqrt(samples))
 
 
 def density(operator: Operator, samples: int = 4, *, key: Key | int = 0, iterations: int = 40) -> Density:

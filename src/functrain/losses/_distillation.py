@@ -41,7 +41,9 @@ def distillation(
     def objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor, Aux]:
         if teacher.vocab < model.vocab and is_readable(batch) and batch["inputs"].max() >= teacher.vocab:
             raise InputError(f"The data has token id {batch['inputs'].max()}, which the teacher's vocabulary lacks.")
-        with torch.no_grad():
+        # Without a graph the teacher runs on faster kernels, so it gets one only if a derivative may need it.
+        differentiated = transforms_active() or any(leaf.requires_grad for leaf in teacher_params.values())
+        with torch.set_grad_enabled(differentiated and torch.is_grad_enabled()):
             taught, teacher_head = head_factors(teacher, teacher_params, batch, None)
         features, head, penalty = balanced_factors(model, params, batch, key, balance)
         targets, weights = weighted_targets(batch, features.device, model.vocab)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from functrain.autodiff import transforms_active
+from functrain.autodiff.internal import no_derivative
 from functrain.errors import InputError
 from functrain.losses._balance import balance_loss
 from functrain.losses._cross_entropy import at_least_fp32, cross_entropy, head_cross_entropy
@@ -18,6 +19,11 @@ from functrain.tree import Params, Scalar, Tree
 
 Batch: TypeAlias = dict[str, Tensor]
 """`inputs`, `targets` and `weights`, each (batch, time); also `segments` and `positions` where records share a row."""
+
+_JUMPS_AT_PADDING = (
+    "The load-balancing loss has no derivative by the weights of a padded batch: any weight makes a padding token "
+    "count in full. Pass balance=0, or rows without padding."
+)
 
 
 class Aux(NamedTuple):
@@ -60,6 +66,7 @@ class TokenObjective(Generic[Result]):
     """The same function, by way of the logits."""
 
     def __call__(self, params: Params, batch: Batch, key: Key | None = None) -> Result:
+        require_token_batch(batch)
         return self.compute(params, batch, key)
 
 
@@ -92,18 +99,39 @@ def next_token(model: LanguageModel, *, balance: float = 0.0) -> TokenObjective[
         everywhere = len(logits) == batch["weights"].numel()
         weights, targets = (sent(batch[name], logits.device).flatten() for name in ("weights", "targets"))
         chosen = slice(None) if everywhere else weights != 0
-        return cross_entropy(logits, torch.where(weights != 0, targets, 0)[chosen], weights[chosen]), weights.sum()
+        targets, weights = _without_placeholders(targets, weights, logits.shape[-1])
+        return cross_entropy(logits, targets[chosen], weights[chosen]), weights.sum()
 
     return TokenObjective(objective, Composed(logits, loss))
 
 
 def weighted_targets(batch: Batch, device: torch.device, vocab: int) -> tuple[Tensor, Tensor]:
-    """Both flat. An unweighted target, which may be -100, is left out, or where shapes must be static becomes 0."""
-    weights = batch["weights"].flatten()
-    targets = torch.where(weights != 0, batch["targets"].flatten(), 0)
+    """Returns both flat. An unweighted target is left out, unless shapes must be static."""
+    targets, weights = _without_placeholders(batch["targets"].flatten(), batch["weights"].flatten(), vocab)
     if is_readable(batch) and ((targets < 0) | (targets >= vocab)).any():
         raise InputError(f"A target with a weight lies outside the vocabulary of {vocab}.")
     return sent(on_targets(batch, targets), device), sent(on_targets(batch, weights), device)
+
+
+def _without_placeholders(targets: Tensor, weights: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+    """Replaces each unweighted target that is no token, such as -100, with 0. Nothing depends on its weight then.
+
+    The other unweighted targets stay, since the derivative by a weight is the loss of its own target.
+    """
+    placeholder = (weights == 0) & ((targets < 0) | (targets >= vocab))
+    return targets.masked_fill(placeholder, 0), weights.masked_fill(placeholder, 0)
+
+
+def require_token_batch(batch: object) -> None:
+    names = ("inputs", "targets", "weights")
+    if not isinstance(batch, Mapping) or not all(isinstance(batch.get(name), Tensor) for name in names):
+        raise InputError(
+            "A batch of tokens is a dict with the tensors inputs, targets and weights. "
+            "functrain.losses.token_batch(tokens) makes one."
+        )
+    shapes = [tuple(batch[name].shape) for name in names]
+    if len(shapes[0]) != 2 or len(set(shapes)) != 1:
+        raise InputError(f"A batch's inputs, targets and weights must have one shape, (rows, tokens), not {shapes}.")
 
 
 def is_readable(batch: Batch) -> bool:
@@ -153,7 +181,10 @@ def routed(model: Decoder, params: Params, batch: Batch, key: Key | None) -> tup
     context = model.context(params, tokens, key=key, **layout(batch))  # type: ignore[arg-type]
     hidden, routes = model.through_blocks(params, tokens, context._replace(routing=True))
     segments = sent(batch["segments"], device) if "segments" in batch else None
-    return hidden, routes, balance_loss(model, routes, real, weights, segments)
+    balance = balance_loss(model, routes, real, weights, segments)
+    if transforms_active() or weights.requires_grad:
+        balance = balance + no_derivative(weights, _JUMPS_AT_PADDING, where=~real.all())
+    return hidden, routes, balance
 
 
 def balanced_factors(
@@ -165,7 +196,7 @@ def balanced_factors(
         # Dropout is keyed by a token's place in the batch, and a compiled block would attend over the whole row.
         if not (model.compile or (model.dropout and key is not None)) and batch["inputs"].shape[1] <= model.positions:
             batch = packed(batch)
-        if balance and model.routers:
+        if model.routers and (isinstance(balance, Tensor) or balance):  # a tensor has a derivative at zero too
             hidden, _, penalty = routed(model, params, batch, key)
             penalty = balance * penalty
         else:

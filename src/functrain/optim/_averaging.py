@@ -11,7 +11,7 @@ from torch import Tensor
 from functrain import schedules, tree
 from functrain.optim._moments import adam_denominator, no_updates
 from functrain.optim._scaling import LeafChoice, add_decay, matrices
-from functrain.optim._transform import Transform, updated
+from functrain.optim._transform import Transform, require_transform, updated
 from functrain.random import Key
 from functrain.schedules import Schedule
 from functrain.tree import Scalar, Tree
@@ -39,6 +39,7 @@ def average(inner: Transform, decay: Scalar = 0.99) -> Transform:
 
     So it starts as their plain mean, and with a `decay` of 1 it stays that. Make it the outermost transform.
     """
+    require_transform(inner, "`inner`")
 
     def update(grads: Tree, state: AverageState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
         updates, inner_state = updated(inner, grads, state.inner, params, step, key)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from functrain import tree
 from functrain.errors import InputError
-from functrain.optim._transform import Transform, updated
+from functrain.optim._transform import Transform, require_transform, updated
 from functrain.random import Key
 from functrain.tree import Tree
 
@@ -33,9 +33,14 @@ def partition(
     >>> optimizer = partition(block_matrices, ft.optim.muon(0.02), ft.optim.adamw(2e-3))
     >>> by_rank = partition(lambda name, leaf: f"{leaf.ndim}d", {"1d": ft.optim.sgdm(0.1), "2d": ft.optim.lion(1e-4)})
     """
-    if isinstance(chosen, Transform) == (rest is None):
+    if isinstance(chosen, Mapping) and rest is None:
+        parts = dict(chosen)
+    elif not isinstance(chosen, Mapping) and rest is not None:
+        parts = {"rest": rest, "selected": chosen}
+    else:
         raise InputError("partition takes two transforms, or one mapping from labels to transforms.")
-    parts = {"rest": rest, "selected": chosen} if isinstance(chosen, Transform) and rest else dict(chosen)  # type: ignore[arg-type]
+    for label, transform in parts.items():
+        require_transform(transform, f"The part {label!r} of the partition")
 
     def label_of(name: str, leaf: Tensor) -> str:
         label = where(name, leaf) if rest is None else "selected" if where(name, leaf) else "rest"

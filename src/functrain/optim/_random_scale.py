@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from functrain import _compat, _foreach, random, schedules, tree
-from functrain.optim._transform import Transform, updated, with_kernel
+from functrain.optim._transform import Transform, require_transform, updated, with_kernel
 from functrain.random import Key
 from functrain.tree import Scalar, Tree
 
@@ -29,6 +29,7 @@ def random_scale(inner: Transform, draw: Callable[[Tensor, Key], Scalar] = _expo
 
     s scales the decay too, and never enters `inner`'s state. Pass `draw(step, key)` to choose s another way.
     """
+    require_transform(inner, "`inner`")
 
     def scalar_at(step: Tensor, key: Key) -> Tensor:
         return schedules.value_at(draw(step, random.fold_in(key, "random_scale")), step)

@@ -95,13 +95,16 @@ def _refreshed(factor: Tensor, basis: Tensor, nu: Tensor, dim: int, count: Tenso
     if not must_not_branch and not due:
         return basis, nu
     # A slope on the diagonal settles the directions that no gradient has had, where rounding would otherwise decide.
-    factor = factor.detach().nan_to_num(0, 0, 0)
-    factor = factor / factor.diagonal().mean().clamp(min=torch.finfo(factor.dtype).tiny)
+    factor = factor.nan_to_num(0, 0, 0)
+    mean = factor.diagonal().mean()
+    factor = factor / torch.where(mean > torch.finfo(factor.dtype).tiny, mean, 1)
     slope = torch.linspace(2, 1, size, dtype=factor.dtype, device=factor.device)
     factor = factor + torch.diag(slope * torch.finfo(factor.dtype).eps ** 0.5)
-    start = basis.detach()
+    start = basis
     if must_not_branch or first:
-        start = torch.where(first, torch.linalg.eigh(factor).eigenvectors.flip(1), start)
+        # Equal eigenvalues would make the derivative NaN, even at the steps that discard the eigenvectors.
+        decomposed = torch.where(first, factor, torch.diag(slope))
+        start = torch.where(first, torch.linalg.eigh(decomposed).eigenvectors.flip(1), basis)
     image = factor @ start
     order = (start * image).sum(0).argsort(descending=True, stable=True)
     found = torch.linalg.qr(image[:, order]).Q

@@ -36,7 +36,9 @@ class Transform:
 
     A cut takes state under a parameter's name to have that parameter's axes. A NamedTuple can say otherwise with a
     static method `axes()` that returns, say, `{"left": (0, 0), "rows": (..., -2, None)}`: for each dimension of a
-    field's leaves, the parameter's dimension that it runs along, or None.
+    field's leaves, the parameter's dimension that it runs along, or None. A cut writes zeros there, unless a
+    static method `fills()` gives the field a number or a function of the leaf, as in `{"left": identity_like}`.
+    A static method `points()` names the fields that hold earlier parameters, which then move along with an edit.
     """
 
     init: Callable[[Tree], Tree]
@@ -47,6 +49,18 @@ class Transform:
     """A promise that no leaf's update depends on another leaf, which lets the donated step run one leaf at a time."""
     fused: Fused | None = field(default=None, init=False, repr=False)
     """Not an argument, so that `dataclasses.replace` drops it along with the formula that it stands for."""
+
+
+def require_transform(candidate: object, role: str) -> None:
+    """Raises unless `candidate` is a `Transform`. `role` is what the message calls it."""
+    if isinstance(candidate, Transform):
+        return
+    if callable(candidate):
+        raise InputError(f"{role} is a function, and not a Transform. Call it, as in optim.adamw(1e-3).")
+    raise InputError(
+        f"{role} is a {type(candidate).__name__}, and not a Transform. Take one from functrain.optim, or wrap your "
+        "own functions in Transform(init, update)."
+    )
 
 
 def with_kernel(transform: Transform, fused: Fused) -> Transform:
@@ -83,6 +97,7 @@ def chain(*transforms: Transform, name: str = "chain") -> Transform:
     """
     links: dict[str, Transform] = {}
     for place, transform in enumerate(transforms):
+        require_transform(transform, f"Link {place + 1} of the chain")
         repeats = sum(earlier.name == transform.name for earlier in transforms[:place])
         links[f"{transform.name}_{repeats + 1}" if repeats else transform.name] = transform
 

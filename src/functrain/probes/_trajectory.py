@@ -22,6 +22,11 @@ class Memory(NamedTuple):
     """g_{t-1}, for the probes that need it."""
     totals: Tree
 
+    @staticmethod
+    def points() -> tuple[str, ...]:
+        """An edit moves x_{t-1} along with x_t, so that their difference stays the optimizer's move."""
+        return ("params",)
+
 
 class _Pair:
     """The trees that the metrics are made of, each computed when first needed."""

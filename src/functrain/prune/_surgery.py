@@ -34,7 +34,8 @@ def cut(axes: Axes, state: TrainState, units: Sequence[tuple[str, int]], *, dona
     """Remove units, given as `(axis, place among its stored units)`, in that order.
 
     Their entries become zero in every leaf that has a parameter's name: moments, Delta, averages, previous params.
-    So they do in buffers that have axes, and in state that declares its own: see `optim.Transform`.
+    So they do in buffers that have axes, and in state that declares its own. State can also declare another fill than
+    zero: see `optim.Transform`.
     With `donate`, each old leaf is freed as it is replaced, and `state` must not be used again.
     """
     known, leaves = dict[str, Units](), tree.named(state.params) | state.buffers
@@ -50,7 +51,7 @@ def cut(axes: Axes, state: TrainState, units: Sequence[tuple[str, int]], *, dona
         own = live.get(owner.name)
         if owner.dims is not None:
             own = expand(_own_axes(axes, owner, size_of), flags, {"leaf": leaf}).get("leaf")
-        return leaf if own is None else leaf.masked_fill(~own, 0)
+        return leaf if own is None else owner.filled(leaf, own)
 
     state = rewritten(state, zero_dead, donate)
     return state._replace(masks={**state.masks, **known})

@@ -21,7 +21,8 @@ from functrain.tree import Params, Tree
 def with_masks(state: TrainState, masks: Mapping[str, Tensor]) -> TrainState:
     """With these weight-level masks in place of those of their names.
 
-    Wherever a mask changes, the weight and all state of its shape are set to zero. So what regrows starts afresh.
+    Wherever a mask changes, the weight and all state of its shape are set to zero, or to the fill that the state
+    declares. So what regrows starts afresh.
     """
     named, old = tree.named(state.params), masking.weights(state.masks)
     for name, live in masks.items():
@@ -31,7 +32,7 @@ def with_masks(state: TrainState, masks: Mapping[str, Tensor]) -> TrainState:
     steady = {name: live & old[name] if name in old else live for name, live in new.items()}
 
     def reset(owner: Owner, leaf: Tensor) -> Tensor:
-        return torch.where(steady[owner.name], leaf, 0) if owner.name in steady and owner.dims is None else leaf
+        return owner.filled(leaf, steady[owner.name]) if owner.name in steady and owner.dims is None else leaf
 
     return rewritten(state._replace(masks={}), reset, donate=False)._replace(masks={**state.masks, **new})
 

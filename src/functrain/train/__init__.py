@@ -1,12 +1,13 @@
 """The state, the one step and the one loop."""
 
-from functrain.train._loop import Cursor, Edit, Progress, Source, loop
+from functrain.train._edit import Edit, apply_edit
+from functrain.train._loop import Cursor, Progress, Source, loop
 from functrain.train._probe import Probe, View
 from functrain.train._state import TrainState
 from functrain.train._step import Step, make_step
 from functrain.train._sweep import Sweep, sweep
 
 __all__ = [
-    "Cursor", "Edit", "Probe", "Progress", "Source", "Step", "Sweep", "TrainState", "View", "loop", "make_step",
-    "sweep",
+    "Cursor", "Edit", "Probe", "Progress", "Source", "Step", "Sweep", "TrainState", "View", "apply_edit", "loop",
+    "make_step", "sweep",
 ]  # fmt: skip

@@ -1,8 +1,9 @@
 """One step's mean loss as a function of the trainable parameters, and its derivatives, a micro-batch at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
+from numbers import Real
 from typing import NamedTuple
 
 import torch
@@ -43,7 +44,7 @@ class BatchLoss:
         """The objective with the frozen leaves and buffers filled in, and its result in full form."""
         fixed = {**self.frozen, **(self.buffers if buffers is None else buffers)}
         result = self.objective({**params, **fixed} if fixed else params, batch, key)
-        if not isinstance(result, tuple) or len(result) < 2 or result[0].ndim:
+        if not isinstance(result, tuple) or len(result) not in (2, 3) or not _are_scalars(*result[:2]):
             raise InputError(
                 "An objective returns (loss_sum, weight), two scalars, such as (losses.sum(), len(losses))."
             )
@@ -54,7 +55,7 @@ class BatchLoss:
             raise InputError(f"The objective returned a buffer {min(unknown)}, which step.init was not given.")
         dtype = torch.promote_types(loss.dtype, torch.float32)
         weight = weight.to(dtype) if isinstance(weight, Tensor) else loss.new_full((), weight, dtype=dtype)
-        return loss, weight, Aux(dict(aux.metrics), dict(aux.buffers))
+        return loss, weight, Aux(as_metrics(aux.metrics, "The objective", like=weight), dict(aux.buffers))
 
     def rows(self) -> int:
         sizes = {len(leaf) if leaf.ndim else None for leaf in tree.leaves(self.batch)}
@@ -117,6 +118,27 @@ class BatchLoss:
 
     def _loss_sum(self, params: Tree, batch: Tree, key: Key) -> Tensor:
         return self.call(params, batch, key)[0]
+
+
+def as_metrics(reported: object, source: str, like: Tensor) -> Metrics:
+    """Returns what an objective or probe `reported` as tensors by name. A number takes the type and device of `like`."""
+    if not isinstance(reported, Mapping):
+        raise InputError(f"{source} must report its metrics as a dict by name, not as a {type(reported).__name__}.")
+    metrics = {}
+    for name, value in reported.items():
+        if not isinstance(value, Tensor | Real):
+            raise InputError(
+                f"{source} reports a {type(value).__name__} as {name!r}, but a metric is a tensor or a number. "
+                f"To report each leaf of a tree, return functrain.tree.named({{{name!r}: tree}})."
+            )
+        metrics[name] = value if isinstance(value, Tensor) else torch.full_like(like, float(value))
+    return metrics
+
+
+def _are_scalars(loss: object, weight: object) -> bool:
+    if not isinstance(loss, Tensor) or loss.ndim:
+        return False
+    return isinstance(weight, Real) or (isinstance(weight, Tensor) and not weight.ndim)
 
 
 def _rows(leaf: Tensor, span: slice) -> Tensor:

@@ -14,7 +14,7 @@ from functrain.optim import Transform
 from functrain.optim.internal import updated
 from functrain.parallel.internal import from_own
 from functrain.random import Key
-from functrain.train._probe import Probe, View
+from functrain.train._probe import Probe, View, observed
 from functrain.train._pure import in_form_of, like_params
 from functrain.train._state import Metrics
 from functrain.tree import Tree
@@ -133,13 +133,14 @@ def _in_place(name: str, targets: Tree, sources: Tree) -> None:
 
 def observe(probe: Probe, state: Tree, view: View, ok: Tensor) -> tuple[Tree, Metrics]:
     if not (probe.leafwise and _is_flat(view.params)):
-        new, metrics = probe.update(state, view)
+        new, metrics = observed(probe, state, view)
         # A metric may be a leaf of a state that is about to change.
         metrics = {name: value.clone() if isinstance(value, Tensor) else value for name, value in metrics.items()}
         return commit(ok, new, state), metrics
 
     def some_leaves(names: list[str], part: Tree) -> Tree:
-        return probe.update(part, replace(view, params=_only(names, view.params), grads=_only(names, view.grads)))[0]
+        narrowed = replace(view, params=_only(names, view.params), grads=_only(names, view.grads))
+        return observed(probe, part, narrowed)[0]
 
     return state if _skipped(ok) else _by_bucket(some_leaves, state, view.params, ok), {}
 

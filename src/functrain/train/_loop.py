@@ -14,28 +14,17 @@ from functrain.errors import InputError
 from functrain.losses import TokenObjective
 from functrain.models.internal import sent
 from functrain.parallel.internal import kept_heap
+from functrain.train._edit import Edit, TimedEdit, apply_edit
 from functrain.train._loader import LoaderSource
-from functrain.train._state import Metrics, TrainState
+from functrain.train._state import Metrics, TrainState, require_state
 from functrain.train._step import Step
 from functrain.tree import Tree
 
 Cursor: TypeAlias = Any
 """A place in the data: None at the start, then whatever the source returns. To be saved it must be plain JSON."""
 Source: TypeAlias = Callable[[Cursor], tuple[Tree, Cursor]]
-Edit: TypeAlias = Callable[[TrainState], TrainState]
 
 _SKIPS_IN_A_ROW = 25
-
-
-@dataclass(frozen=True)
-class TimedEdit:
-    """An edit that tells the loop its steps. One that had to read the state's would wait for a GPU at each."""
-
-    is_due: Callable[[int], bool]
-    edit: Edit
-
-    def __call__(self, state: TrainState) -> TrainState:
-        return self.edit(state) if self.is_due(int(state.step)) else state
 
 
 class Progress(NamedTuple):
@@ -102,7 +91,7 @@ def unread_steps(
             # A GPU is still at work on the step, so the next batch costs no time now.
             fetched = _fetch(source, cursor, step, device) if device.type != "cpu" and number < steps else None
             if edit and (not isinstance(edit, TimedEdit) or edit.is_due(number)):
-                state = edit(state)
+                state = apply_edit(edit, state)
             yield Unread(number, state, cursor, backlog.read)
 
 
@@ -131,11 +120,22 @@ class _Backlog:
 
 def as_source(source: Source | DataLoader[Any], state: TrainState) -> Source:
     """A loader is shuffled by the state's key."""
-    return LoaderSource(source, int(state.key[0])) if isinstance(source, DataLoader) else source
+    require_state(state)
+    if isinstance(source, DataLoader):
+        return LoaderSource(source, int(state.key[0]))
+    if not callable(source):
+        raise InputError(
+            f"`source` is a {type(source).__name__}. It must be a function of the cursor, such as `data.source` or "
+            "functrain.data.from_batches(batches), or else a DataLoader."
+        )
+    return source
 
 
 def _fetch(source: Source, cursor: Cursor, step: Step, device: torch.device) -> tuple[Tree, Cursor]:
-    batch, cursor = source(cursor)
+    fetched = source(cursor)
+    if not isinstance(fetched, tuple | list) or len(fetched) != 2:
+        raise InputError(f"A source must return (batch, cursor), and this one returned {type(fetched).__name__}.")
+    batch, cursor = fetched
     if not isinstance(step.objective, TokenObjective):
         batch = tree.map(lambda leaf: sent(leaf, device) if isinstance(leaf, Tensor) else leaf, batch)
     return batch, cursor

@@ -1,6 +1,6 @@
 """What a probe is, and what it sees."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -96,3 +96,14 @@ class Probe:
         if interval < 1:
             raise InputError(f"A probe's interval must be at least 1, not {interval}.")
         return replace(self, interval=interval)
+
+
+def observed(probe: Probe, state: Tree, view: View) -> tuple[Tree, Metrics]:
+    """Returns `probe.update(state, view)`, with a clear error for a result of another form."""
+    result = probe.update(state, view)
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise InputError(
+            "A probe's update must return (state, metrics), and a function under `probes.probe` the metrics alone. "
+            'The metrics are a dict by name, as in {"norm": value}.'
+        )
+    return result

@@ -10,7 +10,7 @@ from functrain.errors import InputError
 from functrain.optim import Transform
 from functrain.optim.internal import updated
 from functrain.random import Key
-from functrain.train._probe import Probe, View
+from functrain.train._probe import Probe, View, observed
 from functrain.train._state import Metrics
 from functrain.tree import Tree
 
@@ -52,7 +52,7 @@ def like_params(source: Transform | str, found: Tree, params: Tree) -> Tree:
 
 
 def observe(probe: Probe, state: Tree, view: View, ok: Tensor) -> tuple[Tree, Metrics]:
-    new, metrics = probe.update(state, view)
+    new, metrics = observed(probe, state, view)
     return commit(ok, new, state), metrics
 
 

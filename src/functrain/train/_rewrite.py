@@ -1,12 +1,13 @@
 """Changing every leaf of a state that belongs to a parameter or a buffer."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import optree
+import torch
 from torch import Tensor
 
-from functrain import tree
+from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.train._donated import retire
 from functrain.train._state import TrainState
@@ -19,6 +20,15 @@ class Owner(NamedTuple):
     name: str
     dims: tuple[int | None, ...] | None
     """If the leaf's state declares them: the owner's dimension that each of its own runs along, if any."""
+    fill: float | Callable[[Tensor], Tensor]
+    """What the leaf's state declares for removed entries: a number, or a function that gives a whole leaf."""
+
+    def filled(self, leaf: Tensor, live: Tensor) -> Tensor:
+        """Returns `leaf` with the fill wherever `live`, which broadcasts against it, is false."""
+        if not callable(self.fill):
+            return leaf.masked_fill(~live, self.fill)
+        fill = self.fill(parallel.whole(leaf)).to(leaf.device, leaf.dtype)
+        return torch.where(live, leaf, parallel.like(fill, leaf))
 
 
 def rewritten(state: TrainState, change: Callable[[Owner, Tensor], Tensor], donate: bool) -> TrainState:
@@ -49,7 +59,7 @@ def _owner(path: optree.PyTreeAccessor, leaf: Tensor, known: Params) -> Owner | 
     name = next((own for start, end in spans if (own := "/".join(parts[start:end])) in known), None)
     if name is None or not leaf.ndim:
         return None
-    shape, dims = known[name].shape, _declared(path, known[name].ndim)
+    shape, dims = known[name].shape, _declared_dims(path, known[name].ndim)
     fits = leaf.shape == shape if dims is None else len(dims) == leaf.ndim
     if not fits or any(
         dim is not None and size != shape[dim] for dim, size in zip(dims or (), leaf.shape, strict=False)
@@ -58,13 +68,21 @@ def _owner(path: optree.PyTreeAccessor, leaf: Tensor, known: Params) -> Owner | 
             f"Cannot prune {'/'.join(parts)}: it has shape {tuple(leaf.shape)}, and its parameter {tuple(shape)}. "
             "State under a parameter's name must have its shape, be a scalar, or declare its `axes`."
         )
-    return Owner(name, dims)
+    return Owner(name, dims, _declared(path, "fills", 0))
 
 
-def _declared(path: optree.PyTreeAccessor, rank: int) -> tuple[int | None, ...] | None:
+def _declared(path: optree.PyTreeAccessor, method: str, default: Any) -> Any:
+    """Returns what the nearest NamedTuple on the path says about this field, in its static method of that name."""
     for entry in reversed(path):
-        axes = getattr(entry.type, "axes", None)
-        if isinstance(entry, optree.NamedTupleEntry) and callable(axes) and entry.field in axes():
-            dims = tuple(axes()[entry.field])
-            return (*range(rank - len(dims) + 1), *dims[1:]) if dims[:1] == (...,) else dims
-    return None
+        declarations = getattr(entry.type, method, None)
+        if isinstance(entry, optree.NamedTupleEntry) and callable(declarations) and entry.field in declarations():
+            return declarations()[entry.field]
+    return default
+
+
+def _declared_dims(path: optree.PyTreeAccessor, rank: int) -> tuple[int | None, ...] | None:
+    declared = _declared(path, "axes", None)
+    if declared is None:
+        return None
+    dims = tuple(declared)
+    return (*range(rank - len(dims) + 1), *dims[1:]) if dims[:1] == (...,) else dims

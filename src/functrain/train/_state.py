@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from functrain import tree
+from functrain.errors import InputError
 from functrain.masks import Masks
 from functrain.random import Key
 from functrain.tree import Params, Tree
@@ -44,3 +45,11 @@ class TrainState(NamedTuple):
 
         opt = tree.map_named(lambda name, x: torch.zeros_like(x) if "to_average" in name.split("/") else x, self.opt)
         return self._replace(params=tree.map_named(moved, self.params), opt=opt)
+
+
+def require_state(state: object) -> None:
+    if not isinstance(state, TrainState):
+        raise InputError(
+            f"A TrainState is needed here, not a {type(state).__name__}. step.init(params) makes the first one, and a "
+            "step returns (state, metrics)."
+        )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -11,17 +11,18 @@ from torch import Tensor
 from functrain import autodiff, parallel, random, tree
 from functrain import masks as masking
 from functrain.axes import Axes
-from functrain.errors import InputError
+from functrain.errors import InputError, require_among
 from functrain.losses import Objective
 from functrain.masks import Masks
 from functrain.optim import Transform
-from functrain.optim.internal import clip_factor
+from functrain.optim.internal import clip_factor, require_transform
 from functrain.parallel.internal import is_paged
 from functrain.random import Key
 from functrain.train import _donated, _pure
-from functrain.train._batch_loss import BatchLoss
+from functrain.train._batch_loss import BatchLoss, as_metrics
+from functrain.train._ownership import StateCheck
 from functrain.train._probe import Probe, View
-from functrain.train._state import Metrics, TrainState
+from functrain.train._state import Metrics, TrainState, require_state
 from functrain.tree import Params, Scalar, Tree
 
 _OWN_METRICS = ("step", "loss", "lr", "grad_norm", "clip_factor", "weight", "skipped")
@@ -39,6 +40,7 @@ class Step:
     frozen: frozenset[str]
     micro_batch_size: int | None
     gradient: Callable[[View], Tree] | None = None
+    _check: StateCheck = field(default_factory=StateCheck, init=False, repr=False, compare=False)
 
     def init(
         self, params: Tree, key: Key | int = 0, *, masks: Masks | None = None, buffers: Params | None = None
@@ -51,11 +53,14 @@ class Step:
         named = tree.named(params)
         if unknown := masking.weights(masks or {}).keys() - named.keys():
             raise InputError(f"There is a mask for {min(unknown)!r}, which is not a leaf of the parameters.")
+        for name, live in masking.weights(masks or {}).items():
+            if live.shape != named[name].shape or live.dtype != torch.bool:
+                raise InputError(f"The mask of {name!r} must be a boolean tensor in the shape of that parameter.")
         masks = {k: parallel.like(v, named[k]) if isinstance(v, Tensor) else v for k, v in (masks or {}).items()}
         params = masking.apply(self.axes, masks, params)
         trainable, device = self._split(params)[0], tree.leaves(params)[0].device
         own = partial(tree.map, torch.clone)
-        return TrainState(
+        state = TrainState(
             step=torch.tensor(0, device=device),
             skipped=torch.tensor(0, device=device),
             key=own(random.key(key, device)),
@@ -65,6 +70,10 @@ class Step:
             masks=own(masks),
             probes=_unshared({name: probe.init(trainable) for name, probe in self.probes.items()}, params),
         )
+        self._check.accept("the optimizer", state.opt, trainable)
+        for name, probe_state in state.probes.items():
+            self._check.accept(f"the probe {name!r}", probe_state, trainable)
+        return state
 
     def __call__(
         self, state: TrainState, batch: Tree, *, donate: bool = False, due: Collection[str] | None = None
@@ -78,14 +87,31 @@ class Step:
             raise InputError("A donated step cannot run under grad, vmap or jvp. Call it without donate=True.")
         if parallel.size() > 1 and autodiff.transforms_active():
             raise InputError("A step that sums over ranks cannot run under grad, vmap or jvp. Use one process.")
+        require_state(state)
+        if is_paged(state.params):
+            raise InputError("Paged weights cannot be trained. Load them without `paged`, or use `parallel.whole`.")
+        self._require_own(state)
+        for name in due or ():
+            require_among("probe of this step", name, self.probes)
         with torch.no_grad() if donate else nullcontext():
             return self._advance(state, batch, donate, self.probes if due is None else due)
+
+    def _require_own(self, state: TrainState) -> None:
+        """Raises if the state was made for another optimizer, other probes or other parameters."""
+        _require_frozen_known(state.params, self.frozen)
+        trainable = self._split(state.params)[0]
+        self._check.require("the optimizer", self.optimizer.init, state.opt, trainable)
+        for name, probe in self.probes.items():
+            if name not in state.probes:
+                raise InputError(
+                    f"The step has the probe {name!r}, but the state was made without it. Start from this step's "
+                    f"init, or add `probe.init(params)` to state.probes under that name."
+                )
+            self._check.require(f"the probe {name!r}", probe.init, state.probes[name], trainable)
 
     def _advance(
         self, state: TrainState, batch: Tree, donate: bool, due: Collection[str]
     ) -> tuple[TrainState, Metrics]:
-        if is_paged(state.params):
-            raise InputError("Paged weights cannot be trained. Load them without `paged`, or use `parallel.whole`.")
         way = _donated if donate else _pure
         number = state.step + 1
         key = random.fold_in(state.key, number)
@@ -134,10 +160,11 @@ class Step:
         view = View(number, trainable, found.grads, factor, found.loss, found.weight, state.opt, True, loss)
 
         metrics, probes = dict[str, Tensor](), {}
-        _add_metrics(metrics, found.metrics, "The objective", norm)
+        _add_metrics(metrics, found.metrics, "The objective")
         for name, probe in self.probes.items():
             probes[name], measured = way.observe(probe, state.probes[name], replace(view, due=name in due), ok)
-            _add_metrics(metrics, measured, f"The probe {name!r}", norm)
+            source = f"The probe {name!r}"
+            _add_metrics(metrics, as_metrics(measured, source, like=norm), source)
 
         clipped = found.grads if self.clip is None else way.scale(factor, found.grads)
         moved, opt = way.descend(self.optimizer, clipped, view, random.fold_in(key, "optimizer"), loss.mask, ok)
@@ -162,7 +189,7 @@ class Step:
         """Claim what the step writes. The key, masks and frozen leaves stay usable, since older states share them."""
         written = state._replace(params=self._split(state.params)[0])._asdict()
         taken = _donated.take_over(
-            {field: written[field] for field in written if field not in ("key", "masks")}, shared
+            {name: part for name, part in written.items() if name not in ("key", "masks")}, shared
         )
         return state._replace(**taken | {"params": self._join(state.params, taken["params"])})
 
@@ -203,8 +230,11 @@ def make_step(
     >>> state.params, metrics["loss"]
     (tensor([1., 2.]), tensor(20.))
     """
-    if callable(optimizer) and not hasattr(optimizer, "init"):
-        raise InputError("`optimizer` is a function, and not a Transform. Call it, as in optim.adamw(1e-3).")
+    if not callable(objective):
+        raise InputError(f"`objective` must be a function of (params, batch, key), not a {type(objective).__name__}.")
+    require_transform(optimizer, "`optimizer`")
+    if probes and not isinstance(probes, Mapping):
+        raise InputError('`probes` must be a dict that names each probe, as in {"ema": probes.grad_ema()}.')
     if micro_batch_size is not None and micro_batch_size < 1:
         raise InputError(f"micro_batch_size must be at least 1, not {micro_batch_size}.")
     if isinstance(clip, int | float) and clip <= 0:
@@ -215,9 +245,13 @@ def make_step(
     return Step(objective, optimizer, clip, axes, dict(probes or {}), frozenset(frozen), micro_batch_size, gradient)
 
 
-def _require_trainable(params: Tree, frozen: frozenset[str]) -> None:
+def _require_frozen_known(params: Tree, frozen: frozenset[str]) -> None:
     if unknown := frozen - (params.keys() if isinstance(params, dict) else set()):
         raise InputError(f"frozen names {min(unknown)!r}, which is not a key of the parameters.")
+
+
+def _require_trainable(params: Tree, frozen: frozenset[str]) -> None:
+    _require_frozen_known(params, frozen)
     trainable = {name: leaf for name, leaf in tree.named(params).items() if name.split("/")[0] not in frozen}
     if not trainable:
         raise InputError("There is nothing to train: the parameters are empty, or all frozen.")
@@ -243,8 +277,8 @@ def _unshared(state: Tree, params: Tree) -> Tree:
     return tree.map(own, state)
 
 
-def _add_metrics(metrics: Metrics, more: Mapping[str, Scalar], source: str, like: Tensor) -> None:
+def _add_metrics(metrics: Metrics, more: Metrics, source: str) -> None:
     for name, value in more.items():
         if name in metrics or name in _OWN_METRICS:
             raise InputError(f"{source} reports {name!r}, and so does another part of the step. Rename one of them.")
-        metrics[name] = parallel.whole(value) if isinstance(value, Tensor) else torch.full_like(like, value)
+        metrics[name] = parallel.whole(value)

@@ -99,7 +99,7 @@ def sweep(
     tensor([[0.5000],
             [0.0000]])
     """
-    columns = {name: torch.as_tensor(values, dtype=torch.float64) for name, values in hyperparameters.items()}
+    columns = {name: _column(values) for name, values in hyperparameters.items()}
     lengths = {name: column.numel() for name, column in columns.items()} | (
         {} if seeds is None else {"seeds": len(seeds)}
     )
@@ -107,3 +107,10 @@ def sweep(
         raise InputError(f"A sweep needs lists of one length, with an entry for each run, and was given {lengths}.")
     runs = max(lengths.values())
     return Sweep(build, (0,) * runs if seeds is None else tuple(int(seed) for seed in seeds), columns)
+
+
+def _column(values: Sequence[float] | Tensor) -> Tensor:
+    if isinstance(values, Sequence) and any(isinstance(value, Tensor) for value in values):
+        # `as_tensor` would read the tensors of a list as plain numbers, and so cut them off from their derivatives.
+        return torch.stack([torch.as_tensor(value, dtype=torch.float64) for value in values])
+    return torch.as_tensor(values, dtype=torch.float64)

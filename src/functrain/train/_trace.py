@@ -16,9 +16,10 @@ def traced(fn: Callable[..., Tree], compile: bool) -> Callable[..., Tree]:
     recordings: dict[Any, tuple[Callable[..., list[Tensor]], optree.PyTreeSpec]] = {}
 
     def replay(*args: Tree) -> Tree:
-        if transforms_active():
-            return fn(*args)
         leaves, structure = optree.tree_flatten(args)
+        # A recording holds the gradient's operations without the graph that a further derivative needs.
+        if transforms_active() or any(isinstance(x, Tensor) and x.requires_grad for x in leaves):
+            return fn(*args)
         form = (structure, *((x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         if form not in recordings:
