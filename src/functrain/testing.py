@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import torch
@@ -192,9 +192,12 @@ def _check_derivative(step: Step, base: Bundle, tolerance: float) -> None:
     estimates = []
     for distance in _DIFFERENCES:
         estimates.append(float(move(origin + distance) - move(origin - distance)) / (2 * distance))
-        if math.isclose(derivative, estimates[-1], rel_tol=1000 * tolerance, abs_tol=tolerance):
+        if math.isclose(derivative, estimates[-1], rel_tol=tolerance, abs_tol=tolerance):
             return
-    raise AssertionError(f"grad gives {derivative:.6g}, and finite differences give {estimates[0]:.6g}")
+    # The two estimates that agree best show how far any of them can be trusted.
+    estimate, neighbour = min(pairwise(estimates), key=lambda pair: abs(pair[0] - pair[1]))
+    error = abs(derivative - estimate)
+    assert error <= 10 * abs(estimate - neighbour), f"grad gives {derivative:.6g}, and differences give {estimate:.6g}"
 
 
 def _small() -> Bundle:

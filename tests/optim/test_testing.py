@@ -95,7 +95,7 @@ def test_cuts_and_moving_masks_write_the_declared_fill():
 
 
 def test_muon_without_its_partition_is_told_so():
-    with pytest.raises(ft.InputError, match="optim.partition"):
+    with pytest.raises(ft.InputError, match=r"optim\.partition"):
         ft.testing.check_transform(optim.muon(0.01))
 
 

@@ -90,8 +90,8 @@ def recorded_lr(given: TrainOptions) -> float | None:
     """Returns the default rate that the run in --out settled on, or None if there is no such run."""
     if not ft.run.first_options(given.out):
         return None
-    derived: dict[str, float] = ft.run.read_config(Path(given.out, "config.json")).get("as_derived", {})
-    return derived.get("lr")
+    saved = ft.run.read_config(Path(given.out, "config.json"))
+    return saved["options"].get("lr") if "lr" in saved.get("derived", ()) else None
 
 
 def back_off(given: TrainOptions, options: Options, bundle: ft.Bundle, run: Run) -> tuple[Options, Run]:

@@ -121,7 +121,7 @@ class BatchLoss:
 
 
 def as_metrics(reported: object, source: str, like: Tensor) -> Metrics:
-    """Returns what an objective or probe `reported` as tensors by name. A number takes the type and device of `like`."""
+    """Returns what an objective or probe `reported`, as tensors by name. A number becomes a tensor like `like`."""
     if not isinstance(reported, Mapping):
         raise InputError(f"{source} must report its metrics as a dict by name, not as a {type(reported).__name__}.")
     metrics = {}
