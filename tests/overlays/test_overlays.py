@@ -27,9 +27,9 @@ def logits(bundle):
     return bundle.model.apply(bundle.params, tokens())
 
 
-def reloaded(bundle, folder):
+def reloaded(bundle, folder, **settings):
     """From an export, and from a checkpoint."""
-    ft.save(folder / "model", bundle)
+    ft.save(folder / "model", bundle, **settings)
     state = ft.make_step(ft.losses.next_token(bundle.model), ft.optim.chain()).init(bundle.params, masks=bundle.masks)
     ft.io.save_checkpoint(folder / "checkpoint", state, bundle=bundle)
     return ft.load(folder / "model"), ft.load_checkpoint(folder / "checkpoint").bundle
@@ -48,7 +48,7 @@ def test_overlays_stack_under_a_quantizer_for_each_matrix(family, tmp_path):
     scale = p[f"{name}.int4_step"].repeat_interleave(16, 1)
     assert_close(found.model.overlays.weight(p, name), (dense / scale).round().clamp(-8, 7) * scale, 1e-6)
     assert set(p) - set(found.frozen) == {name for name in p if name.endswith((".a", ".b"))}
-    for again in (*reloaded(found, tmp_path), ft.overlays.fold(found)):
+    for again in (*reloaded(found, tmp_path, allow_dequantized=True), ft.overlays.fold(found)):
         assert_close(logits(again), logits(found), 1e-5)
     assert read_json(tmp_path / "model/functrain.json")["format"] == 2
     fused = family in ("gpt2", "phi3", *MIXTURES)
@@ -61,17 +61,18 @@ def test_an_adapter_keeps_a_named_format_and_its_zeros(tmp_path):
     base = bundle_of("llama")
     small = ft.passes.run(base, [batch()], [ft.passes.sparsify(), ft.passes.quantize("INT4_AWQ_CFG")])
     tuned = ft.overlays.add(small, LowRank())
-    assert ft.quant.format_of(tuned.model) == small.model.linear == ft.quant.Format("INT4_AWQ_CFG", 128)
+    assert ft.quant.format_of(tuned.model) == small.model.linear == ft.quant.Format("INT4_AWQ_CFG", 32)
     exported = reloaded(tuned, tmp_path)[0]
     assert exported.model.linear == small.model.linear and read_json(tmp_path / "model/functrain.json")["format"] == 1
     assert_close(logits(exported), logits(tuned), 1e-5)
     assert (logits(tuned) - logits(small)).abs().max() > 0.1
 
 
-def test_one_scale_for_each_part_of_a_fused_tensor_goes_out_dequantized(tmp_path, caplog):
+def test_one_scale_for_each_part_of_a_fused_tensor_goes_out_dequantized_only_if_allowed(tmp_path):
     found = ft.overlays.add(bundle_of("gpt_neox"), Quantizer("fp8", "tensor"))
-    ft.save(tmp_path, found)
-    assert "one scale for all of" in caplog.text
+    with pytest.raises(ft.InputError, match="one scale for all of"):
+        ft.save(tmp_path, found)
+    ft.save(tmp_path, found, allow_dequantized=True)
     assert_close(stock(tmp_path)(tokens()).logits, logits(found), 1e-4)
 
 
@@ -172,7 +173,7 @@ def test_8_a_bias_that_the_config_lacks_and_an_overlay_that_fills_a_mask_are_ref
         ft.save(tmp_path, ft.overlays.add(sparse, type("Filling", (LowRank,), {"keeps_zeros": False})()))
 
 
-def test_an_overlay_on_top_of_a_quantizer_reaches_the_weights_that_round_to_zero(tmp_path, caplog):
+def test_an_overlay_on_top_of_a_quantizer_reaches_the_weights_that_round_to_zero(tmp_path):
     def lost(site):
         for name, own in zip(site.matrices, (site.aim - site.weight).split(site.heights), strict=True):
             site = site.with_overlay(name, LowRank(len(own)), {"a": own, "b": torch.eye(len(own))})
@@ -180,8 +181,9 @@ def test_an_overlay_on_top_of_a_quantizer_reaches_the_weights_that_round_to_zero
 
     base = bundle_of("llama")
     found = ft.passes.run(base, [batch()], [ft.passes.quantize(Quantizer("int4", "row"), rounding="nearest"), lost])
-    assert_close(logits(reloaded(found, tmp_path)[0]), logits(base), 1e-4)
-    assert "at full size" in caplog.text
+    with pytest.raises(ft.InputError, match="on top of the quantizer"):
+        reloaded(found, tmp_path)
+    assert_close(logits(reloaded(found, tmp_path, allow_dequantized=True)[0]), logits(base), 1e-4)
 
 
 def test_a_leaf_of_the_users_is_not_taken_for_a_scale():
