@@ -108,7 +108,8 @@ class HFTokenizer:
             # A token that the merges can produce too is spelled in bytes already.
             plain_text = [token for token in added if backend.model.token_to_id(token) is None]
             self._has_own_decoder |= decode_verbatim(backend, plain_text)
-        if self._has_own_decoder:
+        # Without tokenizer.json, the vocabulary may lie in a file whose name is not on the list.
+        if self._has_own_decoder or RULES not in files:
             files = {**files, **self.as_loaded}
         # Any other class builds its decoder anew when it is loaded.
         is_generic = self._has_own_decoder or type(self.stock) is PreTrainedTokenizerFast

@@ -1,4 +1,4 @@
-"""Which files make up a tokenizer, and what they may say once they leave with a model."""
+"""What a tokenizer's files must say, and must not, once they leave with a model."""
 
 import json
 import re
@@ -6,32 +6,14 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from functrain.io._sharing import TOKENIZER_FILES
+
 CONFIG = "tokenizer_config.json"
 RULES = "tokenizer.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 """The class that follows `tokenizer.json` to the letter. transformers 4 and 5 both know it by this name."""
 
-_SENTENCEPIECE_MODELS = (
-    "tokenizer.model",
-    "tokenizer.model.v[0-9]",
-    "spiece.model",
-    "sentencepiece.model",
-    "sentencepiece.bpe.model",
-)
-TOKENIZER_FILES = (
-    CONFIG,
-    RULES,
-    *_SENTENCEPIECE_MODELS,
-    "tiktoken.model",
-    "tekken.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-)
+_SENTENCEPIECE_MODEL = re.compile(r".*\.model(\.v\d)?")
 
 # Where the files once lay, how they were fetched, and code that is not copied with them.
 _PRIVATE_SETTING = re.compile(r".*_(file|files|path|dir)|token|use_auth_token|proxies|is_local|auto_map")
@@ -62,7 +44,7 @@ def portable(files: Mapping[str, bytes], stock: Any, class_name: str) -> dict[st
     if config != stored:
         result[CONFIG] = (json.dumps(config, indent=2) + "\n").encode()
     for name, content in files.items():
-        if any(fnmatchcase(name, pattern) for pattern in _SENTENCEPIECE_MODELS):
+        if _SENTENCEPIECE_MODEL.fullmatch(name):
             result[name] = _without_training_paths(content)
     return result
 
