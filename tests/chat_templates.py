@@ -1,4 +1,4 @@
-"""Small chat templates in the styles of three families, with the habits that make their targets hard to find."""
+"""Small chat templates in the styles of several families, with the habits that make their targets hard to find."""
 
 from helpers import CONFIGS, bundle_of
 
@@ -28,6 +28,18 @@ GEMMA = r"""{%- set system = messages[0].content + '\n\n' if messages[0].role ==
 {{- '<start_of_turn>' + ('user' if m.role == 'user' else 'model') + '\n' + (system if loop.first else '') }}
 {{- m.content | trim }}{{ '<end_of_turn>\n' }}{% endfor %}
 {%- if add_generation_prompt %}{{ '<start_of_turn>model\n' }}{% endif %}"""
+
+# The system prompt is shown only while the user's turn is the last, as in Mistral's.
+MISTRAL = r"""{%- set system = messages[0].content + '\n\n' if messages[0].role == 'system' else '' %}
+{%- for m in messages[1 if system else 0:] %}
+{%- if m.role == 'user' %}{{ '<|inst|> ' + (system if loop.last else '') + m.content + '<|answer|>' }}
+{%- else %}{{ ' ' + m.content + '<|end|>' }}{% endif %}{% endfor %}"""
+
+# The generation prompt opens the reasoning, which an answer with none does not show.
+THINKING = r"""{%- for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}
+{%- if m.reasoning_content %}{{ '<think>\n' + m.reasoning_content + '\n</think>\n\n' }}{% endif %}
+{{- m.content + '<|im_end|>\n' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}{% endif %}"""
 
 
 def chat_model(template, folder, family="llama"):

@@ -117,6 +117,9 @@ def sharegpt(**turns):
             [SYSTEM, U, A],
             [PONG],
         ),
+        ({"messages": [U | {"role": "human"}, A | {"role": "gpt"}]}, [U, A], [PONG]),
+        ({"messages": [SYSTEM | {"role": "developer"}, U, A]}, [SYSTEM, U, A], [PONG]),
+        ({"question": "Ping?", "context": "x", "answer": "Pong."}, [U | {"content": "Ping?\n\nx"}, A], [PONG]),
         ({"prompt": [U, A, U], "completion": [A]}, [U, A, U, A], [PONG]),
         ({"Question": "Ping?", "Answer": "Pong."}, [U, A], [PONG]),
         (
@@ -195,10 +198,14 @@ def test_a_workbooks_plain_number_is_text_and_its_date_is_named(tmp_path):
     "row, cause",
     [
         ({"a": "b"}, "it has no messages, prompt or instruction, only a. A record has messages; conversations;"),
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "it has no completion"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference tuning is not offered"),
+        ({"chosen": [U, A], "rejected": [U, A]}, "preference tuning is not offered"),
+        ({"prompt": "a"}, "it has no completion"),
         (sharegpt(human="a") | {"chosen": {"value": "b"}}, "preference tuning"),
         ({"prompt": "a", "completion": "b", "label": False}, "marks a bad answer"),
         (sharegpt(human="a", robot="b"), "is from 'robot', which is none of: human, gpt"),
+        ({"messages": [U | {"role": "robot"}, A]}, "is from 'robot', which is none of: human, gpt"),
+        ({"question": "a", "context": ["b"], "answer": "c"}, "its context is list"),
         ({"messages": [U, A], "images": ["a.png"]}, "it has images"),
         ({"messages": [U | {"content": [{"type": "image"}]}, A]}, "not text"),
         ({"messages": [U, A | {"weight": 0.5}]}, "is to count in part"),
@@ -220,7 +227,7 @@ def test_a_record_that_fits_no_shape_is_named(row, cause, tmp_path):
         (GEMMA, {"messages": [U, A], "tools": TOOLS}, "cannot show its tools"),
         (GEMMA, {"messages": [U, U, A]}, "rejects it: Turns must alternate"),
         (LLAMA3, {"messages": [U, CALL | {"content": "Wait."}]}, "cannot show the text beside the tool calls"),
-        (QWEN3, {"messages": [{"role": "critic", "content": "Ping?"}, U, A]}, "cannot show turn 1, of the role critic"),
+        (QWEN3.replace("critic", "system"), {"messages": [SYSTEM, U, A]}, "cannot show turn 1, of the role system"),
         (LLAMA3, {"messages": [U, CALL | {"tool_calls": CALL["tool_calls"] * 2}]}, "cannot show the last of the tool"),
         (
             GEMMA.replace("m.content | trim", "m.content.split('</think>')[-1]"),
@@ -247,10 +254,11 @@ def test_only_markers_that_are_new_to_the_model_become_tokens_and_are_trained(tm
         assert ft.load(tmp_path / "zephyr").with_chat_template(name).tokenizer.size == 256
 
 
-def test_a_template_with_no_end_token_is_said(tmp_path, caplog):
-    tokenizer = chat_model("{% for m in messages %}{{ m.role }}: {{ m.content }}. {% endfor %}", tmp_path).tokenizer
-    ft.data.tokenize_records(read(tmp_path, {"messages": [U, A]}), tokenizer, length=64)
-    assert "cannot learn to stop" in caplog.text
+def test_a_template_with_no_end_token_is_trained_to_stop_with_eos(tmp_path):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}"
+    tokenizer = chat_model(template + "{% if add_generation_prompt %}assistant: {% endif %}", tmp_path).tokenizer
+    (row,) = ft.data.tokenize_records(read(tmp_path, {"messages": [U, A]}), tokenizer, length=64).rows
+    assert row[row[:, 1] >= 0, 1].tolist() == [*b"Pong.", tokenizer.eos]
 
 
 def test_the_rows_of_one_record_are_held_out_together(tmp_path):
@@ -258,7 +266,7 @@ def test_the_rows_of_one_record_are_held_out_together(tmp_path):
     tokenizer = chat_model(QWEN3, tmp_path).tokenizer
     data = ft.data.prepare_records(ft.data.tokenize_records(read(tmp_path, *rows), tokenizer, length=512), batch_size=8)
     held = [bytes(row[6:8]).decode() for batch in data.held_out for row in batch["inputs"].tolist()]
-    assert (held, data.rows) == (["00", "00", "20", "20"], 38)
+    assert ([held.count(number) for number in set(held)], data.rows) == ([2, 2], 38)
 
 
 def test_a_table_with_a_text_column_is_still_text(tmp_path):

@@ -1,7 +1,9 @@
 """Files of data as people have them: read whole, or refused for the true cause."""
 
+import re
 import tarfile
 import uuid
+import zipfile
 
 import pyarrow
 import pyarrow.feather
@@ -92,3 +94,45 @@ def test_of_two_writers_of_one_folder_the_second_is_refused(corpus, tmp_path):
     (shard,) = ft.data.write_shards(str(corpus), tokenizer, tmp_path / "shards", on_tokens=second)
     assert refusals and shard.stat().st_size == 1024 + 2 * (corpus.stat().st_size + 1)
     assert [entry.name for entry in tmp_path.iterdir()] == ["shards"]
+
+
+def workbook_with(file, cell):
+    """A workbook of one record, whose question is this XML of a cell."""
+    from openpyxl import Workbook
+
+    book = Workbook()
+    book.active.append(["question", "answer", "total"])
+    book.active.append([123, "Two.", "=1+1"])
+    book.save(file)
+    with zipfile.ZipFile(file) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    sheet = "xl/worksheets/sheet1.xml"
+    parts[sheet], replaced = re.subn(rb'<c r="A2".*?</c>', lambda _: cell.encode(), parts[sheet])
+    assert replaced == 1
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in parts.items():
+            archive.writestr(name, content)
+    return str(file)
+
+
+@pytest.mark.parametrize("stored", ["<v/>", "<v>0</v>"], ids=["as openpyxl writes it", "as XlsxWriter writes it"])
+def test_a_formula_with_no_stored_value_is_refused_where_it_is_read(stored, tmp_path):
+    file = workbook_with(tmp_path / "a.xlsx", f'<c r="A2"><f>1+1 is what?</f>{stored}</c>')
+    with pytest.raises(ft.InputError, match="row 2: its question is a formula with no stored value"):
+        ft.data.read_records(file)
+    with pytest.raises(ft.InputError, match="its question is a formula with no stored value"):
+        list(ft.data.Text(file, column="question").documents())
+
+
+@pytest.mark.parametrize("value", ["ab", ""])
+def test_a_formula_gives_its_stored_value(value, tmp_path):
+    file = workbook_with(tmp_path / "a.xlsx", f'<c r="A2" t="str"><f>"{value}"</f><v>{value}</v></c>')
+    assert ft.data.read_records(file)[0].instruction == value
+
+
+def test_a_huge_cell_is_refused_before_the_workbook_is_opened(tmp_path, monkeypatch):
+    text = "a" * (ft.limits.RECORD + (3 << 20))
+    file = workbook_with(tmp_path / "a.xlsx", f'<c r="A2" t="inlineStr"><is><t>{text}</t></is></c>')
+    monkeypatch.setattr("openpyxl.load_workbook", lambda *_, **__: pytest.fail("openpyxl would hold the cell whole"))
+    with pytest.raises(ft.InputError, match="the limit for one record"):
+        ft.data.read_records(file)

@@ -71,7 +71,7 @@ def test_files_as_people_save_them_give_the_alpaca_rows(name, content, tmp_path)
         ('{"messages": [{"role": "user"}]}', r"line 1: messages\[0\] needs a role and a content"),
         ("[]", "holds no records"),
         (json.dumps({"instruction": "a \ud83d", "output": "b"}), "line 1: .* half of a character"),
-        ('{"messages": [{"role": "gpt", "content": "a"}]}', "role assistant. Its roles are: gpt"),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "role assistant. Its roles are: user"),
         (LINES.replace("00e9", "").replace("\\u", "é").encode("cp1252"), "`encoding`"),
     ],
 )
@@ -117,8 +117,8 @@ def test_a_conversation_is_tokenized_whole_with_weight_on_the_answers(template, 
     records = read(tmp_path, json.dumps({"messages": messages}))
     (row,) = ft.data.tokenize_records(records, tokenizer, length=512).rows
     assert row[:, 0].tolist() == tokenizer.stock.apply_chat_template(messages)["input_ids"]
-    space = " " * bool(template)
-    assert tokenizer.stock.decode(row[row[:, 1] >= 0, 1].tolist()) == f"{space}Yes.{end}{space}No, sir{end}"
+    header = "[assistant] " if template else ""  # with no generation prompt, the model has to write it
+    assert tokenizer.stock.decode(row[row[:, 1] >= 0, 1].tolist()) == f"{header}Yes.{end}{header}No, sir{end}"
     if not template:
         prompt = tokenizer.stock.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
         assert ft.data.questions(records, tokenizer, room=512) == [(prompt, "No, sir", tokenizer.eos)]
@@ -176,6 +176,32 @@ def test_rouge_is_stemmed_f1_and_lsum_goes_by_sentence():
     found = ft.evaluate.rouge(["Dogs barked. The cat sits.", "no"], ["The cat sits. A dog barks.", "yes"])
     expected = {"rouge1": 10 / 11, "rouge2": 6 / 9, "rougeL": 6 / 11, "rougeLsum": 10 / 11}
     assert found == pytest.approx({name: 50 * value for name, value in expected.items()})
+
+
+@pytest.mark.parametrize(
+    "answer, reference, expected",
+    [
+        ("Да, в 2020 году", "да в 2020 году.", 1),
+        ("Да, в 2020", "Нет, до 2020", 1 / 3),
+        ("今天下雨。", "今天下雨", 1),
+        ("今天下雨", "明天下雪", 2 / 4),
+        ("मैं ठीक हूँ", "में ठीक हूँ", 2 / 3),  # the first words differ in a vowel sign alone
+        ("un cafe\u0301", "un café", 1),
+        ("café", "cafè", 0),
+    ],
+)
+def test_rouge_counts_the_words_of_any_script(answer, reference, expected):
+    scores = ft.evaluate.rouge([answer], [reference])
+    assert [scores[kind] for kind in ("rouge1", "rougeL", "rougeLsum")] == pytest.approx([100 * expected] * 3)
+
+
+def test_rouge_on_ascii_is_that_of_the_rouge_score_package():
+    from rouge_score.rouge_scorer import RougeScorer
+
+    answer, reference = "It's snake_case: 3.14 was running, U.S.-made!", "it is a snake case; 3 14 runs (US made)"
+    expected = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True).score(reference, answer)
+    scores = ft.evaluate.rouge([answer], [reference])
+    assert [scores[kind] for kind in expected] == pytest.approx([100 * score.fmeasure for score in expected.values()])
 
 
 def test_records_on_disk_give_the_batches_of_those_in_memory(tmp_path):

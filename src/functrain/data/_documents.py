@@ -26,6 +26,17 @@ class Document(NamedTuple):
     """Whether this is a further piece of the document before it, as in a very large file."""
 
 
+class Unreadable(NamedTuple):
+    """A workbook's cell that shows no text. It is an error only in a column that is read."""
+
+    reason: str
+
+
+def require_readable(place: str, column: str, value: Any) -> None:
+    if isinstance(value, Unreadable):
+        raise InputError(f"{place}: its {column} is {value.reason}.")
+
+
 def wanted_columns(column: str | None) -> tuple[str, ...]:
     return (column,) if column else ("input_ids", "text", "code", "content")
 
@@ -77,7 +88,7 @@ def from_rows(
         if chosen is None or content in (None, "", []) or content != content:  # pandas writes NaN for an empty cell
             empty += 1
         else:
-            yield _document(row, chosen, f"{name}, row {number}")
+            yield document_of(row, chosen, f"{name}, row {number}")
     for wanted, option in needed if number else ():
         if not match_column(wanted, seen):
             raise missing_column(name, wanted, list(seen)[:40], f"Name one of them with {option}")
@@ -95,8 +106,9 @@ def matches(value: Any, wanted: str) -> bool:
     return value is not None and (str(value) == wanted or fnmatchcase(str(value), wanted.replace("[", "[[]")))
 
 
-def _document(row: Mapping[str, Any], column: str, place: str) -> Document:
+def document_of(row: Mapping[str, Any], column: str, place: str) -> Document:
     content = cell(row, column)
+    require_readable(place, column, content)
     if isinstance(content, str):
         if match_column(["input_ids"], [column]):
             raise InputError(f"{place}: input_ids holds a string, not a list of ids. Save the ids as JSONL or parquet.")

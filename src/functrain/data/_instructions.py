@@ -2,32 +2,33 @@
 
 import hashlib
 import logging
-import sys
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
+from functrain import limits
 from functrain.data._documents import IGNORED
+from functrain.data._record_tokens import Question as Question
+from functrain.data._record_tokens import RecordEncoder as RecordEncoder
+from functrain.data._record_tokens import clipped, question_of, with_input
+from functrain.data._record_tokens import encoded as encoded
+from functrain.data._record_tokens import prompt_of as prompt_of
 from functrain.data._shapes import Record
 from functrain.data._spool import Spool
-from functrain.data._tokens import FurtherRow, Tokens, in_batches
+from functrain.data._tokens import Tokens, in_batches
 from functrain.errors import InputError
-from functrain.io.internal import Encoded, chat_of, has_answer, remembered_prompt
+from functrain.io.internal import Encoded, has_answer
 from functrain.losses import Batch
 
 log = logging.getLogger("functrain")
 
-
-class RecordEncoder(Protocol):
-    @property
-    def eos(self) -> int | None: ...
-    def encode(self, text: str, *, special: bool = False) -> list[int]: ...
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[range]]: ...
+_MOST_TOO_LONG = 1 / 20  # the share of the records that may be cut or dropped when no length was asked for
+_MOST_DROPPED = 1 / 2  # the share that may be dropped at any length
+_LONGEST_REFERENCE = 4096  # tokens of an answer that are always kept for scoring
 
 
 class Examples(NamedTuple):
@@ -45,15 +46,6 @@ class Examples(NamedTuple):
         return in_batches(self.rows, size)
 
 
-class Question(NamedTuple):
-    """A record's prompt, and the answer to compare a model's with."""
-
-    prompt: list[int]
-    answer: str
-    end: int | None
-    """The token that ends an answer."""
-
-
 def tokenize_records(
     records: Sequence[Record],
     tokenizer: RecordEncoder,
@@ -62,160 +54,181 @@ def tokenize_records(
     positions: int | None = None,
     vocab: int | None = None,
 ) -> Examples:
-    """Rows of at most `length` tokens. A record loses the end of its input first, and then its own end.
+    """Return the records as rows, in which each answer stands behind the prompt that a server would give the model.
 
-    One with no target left is dropped. Both kinds are counted, and if all are dropped that is an error. A record has
-    one row, and a further one for each answer that its template shows another way once it is history.
+    A record has one row, and a further one for each answer that its template shows another way once it is history.
+
+    With no `length`, records stay whole up to the model's `positions`, and it is an error if more than one in twenty do
+    not fit. With a `length`, any record may be cut to it: a record loses the end of its input first, and then its own
+    end. One with no target left is dropped, and it is an error if most are. Both kinds are counted and logged.
     """
-    truncated, dropped, prompts = 0, 0, set[str]()
-    length = length or positions or sys.maxsize
-    groups = array("q")
+    limit = length or positions or limits.RECORD
+    losses, groups = _Losses(), array("q")
 
     def each_row() -> Iterator[Tokens]:
-        nonlocal truncated, dropped
         for record in records:
-            kept, shortened = _rows(record, tokenizer, length, vocab)
-            truncated += bool(kept) and shortened
-            dropped += not kept
-            groups.extend([_group(record)] * len(kept))
-            prompts.add(prompt_of(record, tokenizer))
-            yield from (*kept[:1], *(row.view(FurtherRow) for row in kept[1:]))
+            rows, too_long = _rows(record, tokenizer, limit, vocab)
+            losses.count(record, kept=bool(rows), too_long=too_long)
+            if rows:
+                groups.extend([_group(record)] * len(rows))
+            yield from rows
 
     rows = Spool(each_row()) if isinstance(records, Spool) else list(each_row())
     source = records[0].place.rpartition(",")[0] if records else "The data"
-    if not rows:
-        raise InputError(
-            f"{source} has no targets left: each of its {len(records):,} records has no answer, or does not fit in "
-            f"the {length} tokens of `length`."
-        )
-    if (chat := chat_of(tokenizer)) and not remembered_prompt(tokenizer) and "alpaca" in prompts:
-        log.warning(f"{source} keeps Alpaca's prompt. To use the model's chat template, give `chat_template` own.")
-    if chat and chat.end_of_turn is None and "chat" in prompts:
-        log.warning("The chat template ends an answer with no control token, so the model cannot learn to stop.")
-    if truncated or dropped:
-        log.warning(
-            f"{source}: {len(records):,} records, {truncated:,} truncated to {length} tokens, {dropped:,} dropped."
-        )
-    return Examples(rows, truncated, dropped, groups)
+    losses.judge(source, len(records), limit, cuts_asked_for=length is not None)
+    return Examples(rows, losses.truncated, losses.dropped, groups)
+
+
+class _Losses:
+    """Counts the records that are cut or dropped, and holds the rule for how many may be."""
+
+    def __init__(self) -> None:
+        self.truncated = 0
+        self.dropped = 0
+        self._too_long = 0
+        self._first_lost = ""
+        self._first_too_long = ""
+
+    def count(self, record: Record, *, kept: bool, too_long: bool) -> None:
+        if not kept:
+            self.dropped += 1
+        elif too_long:
+            self.truncated += 1
+        if too_long:
+            self._too_long += 1
+            self._first_too_long = self._first_too_long or record.place
+        if too_long or not kept:
+            self._first_lost = self._first_lost or record.place
+
+    def judge(self, source: str, total: int, limit: int, *, cuts_asked_for: bool) -> None:
+        """Raise if too many of the `total` records are lost, and log it if a few are."""
+        room = f"the {limit:,} tokens of `length`" if cuts_asked_for else f"the model's {limit:,} positions"
+        if self.dropped == total:
+            raise InputError(
+                f"{source} has no targets left: each of its {total:,} records has no answer, or does not fit in {room}."
+            )
+        if not cuts_asked_for and self._too_long > max(1, _MOST_TOO_LONG * total):
+            raise InputError(
+                f"{self._too_long:,} of {total:,} records do not fit in {room}. The first is {self._first_too_long}. "
+                "Shorten them, take a model with more positions, or give a `length` to have them cut to it."
+            )
+        if self.dropped > _MOST_DROPPED * total:
+            advice = "Raise `length`, or leave those out" if cuts_asked_for and self._too_long else "Leave those out"
+            raise InputError(
+                f"{self.dropped:,} of {total:,} records would be dropped, since they have no answer within {room}. "
+                f"See {self._first_lost}. {advice}."
+            )
+        if self._first_lost:
+            log.warning(
+                "%s: of %s records, %s are truncated to %s tokens, and %s are dropped for lack of an answer within "
+                "those. The first is %s.",
+                source,
+                *(f"{count:,}" for count in (total, self.truncated, limit, self.dropped)),
+                self._first_lost,
+            )
 
 
 def _group(record: Record) -> int:
     """Hash the turns before the first answer, whatever their spacing. Every process gets the same number."""
     digest = hashlib.sha256()
+    if record.tokens:
+        ids, labels = _as_given(record).T
+        first_target = np.argmax(labels != IGNORED)
+        digest.update((ids[:first_target] if first_target > 1 else ids).tobytes())  # it may have no prompt but BOS
     for turn in takewhile(lambda turn: not has_answer(turn), record.messages):
         digest.update(" ".join([turn["role"], *turn["content"].split(), "\n"]).encode())
     return int.from_bytes(digest.digest()[:8]) >> 1
 
 
 def _rows(record: Record, tokenizer: RecordEncoder, length: int, vocab: int | None) -> tuple[list[Tokens], bool]:
-    """Those that have a target, and whether anything was cut."""
-    found, shortened = _within(length, record, tokenizer)
-    whole = [_labelled(record, own, vocab) for own in found]
-    kept = [row[:length].copy() for row in whole if (row[1:length, 1] != IGNORED).any()]
-    return kept, shortened or any(len(row) > length for row in whole)
+    """Return the record's rows that have a target within `length`, and whether it was too long for that."""
 
+    def fits(rows: list[Tokens]) -> bool:
+        return all((row[length:, 1] == IGNORED).all() for row in rows)
 
-def prompt_of(record: Record, tokenizer: RecordEncoder) -> str:
-    """How the model is shown this record: in its `chat` template, or in the record's own `alpaca` or `plain` prompt."""
-    remembered = remembered_prompt(tokenizer)
-    if record.own_prompt == "plain" and chat_of(tokenizer) and remembered != "plain":
-        return "chat"
-    return "chat" if remembered == "chat" else record.own_prompt or "chat"
+    def rows_of(record: Record) -> list[Tokens]:
+        return [_as_given(record)] if record.tokens else [_labelled(row) for row in encoded(record, tokenizer)]
 
-
-def encoded(record: Record, tokenizer: RecordEncoder, kept: int | None = None) -> list[Encoded]:
-    """Its rows, with the first `kept` characters of its input."""
-    if prompt_of(record, tokenizer) == "chat":
-        with _naming(record):
-            chat, turns = chat_of(tokenizer), _turns(record, kept)
-            return chat.rows(turns, record.variables) if chat else [Encoded(*tokenizer.encode_chat(turns))]
-    # Prompts and answers are tokenized apart, as they are when the model answers.
-    ids, answers, end = list[int](), [], [] if tokenizer.eos is None else [tokenizer.eos]
-    for place, (text, is_answer) in enumerate(record._pieces(kept)):
-        piece = tokenizer.encode(text, special=not place) + end * is_answer
-        answers += [range(len(ids), len(ids) + len(piece))] * bool(is_answer and text.strip())
-        ids += piece
-    return [Encoded(ids, answers)]
-
-
-def _turns(record: Record, kept: int | None) -> list[dict[str, Any]]:
-    if kept is None:
-        return record.messages
-    asked = f"{record.instruction}\n\n{record.input[:kept]}" if kept else record.instruction
-    return [*record.messages[:-2], {"role": "user", "content": asked}, record.messages[-1]]
-
-
-@contextmanager
-def _naming(record: Record) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{record.place}: {error}") from error
-
-
-def _labelled(record: Record, found: Encoded, vocab: int | None) -> Tokens:
-    if vocab and (largest := max(found.ids, default=0)) >= vocab:
+    record = clipped(record, tokenizer, length)
+    rows = rows_of(record)
+    too_long = not fits(rows)
+    if too_long and record.input:
+        shortened = _with_fitting_input(record, lambda shorter: fits(rows_of(shorter)))
+        # A part of an answer to no input would teach nothing.
+        rows = rows_of(shortened) if shortened else []
+    largest = max((int(row.max(initial=0)) for row in rows), default=0)
+    if vocab and largest >= vocab:
         raise InputError(f"{record.place} has the token id {largest}, outside the model's vocabulary of {vocab}.")
-    row = np.full((len(found.ids), 2), IGNORED, np.int32)
-    row[:, 0] = found.ids
-    for answer in found.answers:
+    return [row[:length].copy() for row in rows if (row[1:length, 1] != IGNORED).any()], too_long
+
+
+def _as_given(record: Record) -> Tokens:
+    """Return the row of a record that is tokenized already."""
+    assert record.tokens
+    row = np.array([record.tokens.content, record.tokens.labels], np.int64).T
+    ids = np.concatenate([row[:, 0], row[row[:, 1] != IGNORED, 1]])
+    invalid = ids[(ids < 0) | (ids >= 2**31)]
+    if len(invalid):
+        raise InputError(f"{record.place} has {invalid[0]}, which is no token id. A label that is no target is -100.")
+    return row.astype(np.int32)
+
+
+def _labelled(encoded_row: Encoded) -> Tokens:
+    row = np.full((len(encoded_row.ids), 2), IGNORED, np.int32)
+    row[:, 0] = encoded_row.ids
+    for answer in encoded_row.answers:
         row[answer, 1] = row[answer, 0]
     return row
 
 
-def _within(length: int, record: Record, tokenizer: RecordEncoder) -> tuple[list[Encoded], bool]:
-    """Its rows with as much of the input as fits, and whether that was cut."""
-    whole = encoded(record, tokenizer)
-    if len(whole[0].ids) <= length or not record.input:
-        return whole, False
-    kept = _most_kept(record, lambda kept: len(encoded(record, tokenizer, kept)[0].ids) <= length)
-    # A part of an answer to no input would teach nothing.
-    return [] if kept is None else encoded(record, tokenizer, kept), True
+def _with_fitting_input(record: Record, fits: Callable[[Record], bool]) -> Record | None:
+    """Return the record with as much of its input as fits, or None if it is too long even without that."""
 
+    def cut_to(characters: int) -> Record:
+        return with_input(record, record.input[:characters])
 
-def _most_kept(record: Record, fits: Callable[[int], bool]) -> int | None:
-    """How many characters fit, of an input that is too long. None if the record is too long even without it."""
-    too_long = bisect_left(range(len(record.input)), True, key=lambda kept: not fits(kept))
-    return too_long - 1 if too_long else None
+    too_many = bisect_left(range(len(record.input)), True, key=lambda characters: not fits(cut_to(characters)))
+    return cut_to(too_many - 1) if too_many else None
 
 
 def questions(records: Sequence[Record], tokenizer: RecordEncoder, *, room: int) -> list[Question]:
     """Each record's prompt in at most `room` tokens, whatever its answer's length. A conversation asks for its last."""
 
-    def within_room(record: Record) -> Question:
-        if len((whole := _question(record, tokenizer, None)).prompt) <= room or not record.input:
-            return whole
-        kept = _most_kept(record, lambda kept: len(_question(record, tokenizer, kept).prompt) <= room)
-        return _question(record, tokenizer, kept or 0)
+    def fits(record: Record) -> bool:
+        return len(question_of(record, tokenizer).prompt) <= room
 
-    asked = (within_room(record) for record in records if any(map(has_answer, record.messages)))
-    if not (found := [question for question in asked if len(question.prompt) <= room]):
+    asked, shortened = [], 0
+    for record in records:
+        if not any(map(has_answer, record.messages)):
+            continue
+        record = clipped(record, tokenizer, max(room, _LONGEST_REFERENCE))
+        question = question_of(record, tokenizer)
+        if len(question.prompt) <= room:
+            asked.append(question)
+        elif record.input and (shorter := _with_fitting_input(record, fits)):
+            asked.append(question_of(shorter, tokenizer))
+            shortened += 1
+    if not asked:
         raise InputError(f"No record has an answer and a prompt of at most {room} tokens. Raise `room`.")
-    if len(found) < len(records):
-        log.warning(f"{len(records) - len(found):,} records have no answer, or a prompt of over {room} tokens.")
-    return found
-
-
-def _question(record: Record, tokenizer: RecordEncoder, kept: int | None) -> Question:
-    turns = _turns(record, kept)
-    turns = turns[: max(place for place, turn in enumerate(turns) if has_answer(turn)) + 1]
-    said = turns[-1]["content"]
-    if prompt_of(record, tokenizer) == "chat" and (chat := chat_of(tokenizer)):
-        with _naming(record):
-            prompt, answer, end = chat.last_answer(turns, record.variables)
-        written = chat.hf.decode(answer, skip_special_tokens=True)
-        return Question(prompt, said if written.strip() == said.strip() else written, end)
-    ids, (*_, last) = encoded(record, tokenizer, kept)[0]
-    closed = tokenizer.encode(said.strip())[-1:] != [ids[last[-1]]]
-    return Question(ids[: last.start], said, ids[last[-1]] if closed else None)
+    if shortened or len(asked) < len(records):
+        log.warning(
+            f"A prompt may have {room:,} tokens. Of {len(records):,} records, {shortened:,} lose the end of their "
+            f"input, and {len(records) - len(asked):,} are not asked, since they are too long or have no answer."
+        )
+    return asked
 
 
 def shown(record: Record, tokenizer: RecordEncoder, *, length: int) -> list[list[tuple[str, bool]]]:
     """Each row of a record as the model sees it: runs of text, special tokens too, and whether each is a target."""
-    hf, found = getattr(tokenizer, "stock", None), []
+    hf = getattr(tokenizer, "stock", None)
+
+    def decoded(run: Tokens) -> tuple[str, bool]:
+        ids = run[:, 0].tolist()
+        text = str(hf.decode(ids)) if hf else bytes(ids).decode(errors="replace")
+        return text, bool(run[0, 1] != IGNORED)
+
+    rows = []
     for row in _rows(record, tokenizer, length, None)[0]:
-        runs = np.split(row, np.flatnonzero(np.diff(row[:, 1] != IGNORED)) + 1)
-        ids = (run[:, 0].tolist() for run in runs)
-        texts = (hf.decode(own) if hf else bytes(own).decode(errors="replace") for own in ids)
-        found.append([(str(text), bool(run[0, 1] != IGNORED)) for text, run in zip(texts, runs, strict=True)])
-    return found
+        changes = np.flatnonzero(np.diff(row[:, 1] != IGNORED)) + 1
+        rows.append([decoded(run) for run in np.split(row, changes)])
+    return rows

@@ -8,7 +8,7 @@ from functrain.data import _readers as readers
 from functrain.data._documents import cell, match_column, matches, missing_column, wanted_columns
 from functrain.data._json import NotJson, json_rows
 from functrain.data._local import format_of
-from functrain.data._shapes import FIELDS, LEADING, SHAPES, Record, record_of
+from functrain.data._shapes import FIELDS, LEADING, SHAPES, Record, is_preference_pair, is_tokenized, record_of
 from functrain.data._spool import Spool
 from functrain.data._text import Text
 from functrain.errors import InputError
@@ -16,7 +16,6 @@ from functrain.errors import InputError
 log = logging.getLogger("functrain")
 
 _TEXT_COLUMNS = wanted_columns(None)
-_UNSHOWN = {"context": "give `columns` input=context", "reasoning": "put it in the turns of messages"}
 
 
 @overload
@@ -33,25 +32,27 @@ def read_records(text: Text | str, splits: tuple[str, ...] = ("train",), *, on_d
 
 
 def _checked(text: Text, splits: tuple[str, ...]) -> Iterator[Record]:
-    roles, unshown = set[str](), set[str]()
-    if text.streaming:
-        log.warning(f"{text.path} holds records, which are read whole: `streaming` has no effect.")
     if unknown := text.columns.keys() - set(FIELDS):
         raise InputError(f"`columns` maps {min(unknown)!r}, which is no field. There are: {', '.join(FIELDS)}.")
+    if text.streaming:
+        log.warning(f"{text.path} holds records, which are read whole: `streaming` has no effect.")
+    roles = set[str]()
+    has_reasoning_column = False
     for place, row in _rows(text, splits):
-        if _wanted(place, row, text.where):
-            record = record_of(place, row := _renamed(place, row, text.columns))
-            unshown |= {name for name in _UNSHOWN if cell(row, name) and not (name == "context" and record.input)}
-            if record.messages[-1]["role"] == "user" and cell(row, "chosen"):
-                raise InputError(f"{place}: its answers are chosen and rejected, which is for preference tuning.")
-            roles |= {turn["role"] for turn in record.messages}
-            yield record
-    for name in sorted(unshown):
-        log.warning(f"{text.path} has a {name}, which no prompt shows. If the answers need it, {_UNSHOWN[name]}.")
+        if not _wanted(place, row, text.where):
+            continue
+        row = _renamed(place, row, text.columns)
+        record = record_of(place, row)
+        has_reasoning_column = has_reasoning_column or bool(cell(row, "reasoning"))
+        roles |= {turn["role"] for turn in record.messages} or {"assistant"}  # labels stand for its turns
+        yield record
     if not roles:
-        raise InputError(f"{text.path} holds no records{''.join(f' with {c}={v}' for c, v in text.where.items())}.")
+        matching = "".join(f" with {column}={value}" for column, value in text.where.items())
+        raise InputError(f"{text.path} holds no records{matching}.")
     if "assistant" not in roles:
         raise InputError(f"No turn in {text.path} has the role assistant. Its roles are: {', '.join(sorted(roles))}.")
+    if has_reasoning_column:
+        log.info("%s: its reasoning column is not read. To train on it, put it in the turns of messages.", text.path)
 
 
 def holds_records(
@@ -60,7 +61,7 @@ def holds_records(
     """Whether the first row is a record. Naming a text column says that the data is text.
 
     `splits` are tried in turn. A row that has a column of text is a record only if it also has one of the columns in
-    `beside_text`.
+    `beside_text`. With `labels` among those, a row of `input_ids` and `labels` is a record too.
     """
     if text.columns or text.column:
         return bool(text.columns)
@@ -70,9 +71,19 @@ def holds_records(
         return any(f'"{column}"' in error.start.lower() for column in LEADING)
     except (InputError, StopIteration):
         return False
-    if not isinstance(row, Mapping) or match_column(_TEXT_COLUMNS, row):
-        return isinstance(row, Mapping) and match_column(beside_text, row) is not None
-    return match_column(list(LEADING), row) is not None
+    if not isinstance(row, Mapping):
+        return False
+    if match_column(_TEXT_COLUMNS, row):
+        return any(_has_shape(row, name) for name in beside_text)
+    # A preference pair counts, so that reading it says why it is refused.
+    return match_column(list(LEADING), row) is not None or is_preference_pair(row)
+
+
+def _has_shape(row: Mapping[str, Any], column: str) -> bool:
+    """Whether the row has this column, and the one that goes with it. A text may have a `prompt` and no completion."""
+    if column == "labels":
+        return is_tokenized(row)
+    return all(match_column([name], row) for name in (column, LEADING.get(column) or column))
 
 
 def holds_records_alone(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
@@ -90,7 +101,7 @@ def _rows(text: Text, splits: tuple[str, ...], also: tuple[str, ...] = ()) -> It
         if kind == "json":
             yield from json_rows(file, text.encoding)
         else:
-            wanted = tuple(text.columns.values()) or (*LEADING, *also)
+            wanted = tuple(text.columns.values()) or (*LEADING, "chosen", *also)
             for place, row in readers.placed_rows(file, text.encoding, wanted, SHAPES):
                 yield place, _without_nulls(row) if kind in ("parquet", "arrow") else row
 
@@ -117,5 +128,7 @@ def _renamed(place: str, row: Mapping[str, Any], columns: Mapping[str, str]) -> 
             raise missing_column(place, [theirs], row, "Name one of them in `columns`")
     # A shape that was named wins over one that the row has by chance.
     hidden = {*columns, *columns.values(), *(LEADING if columns.keys() & LEADING else ())}
+    if "input" in columns:
+        hidden.add("context")
     others = {name: value for name, value in row.items() if not match_column(list(hidden), [name])}
     return others | {field: cell(row, theirs) for field, theirs in columns.items()}

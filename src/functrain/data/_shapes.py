@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from functrain import limits
-from functrain.data._documents import cell, match_column, require_text
+from functrain.data._documents import Document, cell, document_of, match_column, require_readable, require_text
 from functrain.errors import InputError
 from functrain.io.internal import ALPACA, ALPACA_WITH_INPUT
 
@@ -17,11 +17,14 @@ LEADING = {"messages": "", "instruction": "output", "conversations": "", "prompt
 """The column that tells each shape, and the one with its answer. The first that a row has decides."""
 FIELDS = (*LEADING, "output", "completion", "answer", "input", "system", "history", "tools", "documents")
 
-_SHAREGPT_ROLES = {
-    "human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant", "observation": "tool",
-    "function_response": "tool", "chatgpt": "assistant", "system": "system", "user": "user", "assistant": "assistant",
-    "tool": "tool",
-}  # fmt: skip
+_OTHER_NAMES = {
+    "user": ("human",),
+    "assistant": ("gpt", "chatgpt", "model", "bot", "function_call"),
+    "system": ("developer",),
+    "tool": ("observation", "function", "function_response", "ipython"),
+}
+"""The roles that chat templates know, and their names in other formats."""
+_ROLES = {name: role for role, names in _OTHER_NAMES.items() for name in names} | {role: role for role in _OTHER_NAMES}
 _WEIGHTS = ("weight", "train", "training")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 Row = Mapping[str, Any]
@@ -39,6 +42,8 @@ class Record(NamedTuple):
     """How it can be shown with no chat template."""
     input: str = ""
     """What follows the instruction in the last user's turn, and is the first to go if the record is too long."""
+    tokens: Document | None = None
+    """The `input_ids` and `labels` of a record that is tokenized already. It has no messages."""
 
     @property
     def instruction(self) -> str:
@@ -53,56 +58,91 @@ class Record(NamedTuple):
 
     def prompt(self, kept: int | None = None) -> str:
         """Its own prompt for the last answer, with the first `kept` characters of the input."""
-        return "".join(text for text, _ in self._pieces(kept)[:-1])
+        *earlier, (last_prompt, _) = self._exchanges(kept)
+        return "".join(prompt + answer for prompt, answer in earlier) + last_prompt
 
-    def _pieces(self, kept: int | None) -> list[tuple[str, bool]]:
-        """Prompts and answers in turn. With one exchange and no system prompt, Stanford Alpaca's is byte for byte."""
-        context, system = self.input[:kept], self.messages[0]["role"] == "system"
-        asked = [turn["content"] for turn in self.messages[system:-2:2]] + [self.instruction]
-        opening = f"{self.messages[0]['content']}\n\n" * system
-        if self.own_prompt == "alpaca":
-            asked[-1] += f"\n\n### Input:\n{context}" * bool(context.strip())
-            asked = [f"### Instruction:\n{text}\n\n### Response:" for text in asked]
+    def _exchanges(self, kept: int | None = None) -> list[tuple[str, str]]:
+        """Return each prompt with its answer. With one exchange and no system prompt, it is Stanford Alpaca's."""
+        turns = [turn["content"] for turn in self.messages]
+        opening = f"{turns.pop(0)}\n\n" if self.messages[0]["role"] == "system" else ""
+        prompts, answers = [*turns[:-2:2], self.instruction], turns[1::2]
+        context = self.input[:kept]
+        is_alpaca = self.own_prompt == "alpaca"
+        if context.strip():
+            prompts[-1] += f"\n\n### Input:\n{context}" if is_alpaca else f"\n\n{context}"
+        if is_alpaca:
+            prompts = [f"### Instruction:\n{prompt}\n\n### Response:" for prompt in prompts]
             opening += ALPACA_WITH_INPUT if context.strip() else ALPACA
-        else:
-            asked[-1] += f"\n\n{context}" * bool(context.strip())
-        pairs = zip([opening + asked[0], *asked[1:]], self.messages[system + 1 :: 2], strict=True)
-        return [piece for text, turn in pairs for piece in ((text, False), (turn["content"], True))]
+        prompts[0] = opening + prompts[0]
+        return list(zip(prompts, answers, strict=True))
 
 
 def shape_of(row: Row) -> str | None:
-    """The column that tells it."""
+    """Return the column that tells the row's shape."""
     return next((name for name in LEADING if _given(cell(row, name)) is not None), None)
 
 
+def is_preference_pair(row: Row) -> bool:
+    return all(_given(cell(row, name)) is not None for name in ("chosen", "rejected"))
+
+
+def is_tokenized(row: Row) -> bool:
+    return all(_given(cell(row, name)) is not None for name in ("input_ids", "labels"))
+
+
 def record_of(place: str, row: Row) -> Record:
-    if (lead := shape_of(row)) is None:
+    lead = shape_of(row)
+    if lead is None and is_tokenized(row):
+        return Record(place, [], tokens=document_of(row, "input_ids", place))
+    _require_supervised(place, row, lead)
+    if lead is None:
         raise _lacking(place, row, "messages, prompt or instruction")
-    _require_supervised(place, row)
-    own_prompt, context = None, ""
+
+    own_prompt: Literal["alpaca", "plain"] | None = None
+    context = ""
     if not LEADING[lead]:
         turns = _turns(place, lead, cell(row, lead))
-    elif isinstance(cell(row, lead), list):  # TRL's conversational prompt, whose own answers are no targets
-        earlier = [x | {"weight": 0} if x["role"] == "assistant" else x for x in _turns(place, lead, cell(row, lead))]
-        if (answer := cell(row, LEADING[lead])) is None:
-            raise _lacking(place, row, LEADING[lead])
-        turns = earlier + _turns(place, LEADING[lead], [_said("assistant", answer)] if type(answer) is str else answer)
+    elif isinstance(cell(row, lead), list):
+        turns = _conversational_prompt(place, row, lead)
     else:
-        asked, answer = (_text(place, row, name) for name in (lead, LEADING[lead]))
         own_prompt = "alpaca" if lead == "instruction" else "plain"
-        context = _text(place, row, "input", "")
-        asked += f"\n\n{context}" * bool(context.strip())
-        turns = [*_history(place, row), _said("user", asked), _said("assistant", answer)]
-    own_system = turns[0]["role"] == "system"  # as in LLaMA-Factory, it wins over the column
-    if (system := _text(place, row, "system", "")).strip() and not (own_system and turns[0]["content"].strip()):
-        turns = [_said("system", system), *turns[own_system:]]
+        question, answer = _text(place, row, lead), _text(place, row, LEADING[lead])
+        context = _text(place, row, "input", "") or _text(place, row, "context", "")  # as Dolly and SQuAD call it
+        if context.strip():
+            question += f"\n\n{context}"
+        turns = [*_history(place, row), _message("user", question), _message("assistant", answer)]
+    if turns[-1]["role"] == "user" and cell(row, "chosen"):
+        raise _preference_tuning(place)
+
+    turns = _with_system(turns, _text(place, row, "system", ""))
     variables = _variables(place, row, bare_tools=lead == "conversations")
-    for text in (*(turn["content"] for turn in turns), json.dumps([turns, variables], ensure_ascii=False, default=str)):
-        require_text(place, text)
-    return Record(place, turns, variables, None if variables else own_prompt, context)  # type: ignore[arg-type]
+    for turn in turns:
+        require_text(place, turn["content"])
+    require_text(place, json.dumps([turns, variables], ensure_ascii=False, default=str))
+    return Record(place, turns, variables, None if variables else own_prompt, context)
 
 
-def _said(role: str, content: str) -> dict[str, Any]:
+def _conversational_prompt(place: str, row: Row, lead: str) -> list[dict[str, Any]]:
+    """Read TRL's prompt that is a list of turns, whose own answers are no targets, and its completion."""
+    prompt = _turns(place, lead, cell(row, lead))
+    prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
+    answer = cell(row, LEADING[lead])
+    if answer is None:
+        raise _lacking(place, row, LEADING[lead])
+    if isinstance(answer, str):
+        return [*prompt, _message("assistant", answer)]
+    return prompt + _turns(place, LEADING[lead], answer)
+
+
+def _with_system(turns: list[dict[str, Any]], system: str) -> list[dict[str, Any]]:
+    """As in LLaMA-Factory, a system turn wins over the column, unless it is empty."""
+    has_system_turn = turns[0]["role"] == "system"
+    if not system.strip() or (has_system_turn and turns[0]["content"].strip()):
+        return turns
+    return [_message("system", system), *(turns[1:] if has_system_turn else turns)]
+
+
+def _message(role: str, content: str) -> dict[str, Any]:
     return {"role": role, "content": content}
 
 
@@ -115,17 +155,23 @@ def _lacking(place: str, row: Row, name: str) -> InputError:
 
 
 def _text(place: str, row: Row, name: str, default: str | None = None) -> str:
-    if (value := _given(cell(row, name))) is None and default is None:
-        raise _lacking(place, row, name)
-    if not isinstance(value := default if value is None else value, str):
-        mend = "Put it in quotes, or in a workbook format the cell as text"
-        raise InputError(f"{place}: its {name} is {type(value).__name__}, not a string. {mend}.")
+    value = _given(cell(row, name))
+    if value is None:
+        if default is None:
+            raise _lacking(place, row, name)
+        return default
+    require_readable(place, name, value)
+    if not isinstance(value, str):
+        advice = "Put it in quotes, or in a workbook format the cell as text"
+        raise InputError(f"{place}: its {name} is {type(value).__name__}, not a string. {advice}.")
     return value
 
 
 def _parsed(place: str, name: str, value: Any) -> Any:
     """A cell holds a list or an object as JSON text, and so do OpenAI's arguments and LLaMA-Factory's tools."""
-    if not isinstance(value := _given(value), str):
+    value = _given(value)
+    require_readable(place, name, value)
+    if not isinstance(value, str):
         return value
     return limits.parse_json(f"{name} in {place} as JSON", value.encode(errors="replace")) if value.strip() else None
 
@@ -137,7 +183,17 @@ def _listed(place: str, row: Row, name: str) -> Any:
     return [] if plain else _parsed(place, name, value) or []
 
 
-def _require_supervised(place: str, row: Row) -> None:
+def _preference_tuning(place: str) -> InputError:
+    return InputError(
+        f"{place}: its answers are chosen and rejected, and preference tuning is not offered. To train on the chosen "
+        "answers alone, give `columns` prompt=COLUMN completion=chosen, with the column that holds the prompt."
+    )
+
+
+def _require_supervised(place: str, row: Row, lead: str | None) -> None:
+    lacks_answer = lead is None or (LEADING[lead] and _given(cell(row, LEADING[lead])) is None)
+    if lacks_answer and is_preference_pair(row):
+        raise _preference_tuning(place)
     if media := match_column([name for name in ("images", "videos", "audios") if cell(row, name)], row):
         raise InputError(f"{place}: it has {media}, and these models read text alone. Leave such records out.")
     for name in ("kto_tag", "label") if cell(row, "completion") else ("kto_tag",):
@@ -149,7 +205,7 @@ def _history(place: str, row: Row) -> list[dict[str, Any]]:
     pairs = _listed(place, row, "history")
     if not isinstance(pairs, list) or any(type(x) is not list or [*map(type, x)] != [str, str] for x in pairs):
         raise InputError(f"{place}: history must be a list of pairs, each a question and its answer.")
-    return [_said(role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
+    return [_message(role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
 
 
 def _variables(place: str, row: Row, bare_tools: bool) -> dict[str, Any]:
@@ -181,27 +237,42 @@ def _turns(place: str, name: str, value: Any) -> list[dict[str, Any]]:
 
 
 def _turn(place: str, name: str, given: Any) -> dict[str, Any]:
-    turn = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
-    speaker, content = turn.pop("from", None), turn.pop("content", turn.pop("value", None))
-    role = turn.pop("role", _SHAREGPT_ROLES.get(str(speaker).strip().lower()))
-    if role is None and speaker is not None:
-        raise InputError(f"{place}: {name} is from {speaker!r}, which is none of: {', '.join(_SHAREGPT_ROLES)}.")
-    role = known if (known := str(role).strip().lower()) in _SHAREGPT_ROLES.values() else role
+    """Read one turn, in OpenAI's form or in ShareGPT's. Keys that neither has are kept for the template."""
+    malformed = InputError(f"{place}: {name} needs a role and a content, both strings.")
+    if not isinstance(given, Mapping):
+        raise malformed
+    turn = {key: value for key, value in given.items() if value is not None}
+    speaker = turn.pop("role", turn.pop("from", None))
+    if not isinstance(speaker, str):
+        raise malformed
+    role = _ROLES.get(speaker.strip().lower())
+    if role is None:
+        raise InputError(f"{place}: {name} is from {speaker!r}, which is none of: {', '.join(_ROLES)}.")
+
+    content = turn.pop("content", turn.pop("value", None))
     calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
-    if "function_call" in (speaker, role):
-        role, calls, content = "assistant", content, None
-    if calls := _parsed(place, name, calls):
+    if speaker.strip().lower() == "function_call":
+        calls, content = content, None
+    calls = _parsed(place, name, calls)
+    if calls:
         turn["tool_calls"] = [_call(place, name, call) for call in (calls if isinstance(calls, list) else [calls])]
+    reasoning = next(filter(None, [turn.pop(key, None) for key in _REASONING]), None)
+    if reasoning:
+        turn["reasoning_content"] = reasoning
+
     if isinstance(content, list):
         content = "".join(_text_part(place, name, part) for part in content)
-    if reasoning := next(filter(None, [turn.pop(key, None) for key in _REASONING]), None):
-        turn["reasoning_content"] = reasoning
-    if not isinstance(role, str) or not isinstance("" if content is None and (calls or reasoning) else content, str):
-        raise InputError(f"{place}: {name} needs a role and a content, both strings.")
+    elif content is None and (calls or reasoning):
+        content = ""
+    if not isinstance(content, str):
+        raise malformed
+
     weights = [turn.pop(key) for key in _WEIGHTS if key in turn]
     if any(weight not in (0, 1) for weight in weights) or turn.get("train_detail"):
         raise InputError(f"{place}: {name} is to count in part. A turn has a weight of 1, or of 0 to be context alone.")
-    return _said(role, content or "") | turn | ({"weight": 0} if 0 in weights and role == "assistant" else {})
+    if 0 in weights and role == "assistant":
+        turn["weight"] = 0
+    return _message(role, content) | turn
 
 
 def _text_part(place: str, name: str, part: Any) -> str:

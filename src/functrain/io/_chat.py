@@ -1,36 +1,40 @@
-"""Conversations in a tokenizer's chat template, and the tokens of them that the model would have to write."""
+"""The one way from a conversation to tokens, for training, scoring and chatting.
+
+Each answer stands behind the tokens of its generation prompt, which are those that a server would give the model.
+"""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from itertools import takewhile
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from functrain.errors import InputError, first_line
+from functrain.io._speller import Encoded as Encoded
+from functrain.io._speller import Speller, starts_with
+from functrain.io._turns import STAND_IN, Turns, Variables, not_shown, opening, require_shown
+from functrain.io._turns import has_answer as has_answer
 
-Turns: TypeAlias = Sequence[Mapping[str, Any]]
-Variables: TypeAlias = Mapping[str, Any]
-"""What a template gets beside the turns, such as `tools`."""
-
-_STAND_IN = "\ue000"  # from the private use area, so that it is the start and end of no answer
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_OPENS_REASONING = re.compile(r"<([\w:]*think\w*)>\s*$")
+_FEW_ANSWERS = 8  # up to which rendering each prompt in full is no slower than the shortcut
 
 
-class Encoded(NamedTuple):
-    ids: list[int]
-    answers: list[range]
-    """The places of the targets."""
+class Answer(NamedTuple):
+    prompt: list[int]
+    """The generation prompt."""
+    targets: list[int]
+    """What the model must write behind it, through one end token."""
 
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt + self.targets
 
-class _Answer(NamedTuple):
-    text: str
-    start: int
-    end: int
-    closing: int | None
-    """The token that ends the turn, if the template has one."""
+    @property
+    def span(self) -> range:
+        return range(len(self.prompt), len(self.prompt) + len(self.targets))
 
 
 @dataclass(frozen=True)
@@ -41,142 +45,199 @@ class Chat:
     """What the template takes for today."""
 
     def rows(self, turns: Turns, variables: Variables) -> list[Encoded]:
-        """The whole conversation, with the answers as targets, but for those of `weight` 0.
+        """Return the whole conversation, with the answers as targets, but for those of `weight` 0.
 
-        Some templates rewrite an answer once it is history, as Qwen3's drops its reasoning. Such an answer gets a
-        further row, which ends with it.
+        An answer gets a further row if the whole conversation does not show it behind its generation prompt. Qwen3's
+        template, for one, drops the reasoning of an answer once that is history.
         """
-        text = self.rendered(turns, variables)
-        self._require_shown(turns, variables, text)
-        answers = [self._answer(turns[: place + 1], place, variables) for place in _trained(turns)]
-        apart = [answer for answer in answers if not text.startswith(answer.text[: answer.end])]
-        whole = self._encoded(text, [answer for answer in answers if answer not in apart])
-        return [whole, *(self._encoded(answer.text, [answer]) for answer in apart)]
+        turns, variables = self._literal(turns, variables)
+        whole = self.speller.ids(self.rendered(turns, variables))
+        require_shown(self.rendered, turns, variables)
+        places = [place for place, turn in enumerate(turns) if has_answer(turn)]
+        return self._rows(turns, variables, whole, places, shortcut=len(places) > _FEW_ANSWERS)
 
     def whole(self, turns: Turns) -> Encoded:
-        """One row, with each answer as the whole conversation shows it."""
-        answers = [self._answer(turns, place, {}) for place in _trained(turns)]
-        return self._encoded(self.rendered(turns, {}), answers)
+        """Return the conversation as one row, or raise if it needs several."""
+        whole, *further = self.rows(turns, {})
+        if further:
+            raise InputError(
+                "In this chat template, no single row has each answer behind its generation prompt. "
+                "Use tokenize_records, which gives such an answer a further row."
+            )
+        return whole
 
     def prompt(self, turns: Turns, variables: Variables) -> list[int]:
-        """What asks the model for the next answer."""
-        asked = [{**turn, "weight": 0} for turn in turns]  # earlier reasoning may go
-        self._require_shown(asked, variables, self.rendered(asked, variables))
-        return self._tokens(self.rendered(turns, variables, prompt=True))[0]
+        """Return the tokens that ask the model for the next answer."""
+        turns, variables = self._literal(turns, variables)
+        require_shown(self.rendered, turns, variables, prompt=True)
+        return self.speller.ids(self.rendered(turns, variables, prompt=True))
 
-    def last_answer(self, turns: Turns, variables: Variables) -> tuple[list[int], list[int], int | None]:
-        """Of a conversation that ends in an answer: the tokens before it, its own, and the one that ends it."""
-        answer = self._answer(turns, len(turns) - 1, variables)
-        ids, (span,) = self._encoded(answer.text, [answer])
-        return ids[: span.start], ids[span.start : span.stop - (answer.closing is not None)], answer.closing
+    def last_answer(self, turns: Turns, variables: Variables) -> Answer:
+        """Return the answer that ends this conversation."""
+        turns, variables = self._literal(turns, variables)
+        require_shown(self.rendered, turns, variables)
+        return self._answer(turns, variables)
 
     @cached_property
     def end_of_turn(self) -> int | None:
         """The token that ends a plain answer."""
         try:
-            return self.last_answer([{"role": role, "content": "a"} for role in ("user", "assistant")], {})[2]
+            return self._answer([{"role": role, "content": "a"} for role in ("user", "assistant")], {}).targets[-1]
         except InputError:  # the template wants other turns, and each record will say so
             return None
 
     @property
     def own_tokens(self) -> set[int]:
         """The control tokens that the template writes."""
+        template = str(self.hf.chat_template)
         added = self.hf.added_tokens_decoder
-        return {token for token in self._control if added[token].content in str(self.hf.chat_template)}
+        return {token for token in added if added[token].content.strip() and added[token].content in template}
+
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller(self.hf)
+
+    def _literal(self, turns: Turns, variables: Variables) -> tuple[Turns, Variables]:
+        """Keep the users' text as text. An end token behind an answer goes, since the template writes one."""
+        trimmed = []
+        for turn in turns:
+            if turn["role"] == "assistant":
+                turn = {**turn, "content": self.speller.without_end(turn["content"], self.end_of_turn)}
+            trimmed.append(turn)
+        return self.speller.literal(trimmed), self.speller.literal(variables)
 
     def rendered(self, turns: Turns, variables: Variables, prompt: bool = False) -> str:
         try:
             template = self.hf.get_chat_template(None, variables.get("tools"))
             if day := self.day:  # transformers lets no function into the sandbox, so the date goes in as text
                 template = _NOW.sub(lambda call: json.dumps(day.strftime(call[2])), template)
-            how = {"chat_template": template, "tokenize": False, "add_generation_prompt": prompt}
-            return str(self.hf.apply_chat_template(list(turns), **{**variables, **how}))
+            settings = {"chat_template": template, "tokenize": False, "add_generation_prompt": prompt}
+            return str(self.hf.apply_chat_template(list(turns), **{**variables, **settings}))
         except Exception as error:
             raise InputError(f"The chat template rejects it: {first_line(error)}.") from error
 
-    def _answer(self, turns: Turns, place: int, variables: Variables) -> _Answer:
-        """From the end of the generation prompt through one end token.
+    def _rows(
+        self, turns: Turns, variables: Variables, whole: list[int], places: list[int], shortcut: bool
+    ) -> list[Encoded]:
+        """Find each answer in the `whole` conversation's tokens, or else give it a further row.
 
-        Its body is the text that changes when the turn does, which holds also if the template trims or rewrites it.
+        Rendering every generation prompt takes quadratic time. With the `shortcut`, an answer is found from the one
+        before it. The last answer is always rendered in full, and tells whether the template allows that.
         """
-        text, before = self.rendered(turns, variables), turns[:place]
-        other = self.rendered([*before, {"role": "assistant", "content": _STAND_IN}, *turns[place + 1 :]], variables)
-        if text == other and turns[place]["content"] != _STAND_IN:
-            raise _not_shown(f"the answer in turn {place + 1}")
-        start = other.index(_STAND_IN) if text == other and _STAND_IN in text else _shared(text, other)
-        body = start + 1 if text == other else max(start + 1, len(text) - _shared(text[::-1], other[::-1]))
-        prompt = self.rendered(before, variables, prompt=True) if before else ""
-        if before and text.startswith(prompt) and prompt != self.rendered(before, variables):
-            start = len(prompt)
-        ids, offsets = self._tokens(text[start:])
-        for token, (_, end) in zip(ids, offsets, strict=True):
-            if start + end > body and token in self._control:
-                return _Answer(text, start, start + end, token)
-        return _Answer(text, start, body, None)
+        spans: list[range] = []
+        further: list[Encoded] = []
+        previous = None  # the place of the latest answer that the whole conversation shows
+        for place in places:
+            span = None
+            if shortcut and previous is not None:
+                span = self._next_span(turns, variables, whole, previous, place, spans[-1].stop)
+            if span is None or place == places[-1]:
+                answer = self._answer(turns[: place + 1], variables)
+                exact = answer.span if starts_with(whole, answer.ids) else None
+                if span is not None and span != exact:
+                    return self._rows(turns, variables, whole, places, shortcut=False)
+                if exact is None:
+                    _add_row(further, answer)
+                span = exact
+            if span is not None:
+                spans.append(span)
+                previous = place
+        return [Encoded(whole, spans), *further]
 
-    def _encoded(self, text: str, answers: Sequence[_Answer]) -> Encoded:
-        """The text is tokenized whole, since tokens can merge across turns."""
-        ids, offsets = self._tokens(text)
-        inside = ([at for at, (a, b) in enumerate(offsets) if b > x.start and a < x.end] for x in answers)
-        return Encoded(ids, [range(places[0], places[-1] + 1) for places in inside])
+    def _next_span(
+        self, turns: Turns, variables: Variables, whole: list[int], previous: int, place: int, start: int
+    ) -> range | None:
+        """Find the answer at `place` in the `whole` conversation, where the one at `previous` ends at `start`.
 
-    def _tokens(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        how = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
-        found = self.hf(text, return_offsets_mapping=True, **how)
-        return list(found["input_ids"]), found["offset_mapping"]
+        It renders only the opening turns and those from the one answer to the other. None says that this does not tell.
+        """
+        first_turns = opening(turns)
+        try:
+            earlier = self._answer([*first_turns, turns[previous]], variables).ids
+            later = self._answer([*first_turns, *turns[previous : place + 1]], variables)
+        except InputError:
+            return None
+        added = later.ids[len(earlier) :]
+        end = start + len(added)
+        if starts_with(later.prompt, earlier) and whole[start:end] == added:
+            return range(end - len(later.targets), end)
+        return None
 
-    @cached_property
-    def _control(self) -> set[int]:
-        # Some tokenizers have line ends and runs of spaces among their added tokens.
-        return {token for token, added in self.hf.added_tokens_decoder.items() if added.content.strip()}
+    def _answer(self, turns: Turns, variables: Variables) -> Answer:
+        """Return the tokens of the last turn, and of the generation prompt that asks for it."""
+        before = turns[:-1]
+        text = self.rendered(turns, variables)
+        # The body is the text that changes when the turn does, which holds also if the template trims or rewrites it.
+        other = self.rendered([*before, {"role": "assistant", "content": STAND_IN}], variables)
+        if text == other:
+            raise not_shown(f"the answer in turn {len(turns)}")
+        body_start = _shared_length(text, other)
+        body_end = len(text) - _shared_length(text[::-1], other[::-1])
 
-    def _require_shown(self, turns: Turns, variables: Variables, text: str) -> None:
-        """A part is shown if the text differs without it."""
-        for name in variables.keys() & {"tools", "documents"}:
-            if self.rendered(turns, {**variables, name: None}) == text:
-                raise _not_shown(f"its {name}")
-        for place, turn in enumerate(turns):
-            changed = [*turns[:place], {**turn, "content": _STAND_IN}, *turns[place + 1 :]]
-            if turn["role"] != "assistant" and turn["content"].strip() and self.rendered(changed, variables) == text:
-                raise _not_shown(f"turn {place + 1}, of the role {turn['role']}")
-            for part, without in _without_each_part(turn).items():
-                if self.rendered([*turns[:place], without], variables) == self.rendered(turns[: place + 1], variables):
-                    raise _not_shown(f"{part} of turn {place + 1}")
+        prompt = self.rendered(before, variables, prompt=True) if before else text[:body_start]
+        start = len(prompt) if text.startswith(prompt) else self._start_behind_last_turn(turns, variables, text)
+        if start is None:
+            start = _start_of_body(turns, text, body_start, prompt)
+        answer = _with_reasoning_closed(prompt, self._through_end_token(text[start:], body_end - start))
 
+        prompt_ids = self.speller.ids(prompt)
+        return Answer(prompt_ids, self.speller.answer_ids(prompt, prompt_ids, answer))
 
-def _without_each_part(turn: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    def without(name: str) -> dict[str, Any]:
-        return {key: value for key, value in turn.items() if key != name}
+    def _start_behind_last_turn(self, turns: Turns, variables: Variables, text: str) -> int | None:
+        """Find where the answer starts in `text`, if that differs from the generation prompt only in earlier turns."""
+        marked = [*turns[:-2], {**turns[-2], "content": STAND_IN}]
+        prompt_tail = self.rendered(marked, variables, prompt=True).rpartition(STAND_IN)[2]
+        text_tail = self.rendered([*marked, turns[-1]], variables).rpartition(STAND_IN)[2]
+        answer = text_tail[len(prompt_tail) :]
+        if text_tail.startswith(prompt_tail) and text.endswith(answer):
+            return len(text) - len(answer)
+        return None
 
-    calls, (thought, closed, rest) = turn.get("tool_calls") or (), turn["content"].partition("</think>")
-    found: dict[str, Mapping[str, Any]] = {}
-    if calls:
-        found["the tool calls"] = without("tool_calls")
-        found |= {"the last of the tool calls": {**turn, "tool_calls": calls[:-1]}} if len(calls) > 1 else {}
-        found |= {"the text beside the tool calls": {**turn, "content": ""}} if turn["content"].strip() else {}
-    if turn.get("reasoning_content"):
-        found["the reasoning"] = without("reasoning_content")
-    elif closed and thought.replace("<think>", "").strip() and has_answer(turn):
-        found["the reasoning"] = {**turn, "content": thought + _STAND_IN + closed + rest}
-    return found
-
-
-def has_answer(turn: Mapping[str, Any]) -> bool:
-    """Whether this turn is a target."""
-    said = turn["content"].strip() or turn.get("tool_calls") or turn.get("reasoning_content")
-    return turn["role"] == "assistant" and bool(said) and turn.get("weight") != 0
-
-
-def _trained(turns: Turns) -> Iterator[int]:
-    return (place for place, turn in enumerate(turns) if has_answer(turn))
-
-
-def _not_shown(part: str) -> InputError:
-    example = ", such as chatml" * ("documents" not in part)
-    return InputError(
-        f"The chat template cannot show {part}. Take that out, or name a `chat_template` that can{example}."
-    )
+    def _through_end_token(self, answer: str, body_end: int) -> str:
+        """Cut behind the first control token that follows the body. With none, EOS teaches the model to stop."""
+        for token in self.speller.control_tokens(answer):
+            if token.end() > body_end:
+                return answer[: token.end()]
+        if not self.hf.eos_token:
+            raise InputError(
+                "The chat template ends an answer with no control token and the tokenizer has no EOS, so the model "
+                "could not learn to stop. Name another `chat_template`, such as chatml."
+            )
+        return answer[:body_end] + str(self.hf.eos_token)
 
 
-def _shared(one: str, other: str) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+def _add_row(rows: list[Encoded], answer: Answer) -> None:
+    """Append a row for this answer. It takes the place of the row before, if it begins with that."""
+    earlier = rows.pop().answers if rows and starts_with(answer.prompt, rows[-1].ids) else []
+    rows.append(Encoded(answer.ids, [*earlier, answer.span]))
+
+
+def _start_of_body(turns: Turns, text: str, body_start: int, prompt: str) -> int:
+    """Find where the answer starts in `text`, if the generation prompt ends in something that `text` lacks."""
+    tag = _OPENS_REASONING.search(prompt)
+    if tag is None:
+        if turns[-1].get("reasoning_content") or "</think>" in turns[-1]["content"]:
+            raise InputError(
+                f"Turn {len(turns)} has reasoning, for which the chat template's generation prompt leaves no room. "
+                "Take it out, or turn thinking on in the record's chat_template_kwargs."
+            )
+        return body_start
+    opening_tag, closing_tag = f"<{tag[1]}>", f"</{tag[1]}>"
+    if text.startswith(opening_tag, body_start):  # the prompt has it already
+        return body_start + len(opening_tag)
+    if text[:body_start].rstrip().endswith(closing_tag):  # the template's own way to skip the reasoning
+        return text.rindex(closing_tag, 0, body_start)
+    return body_start
+
+
+def _with_reasoning_closed(prompt: str, answer: str) -> str:
+    """Close the reasoning that the prompt opens, or a server would take the whole answer for reasoning."""
+    tag = _OPENS_REASONING.search(prompt)
+    if tag is None or f"</{tag[1]}>" in answer:
+        return answer
+    return f"\n</{tag[1]}>\n\n{answer}"
+
+
+def _shared_length(one: str, other: str) -> int:
+    """Count the characters that both texts start with."""
+    return bisect_left(range(1, len(one) + 1), True, key=lambda length: not other.startswith(one[:length]))

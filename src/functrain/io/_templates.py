@@ -47,22 +47,26 @@ _CHATML = r"""{%- set system = messages[0].content if messages[0].role == 'syste
 
 # These two are what `data` makes of records that have a prompt of their own.
 _OWN_PROMPT = r"""{%- set system = messages[0].content + '\n\n' if messages[0].role == 'system' else '' -%}
-{{- system + PREAMBLE -}}
+{{- system + (PREAMBLE) -}}
 {%- for turn in messages -%}
     {%- if turn.role == 'user' -%}{{- BEFORE + turn.content + AFTER -}}
     {%- elif turn.role == 'assistant' -%}{{- turn.content + eos_token -}}
     {%- endif -%}
 {%- endfor -%}"""
+# A chat gives a record's input under Alpaca's heading, and then gets the preamble that such a record was tuned with.
+_LAST_QUESTION = "messages[-2 if messages[-1].role == 'assistant' and messages | length > 1 else -1].content"
+_ALPACA_PREAMBLE = rf"{ALPACA_WITH_INPUT!r} if '\n\n### Input:\n' in {_LAST_QUESTION} else {ALPACA!r}"
 
 
 def _own_prompt(preamble: str, before: str, after: str) -> str:
-    return _OWN_PROMPT.replace("PREAMBLE", repr(preamble)).replace("BEFORE", repr(before)).replace("AFTER", repr(after))
+    """Fill in the template. The `preamble` is a Jinja expression, and the others are text."""
+    return _OWN_PROMPT.replace("PREAMBLE", preamble).replace("BEFORE", repr(before)).replace("AFTER", repr(after))
 
 
 _BUILT_IN = {
     "chatml": _CHATML,
-    "alpaca": _own_prompt(ALPACA, "### Instruction:\n", "\n\n### Response:"),
-    "plain": _own_prompt("", "", ""),
+    "alpaca": _own_prompt(_ALPACA_PREAMBLE, "### Instruction:\n", "\n\n### Response:"),
+    "plain": _own_prompt("''", "", ""),
 }
 # As a comment it travels with the template, through every tool and into GGUF.
 _NOTE, _NOTED = "{{# functrain prompt: {} #}}", re.compile(r"\{# functrain prompt: (\w+) #\}$")
@@ -99,9 +103,10 @@ def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
 def _named(name: str, hf: Any) -> tuple[dict[str, str], list[str]]:
     """The templates, by transformers' names for them, and their control tokens."""
     file, control = Path(name).expanduser(), list[str]()
+    found: str | dict[str, str] | None
     if name in _BUILT_IN:
-        starts_with_bos = hf("")["input_ids"][:1] == [hf.bos_token_id]
-        found = "{{- bos_token -}}\n" * starts_with_bos + _BUILT_IN[name]
+        starts_with_bos = hf("a")["input_ids"][:1] == [hf.bos_token_id]
+        found = "{{- bos_token -}}\n" + _BUILT_IN[name] if starts_with_bos else _BUILT_IN[name]
     elif name == "own":
         found = hf.chat_template
     elif file.is_file():

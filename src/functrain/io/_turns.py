@@ -1,0 +1,107 @@
+"""The turns of a conversation, and the check that a chat template leaves out no part of them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from functrain.errors import InputError
+
+Turn: TypeAlias = Mapping[str, Any]
+Turns: TypeAlias = Sequence[Turn]
+Variables: TypeAlias = Mapping[str, Any]
+"""What a template gets beside the turns, such as `tools`."""
+
+STAND_IN = "\ud801"
+"""It takes the place of a content, to see where that goes. As half of a character, it is in no valid text."""
+
+_NUMBERED = "functrainturn{}x"
+
+
+class Renderer(Protocol):
+    def __call__(self, turns: Turns, variables: Variables, prompt: bool = False) -> str: ...
+
+
+def has_answer(turn: Turn) -> bool:
+    """Whether this turn is a target."""
+    has_content = turn["content"].strip() or turn.get("tool_calls") or turn.get("reasoning_content")
+    return turn["role"] == "assistant" and bool(has_content) and turn.get("weight") != 0
+
+
+def opening(turns: Turns) -> Turns:
+    """Return the turns before the assistant first speaks."""
+    first = next((place for place, turn in enumerate(turns) if turn["role"] == "assistant"), len(turns))
+    return turns[:first]
+
+
+def not_shown(part: str) -> InputError:
+    example = "" if "documents" in part else ", such as chatml"
+    return InputError(
+        f"The chat template cannot show {part}. Take that out, or name a `chat_template` that can{example}."
+    )
+
+
+def require_shown(render: Renderer, turns: Turns, variables: Variables, *, prompt: bool = False) -> None:
+    """Raise if the template leaves out a part of the conversation, or with `prompt` a part of its generation prompt."""
+    # Some templates show a part only in a generation prompt, as Mistral's does with the system prompt.
+    views = [(len(turns), prompt)]
+    if not prompt:
+        views += [(place, True) for place in range(len(turns) - 1, 0, -1) if has_answer(turns[place])]
+    _require_variables(render, turns, variables, views)
+    _require_contents(render, turns, variables, views)
+
+    first_turns = opening(turns)
+    previous = len(first_turns)
+    for place, turn in enumerate(turns):
+        parts = _without_each_part(turn, is_target=has_answer(turn) and not prompt)
+        for part, reduced in parts.items():
+            # The exchanges in between are left out, so that the time stays linear.
+            before = [*first_turns[:place], *turns[previous:place]]
+            if render([*before, reduced], variables) == render([*before, turn], variables):
+                raise not_shown(f"{part} of turn {place + 1}")
+        if turn["role"] == "assistant":
+            previous = place
+
+
+def _require_variables(render: Renderer, turns: Turns, variables: Variables, views: list[tuple[int, bool]]) -> None:
+    for name in sorted(variables.keys() & {"tools", "documents"}):
+        without = {**variables, name: None}
+        if all(render(turns[:end], without, prompt) == render(turns[:end], variables, prompt) for end, prompt in views):
+            raise not_shown(f"its {name}")
+
+
+def _require_contents(render: Renderer, turns: Turns, variables: Variables, views: list[tuple[int, bool]]) -> None:
+    """Each turn but the assistant's gets its number as its content, so that one rendering checks them all."""
+    missing = {place for place, turn in enumerate(turns) if turn["role"] != "assistant" and turn["content"].strip()}
+    numbered = list(turns)
+    for place in missing:
+        numbered[place] = {**turns[place], "content": _NUMBERED.format(place)}
+    for end, prompt in views:
+        text = render(numbered[:end], variables, prompt)
+        missing -= {int(number) for number in re.findall(_NUMBERED.format(r"(\d+)"), text, re.IGNORECASE)}
+        if not missing:
+            return
+    place = min(missing)
+    raise not_shown(f"turn {place + 1}, of the role {turns[place]['role']}")
+
+
+def _without_each_part(turn: Turn, is_target: bool) -> dict[str, Turn]:
+    """For each part of a turn beside its text, return the turn with that part changed or gone."""
+
+    def without(name: str) -> Turn:
+        return {key: value for key, value in turn.items() if key != name}
+
+    reduced: dict[str, Turn] = {}
+    calls = turn.get("tool_calls") or ()
+    if calls:
+        reduced["the tool calls"] = without("tool_calls")
+    if len(calls) > 1:
+        reduced["the last of the tool calls"] = {**turn, "tool_calls": calls[:-1]}
+    if calls and turn["content"].strip():
+        reduced["the text beside the tool calls"] = {**turn, "content": ""}
+
+    thought, closing_tag, rest = turn["content"].partition("</think>")
+    if turn.get("reasoning_content"):
+        reduced["the reasoning"] = without("reasoning_content")
+    elif is_target and closing_tag and thought.replace("<think>", "").strip():
+        reduced["the reasoning"] = {**turn, "content": thought + STAND_IN + closing_tag + rest}
+    return reduced
