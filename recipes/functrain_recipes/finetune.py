@@ -1,9 +1,10 @@
-"""Instruction tuning with masks and quantizers held, after the weight-sparsity example of NVIDIA's Model Optimizer."""
+"""Tuning with masks and quantizers held, after the weight-sparsity example of NVIDIA's Model Optimizer."""
 
 from __future__ import annotations
 
 import logging
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -26,38 +27,42 @@ from functrain_recipes.common import (
 from functrain_recipes.common.adapting import AdaptOptions
 from functrain_recipes.common.command import Command, Range, with_cache_dir
 from functrain_recipes.common.compressing import CompressOptions
+from functrain_recipes.common.messages import TextOnly
 from functrain_recipes.common.options import Amount, Count, TrainOptions, Whole
 
 log = logging.getLogger("functrain")
 
 EMBEDDINGS = adapting.EMBEDDINGS
 MOST_OWN_ROWS = 64
-"""That the model writes for a mixture with `self`."""
+"""The most rows that the model samples for a mixture with `self`."""
+USUAL_LENGTH = 512
+"""The tokens in a window of text. Longer records raise it."""
 _SHOWN_WITHIN = 100  # records
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TrainOptions, CompressOptions, AdaptOptions):
-    """Tune on conversations, with the loss on the answers alone, and any sparsity and quantization held.
+    """Tune on records, with the loss on the answers alone, or on text. Any sparsity and quantization are held.
 
-    With --sparse-fmt, --pattern or --quant-cfg it compresses first, calibrating on the training records."""
+    With --sparse-fmt, --pattern or --quant-cfg it compresses first, calibrating on the training data."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M"
     """A Hub id, a model or run folder, or a GGUF file."""
     data: str = ""
-    """Records as messages, ShareGPT, prompt and completion, or Alpaca: JSON, CSV, parquet, xlsx or a Hub id."""
+    """Records (messages, ShareGPT, prompt and completion, Alpaca, or input_ids with labels), or text: a file, a folder
+    or a Hub id."""
     out: str = trainer.OUT
     """The run folder. The same command again resumes it."""
     epochs: Amount = 3
-    """Passes over the records."""
+    """Passes over the data."""
     steps: Whole = 0
     """Optimizer steps, in place of --epochs."""
     batch_size: Count = trainer.BATCH_SIZE
-    """Records in one optimizer step."""
+    """Records, or windows of text, in one optimizer step."""
     eval_batch_size: Count | None = None
-    """Records in one forward pass of an evaluation. By default a micro-batch."""
+    """Rows in one forward pass of an evaluation. By default a micro-batch."""
     eval_windows: Count = 1000
-    """The most held-out records that an evaluation reads."""
+    """The most held-out rows that an evaluation reads."""
     eval_every: Count | None = None
     """By default a fifth of the steps, or with --no-keep-best only before and after."""
     keep_best: bool = True
@@ -80,39 +85,27 @@ PUBLISHED = {
     "model": "meta-llama/Llama-2-7b-hf", "lr": 2e-5, "weight_decay": 0.1, "epochs": 3, "length": 1024, "warmup": 0,
     "keep_best": False,
 }  # fmt: skip
-EARLIER = compressing.EARLIER | {"keep_best": False, "train_template_rows": False}
 
 
 def main(given: Options) -> ft.run.Result | None:
     if not given.data or loading.is_own(given.data):
-        raise ft.InputError("finetune needs records to train on. Name their file with --data.")
-    given = training.as_begun(given, EARLIER)
+        raise ft.InputError("finetune needs records or text to train on. Name their file with --data.")
     compressing.check(given)
     adapting.check(given)
-    for_text = {"no-pack": not given.pack, "max-token-share": given.max_token_share}
-    for_text["streaming"] = given.streaming and not given.mix
-    for flag in filter(for_text.get, for_text):
-        log.warning(f"--{flag} has no effect on records.")
     apply_to_process(given)
-    read = records.read(given)
+    read = read_records(given)
     base = loading.load_model(given, weights="shapes" if given.dry_run else "stored")
-    options, length = compressing.resolve(given, base, "dense"), loading.choose_length(given, base, 512)
+    base = base.with_tokens(given.add_tokens) if given.add_tokens else base
+    options = replace(compressing.resolve(given, base, "dense"), length=choose_length(given, base))
     if given.dry_run:
-        options = resolve(options, base, planned_rows(given, read.planned(given)))
-        plan = results.planned(options, with_frozen(options, base)) | compressing.described(options)
-        plan = {"": "run", **{name: x for name, x in plan.items() if name != "tokens"}, "records": read.planned(given)}
-        results.print_plan(options, training.identify("finetune", given, options, ADJUSTABLE), [plan])
-        show_record(read.training, base, length)
+        print_plan(given, options, base, read)
         return None
 
-    base = base.with_tokens(given.add_tokens) if given.add_tokens else base
-    mixed = filter(ft.data.holds_records, loading.mixed_texts(given))
-    others = (ft.data.read_records(text, on_disk=True) for text in mixed)
-    prompts = {ft.data.prompt_of(record, ft.io.tokenizer_of(base)) for record in chain(read.training, *others)}
+    prompts = prompts_in_use(options, base, read)
     ft.run.check_folder(given.out, ft.run.RunConfig(command="finetune"))  # before anything is written there
-    loading.write_own_text(given, base, length, min(len(read.training), MOST_OWN_ROWS))
-    at_once = given.eval_batch_size or training.rows_at_once(given)
-    data, counts = read.prepare(given, base, length, shuffle=given.shuffle, eval_batch_size=at_once)
+    own_rows = min(len(read.training), MOST_OWN_ROWS) if read else MOST_OWN_ROWS
+    loading.write_own_text(options, base, options.length or USUAL_LENGTH, own_rows)
+    data, counts = load_data(options, base, read)
     options = resolve(options, base, data.rows or 0)
     config = training.identify("finetune", given, options, ADJUSTABLE)
     base = compressing.with_format(options, remembering(prompts, base))
@@ -136,8 +129,74 @@ def main(given: Options) -> ft.run.Result | None:
     return results.finish(options, result)
 
 
+def read_records(options: Options) -> records.Records | None:
+    """Return the records of --data, or None if that is text."""
+    if not ft.data.holds_records(loading.text_of(options), beside_text=records.ALL_SHAPES):
+        if options.streaming and (not options.steps or options.each_epoch):
+            raise ft.InputError("A stream has no epochs. Give --steps and no --each-epoch, or leave out --streaming.")
+        return None
+    if not options.pack:
+        log.warning("--no-pack has no effect on records.")
+    if options.max_token_share:
+        log.warning("--max-token-share has no effect on records.")
+    return records.read(options, records.ALL_SHAPES)
+
+
+def choose_length(options: Options, base: ft.Bundle) -> int:
+    """Return --length, or else a length in which every record is whole."""
+    if options.length:
+        return loading.choose_length(options, base, USUAL_LENGTH)
+    longest = records.longest_row(records.sources_of(options, records.ALL_SHAPES), base) or 0
+    return max(longest, min(USUAL_LENGTH, base.model.positions or USUAL_LENGTH))
+
+
+def load_data(options: Options, base: ft.Bundle, read: records.Records | None) -> tuple[ft.data.Data, dict[str, int]]:
+    """Return the batches, and for records how many were read, truncated and dropped."""
+    if read is None:  # `training.load_data` batches the held-out text by micro-batches
+        return training.load_data(replace(options, micro_batch_size=eval_rows(options)), base), {}
+    length = options.length or USUAL_LENGTH
+    return read.prepare(options, base, length, shuffle=options.shuffle, eval_batch_size=eval_rows(options))
+
+
+def eval_rows(options: Options) -> int:
+    return options.eval_batch_size or training.rows_at_once(options)
+
+
+def prompts_in_use(options: Options, base: ft.Bundle, read: records.Records | None) -> set[str]:
+    """Return the kinds of prompt that the training records are shown in, as `ft.data.prompt_of` names them."""
+    mixed = filter(ft.data.holds_records, loading.mixed_texts(options))
+    others = (ft.data.read_records(text, on_disk=True) for text in mixed)
+    every_record = chain(read.training if read else (), *others)
+    return {ft.data.prompt_of(record, ft.io.tokenizer_of(base)) for record in every_record}
+
+
+def print_plan(given: Options, options: Options, base: ft.Bundle, read: records.Records | None) -> None:
+    first_rows = rows_of_first_source(options, base, read)
+    options = resolve(options, base, planned_rows(options, first_rows))
+    plan = {"": "run"} | results.planned(options, with_frozen(options, base)) | compressing.described(options)
+    if read:  # records have all lengths, so the options do not tell how many tokens they make
+        del plan["tokens"]
+        plan["records"] = first_rows
+    results.print_plan(options, training.identify("finetune", given, options, ADJUSTABLE), [plan])
+    if read and base.tokenizer and ft.parallel.rank() == 0:
+        show_record(read.training, base, options.length or USUAL_LENGTH)
+
+
+def rows_of_first_source(options: Options, base: ft.Bundle, read: records.Records | None) -> int:
+    """Count the rows of --data that will train. Text is read only if the plan needs its epochs."""
+    if read is None and options.steps and not options.each_epoch:
+        return 0
+    if read and base.tokenizer is None:
+        return len(read.training)
+    # A dry run cannot sample text, and text that is sampled takes nothing from --data.
+    alone = replace(options, mix=())
+    if loading.is_own(options.eval_data):
+        alone = replace(alone, eval_data=None, eval_windows=0)
+    return load_data(alone, base, read)[0].rows or 0
+
+
 def planned_rows(options: Options, first: int) -> int:
-    """In an epoch, with those of the other sources."""
+    """Return the rows of an epoch, with those of the other sources, if the `first` has so many."""
     for source, text in zip(options.mix, loading.mixed_texts(options), strict=True):
         if not loading.is_own(source):
             text.files()  # it raises if there are none
@@ -156,11 +215,13 @@ def remembering(prompts: set[str], base: ft.Bundle) -> ft.Bundle:
 
 
 def show_record(read: Sequence[ft.data.Record], base: ft.Bundle, length: int) -> None:
-    """On standard error, since scripts read the plan."""
-    for record in read[:_SHOWN_WITHIN] if base.tokenizer else ():
-        if rows := ft.data.shown(record, ft.io.tokenizer_of(base), length=length):
-            texts = ("".join(f"⟦{text}⟧" if target else text for text, target in row) for row in rows)
-            log.info(f"{record.place}, as the model sees it, with the targets in ⟦ ⟧:\n\n" + "\n\n".join(texts))
+    """Print the first record that has a target, as it was typed. It goes to standard error: scripts read the plan."""
+    for record in read[:_SHOWN_WITHIN]:
+        rows = ft.data.shown(record, ft.io.tokenizer_of(base), length=length)
+        if rows:
+            texts = ["".join(f"⟦{text}⟧" if target else text for text, target in row) for row in rows]
+            heading = f"{record.place}, as the model sees it, with the targets in ⟦ ⟧:"
+            TextOnly(sys.stderr).write("\n\n".join([heading, *texts]) + "\n")
             return
 
 
@@ -184,7 +245,7 @@ def resolve(given: Options, base: ft.Bundle, rows: int) -> Options:
     )
     lr = optimizing.usual_lr(given, adam=1e-3 if given.lora_rank else 2e-4, sgdm=0.03)
     every = max(1, steps // 5) if given.keep_best else None
-    return training.resolve(settled, base, length=512, lr=lr, eval_every=every)
+    return training.resolve(settled, base, length=USUAL_LENGTH, lr=lr, eval_every=every)
 
 
 def compressed(options: Options, base: ft.Bundle, run: training.Run) -> ft.Bundle:
@@ -215,7 +276,7 @@ COMMAND = Command(
     Options,
     main,
     ALIASES,
-    {"published": PUBLISHED, "0.1": EARLIER},
+    {"published": PUBLISHED},
     example="--model runs/small --data train.json --out runs/tuned",
 )
 

@@ -19,7 +19,7 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     rows = {
         "chat": [{"messages": [U, A] * (1 + n % 2)} for n in range(24)],
-        "alpaca": [{"instruction": "Ping?", "output": A["content"]}] * 24,
+        "alpaca": [{"instruction": f"Ping?{n or ''}", "output": A["content"]} for n in range(24)],
     }
     for name, own in rows.items():
         (folder / f"{name}.json").write_text(json.dumps(own))
@@ -58,16 +58,21 @@ def test_tokens_are_told_as_they_are_chosen():
     assert told == [(1, found[1][0]), (0, found[0][0]), (1, found[1][1]), (0, found[0][1])]
 
 
-@pytest.mark.parametrize("template", ["", "--chat-template own"])
-def test_the_export_remembers_the_prompt_that_it_was_tuned_with(template, files, cli, tmp_path):
-    said = cli(
-        f"finetune --model {files}/chatty --data {files}/alpaca.json --steps 1 {template} --out {tmp_path}/run"
-    ).err
-    assert ("--chat-template own" in said) == (not template)
+@pytest.mark.parametrize(
+    "words, in_template",
+    [
+        ("base", False),
+        ("chatty", True),
+        ("chatty --chat-template own", True),
+        ("chatty --chat-template alpaca", False),
+    ],
+)
+def test_the_export_remembers_the_prompt_that_it_was_tuned_with(words, in_template, files, cli, tmp_path):
+    cli(f"finetune --model {files}/{words} --data {files}/alpaca.json --steps 1 --no-keep-best --out {tmp_path}/run")
     cli(f"export {tmp_path}/run --out {tmp_path}/a.gguf")
     alpaca = "Below is an instruction that describes a task. Write a response that appropriately completes the request."
     expected = f"{alpaca}\n\n### Instruction:\nPing?\n\n### Response:"
-    expected = "<|im_start|>user\nPing?<|im_end|>\n<|im_start|>assistant\n" if template else expected
+    expected = "<|im_start|>user\nPing?<|im_end|>\n<|im_start|>assistant\n" if in_template else expected
     for name in ("run", "a.gguf"):
         model = ft.load(tmp_path / name)
         (question,) = ft.data.questions(ft.data.read_records(f"{files}/alpaca.json")[:1], model.tokenizer, room=256)
@@ -81,6 +86,13 @@ def test_a_dry_run_shows_a_record_with_its_targets(files, cli):
     )
     assert "<|im_start|>user\nPing?<|im_end|>\n<|im_start|>assistant\n⟦Pong é.<|im_end|>⟧\n" in found.err
     assert plan_of(found.out)[1]["lora_rank"] == 2
+
+
+def test_a_dry_run_shows_a_record_as_it_was_typed(files, cli, tmp_path):
+    rows = [{"prompt": f"What is `length`? {n}", "completion": "\x1b[2J"} for n in range(4)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    shown = cli(f"finetune --model {files}/chatty --data {tmp_path}/a.json --dry-run").err
+    assert "What is `length`? 0" in shown and "\x1b" not in shown
 
 
 def test_a_dry_run_plans_a_mixtures_steps_and_its_chat_keeps_the_template(files, corpus, cli, tmp_path):

@@ -57,7 +57,8 @@ def stock_loss(folder, file):
 
 
 def test_tuning_that_does_harm_returns_the_model_that_it_started_from(files, cli, tmp_path):
-    assert "Try a lower --lr" in cli(tuning(files), "--steps 5 --lr 300 --out", tmp_path).err
+    printed = cli(tuning(files), "--steps 5 --lr 300 --out", tmp_path)
+    assert "Try a lower --lr" in printed.out + printed.err
     cli("export", tmp_path, "--out", tmp_path / "exported")
     for folder in (tmp_path, tmp_path / "exported"):
         assert_same_bits(ft.load(folder).params, ft.load(files / "llama").params)
@@ -84,12 +85,14 @@ def is_two_of_four(weight):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_compress_then_tune_leaves_a_sparse_int4_file_with_our_loss(family, files, corpus, cli, tmp_path):
     small, tuned = tmp_path / "small", tmp_path / "tuned"
-    words = f"compress --model {files / family} --data {corpus} --length 32 --quant-cfg INT4_AWQ_CFG --out {small}"
+    words = f"compress --model {files / family} --data {corpus} --length 32 --out {small}"
+    in_int4 = family == "llama"  # no folder can hold GPT-2's matrices quantized
+    words += " --pattern 2:4 --quant-cfg INT4_AWQ_CFG" if in_int4 else " --pattern 2:4"
     cli(words)
     summary = read_json(small / "summary.json")
     assert summary["bytes"] == (small / "model/model.safetensors").stat().st_size
     assert summary["parameters"] == summary["before"]["parameters"] > 1.3 * summary["nonzeros"]
-    assert (summary["bytes"] < 0.6 * summary["before"]["bytes"]) == (family == "llama")
+    assert (summary["bytes"] < 0.6 * summary["before"]["bytes"]) == in_int4
     assert list(plots_of(small / "report.html")) == ["Relative squared output error of each matrix"]
     written = snapshot(small / "model")
     cli(words)
@@ -99,7 +102,7 @@ def test_compress_then_tune_leaves_a_sparse_int4_file_with_our_loss(family, file
     summary, (loss, theirs) = read_json(tuned / "summary.json"), stock_loss(tuned / "model", files / "eval.json")
     assert summary["eval/loss"] == pytest.approx(loss, rel=1e-5) and loss < 0.9 * summary["before"]["eval/loss"]
     assert len(block_matrices(theirs)) >= 8 and all(map(is_two_of_four, block_matrices(theirs)))
-    assert all(len(row[:32].unique()) <= 16 for matrix in block_matrices(theirs) for row in matrix)
+    assert not in_int4 or all(len(row[:32].unique()) <= 16 for matrix in block_matrices(theirs) for row in matrix)
     before, after = ft.load(small), ft.load(tuned)
     for name, leaf in after.params.items():
         assert torch.equal(leaf, before.params[name]) == (
@@ -261,11 +264,12 @@ def test_a_sparse_model_keeps_its_pattern_when_quantized_and_any_command_trains_
 def test_the_summary_tells_what_a_16_bit_export_gives_back(files, cli, tmp_path):
     ft.save(tmp_path / "base", ft.load(files / "llama"), dtype="bfloat16")
     words = f"{tuning(files)} --model {tmp_path}/base --steps 8 --lr 2e-5 --out {tmp_path}/run"
-    assert "--export-dtype float32" in cli(words).err
+    assert "so the result is in float32" in cli(words).err
+    summary = read_json(tmp_path / "run/summary.json")
+    assert summary["eval/loss"] == pytest.approx(stock_loss(tmp_path / "run/model", files / "eval.json")[0])
+    cli(words, "--export-dtype bfloat16")
     summary = read_json(tmp_path / "run/summary.json")
     assert summary["loss_as_stored"] == pytest.approx(stock_loss(tmp_path / "run/model", files / "eval.json")[0])
-    cli(words, "--export-dtype float32")
-    assert summary["eval/loss"] == pytest.approx(stock_loss(tmp_path / "run/model", files / "eval.json")[0])
 
 
 def test_an_export_stops_at_the_eos_of_the_tokenizer_that_it_was_trained_with(tmp_path):
