@@ -120,13 +120,15 @@ def test_a_token_that_may_only_read_is_refused_at_the_start(token, hub, refused,
 
 def test_a_push_sends_the_model_and_nothing_that_lies_beside_it(hub, tmp_path):
     ft.save(model := tmp_path / "model", ft.load("tiny-llama"))
-    expected = {file.name for file in model.iterdir()} | {"LICENSE", "README.md"}
+    expected = {file.name for file in model.iterdir()} | {"LICENSE", "README.md", "adapter_config.json"}
     (model / "notes").mkdir()
     for name in ("customers.jsonl", "train.sh", "notes/config.json", "tokenizer_corpus.txt", "LICENSE_KEY.txt"):
         (model / name).write_text("canary")
     (model / "LICENSE").write_text("Terms")
     (model / "README.md").write_text(FIRST_FORMAT_CARD)
-    (model / "config.json").write_text(json.dumps(read_json(model / "config.json") | {"_name_or_path": "/canary"}))
+    for name, key in {"config.json": "_name_or_path", "tokenizer_config.json": "name_or_path"}.items():
+        (model / name).write_text(json.dumps(read_json(model / name) | {key: "/canary"}))
+    (model / "adapter_config.json").write_text('{"base_model_name_or_path": "/home/canary"}')
     ft.io.push(model, "me/a")
     assert hub.files.keys() == expected
     assert [name for name, content in hub.files.items() if b"canary" in content] == []

@@ -187,14 +187,15 @@ def test_a_name_that_would_add_to_the_modelfile_is_refused(name, refused, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("room", [1_000, 100_000])
+@pytest.mark.parametrize("room", [1_000, 30_000])
 def test_a_full_disk_leaves_no_part_of_a_gguf(room, tmp_path):
     """The room ends within the header, or within a tensor."""
+    ft.save(source := tmp_path / "source", ft.load("mini-llama"))
     done = subprocess.run(
-        [sys.executable, "-B", "-m", "functrain_recipes", "export", "mini-llama", "--out", tmp_path / "m.gguf"],
+        [sys.executable, "-B", "-m", "functrain_recipes", "export", source, "--out", tmp_path / "m.gguf"],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
         capture_output=True,
         text=True,
     )
     assert done.returncode == 2 and "Make room" in done.stderr, done.stderr
-    assert not list(tmp_path.iterdir())
+    assert list(tmp_path.iterdir()) == [source]

@@ -183,14 +183,12 @@ def test_only_the_zeros_that_are_meant_are_held_through_a_file(tmp_path):
     assert list(loaded.masks) == ["blocks.0.up.weight"] and not loaded.params["blocks.0.up.weight"][~live].any()
 
 
-def test_a_gguf_run_keeps_the_licence_gives_its_tokenizer_and_can_be_sparsified(cli, models, tmp_path):
+def test_a_gguf_run_keeps_the_licence_gives_its_tokenizer_and_is_not_sparsified(cli, refused, models, tmp_path):
     ft.save(tmp_path / "source", replace(ft.load(models / "narrow"), files={"LICENSE": b"Terms"}))
     cli("quantize --model", tmp_path / "source", QUICK, "--out", small := tmp_path / "small")
     assert (small / "LICENSE").read_bytes() == b"Terms" and ft.io.load_tokenizer(small).encode("a") == [97]
-    done = cli(
-        "finetune --pattern 2:4 --steps 1 --model", small, "--data", models / "records.json", "--out", tmp_path / "t"
-    )
-    assert "drops this model's quantizers" in done.err and ft.load(tmp_path / "t").masks
+    words = ("finetune --pattern 2:4 --steps 1 --model", small, "--data", models / "records.json")
+    assert "would undo this model's quantization" in refused(*words, "--out", tmp_path / "t")
 
 
 def test_matrices_that_vllm_fuses_share_a_whole_tensor_scale():

@@ -4,7 +4,6 @@ import glob
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatch
 from pathlib import Path
 
 from functrain import models
@@ -13,8 +12,6 @@ from functrain.io._files import read_json
 from functrain.io._sharing import ADAPTER_CONFIG as ADAPTER_CONFIG
 from functrain.io._sharing import BESIDE_WEIGHTS, SMALL_FILES
 
-_WEIGHT_SUFFIXES = "safetensors bin pt pth ckpt h5 msgpack onnx onnx_data gguf ot tflite npz mlmodel index.json"
-_WEIGHTS = [*(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()), *BESIDE_WEIGHTS]
 RUN_GGUF = "model.gguf"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
@@ -90,15 +87,10 @@ def commit_of(repository: str, revision: str | None = None, *, dataset: bool = F
 
 
 def small_files(folder: Path, wanted: Callable[[str], bool]) -> dict[str, bytes]:
-    """Those `wanted` of the files at the top of a model folder, but no weights."""
-    files = {
-        x.relative_to(folder).as_posix(): x for x in (*folder.iterdir(), *folder.glob("additional_chat_templates/*"))
-    }
-    return {
-        name: file.read_bytes()
-        for name, file in sorted(files.items())
-        if file.is_file() and file.name[0] != "." and not any(fnmatch(file.name, p) for p in _WEIGHTS) and wanted(name)
-    }
+    """Read the `wanted` files of a model folder: those at its top, and its additional chat templates."""
+    paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/[!.]*")])
+    files = {path.relative_to(folder).as_posix(): path for path in paths}
+    return {name: file.read_bytes() for name, file in files.items() if wanted(name) and file.is_file()}
 
 
 def gguf_file(model: str | Path) -> Path | None:

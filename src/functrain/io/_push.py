@@ -1,12 +1,15 @@
 """Uploading a model to the Hub. Only the model's own files go, whatever else lies beside them."""
 
+import json
 import logging
+import re
 from pathlib import Path
 
 from functrain.errors import InputError, first_line
-from functrain.io._card import Card, upgraded
+from functrain.io._card import Card, is_hub_id, upgraded
 from functrain.io._files import read_json
 from functrain.io._sharing import (
+    ADAPTER_CONFIG,
     BESIDE_WEIGHTS,
     CARD,
     GENERATION_CONFIG,
@@ -16,6 +19,7 @@ from functrain.io._sharing import (
     is_weight_file,
     json_without_paths,
 )
+from functrain.io._tokenizer import tokenizer_in
 
 log = logging.getLogger("functrain")
 
@@ -52,7 +56,10 @@ def push(folder: str | Path, repository: str) -> str:
 
     path = Path(folder)
     files = _files_of_gguf(path) if path.is_file() else _files_of_folder(path)
-    additions = [CommitOperationAdd(name, _content(file)) for name, file in files.items()]
+    # The folder may come from another tool, or from a release that left local paths in it.
+    tokenizer = tokenizer_in(path) if path.is_dir() else None
+    contents = {name: _content(file) for name, file in files.items()} | dict(tokenizer.files if tokenizer else {})
+    additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
     api = HfApi()
     try:
         url = api.create_repo(repository, private=True, exist_ok=True)
@@ -84,7 +91,12 @@ def _files_of_folder(folder: Path) -> dict[str, Path]:
 
 
 def _content(file: Path) -> Path | bytes:
-    """The folder may come from another tool, or from a release that left local paths in it."""
+    """Return the file, or what to send in its place if it names a local path."""
+    if file.name == ADAPTER_CONFIG:
+        config = read_json(file)
+        base = str(config.get("base_model_name_or_path"))
+        is_local = Path(base).exists() or not (is_hub_id(base) or re.fullmatch(r"\w[\w.-]*", base))
+        return json.dumps(config | {"base_model_name_or_path": None}, indent=2).encode() if is_local else file
     if file.name in ("config.json", GENERATION_CONFIG):
         return json_without_paths(file.read_bytes(), read_json(file))
     if file.name == CARD:

@@ -1,7 +1,7 @@
 """The one rule for what may leave with a model: files of known names, and settings that name no path.
 
 Loading takes only these files from a model's folder, the Hub is asked only for them, and a push sends only them.
-`_card.py` holds the same rule for the text of a card.
+`_card.py` applies the rule to the text of a card, and `_tokenizer_files.py` to what a tokenizer's files say.
 """
 
 import json
@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
+
+from functrain.io._tokenizer_files import TOKENIZER_FILES
 
 CARD = "README.md"
 GENERATION_CONFIG = "generation_config.json"
@@ -30,25 +32,6 @@ LICENCES = tuple(
 
 COMPANIONS = (CARD, GENERATION_CONFIG, *LICENCES)
 """The files of the original model that a bundle carries to its export, beside the tokenizer's."""
-
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "tokenizer.model.v[0-9]",
-    "spiece.model",
-    "sentencepiece.model",
-    "sentencepiece.bpe.model",
-    "tekken.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
 
 SMALL_FILES = ("config.json", ADAPTER_CONFIG, SIDE_FILE, *TOKENIZER_FILES, *COMPANIONS)
 """All that a model has but for its tensors, as patterns."""
