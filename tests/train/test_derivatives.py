@@ -106,6 +106,15 @@ def test_the_balance_loss_by_its_factor_and_by_weights_but_not_those_of_padding(
             derivative(lambda weight: loss(weight=weight, place=(0, -1)))(scalar(0.0))
 
 
+def test_that_refusal_leaves_the_other_derivatives_of_a_padded_batch_alone():
+    base, padded = bundle_of("mixtral", torch.float64), weighted(batch(rows=2, length=5), (0, -1), 0.0)
+    objective = ft.losses.next_token(base.model, balance=0.5)
+    assert_exact(lambda factor: objective(ft.tree.scale(factor, base.params), padded)[0], 1.0)
+    runs = ft.sweep(lambda lr: ft.make_step(objective, optim.sgd(lr)), lr=[0.1, 0.2])
+    losses = runs(runs.init(base.params), ft.tree.stack([padded, padded]), batched=True)[1]["loss"]
+    assert_close(losses, torch.div(*objective(base.params, padded)).expand(2))
+
+
 MOMENTS = {"lr": 0.01, "b1": 0.9, "b2": 0.95, "eps": 1e-3, "weight_decay": 0.0}
 SETTINGS = {
     optim.adamw: MOMENTS,
