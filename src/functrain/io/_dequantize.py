@@ -179,7 +179,8 @@ def _unpacked(words: Tensor, bits: int) -> Tensor:
 
 
 def _unpacked_awq(words: Tensor) -> Tensor:
-    return _unpacked(words, 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
+    by_word = torch.unflatten(_unpacked(words, 4), 1, (-1, 8))
+    return by_word[..., _AWQ_PLACES].flatten(1)
 
 
 def _gptq_zeros(stored: Tensor, bits: int, scheme: Mapping[str, Any]) -> Tensor:
