@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
@@ -61,12 +62,10 @@ class Options(TrainOptions, CompressOptions, AdaptOptions):
     """Records, or windows of text, in one optimizer step."""
     eval_batch_size: Count | None = None
     """Rows in one forward pass of an evaluation. By default a micro-batch."""
-    eval_windows: Count = 1000
-    """The most held-out rows that an evaluation reads."""
     eval_every: Count | None = None
     """By default a fifth of the steps, or with --no-keep-best only before and after."""
     keep_best: bool = True
-    """Return the weights with the lowest held-out loss, which may be those at the start, and not the last ones."""
+    """Return the weights with the lowest validation loss, which may be those at the start, and not the last ones."""
     each_epoch: tuple[Literal["eval", "save"], ...] = ()
     """Do these after each epoch, in place of --eval-every and --save-every."""
     warmup_ratio: Annotated[float, Range(0, 1, closed=True)] | None = None
@@ -97,6 +96,7 @@ def main(given: Options) -> ft.run.Result | None:
     base = loading.load_model(given, weights="shapes" if given.dry_run else "stored")
     base = base.with_tokens(given.add_tokens) if given.add_tokens else base
     options = replace(compressing.resolve(given, base, "dense"), length=choose_length(given, base))
+    options = replace(options, eval_windows=training.held_out_rows(options, options.length or USUAL_LENGTH))
     if given.dry_run:
         print_plan(given, options, base, read)
         return None
@@ -119,11 +119,14 @@ def main(given: Options) -> ft.run.Result | None:
     step = run.on(base).step(options, base, optimizing.make_optimizer(options))
     frozen, base = base.frozen, replace(base, frozen=frozen_before)
     assess = damage.assessment(options, data.held_out) if tuning else None
-    result = run.fit(options, base, step, tuning, facts=counts, keep_best=options.keep_best, assess=assess)
+    untrained = partial(damage.with_original_settings, options)
+    result = run.fit(
+        options, base, step, tuning, facts=counts, keep_best=options.keep_best, assess=assess, untrained=untrained
+    )
     if result.finished and options.modelopt_restore_path:
         file, tuned = Path(options.out, "finetuned_modelopt_state.pth"), base.at(result.state)
         ft.io.save_modelopt(file, tuned, like=options.modelopt_restore_path, dtype=options.export_dtype)
-    if result.finished and adapted:
+    if result.finished and adapted and result.summary.get("best_step") != 0:  # else it has learnt nothing
         tuned = replace(base.at(result.state), frozen=frozen)
         ft.io.save_adapter(Path(options.out, "adapter"), tuned, adapted, revision=options.revision and options.commit)
     return results.finish(options, result)

@@ -16,7 +16,7 @@ import functrain as ft
 from functrain_recipes.common import damage, loading, memory, optimizing, results, training
 from functrain_recipes.common.command import Command
 from functrain_recipes.common.options import Count, RefitOptions, Share, TrainOptions, Whole, token_count
-from functrain_recipes.common.spellings import Spellings, value_of, weighted
+from functrain_recipes.common.spellings import Spellings, value_of
 
 log = logging.getLogger("functrain")
 
@@ -121,7 +121,6 @@ def main(given: Options) -> ft.run.Result | None:
         raise ft.InputError(f"{options.out} has finished its shots and begun its fine-tune. Go on with --mode ft.")
     if given.mode == "ft" and len(parts) == shots:
         raise ft.InputError("--mode ft has no tokens to train on. Give --ft-tokens.")
-    require_disjoint(options)
     base = loading.in_memory(base) if steps else base
     shrunk = last_shot(options, base) if given.mode == "ft" and first <= shots else None
     if shrunk and loading.is_own(options.data):  # for the fine-tune's length
@@ -146,15 +145,6 @@ def main(given: Options) -> ft.run.Result | None:
     else:
         print_stages(parts, result)
     return results.finish(options, result)
-
-
-def require_disjoint(options: Options) -> None:
-    if not options.eval_data or options.eval_split not in (None, options.split) or loading.is_own(options.eval_data):
-        return
-    held_out = {*map(Path.resolve, ft.data.Text(options.eval_data).files())}
-    for path in (weighted(source)[0] for source in (options.data, *options.mix) if not loading.is_own(source)):
-        if path == options.eval_data or held_out & {*map(Path.resolve, ft.data.Text(path).files())}:
-            raise ft.InputError("--data includes --eval-data, so calibration would see it. Leave --eval-data out.")
 
 
 def final_goal(given: Options, base: ft.Bundle) -> ft.prune.Goal:

@@ -28,7 +28,7 @@ Options = TypeVar("Options")
 _WORDS = ("prompt", "prompts", "system", "add_tokens")  # the options that are users' text, and no paths
 _JOINED = ("--mix", "--where", "--columns", "--keep-precision", "--lora-matrices", "--prompts")
 _LARGEST = 10**15
-_BEFORE_THE_OPTION = {"repair": False, "keep_best": False, "train_template_rows": False}
+_BEFORE_THE_OPTION = {"repair": False, "keep_best": False, "train_template_rows": False, "allow_dequantized": True}
 """What a stored run did, if it began before these options existed. Its checkpoints fit no other value."""
 
 

@@ -38,9 +38,6 @@ class CompressOptions(RefitOptions, RestoreOptions):
 MOST_ROWS = 512
 """To calibrate on, by default."""
 
-EARLIER = {"ridge": 0.01}
-"""The default method of functrain 0.1."""
-
 ALIASES = {"--sparsity-fmt": "--sparse-fmt", "--model-name-or-path": "--model", "--output-dir": "--out"}
 ALIASES |= {"--model-max-length": "--length"}
 
@@ -64,6 +61,7 @@ def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
     name = kept.name if kept else given.quant_cfg
     grouped = name and ft.quant.Format(name).weights[0].per == "group"
     usual_group = kept.group_size if kept else ft.compression.usual_group_size(base.decoder, base.params)
+    usual_group = ft.run.first_options(vars(given)["out"]).get("group_size") or usual_group  # its scales have that size
     if not name and given.rounding == "gptq":
         raise ft.InputError("--rounding gptq has nothing to round to. Name a format with --quant-cfg.")
     if method != "dense" and not name and ft.quant.step_names(base.params):
@@ -79,7 +77,9 @@ def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
         "quant_cfg": name,
         "group_size": given.group_size or usual_group if grouped else None,
     }
-    return replace(given, **resolved)
+    options = replace(given, **resolved)
+    ft.io.check_save(with_format(options, base), allow_dequantized=vars(given)["allow_dequantized"])
+    return options
 
 
 def described(options: CompressOptions) -> dict[str, str]:

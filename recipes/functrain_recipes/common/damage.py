@@ -21,7 +21,7 @@ def with_original_settings(options: RunOptions, result: ft.Bundle) -> ft.Bundle:
     original = loading.load_paged(replace(options, chat_template=None))
     result = ft.overlays.fold(result)
     rows = {name: original.params[name] for name in result.decoder.axes.leaves_on("vocab")}
-    if ft.io.tokenizer_of(result).size > ft.io.tokenizer_of(original).size:
+    if result.tokenizer and original.tokenizer and result.tokenizer.size > original.tokenizer.size:
         config = replace(result.decoder.config, vocab=original.model.vocab)
         masks = {name: x for name, x in result.masks.items() if name not in rows}
         masks |= {name: x for name, x in original.masks.items() if name in rows}

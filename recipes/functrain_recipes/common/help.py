@@ -23,7 +23,7 @@ _SHARED = {
     "distillation": "teacher teacher_weight teacher_top",
     "probe": "probes probe_every",
     "device and memory": "device dtype micro_batch_size remat compile shard ranks tf32",
-    "run": "seed config preset stop_at save_every keep export_dtype push_to_hub cache_dir",
+    "run": "seed config preset stop_at save_every keep export_dtype allow_dequantized push_to_hub cache_dir",
     "logging": "log_every wandb wandb_project wandb_entity tensorboard",
 }
 """Under their headings. Any other option is its command's own."""

@@ -111,6 +111,7 @@ def run(
         sample=data.source(None)[0],
         facts=facts,
         export_dtype=options.export_dtype,
+        allow_dequantized=options.allow_dequantized,
     )
     results.conclude(options, summary)
     return summary

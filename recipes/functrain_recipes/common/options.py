@@ -20,7 +20,7 @@ ScheduleName: TypeAlias = Literal["cosine", "linear", "constant", "hold"]
 ADJUSTABLE = (
     "out", "stop_at", "dry_run", "config", "preset", "log_every", "eval_every", "save_every", "keep", "wandb",
     "wandb_project", "wandb_entity", "tensorboard", "device", "micro_batch_size", "remat", "compile", "export_dtype",
-    "push_to_hub", "shard", "ranks", "date", "commit", "data_commit",
+    "push_to_hub", "allow_dequantized", "shard", "ranks", "date", "commit", "data_commit",
 )  # fmt: skip
 """What may change when a run resumes: none of it changes the trajectory by more than rounding."""
 MOVABLE = ("model", "tokenizer", "data", "mix", "eval_data", "teacher", "init_from", "modelopt_restore_path")
@@ -85,7 +85,7 @@ class SourceOptions:
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(SourceOptions):
     length: Annotated[int, Range(2)] | None = None
-    """Tokens in a row. By default 128 to 512, as --dry-run shows, and never above the model's positions."""
+    """Tokens in a row. By default 128 to 512 of text, or enough for the longest record, as --dry-run shows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +126,8 @@ class RunOptions(ShardOptions, TextOptions, ModelOptions):
     """How many held-out rows an evaluation reads. By default up to 256 records, 32 rows of text, or 16 long ones."""
     export_dtype: StoredType | None = None
     """The type of the result's weights that are not quantized. By default the source's, if that keeps the training."""
+    allow_dequantized: bool = False
+    """If no file can hold the model's quantized format, as with GPT-2, store its rounded weights at full size."""
     push_to_hub: str | None = None
     """Upload the result to this Hub repository at the end. A new one is private."""
     commit: Suppress[str | None] = None

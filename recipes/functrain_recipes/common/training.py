@@ -17,7 +17,6 @@ from functrain_recipes.common.options import ADJUSTABLE, MOVABLE, RunOptions, Tr
 log = logging.getLogger("functrain")
 
 Options = TypeVar("Options", bound=TrainOptions)
-AnyOptions = TypeVar("AnyOptions", bound=RunOptions)
 
 MOST_OWN_TOKENS = 1 << 18
 """That the model writes to train on. A longer run goes over them again."""
@@ -29,10 +28,6 @@ def first_steps(options: TrainOptions) -> int:
     """The steps that the run began with. If it goes on for more, its warm-up and its cuts stay where they were."""
     begun = ft.run.first_options(options.out).get("steps")
     return min(options.steps, begun) if isinstance(begun, int) and begun else options.steps
-
-
-def as_begun(given: AnyOptions, earlier: Mapping[str, Any]) -> AnyOptions:
-    return given
 
 
 def held_out_rows(options: RunOptions, length: int) -> int:
@@ -193,6 +188,7 @@ class Run:
             keep=None if options.keep == -1 else options.keep or "auto",
             stop_at=options.stop_at,
             export_dtype=options.export_dtype,
+            allow_dequantized=options.allow_dequantized,
             loggers=self.loggers,
             donate=True,
             **more,

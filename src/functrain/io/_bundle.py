@@ -96,7 +96,8 @@ class Bundle(Generic[Model]):
         return self._grown_to(tokenizer) if grown else replace(self, tokenizer=tokenizer)
 
     def _grown_to(self: "Bundle", tokenizer: Tokenizer) -> "Bundle":
-        model, known = self.decoder, tokenizer_of(self).size
+        model = self.decoder
+        known = min(tokenizer_of(self).size, model.vocab)  # a tokenizer may have a token past the last row
         if model.overlaid(self.params).keys() & {"embed", "head"}:
             raise InputError("The embedding or the head has an overlay, such as a quantizer. Add the tokens before it.")
         params, masks, vocab = dict(self.params), dict(self.masks), max(model.vocab, tokenizer.size)

@@ -18,7 +18,7 @@ from functrain.io._bundle import Bundle
 from functrain.io._described import checked_config
 from functrain.io._files import replacing_file, require_format
 from functrain.io._tensors import write_tensors
-from functrain.models.internal import fresh_sizes, hf_config, to_hf
+from functrain.models.internal import fresh_sizes, to_hf
 
 FORMAT = 1
 _HEADER = "functrain.connectome"
@@ -45,7 +45,7 @@ def save_connectome(file: str | Path, bundle: Bundle) -> None:
             tensors[f"negative/{name}"] = pack(values < 0)
         elif parallel.rank() == 0:
             tensors[f"values/{name}"] = values.cpu()
-    header = {"format": FORMAT, "config": hf_config(hf.model, bundle.config)}
+    header = {"format": FORMAT, "config": checked_config(hf.model, bundle.config)}
     _write(file, tensors, {_HEADER: json.dumps(header)})
 
 

@@ -195,7 +195,7 @@ def _load_gguf(file: Path, tokenizer: str | Path | None, weights: Weights, place
     reader = None
     if weights != "meta":
         reader = load_tokenizer(tokenizer) if tokenizer else opened.tokenizer()
-    files = companions_in(opened._fields, opened.config)
+    files = companions_in(opened.fields, opened.config)
     if file.name == RUN_GGUF and file.with_name("metrics.jsonl").exists():
         files |= companions(file.parent)  # The run's card lists the runs so far, which the file does not.
     return replace(opened.bundle(place if weights == "stored" else None), tokenizer=reader, files=files)

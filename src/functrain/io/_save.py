@@ -25,7 +25,7 @@ from functrain.io._gguf.write import save_gguf
 from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from functrain.io._sharing import CARD, GENERATION_CONFIG, without_paths
 from functrain.io._sharing import SIDE_FILE as SIDE_FILE
-from functrain.io._storable import packing_obstacle, without_own_grids
+from functrain.io._storable import require_packable, without_own_grids
 from functrain.io._tensors import write_tensors, write_weights
 from functrain.io._tokenizer import HFTokenizer, is_tokenizer_file
 from functrain.models import Decoder
@@ -97,12 +97,8 @@ def _storable(bundle: Bundle, is_gguf: bool, allow_dequantized: bool) -> Bundle:
     """Return the model with no overlays but quantizers, or raise if the file would hold anything else."""
     checked_config(bundle.decoder, bundle.config)
     require_declared_biases(bundle.decoder, bundle.params)
-    obstacle = packing_obstacle(bundle, bundle.decoder.overlaid(bundle.params), gguf=is_gguf)
-    if obstacle and not allow_dequantized:
-        raise InputError(
-            f"This model cannot be stored in its quantized format: {obstacle}. `functrain quantize` quantizes it anew, "
-            "and `allow_dequantized` stores its rounded weights at full size."
-        )
+    if not allow_dequantized:
+        require_packable(bundle, bundle.decoder.overlaid(bundle.params), gguf=is_gguf)
     return without_own_grids(fold(bundle))
 
 

@@ -16,11 +16,11 @@ from functrain.quant import BlockQuantizer
 from functrain.quant.internal import has_own_grid, of_inputs, of_weights, with_overlays
 
 
-def check_save(bundle: Bundle) -> None:
+def check_save(bundle: Bundle, *, allow_dequantized: bool = False) -> None:
     """Raise if `save` would refuse this model, so that a run finds out before its work. It reads no weights.
 
     If the model has a format and no scales yet, it is judged as it will be once it has them. A model in llama.cpp's
-    types is judged as a GGUF file, and any other as a folder.
+    types is judged as a GGUF file, and any other as a folder. `allow_dequantized` is as in `save`.
     """
     model = bundle.model
     if not isinstance(model, Decoder):
@@ -30,10 +30,15 @@ def check_save(bundle: Bundle) -> None:
     stacks = model.overlaid(bundle.params)
     if not quant.step_names(bundle.params):
         stacks |= {name: model.overlays.of(name) for name in model.in_blocks}
-    if obstacle := packing_obstacle(bundle, stacks, gguf=has_block_types(stacks)):
+    if not allow_dequantized:
+        require_packable(bundle, stacks, gguf=has_block_types(stacks))
+
+
+def require_packable(bundle: Bundle, stacks: Mapping[str, Stack], *, gguf: bool) -> None:
+    if obstacle := packing_obstacle(bundle, stacks, gguf=gguf):
         raise InputError(
-            f"This model cannot be stored in its quantized format: {obstacle}. "
-            "`functrain quantize` makes a GGUF file of it."
+            f"This model cannot be stored in its quantized format: {obstacle}. `functrain quantize` makes a GGUF file "
+            "of it, and `allow_dequantized` stores its rounded weights at full size."
         )
 
 

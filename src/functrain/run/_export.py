@@ -40,6 +40,7 @@ class Exporter:
     out: Path
     config: RunConfig
     dtype: str | None
+    allow_dequantized: bool
     progress: bool
 
     def write(self, name: str, bundle: Bundle, summary: Mapping[str, Any]) -> Path:
@@ -49,7 +50,8 @@ class Exporter:
             parallel.once(write_files)(self.out, licences)
             name = RUN_GGUF
         with phase(f"Writing {name}", visible=self.progress, routine=name == "best"):
-            io.save(self.out / name, self.with_card(bundle, summary), dtype=self.dtype, overwrite=True)
+            carded = self.with_card(bundle, summary)
+            io.save(self.out / name, carded, dtype=self.dtype, overwrite=True, allow_dequantized=self.allow_dequantized)
         return self.out / name
 
     def hand_back(

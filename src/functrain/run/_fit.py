@@ -71,6 +71,7 @@ def fit(
     keep: int | Literal["auto"] | None = "auto",
     stop_at: int | None = None,
     export_dtype: str | None = None,
+    allow_dequantized: bool = False,
     loggers: Sequence[Logger] = (),
     progress: bool = True,
     report: bool = True,
@@ -95,7 +96,7 @@ def fit(
     `edit(state)` runs after each step. Every `log_every` steps a row of metrics is written, also to the `loggers`, with
     the rates of a `meter`. A checkpoint is saved every `save_every` steps, and at the end. `export_dtype` is the type
     of the exported weights, and `report` writes `report.html`. `step` comes from `make_step`, and `cursor` is where a
-    new run starts in the data. It returns a `Result`.
+    new run starts in the data. `allow_dequantized` is as in `save`. It returns a `Result`.
     """
     out, whole_run, first = Path(out), stage is None, parallel.rank() == 0
     stage = stage or Stage(0, last=True, own_folder=False)
@@ -115,10 +116,10 @@ def fit(
         parallel.require_same(strict(config.fingerprints), "data or weights")
         check_folder(out, config)
         if bundle:
-            require_storable(bundle.at(state))
+            require_storable(bundle.at(state), allow_dequantized)
         record = Record(
             out=out,
-            exporter=Exporter(out, config, export_dtype, progress),
+            exporter=Exporter(out, config, export_dtype, allow_dequantized, progress),
             stage=stage,
             bundle=bundle,
             sample=sample,

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from functrain import parallel, tree
-from functrain.io import Bundle
+from functrain.io import Bundle, check_save
 from functrain.io.internal import described, header_bytes, quantizers_of, shaped
 from functrain.models import Decoder
 from functrain.tree import Tree
@@ -39,8 +39,9 @@ def _settings(bundle: Bundle) -> dict[str, Any]:
     return {name: x for name, x in vars(config).items() if x != defaults[name] and name not in ("vocab", "init_std")}
 
 
-def require_storable(bundle: Bundle) -> None:
+def require_storable(bundle: Bundle, allow_dequantized: bool) -> None:
     """Raise before the work if no file could hold the result."""
     described(bundle)
+    check_save(bundle, allow_dequantized=allow_dequantized)
     if quantizers_of(bundle.model, bundle.params):
         header_bytes(shaped(bundle))

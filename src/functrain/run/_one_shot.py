@@ -37,6 +37,7 @@ def one_shot(
     sample: Batch | None = None,
     facts: Mapping[str, Any] | None = None,
     export_dtype: str | None = None,
+    allow_dequantized: bool = False,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Write `change(bundle, folder)` as the model of the run folder `out`, and return the run's summary.
@@ -46,7 +47,7 @@ def one_shot(
     summary.
 
     `evaluate(bundle)` runs before and after, and the model is timed on a row of the batch `sample`. `facts` is read
-    after the change. `config`, `assess` and `export_dtype` are as in `fit`.
+    after the change. `config`, `assess`, `export_dtype` and `allow_dequantized` are as in `fit`.
 
     >>> unchanged = lambda bundle, folder: ft.passes.run(bundle, [], [], folder=folder, progress=False)
     >>> one_shot(ft.load("tiny-llama"), unchanged, out="run", progress=False)["verdict"]
@@ -67,7 +68,7 @@ def one_shot(
         config = replace(config, fingerprints={**config.fingerprints, **fingerprints})
         parallel.require_same(config.fingerprints, "data or weights")
         check_folder(out, config)
-        require_storable(bundle)
+        require_storable(bundle, allow_dequantized=True)  # the change may give it another format
         summary = _finished_summary(out, config)
         if summary:
             log.info("%s has finished already.", out)
@@ -83,7 +84,7 @@ def one_shot(
                 if divergence(before, figures, None, None):
                     raise InputError("The changed model's loss is not finite, so it is not written. Remove less.")
             summary = {"finished": True, "steps": 0, "tokens": 0, **(facts or {}), **figures, "before": before}
-            exporter = Exporter(out, config, export_dtype, progress)
+            exporter = Exporter(out, config, export_dtype, allow_dequantized, progress)
             summary = exporter.hand_back(bundle, summary, evaluate=evaluation, assess=assess) | peak_memory()
             parallel.once(write_json)(out / SUMMARY, summary)
         _end(out, progress)

@@ -44,7 +44,7 @@ class GGUFFile:
             raise InputError(f"There is no file {file}.")
         try:
             reader = Reader(file)
-            self._fields = {name: field.contents() for name, field in reader.fields.items()}
+            self.fields = {name: field.contents() for name, field in reader.fields.items()}
         except UnknownFormatError as error:
             raise InputError(f"{file} has {error}, which functrain cannot read. Name the model's source.") from error
         except OSError as error:
@@ -52,25 +52,25 @@ class GGUFFile:
         except Exception as error:
             raise InputError(f"{file} is not a whole GGUF file: {first_line(error)}.") from error
         self._file, self._tensors = file, {tensor.name: tensor for tensor in reader.tensors}
-        name = self._fields.get("general.architecture")
-        if self._fields.get("split.count", 1) > 1:
+        name = self.fields.get("general.architecture")
+        if self.fields.get("split.count", 1) > 1:
             raise InputError(f"{file} is one part of a split model. Join them with `llama-gguf-split --merge`.")
         if not isinstance(name, str) or name not in ARCHITECTURES:
             raise InputError(f"{file} has the architecture {name!r}, and functrain reads {', '.join(ARCHITECTURES)}.")
         self._architecture: Architecture = ARCHITECTURES[name]
-        own = {key.removeprefix(f"{name}."): value for key, value in self._fields.items()}
+        own = {key.removeprefix(f"{name}."): value for key, value in self.fields.items()}
         self._settings = Settings(name, own, self._tensors.__contains__, self._values, self._unknown)
         if isinstance(layers := own.get("block_count"), int) and layers > limits.LAYERS:
             raise InputError(f"{file} claims {layers:,} layers, and the limit is {limits.LAYERS:,}.")
         try:
-            vocabulary = special_ids(self._fields) | {"vocab_size": int(self._tensors["token_embd.weight"].shape[-1])}
+            vocabulary = special_ids(self.fields) | {"vocab_size": int(self._tensors["token_embd.weight"].shape[-1])}
             self.config = vocabulary | self._settings.config()
         except (KeyError, TypeError, ZeroDivisionError) as error:
             raise InputError(f"{file} is damaged: it lacks a sound value for {error}.") from error
 
     def tokenizer(self) -> Tokenizer | None:
         try:
-            return read_vocabulary(self._file, self._fields)
+            return read_vocabulary(self._file, self.fields)
         except InputError:
             raise
         except Exception as error:
@@ -88,7 +88,7 @@ class GGUFFile:
                 stacks[module] = (BlockQuantizer(type),)
             weight = leaves["weight"]
             visible = module in in_blocks and type in FLOAT_TYPES.values() and find_pattern(weight)
-            if visible or module in self._fields.get(SPARSE_KEY, ()):
+            if visible or module in self.fields.get(SPARSE_KEY, ()):
                 masks[f"{module}.weight"] = place(weight != 0) if place else weight != 0
             params |= {f"{module}.{name}": place(leaf) if place else leaf for name, leaf in leaves.items()}
         types = {tensor.tensor_type.name.lower() for tensor in self._tensors.values()}

@@ -14,7 +14,7 @@ from functrain.io._bundle import Bundle, fold
 from functrain.io._described import checked_config, require_declared_biases
 from functrain.io._gguf.architecture import allows_widths_by_layer, require_computable
 from functrain.models import Config, Decoder
-from functrain.models.internal import fresh_sizes, hf_sized_config, padded_masks, rescaled, sliced
+from functrain.models.internal import fresh_sizes, padded_masks, rescaled, sliced, widest_config
 from functrain.quant import BlockQuantizer
 from functrain.quant.internal import of_inputs, with_overlays
 from functrain.tree import Params
@@ -76,7 +76,7 @@ def _sizes(config: Config, size_of: dict[str, int]) -> tuple[Config, dict[str, i
     def padded(size: int, multiple: int = _BLOCK) -> int:
         return size + -size % multiple
 
-    widest = replace(hf_sized_config(config, size_of), family=config.family)
+    widest = replace(widest_config(config, size_of), family=config.family)
     width = padded(size_of["residual"]) if config.norm == "rms" else config.width
     if not config.gains:  # see `_as_gpt_neox`, whose heads make up its width
         width = padded(max(size_of["residual"] + 1, widest.heads * config.head_dim), math.lcm(_BLOCK, config.head_dim))
