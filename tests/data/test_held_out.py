@@ -280,7 +280,7 @@ def test_no_command_learns_from_evaluation_data_in_its_folder(command, sources, 
 
 @pytest.mark.parametrize("row", [record, document])
 def test_quantize_starts_from_the_loss_that_shrink_ended_with(row, model, cli, tmp_path):
-    shared = ("--length 24 --calib-size 4 --eval-windows 16 --data", write(tmp_path / "a.jsonl", map(row, range(80))))
+    shared = ("--length 24 --calib-size 4 --data", write(tmp_path / "a.jsonl", map(row, range(80))))
     cli("shrink --target-mlp-dim 64 -k 1 --steps 2 --model", model, *shared, "--out", tmp_path / "small")
     cli("quantize --format q8_0 --seed 3 --model", tmp_path / "small", *shared, "--out", tmp_path / "q")
     ended, started = read_json(tmp_path / "small/summary.json"), read_json(tmp_path / "q/summary.json")["before"]

@@ -86,7 +86,9 @@ def test_sampling_goes_on_after_a_kill_and_gives_the_same_text(change, parts_lef
     if change == "damage":
         part = min(file.parent.rglob("*.jsonl"))
         part.write_bytes(part.read_bytes()[:-40] + bytes(40))
-    base, key = ft.load("tiny-llama") if change == "weights" else base, int(change == "key")
+    if change == "weights":
+        base = replace(base, params={name: 2 * leaf for name, leaf in base.params.items()})
+    key = int(change == "key")
     passes = count_passes(monkeypatch)
     ft.data.write_own_text(base, file, 150, 12, key=key)
     assert len(passes) == 11 * parts_left and list(file.parent.iterdir()) == [file]

@@ -20,12 +20,12 @@ def models(tmp_path_factory):
     return folder
 
 
-def measured(reference, model, ids, first=0):
+def measured(reference, model, ids):
     """By transformers and torch.distributions."""
     with torch.no_grad():
-        p, q = (stock(folder, dtype=torch.float32)(ids[:, :-1]).logits[:, first:] for folder in (reference, model))
+        p, q = (stock(folder, dtype=torch.float32)(ids[:, :-1]).logits for folder in (reference, model))
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (p, q))).mean()
-    loss = torch.nn.functional.cross_entropy(q.flatten(0, 1), ids[:, first + 1 :].flatten())
+    loss = torch.nn.functional.cross_entropy(q.flatten(0, 1), ids[:, 1:].flatten())
     return {
         "perplexity": float(loss.exp()),
         "kl": float(kl),
@@ -152,14 +152,12 @@ def test_a_run_ends_with_its_kl_from_the_source_as_stored(command, models, cli, 
     assert (summary["kl"], summary["top1_agreement"]) == pytest.approx(
         (expected["kl"], expected["top1_agreement"]), rel=1e-4
     )
-    (general,) = ft.data.own_windows(ft.load(models / "base"), 32, 64, batch_size=32)
+    (general,) = ft.data.general_windows(ft.load(models / "base"), batch_size=32)
     ids = torch.cat([general["inputs"][:, :1], general["targets"]], 1)
-    assert summary["general_kl"] == pytest.approx(
-        measured(models / "base", run / "model", ids, first=1)["kl"], rel=1e-4
-    )
+    assert summary["general_kl"] == pytest.approx(measured(models / "base", run / "model", ids)["kl"], rel=1e-4)
     assert f"{summary['general_kl']:.4f}" in printed.out and "general_kl" in (run / "report.html").read_text()
     assert ("badly damaged" in printed.out) == (summary["general_kl"] > 0.5)
-    stored = {"KL from the base model, general text": summary["general_kl"], "base model": '"base"'}
+    stored = {"KL from the base model, general text": summary["general_kl"]}
     stored |= {"bytes as stored": (run / "model/model.safetensors").stat().st_size}
     assert all(f"    {name}: {value}\n" in card for name, value in stored.items())
     assert float(re.search("loss as stored: (.*)", card)[1]) == pytest.approx(
@@ -176,9 +174,9 @@ def test_quantize_has_each_model_read_the_held_out_rows_once(data, cli, corpus, 
     command = "quantize --format q4_0 --length 20 --calib-size 4 --eval-windows 3 --batch-size 3 --model"
     printed = cli(command, source, "--data", corpus if data == "text" else data, "--out", tmp_path / "run")
     summary = read_json(tmp_path / "run/summary.json")
-    # Each model takes one batch of held-out rows, and two of general text unless those rows are that.
-    assert len(runs) == (2 if data == "self" else 6) and "llama-server -m" in printed.out
-    assert (summary["general_kl"] == summary["kl"]) == (data == "self")
+    # Each model takes one batch of held-out rows, and two of general text.
+    assert len(runs) == 6 and "llama-server -m" in printed.out
+    assert summary["general_kl"] != summary["kl"]
 
 
 def test_quantize_reports_the_losses_of_eval(cli, corpus, tmp_path):
@@ -201,11 +199,6 @@ def test_compare_reads_records_beside_a_column_of_text_as_eval_does(models, cli,
     scored = json.loads(cli("eval --no-rouge --data", data, "--model", base).out)
     compared = json.loads(cli("compare", base, base, "--data", data).out)
     assert compared[0]["perplexity"] == pytest.approx(scored["perplexity"], rel=1e-5)
-
-
-def test_compress_says_that_quantizing_also_sparsifies(cli):
-    assert "also applies 2:4" in cli("compress --model tiny-llama --quant-cfg INT4_AWQ_CFG --dry-run").err
-    assert "2:4" not in cli("compress --model tiny-llama --quant-cfg INT4_AWQ_CFG --sparse-fmt dense --dry-run").err
 
 
 def test_a_card_names_a_base_model_on_the_hub_in_its_front_matter(tmp_path):

@@ -219,11 +219,13 @@ def weights_of(options: RunOptions) -> list[float] | None:
 
 def write_own_text(options: RunOptions, bundle: ft.Bundle, length: int, rows: int) -> None:
     """Sample `rows` rows for --data self, and others to hold out. A run keeps them, and goes on after a kill."""
+    from functrain_recipes.common.training import held_out_rows  # that module imports this one
+
     counts = {}
     if any(map(is_own, (options.data, *options.mix))):
         counts[SAMPLED] = rows + 1  # a training row ends with the first token of the next
     if evaluates_on_own_text(options):
-        counts[SAMPLED_TO_EVALUATE] = options.eval_windows
+        counts[SAMPLED_TO_EVALUATE] = held_out_rows(options, length)
     for name, count in counts.items():
         file = Path(options.out, name)
         if ft.run.first_options(options.out) and ft.parallel.once(_sampled_length)(file) == length:

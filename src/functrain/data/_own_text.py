@@ -21,7 +21,7 @@ from functrain.models import Cache, Config
 from functrain.parallel.internal import kept_heap
 from functrain.progress import bar
 from functrain.random import Key
-from functrain.tree import Params, fingerprint
+from functrain.tree import Params, checksum
 
 _ROWS_AT_ONCE, _LARGEST_CACHE = 64, 1 << 31  # bytes
 
@@ -67,7 +67,7 @@ def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *,
     file, sampler = Path(file), _Sampler(bundle, count, length, key)
     folder = file.with_name(f".{file.name}.parts")
     parallel.once(folder.mkdir)(parents=True, exist_ok=True)
-    job = content_hash(repr((length, random.key(key).tolist(), fingerprint(bundle.params))).encode())
+    job = content_hash(repr((length, random.key(key).tolist(), checksum(bundle.params))).encode())
     files = {part: folder / f"{job:x}-{part.start}-{part.stop}.jsonl" for part in sampler.parts}
     missing = [part for part in sampler.parts if not parallel.once(_is_whole)(files[part], len(part))]
     for part, (ids, is_sampled) in zip(missing, sampler.sample(missing, progress=True), strict=True):
@@ -77,13 +77,13 @@ def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *,
     parallel.once(shutil.rmtree)(folder)
 
 
-def cached_bytes(config: Config, length: int) -> int:
+def _cached_bytes(config: Config, length: int) -> int:
     """Of one row's keys and values."""
     return 8 * config.layers * config.kv_heads * config.head_dim * length
 
 
-def rows_written_at_once(config: Config, length: int, room: float = math.inf) -> int:
-    return max(1, min(_ROWS_AT_ONCE, int(min(room, _LARGEST_CACHE)) // cached_bytes(config, length)))
+def _rows_at_once(config: Config, length: int, room: float = math.inf) -> int:
+    return max(1, min(_ROWS_AT_ONCE, int(min(room, _LARGEST_CACHE)) // _cached_bytes(config, length)))
 
 
 class _Sampler:
@@ -93,8 +93,8 @@ class _Sampler:
         self._bundle, self._length, self._openings = bundle, length, Openings(bundle, length)
         self._token_draws = random.uniform(random.key(key), (count, length - 1))
         self._opening_draws = random.uniform(random.fold_in(random.key(key), "openings"), (count, length + 1))
-        at_once = min(count, rows_written_at_once(bundle.decoder.config, length, room))
-        self._room_for_weights = room - at_once * cached_bytes(bundle.decoder.config, length)
+        at_once = min(count, _rows_at_once(bundle.decoder.config, length, room))
+        self._room_for_weights = room - at_once * _cached_bytes(bundle.decoder.config, length)
         self.parts = [range(start, min(start + at_once, count)) for start in range(0, count, at_once)]
 
     def sample(self, parts: list[range], progress: bool) -> Iterator[tuple[Tensor, Tensor]]:
