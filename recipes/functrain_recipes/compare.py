@@ -45,9 +45,9 @@ def main(options: Options) -> None:
         return loading.load_paged(replace(options, model=model, revision=revision), **how)
 
     def windows(base: ft.Bundle) -> list[ft.losses.Batch]:
-        rows, length, written = loading.eval_shape(options, base, options.windows, options.batch_size)
+        rows, length, _ = loading.eval_shape(options, base, options.windows, options.batch_size)
         paged = loading.stays_paged(options, base)
-        memory.of_inference(options, base, rows, length, paged=paged, written=(written, length), compared=True)
+        memory.of_inference(options, base, rows, length, paged=paged)
         return list(loading.eval_windows(options, base, options.windows, options.batch_size, options.seed))
 
     rows = ft.compare(

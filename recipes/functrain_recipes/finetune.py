@@ -102,7 +102,7 @@ def main(given: Options) -> ft.run.Result | None:
         return None
 
     prompts = prompts_in_use(options, base, read)
-    ft.run.check_folder(given.out, ft.run.RunConfig(command="finetune"))  # before anything is written there
+    require_same_sources(given)
     own_rows = min(len(read.training), MOST_OWN_ROWS) if read else MOST_OWN_ROWS
     loading.write_own_text(options, base, options.length or USUAL_LENGTH, own_rows)
     data, counts = load_data(options, base, read)
@@ -130,6 +130,12 @@ def main(given: Options) -> ft.run.Result | None:
         tuned = replace(base.at(result.state), frozen=frozen)
         ft.io.save_adapter(Path(options.out, "adapter"), tuned, adapted, revision=options.revision and options.commit)
     return results.finish(options, result)
+
+
+def require_same_sources(given: Options) -> None:
+    """Refuse another run's folder before the model samples text into it. The other options depend on that text."""
+    sources = {"mix": given.mix, "eval_data": given.eval_data}
+    ft.run.check_folder(given.out, ft.run.RunConfig(sources, command="finetune", movable=sources))
 
 
 def read_records(options: Options) -> records.Records | None:

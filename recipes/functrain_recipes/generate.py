@@ -44,7 +44,7 @@ def main(options: Options) -> None:
     if options.system is not None and not options.chat:
         raise ft.InputError("--system is a part of a conversation, so it needs --chat.")
     base = loading.load_for_inference(options)
-    memory.of_inference(options, base, 1, 1, written=(options.num_beams, options.max_new_tokens or 512))
+    memory.of_inference(options, base, 1, 1)
     base, tokenizer = replace(base, params=ft.quant.rounded(base.model, base.params)), ft.io.tokenizer_of(base)
     if options.chat:
         return converse(options, base)

@@ -123,9 +123,9 @@ def main(given: Options) -> ft.run.Result | None:
         raise ft.InputError("--mode ft has no tokens to train on. Give --ft-tokens.")
     base = loading.in_memory(base) if steps else base
     shrunk = last_shot(options, base) if given.mode == "ft" and first <= shots else None
-    if shrunk and loading.is_own(options.data):  # for the fine-tune's length
-        ft.parallel.once(Path(options.out, "self.jsonl").unlink)(missing_ok=True)
-    run = training.prepare(options, config, base, steps=steps, calibration_rows=options.calib_size, hold_out_all=True)
+    run = training.prepare(
+        options, config, base, steps=steps, calibration_rows=options.calib_size, sample_anew=shrunk is not None
+    )
     windows = [] if given.mode == "ft" else run.data.calibration(options.calib_size)
     if shrunk:
         base, first, shrunk = shrunk, shots + 1, None

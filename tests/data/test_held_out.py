@@ -130,7 +130,7 @@ def test_the_held_out_rows_depend_on_the_content_alone(kind):
 def test_every_command_gets_one_split_and_the_leading_rows_of_one_order(kind):
     kind.write("a.jsonl", range(200))
     everything = kind.prepare("a.jsonl")
-    for how in ({"eval_windows": 2}, {"eval_windows": 5, "hold_out_all": True}):
+    for how in ({"eval_windows": 2}, {"eval_windows": 5}):
         data = kind.prepare("a.jsonl", **how)
         assert texts(data.held_out) == texts(everything.held_out)[: how["eval_windows"]]
         assert texts(trained_on(data)) == texts(trained_on(everything))

@@ -147,7 +147,7 @@ def test_help(command, cli):
         ("--pruning-warmup-steps 20", "cannot reach its target"),
         ("--neuron-sparsity 0.99", "keeps at least 1"),
         ("--neuron-sparsity 50", "--neuron-sparsity is 50"),
-        ("--model tiny-gpt2", "LayerNorm"),
+        ("--model tiny-gpt2 --residual-sparsity 0.25", "LayerNorm"),
         ("--length 65", "64 positions"),
         ("--dtype float16", "bfloat16"),
         ("--device cuda:99", "--device cuda:99"),

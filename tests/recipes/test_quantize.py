@@ -144,7 +144,7 @@ def test_max_size_holds_with_kept_types_and_across_a_stop(cli, models, tmp_path)
 
 
 @pytest.mark.parametrize("format", SERVER_FORMATS)
-def test_transformers_loads_each_server_format_and_gives_our_loss(format, cli, models, tmp_path):
+def test_transformers_loads_each_server_format_and_gives_our_logits(format, cli, models, tmp_path):
     cli(
         "quantize --model",
         models / "narrow",
@@ -155,8 +155,9 @@ def test_transformers_loads_each_server_format_and_gives_our_loss(format, cli, m
         tmp_path,
     )
     ours, rows = ft.load(tmp_path), tokens()
-    loss = ft.evaluate.perplexity(ours.model, ours.params, [ft.losses.token_batch(rows)])["loss"]
-    assert float(stock(tmp_path / "model")(rows, labels=rows).loss.detach()) == pytest.approx(loss, abs=1e-5)
+    errors = (stock(tmp_path / "model")(rows).logits - ours.model.apply(ours.params, rows)).abs().amax((1, 2))
+    # Under int8 inputs, each token's largest one lies halfway between two codes. The last bit may decide a row.
+    assert (errors > 1e-5).sum() <= (format == "w8a8-dynamic")
     (group,) = read_json(tmp_path / "model/config.json")["quantization_config"]["config_groups"].values()
     assert not [name for name in group["targets"] if re.search(r"1.self_attn.[qkv]_proj", name)]  # vLLM fuses them
     assert len(group["targets"]) == 11 and bool(group["input_activations"]) == format.endswith("dynamic")

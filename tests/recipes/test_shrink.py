@@ -165,15 +165,14 @@ def test_a_shot_whose_own_size_is_not_possible_takes_the_nearest(flags, cli, cor
 
 def test_training_that_does_harm_is_undone_also_across_a_stop_and_by_modes(cli, corpus, tmp_path):
     words = f"shrink --model tiny-llama {SMALL} -s 50 -k 3 --prune-tokens 384 --lr 3 -d {corpus} --out"
-    assert "those that it started from" in cli(words, tmp_path / "run", "-m prune").err
+    assert "at step 0. So the result has the weights of that step" in cli(words, tmp_path / "run", "-m prune").err
     cli("shrink -m ft --steps 4 --stop-at 14 --out", tmp_path / "run")
     (best := tmp_path / "run/checkpoints/stage-4-best").rename(best.with_name(".stage-4-best.old"))  # as a kill can
     cli("shrink -m ft --out", tmp_path / "run")
     stages = read_json(tmp_path / "run/summary.json")["stages"]
     assert all(stage["eval/loss"] == stage["start"]["eval/loss"] for stage in stages)
     assert_same_bits(ft.load(tmp_path / "run").params, ft.load(tmp_path / "run/stages/3").params)
-    cli(words, tmp_path / "last", "-m prune --no-keep-best")
-    assert read_json(tmp_path / "last/summary.json")["eval/loss"] > stages[-1]["eval/loss"] + 1
+    assert "has diverged" in cli(words, tmp_path / "last", "-m prune --no-keep-best", status=2).err
 
 
 def test_the_published_schedule_is_a_flag_away(cli):
@@ -205,9 +204,7 @@ def test_the_short_options():
         ("--target-layers 3", "from 1 to the present 2"),
         ("-s 0.5", "use --sparsity"),
         ("-s 50 --calib-size 400", "too little text for 400 calibration windows"),
-        ("-s 50 -n 400", "too little text"),
-        ("-s 50 --eval-data {corpus.parent}", "calibration would see it"),
-        ("-s 50 --data builtin:python {corpus} --eval-data {corpus}", "calibration would see it"),
+        ("-s 50 --data builtin:python {corpus} --eval-data {corpus}", "nothing of that is left to train on"),
         ("-s 50 -m ft", "nothing to carry on from"),
         ("-s 50 -m tune", "'tune'"),
         ("-s 50 --prune-tokens lots", "not a number of tokens"),

@@ -192,7 +192,7 @@ def test_running_out_of_memory_names_what_helps(corpus, tmp_path):
         "--data",
         "builtin:python",
         "--batch-size",
-        "1000",
+        "50",
         "--eval-windows",
         "1",
     ]
@@ -242,7 +242,7 @@ def test_names_and_samples_stay_text_in_the_terminal_and_the_card(cli, refused, 
     shown = cli(PRUNE, "--steps 2 --data", data, "--out", tmp_path / markup)
     shown = shown.out + shown.err + cli("generate --model tiny-llama --max-new-tokens 1 --prompt", Path(markup)).out
     shown += cli("report", tmp_path / "[bold]\x1b]0;title\x07", status=2).err
-    assert shown.count("[bold]\\x1b]0;title\\x07") == 5 and "\x1b" not in shown and "\x07" not in shown
+    assert shown.count("[bold]\\x1b]0;title\\x07") == 6 and "\x1b" not in shown and "\x07" not in shown
     cli(
         PRUNE,
         "--steps 2 --neuron-sparsity 0.1 --data",
@@ -256,7 +256,7 @@ def test_names_and_samples_stay_text_in_the_terminal_and_the_card(cli, refused, 
     from markdown_it import MarkdownIt
 
     page = MarkdownIt().render((tmp_path / "next/model/README.md").read_text())
-    assert "<script>" not in page and page.count("&lt;script&gt;") == 3
+    assert "script" not in page
     assert page.count("<h2>functrain prune-train</h2>") == 2 and page.count("<h1>") == 1
 
 

@@ -89,6 +89,16 @@ def test_a_refused_command_leaves_no_text_that_the_model_wrote(words, refused, t
     assert not (tmp_path / "run").exists()
 
 
+def test_text_that_was_sampled_before_a_kill_is_not_sampled_again(words, cli, tmp_path, monkeypatch):
+    def kill(*arguments, **options):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ft.data, "prepare", kill)
+        assert "Sampling" in cli(*words("quantize"), "--data self", status=130).err
+    assert "Sampling" not in cli(*words("quantize"), "--data self").err
+
+
 @pytest.mark.parametrize("typed", ["", "--lr 0.001"])
 def test_an_option_that_was_edited_in_a_runs_own_config_is_refused(typed, words, cli, refused, tmp_path):
     cli(*words("finetune"), typed)

@@ -32,7 +32,9 @@ def test_the_activations_that_are_counted_are_at_most_those_that_autograd_keeps(
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         ft.losses.next_token(base.model)(params, rows)
     saved = sum(tensor.untyped_storage().nbytes() for place, tensor in kept.items() if place not in weights)
-    estimate = ft.run.estimate_memory(base.model, ft.make_step(None, ft.optim.chain()).init(base.params), 16, 48)
+    estimate = ft.run.estimate_memory(
+        base.model, ft.make_step(ft.losses.next_token(base.model), ft.optim.chain()).init(base.params), 16, 48
+    )
     assert saved / 5 < estimate.peak - estimate.state <= saved
 
 

@@ -15,7 +15,18 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 import functrain as ft
-from helpers import FAMILIES, REFERENCE, assert_close, assert_same_bits, batch, bundle_of, rows_of, snapshot, untimed
+from helpers import (
+    FAMILIES,
+    REFERENCE,
+    assert_close,
+    assert_same_bits,
+    batch,
+    bundle_of,
+    read_json,
+    rows_of,
+    snapshot,
+    untimed,
+)
 
 RUNS = {
     "pruning a Llama": "prune-train --model tiny-llama --weight-decay 0.1 --random-scaling --probes cosines "
@@ -251,7 +262,10 @@ def test_a_stored_gguf_file_adapter_and_run_between_blocks_open(cli, tmp_path, m
         found = ft.load(name)
         assert_close(found.model.apply(found.params, torch.arange(8)[None]), expected, 1e-5)
     assert len(ft.load("sparse.gguf").masks) == 14
-    done = load_file("stopped/checkpoints/blocks/block-0000.safetensors")["params/blocks.0.up.weight"].clone()
-    cli("quantize --config stopped")
-    assert torch.equal(ft.load("stopped").params["blocks.0.up.weight"], done)
+    text, types = Path("stopped/self.jsonl").read_bytes(), read_json("stopped/config.json")["options"]["types"]
+    assert "made again" in cli("quantize --config stopped").err  # its blocks have no checksums
+    assert Path("stopped/self.jsonl").read_bytes() == text
+    tuned = ft.load("stopped")
+    stored = {f"{name}={stack[0].type.name}" for name, stack in tuned.model.overlaid(tuned.params).items()}
+    assert stored == set(types) and read_json("stopped/summary.json")["kl"] < 0.01
     assert Path("stopped/model.gguf").stat().st_size <= 36_000

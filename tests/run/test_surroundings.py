@@ -95,7 +95,7 @@ def test_no_card_shows_a_local_path(cli, corpus, tmp_path):
     (tmp_path / "own.py").write_text("import functrain as ft\nmine = ft.probes.probe(lambda view: {})\n")
     cli(QUICK, "--steps 1 --data", corpus, f"--probes cosines,{tmp_path}/own.py:mine --out", tmp_path / "run")
     card = (tmp_path / "run/model/README.md").read_text()
-    assert "cosines,own.py:mine" in card and tmp_path.name not in card and corpus.parent.name + "/" not in card
+    assert "own.py" not in card and tmp_path.name not in card and corpus.parent.name + "/" not in card
 
 
 def test_a_resume_notices_the_config_of_a_teacher_and_of_a_later_layer(cli, refused, corpus, tmp_path):

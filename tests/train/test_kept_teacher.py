@@ -48,4 +48,4 @@ def test_an_adapter_with_a_kept_teacher_resumes(cli, tmp_path):
     cli(words, "--teacher self --stop-at 2")
     assert "from step 2" in cli(words, "--teacher self").err
     (tmp_path / "fresh.json").write_text(json.dumps(ft.models.SIZES["tiny-llama"]))
-    assert "has fresh weights" in cli(words + "2", "--teacher", tmp_path / "fresh.json").err
+    assert "would have fresh weights" in cli(words + "2", "--teacher", tmp_path / "fresh.json", status=2).err

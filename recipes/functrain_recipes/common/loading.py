@@ -217,8 +217,8 @@ def weights_of(options: RunOptions) -> list[float] | None:
     return None if {*given} == {None} else [1 if weight is None else weight for weight in given]
 
 
-def write_own_text(options: RunOptions, bundle: ft.Bundle, length: int, rows: int) -> None:
-    """Sample `rows` rows for --data self, and others to hold out. A run keeps them, and goes on after a kill."""
+def write_own_text(options: RunOptions, bundle: ft.Bundle, length: int, rows: int, *, anew: bool = False) -> None:
+    """Sample `rows` rows for --data self, and others to hold out. A run keeps them, unless it needs them `anew`."""
     from functrain_recipes.common.training import held_out_rows  # that module imports this one
 
     counts = {}
@@ -228,16 +228,11 @@ def write_own_text(options: RunOptions, bundle: ft.Bundle, length: int, rows: in
         counts[SAMPLED_TO_EVALUATE] = held_out_rows(options, length)
     for name, count in counts.items():
         file = Path(options.out, name)
-        if ft.run.first_options(options.out) and ft.parallel.once(_sampled_length)(file) == length:
+        if not anew and ft.run.first_options(options.out) and ft.parallel.once(Path.exists)(file):
             continue
         log.info(f"The model samples {count:,} rows of {length} tokens, which are kept in {file}.")
         key = ft.random.fold_in(ft.random.key(options.seed), name)
         ft.data.write_own_text(bundle, file, count, length, key=key)
-
-
-def _sampled_length(file: Path) -> int | None:
-    """The tokens in each row of a file of sampled text. A later stage may read longer rows than the first did."""
-    return len(next(ft.data.Text(file).documents()).content) if file.exists() else None
 
 
 def eval_windows(

@@ -37,7 +37,6 @@ def of_inference(
     *,
     paged: bool = False,
     calibrated: int = 0,
-    **unused: object,
 ) -> None:
     """Announce `estimate_inference_memory`. It knows the decoder on a CPU, when that is not sharded."""
     on_gpu = isinstance(options, ModelOptions) and loading.choose_device(options)[0].type == "cuda"

@@ -75,7 +75,6 @@ def _read(
     data = ft.data.prepare(
         text, base.tokenizer, length=length, batch_size=1, seed=options.seed, vocab=base.model.vocab,
         eval_text=held_out, eval_windows=training.held_out_rows(options, length), eval_batch_size=options.batch_size,
-        hold_out_all=loading.is_own(options.data),
     )  # fmt: skip
     data = loading.mixed(options, data, base, length)
     return data, data.calibration(rows or min(usual, data.rows or usual))

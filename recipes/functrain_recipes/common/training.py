@@ -105,7 +105,7 @@ def rows_at_once(options: TrainOptions) -> int:
     return min(options.micro_batch_size or own, own)
 
 
-def load_data(options: TrainOptions, bundle: ft.Bundle, **settings: Any) -> ft.data.Data:
+def load_data(options: TrainOptions, bundle: ft.Bundle) -> ft.data.Data:
     assert options.length, "resolve first"
     shared = ("batch_size", "seed", "pack", "shuffle", "shuffle_buffer", "max_token_share", "eval_windows")
     data = ft.data.prepare(
@@ -115,7 +115,7 @@ def load_data(options: TrainOptions, bundle: ft.Bundle, **settings: Any) -> ft.d
         vocab=bundle.model.vocab,
         eval_text=loading.eval_text_of(options),
         eval_batch_size=rows_at_once(options),
-        **{name: getattr(options, name) for name in shared} | settings,
+        **{name: getattr(options, name) for name in shared},
     )
     return loading.mixed(options, data, bundle, options.length, pack=options.pack, shuffle=options.shuffle)
 
@@ -241,11 +241,12 @@ def prepare(
     steps: int | None = None,
     data: ft.data.Data | None = None,
     calibration_rows: int = 0,
-    **data_settings: Any,
+    sample_anew: bool = False,
 ) -> Run:
     """Load the probes, the teacher and the data, the quickest first. `steps` are those of all stages.
 
-    A command that reads something other than text brings its own `data`.
+    A command that reads something other than text brings its own `data`. With `sample_anew`, the text of
+    --data self replaces that of the stages before.
     """
     probes = loading.load_probes(options, bundle)
     if options.teacher_top and not options.teacher:
@@ -279,9 +280,8 @@ def prepare(
     drawn = (options.steps if steps is None else steps) * options.batch_size
     if not data and options.length:
         needed = max(min(drawn, MOST_OWN_TOKENS // options.length), options.batch_size, calibration_rows)
-        loading.write_own_text(options, bundle, options.length, needed)
-        data_settings |= {"hold_out_all": True} if loading.is_own(options.data) else {}
-    data = data or load_data(options, bundle, **data_settings)
+        loading.write_own_text(options, bundle, options.length, needed, anew=sample_anew)
+    data = data or load_data(options, bundle)
     if data.rows and (passes := drawn / data.rows):
         log.info(f"{options.data}: {data.rows:,} {rows}; the run makes {passes:.2g} passes.")
     config = replace(config, fingerprints={"data": data.fingerprint, **fingerprints})

@@ -1,4 +1,3 @@
 """What the other packages use, and users should not."""
 
-from functrain.calibrate._calibration import MOST_KEPT
 from functrain.calibrate._sampled import backward_on_sampled_labels, summed

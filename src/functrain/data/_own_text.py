@@ -62,18 +62,21 @@ def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *,
     """Write `own_windows` as JSONL that `prepare` reads: a document for each, with `input_ids`, `labels` and `text`.
 
     The rows that are sampled together, at most 64, are saved as soon as they are done. After a kill the same call goes
-    on from there, and gives the same file. The file appears only when it is whole.
+    on from there, and gives the same file. The file appears only when it is whole, and is then not made again.
     """
     file, sampler = Path(file), _Sampler(bundle, count, length, key)
     folder = file.with_name(f".{file.name}.parts")
-    parallel.once(folder.mkdir)(parents=True, exist_ok=True)
     job = content_hash(repr((length, random.key(key).tolist(), checksum(bundle.params))).encode())
+    receipt = file.with_name(f".{file.name}.done")
+    if parallel.once(_is_done)(file, receipt, f"{job:x} {count}"):
+        return
+    parallel.once(folder.mkdir)(parents=True, exist_ok=True)
     files = {part: folder / f"{job:x}-{part.start}-{part.stop}.jsonl" for part in sampler.parts}
     missing = [part for part in sampler.parts if not parallel.once(_is_whole)(files[part], len(part))]
     for part, (ids, is_sampled) in zip(missing, sampler.sample(missing, progress=True), strict=True):
         lines = [_line(*row, bundle.tokenizer) for row in zip(ids, is_sampled, strict=True)]
         parallel.once(write_text)(files[part], "".join(lines))
-    parallel.once(_join)(list(files.values()), file)
+    parallel.once(_join)(list(files.values()), file, receipt, f"{job:x} {count}")
     parallel.once(shutil.rmtree)(folder)
 
 
@@ -141,5 +144,14 @@ def _is_whole(part: Path, rows: int) -> bool:
         return False
 
 
-def _join(parts: list[Path], file: Path) -> None:
+def _join(parts: list[Path], file: Path, receipt: Path, job: str) -> None:
     write_text(file, "".join(part.read_text(encoding="utf-8") for part in parts))
+    write_text(receipt, _receipt(file, job))
+
+
+def _is_done(file: Path, receipt: Path, job: str) -> bool:
+    return file.exists() and receipt.exists() and receipt.read_text(encoding="utf-8") == _receipt(file, job)
+
+
+def _receipt(file: Path, job: str) -> str:
+    return f"{job} {content_hash(file.read_bytes()):x}"

@@ -75,7 +75,6 @@ def prepare(
     eval_text: Text | str | Examples | None = None,
     eval_windows: int = 32,
     eval_batch_size: int | None = None,
-    hold_out_all: bool = False,
 ) -> Data:
     """Make batches of `batch_size` rows, each of `length` inputs and targets, and up to `eval_windows` held-out rows.
 
@@ -83,7 +82,7 @@ def prepare(
     tokenizer adds BOS, each document and each row starts with it. Records give a row each, as in `prepare_records`.
 
     A twentieth of the text is held out: whole documents, which their content chooses, and the ends of long ones. That
-    part depends on the data alone, so `hold_out_all` has no effect. With `eval_windows=0` nothing is held out. If
+    part depends on the data alone. With `eval_windows=0` nothing is held out. If
     `eval_text` is given, that is held out instead, and training leaves out its files, documents and records. If it is
     the same data as `text`, that is split as usual.
 

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from functrain.data._held_out import ONE_IN, HeldOut, Rows, content_hash
 from functrain.data._instructions import Examples
-from functrain.data._tokens import FurtherRow
 from functrain.errors import InputError
 
 _MOST_HELD_OUT = 1000  # groups
@@ -20,13 +19,9 @@ class Records:
 
     def __init__(self, examples: Examples) -> None:
         self._rows = examples.rows
-        self._contents = np.empty(len(self._rows), np.int64)
-        first_rows = np.empty(len(self._rows), np.int64)
-        for place, row in enumerate(self._rows):
-            self._contents[place] = content_hash(row.tobytes())
-            first_rows[place] = first_rows[place - 1] if isinstance(row, FurtherRow) else self._contents[place]
-        self._prompts = first_rows if examples.groups is None else np.asarray(examples.groups, np.int64)
-        self._groups = _groups(self._prompts, first_rows)
+        self._contents = np.array([content_hash(row.tobytes()) for row in self._rows], np.int64)
+        self._prompts = self._contents if examples.groups is None else np.asarray(examples.groups, np.int64)
+        self._groups = _groups(self._prompts, self._contents)
 
     def hold_out(self, count: int | None) -> HeldOut:
         groups = np.unique(self._groups)  # sorted by their hashes, which is a shuffle that only content decides
@@ -69,13 +64,13 @@ class Records:
         return has_new_prompt if has_new_prompt.any() else is_new
 
 
-def _groups(prompts: NDArray[np.int64], first_rows: NDArray[np.int64]) -> NDArray[np.int64]:
+def _groups(prompts: NDArray[np.int64], contents: NDArray[np.int64]) -> NDArray[np.int64]:
     """Group the rows by their prompts, but for a prompt that says nothing about its record.
 
     That is one which many different records share, or all of them, such as "Hello" or "Write a poem". Such a record
     is grouped with its copies alone.
     """
-    _, different_records = np.unique(first_rows, return_index=True)
+    _, different_records = np.unique(contents, return_index=True)
     distinct, counts = np.unique(prompts[different_records], return_counts=True)
     common = distinct[counts > _MOST_WITH_ONE_PROMPT] if len(distinct) > 1 else distinct
-    return np.where(np.isin(prompts, common), first_rows, prompts)
+    return np.where(np.isin(prompts, common), contents, prompts)

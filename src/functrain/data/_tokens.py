@@ -24,10 +24,6 @@ _TOKENIZE_AT_ONCE, _PART, _CONTEXT, _SEAM_WITHIN = 1 << 19, 1 << 16, 256, 64  # 
 _TOKEN_BYTES = 8
 
 
-class FurtherRow(np.ndarray[Any, Any]):
-    """Tokens of the same record as the row before. They are held out together."""
-
-
 class Encoder(Protocol):
     @property
     def eos(self) -> int | None: ...

@@ -11,7 +11,7 @@ from functrain import parallel, quant, random
 from functrain.errors import InputError
 from functrain.evaluate._beams import Reader, beam_search
 from functrain.models import Cache, Decoder
-from functrain.parallel.internal import is_paged, kept_heap, resident
+from functrain.parallel.internal import is_paged, resident
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -92,21 +92,6 @@ def for_writing(model: Decoder, params: Params, room: float = math.inf) -> Param
         return params
     room = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else min(room, RESIDENT)
     return resident(params, room, model.dtype)
-
-
-@torch.no_grad()
-def free_text(
-    model: Decoder, params: Params, prompt: Sequence[int], draws: Tensor, advance: Callable[[], object]
-) -> Tensor:
-    """The prompt and a token at temperature 1 for each of the (rows, tokens) uniform `draws`. It never stops early."""
-    device, (rows, count) = params["embed.weight"].device, draws.shape
-    cache, written = Cache(torch.zeros(rows, dtype=torch.int64, device=device), len(prompt) + count), []
-    written.append(torch.tensor([list(prompt)] * rows, device=device))
-    with kept_heap(params):
-        for draw in draws.to(device).T:
-            written.append(random.choice(model.extend(params, written[-1], cache).softmax(1), draw)[:, None])
-            advance()
-    return torch.cat(written, 1).cpu()
 
 
 def _require_room(model: Decoder, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> None:

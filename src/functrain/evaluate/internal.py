@@ -1,4 +1,3 @@
 """What the other packages use, and users should not."""
 
-from functrain.evaluate._divergence import COMPARED_LOGITS
-from functrain.evaluate._generate import RESIDENT, for_writing, free_text
+from functrain.evaluate._generate import for_writing
