@@ -35,7 +35,7 @@ def main(given: Options) -> ft.run.Result | None:
     if given.preset == "published" and given.lr is None:  # as if typed, so that --config repeats it
         given = replace(given, lr=optimizing.usual_lr(given, adam=3e-4, sgdm=1.0))
     lr, decay = (
-        optimizing.usual_lr(given, adam=1e-3, sgdm=0.3),
+        optimizing.default_lr(given, adam=1e-3, sgdm=0.3),
         1e-6 if given.optimizer in ("adam", "sgd", "sgdm") else 0.1,
     )
     options = training.resolve(given, base, length=128, lr=lr, weight_decay=decay, log_every=1)
@@ -47,6 +47,8 @@ def main(given: Options) -> ft.run.Result | None:
         return None
 
     run = training.prepare(options, config, base)
+    options, run = optimizing.back_off(given, options, base, run)
+    optimizer = optimizing.make_optimizer(options, record_update=True)
     result = run.fit(options, base, run.step(options, base, optimizer, **probes))
     ft.parallel.once(print_sums)(options.out)
     return results.finish(options, result)

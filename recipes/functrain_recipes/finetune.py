@@ -110,6 +110,7 @@ def main(given: Options) -> ft.run.Result | None:
     config = training.identify("finetune", given, options, ADJUSTABLE)
     base = compressing.with_format(options, remembering(prompts, base))
     run, tuning = training.prepare(options, config, base, data=data), None
+    options, run = with_safe_lr(given, options, base, run)
     if compressing.asked_for(options):
         base, tuning = compressed(options, base, run), ft.run.Stage(2, last=True, own_folder=False)
 
@@ -136,6 +137,13 @@ def require_same_sources(given: Options) -> None:
     """Refuse another run's folder before the model samples text into it. The other options depend on that text."""
     sources = {"mix": given.mix, "eval_data": given.eval_data}
     ft.run.check_folder(given.out, ft.run.RunConfig(sources, command="finetune", movable=sources))
+
+
+def with_safe_lr(given: Options, options: Options, base: ft.Bundle, run: training.Run) -> tuple[Options, training.Run]:
+    """Try a default learning rate on what will be trained, and lower it if it harms the model."""
+    trained = adapting.trainable(options, base, key=options.seed)
+    options, tried = optimizing.back_off(given, options, trained, run.on(trained))
+    return options, replace(run, config=tried.config)
 
 
 def read_records(options: Options) -> records.Records | None:
@@ -252,7 +260,7 @@ def resolve(given: Options, base: ft.Bundle, rows: int) -> Options:
         save_every=math.ceil(epoch) if "save" in given.each_epoch else given.save_every,
         warmup=given.warmup if given.warmup or given.warmup_ratio is None else math.ceil(given.warmup_ratio * begun),
     )
-    lr = optimizing.usual_lr(given, adam=1e-3 if given.lora_rank else 2e-4, sgdm=0.03)
+    lr = optimizing.default_lr(given, adam=1e-3 if given.lora_rank else 2e-4, sgdm=0.03)
     every = max(1, steps // 5) if given.keep_best else None
     return training.resolve(settled, base, length=USUAL_LENGTH, lr=lr, eval_every=every)
 

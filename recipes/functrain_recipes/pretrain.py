@@ -60,6 +60,8 @@ def main(given: Options) -> ft.run.Result | None:
 
     params, masks = start(options, base)
     run = training.prepare(options, config, base)  # with the model as loaded, which is what --teacher self means
+    if not fresh:
+        options, run = optimizing.back_off(given, options, base, run)
     base, edit, probes = with_moving_masks(options, replace(base, params=params, masks=masks))
     step = run.step(options, base, optimizing.make_optimizer(options), **probes)
     result = run.fit(options, base, step, edit=edit, best="validation/loss", **pretraining.measures(options, base, run))

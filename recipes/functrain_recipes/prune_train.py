@@ -138,8 +138,7 @@ def resolve(given: Options, base: ft.Bundle) -> Options:
     once = cuts_once(options)
     score = options.score or ("fisher" if once else "attribution")
     warmup = 0 if once and score != "attribution" else min(100, training.first_steps(options) // 10)
-    usual_lr = optimizing.usual_lr(options, adam=3e-4 if is_refitting(options) else 2e-4, sgdm=0.1)
-    lr = optimizing.recorded_lr(options) or usual_lr
+    lr = optimizing.default_lr(options, adam=3e-4 if is_refitting(options) else 2e-4, sgdm=0.1)
     return training.resolve(options, base, length=256, lr=lr, pruning_warmup_steps=warmup, score=score)
 
 

@@ -126,6 +126,9 @@ def main(given: Options) -> ft.run.Result | None:
     run = training.prepare(
         options, config, base, steps=steps, calibration_rows=options.calib_size, sample_anew=shrunk is not None
     )
+    if steps:
+        options, run = optimizing.back_off(given, options, base, run)
+        parts = plan(replace(given, lr=options.lr), base)[: len(parts)]
     windows = [] if given.mode == "ft" else run.data.calibration(options.calib_size)
     if shrunk:
         base, first, shrunk = shrunk, shots + 1, None
@@ -187,7 +190,7 @@ def plan(given: Options, base: ft.Bundle) -> list[Part]:
     size = ft.prune.count_parameters(base.decoder, base.params, padded=not goal.by_layer)
     length = loading.choose_length(given, base, 512)
     experts = min((len(base.params[f"{router}.weight"]) for router in base.decoder.routers), default=0)
-    lr = optimizing.usual_lr(given, adam=1e-4, sgdm=0.03) if given.lr is None else given.lr
+    lr = optimizing.default_lr(given, adam=1e-4, sgdm=0.03) if given.lr is None else given.lr
 
     def steps_for(tokens: int) -> int:
         return max(1, tokens // (given.batch_size * length)) if tokens else 0

@@ -1,4 +1,4 @@
-"""`prune-train`'s default learning rate backs off on a model that it would harm."""
+"""A default learning rate backs off on a model that it would harm."""
 
 from dataclasses import replace
 
@@ -62,6 +62,25 @@ def test_a_run_resumes_at_the_rate_that_it_chose(train, optimizer):
     resumed = train("sensitive", "stopped", "--optimizer", optimizer)
     assert rate_of(resumed) == rate_of(whole) < 3e-4
     assert_same_bits(ft.load(resumed).params, ft.load(whole).params)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "finetune --train-embeddings",
+        "finetune --train-embeddings --pattern 0.1 --calib-size 4",
+        "pretrain",
+        "diagnose",
+        "shrink -k 1 -f 40 --calib-size 4",
+    ],
+)
+def test_every_command_backs_off_and_resumes_at_that_rate(command, cli, models, corpus, tmp_path):
+    words = (command, "--length 32 --batch-size 4 --steps 4 --warmup 0 --data", corpus, "--out")
+    cli(*words, tmp_path / "plain", "--model", models / "plain")
+    for stop in ("--stop-at 2", ""):
+        cli(*words, tmp_path / "sensitive", "--model", models / "sensitive", stop)
+    plain, sensitive = ([row["lr"] for row in rows_of(tmp_path / name)] for name in ("plain", "sensitive"))
+    assert all(lower < usual / 2 for lower, usual in zip(sensitive, plain, strict=True))
 
 
 def test_the_held_out_rows_have_no_say(train, tmp_path):

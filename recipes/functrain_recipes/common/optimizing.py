@@ -86,7 +86,12 @@ def usual_lr(options: TrainOptions, *, adam: float, sgdm: float) -> float:
     return {"sgdm": sgdm, "sgd": round(sgdm * (1 - options.beta), 12)}.get(options.optimizer, round(adam * factor, 12))
 
 
-def recorded_lr(given: TrainOptions) -> float | None:
+def default_lr(options: TrainOptions, *, adam: float, sgdm: float) -> float:
+    """Returns the `usual_lr`, or the rate that the run in --out has backed off to."""
+    return _recorded_lr(options) or usual_lr(options, adam=adam, sgdm=sgdm)
+
+
+def _recorded_lr(given: TrainOptions) -> float | None:
     """Returns the default rate that the run in --out settled on, or None if there is no such run."""
     if not ft.run.first_options(given.out):
         return None
@@ -100,11 +105,12 @@ def back_off(given: TrainOptions, options: Options, bundle: ft.Bundle, run: Run)
     Adam moves each weight by about the rate, whatever that does to the output. So a rate that suits one model ruins
     another whose activations are larger. The trial reads training data alone, and leaves `bundle` as it is.
 
-    `options` are the `given` ones once resolved, with `recorded_lr` as the rate of a run that resumes. The options and
+    `options` are the `given` ones once resolved, with the `default_lr`. The options and
     the run are returned with the rate to train at. A rate that the user gave is never changed.
     """
     chosen_by_user = given.lr is not None or given.muon_lr is not None
-    if chosen_by_user or loading.is_fresh(options.model) or ft.run.first_options(options.out):
+    is_pretrained = not (loading.is_fresh(options.model) or getattr(options, "init_from", None))
+    if chosen_by_user or not is_pretrained or ft.run.first_options(options.out):
         return options, run
     assert options.lr is not None, "resolve first"
     usual = options.lr

@@ -65,7 +65,7 @@ def resolve(given: Options, base: ft.Bundle, from_scratch: bool = False, **defau
     if given.accelerator_type and not ft.run.known_peak(given.accelerator_type):
         log.warning(f"The peak of a {given.accelerator_type} is not known, so MFU goes by the device at hand.")
     fresh = from_scratch or loading.is_fresh(given.model)
-    lr = optimizing.usual_lr(given, adam=1.8e-3 if fresh else 1e-4, sgdm=0.3 if fresh else 0.03)
+    lr = optimizing.default_lr(given, adam=1.8e-3 if fresh else 1e-4, sgdm=0.3 if fresh else 0.03)
     options = training.resolve(given, base, length=128, lr=lr, **defaults)
     if options.eval_batches:
         return replace(options, eval_windows=options.eval_batches * options.batch_size)

@@ -27,7 +27,7 @@ from functrain.run._record import Columns, Record
 from functrain.run._report import report as write_report
 from functrain.run._signals import deferred_signals
 from functrain.run._stages import SUMMARY, Stage, Stopped
-from functrain.train import Cursor, Edit, Progress, Source, Step, TrainState
+from functrain.train import Cursor, Edit, Progress, Source, Step, TrainState, apply_edit
 from functrain.train.internal import as_source, unread_steps
 from functrain.tree import fingerprint
 
@@ -275,7 +275,7 @@ def _begun(record: Record, state: TrainState) -> TrainState:
         totals["latest"] = record.evaluated(state)
         totals["before"] = totals["latest"] | record.figures(state)
     if stage.begin:
-        before, state = state, stage.begin(state)
+        before, state = state, apply_edit(stage.begin, state)
         folder.release((before.opt, before.probes), but=state)
     if stage.begin or stage.number > 1:
         totals["latest"] = record.evaluated(state)
