@@ -12,9 +12,13 @@ from functrain_recipes.cli import main as run_command
 from side_by_side import in_new_process, peak_bytes, verdict
 
 SHAPE = {
-    "model_type": "llama", "vocab_size": 256, "hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8,
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 512,
+    "intermediate_size": 1408,
+    "num_attention_heads": 8,
     "max_position_embeddings": 128,
-}  # fmt: skip
+}
 COMMANDS = {
     "quantize": "quantize --format q4_0",
     "compress": "compress --sparse-fmt sparsegpt --quant-cfg INT4_AWQ_CFG",

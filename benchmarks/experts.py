@@ -17,7 +17,7 @@ LENGTH, TARGET = 512, 0.65
 
 def usual_scores(base: ft.Bundle, windows: list[ft.losses.Batch]) -> dict[str, dict[str, Tensor]]:
     """How often each expert is chosen, and the mean norm of its gated output over those tokens, as in REAP."""
-    model, stream = base.decoder, ft.calibrate.Calibration(base.decoder, base.params, windows)
+    model, stream = base.decoder, ft.passes.Calibration(base.decoder, base.params, windows)
     found: dict[str, dict[str, Tensor]] = {"frequency": {}, "mean norm": {}}
     for index, branch in ((i, b) for i, block in enumerate(model.layout) for b in block.branches if b.router):
         x, gates = map(torch.cat, zip(*stream.routed(base.params, branch.writer), strict=True))

@@ -9,13 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import functrain as ft
-from functrain.parallel.internal import page
+from functrain._runtime.paged import page
 from side_by_side import in_new_process, peak_bytes, verdict
 
 SHAPE = {
-    "model_type": "llama", "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
-    "num_attention_heads": 32, "max_position_embeddings": 4096, "tie_word_embeddings": False,
-}  # fmt: skip
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+}
 
 
 def write(folder: Path, layers: int) -> int:

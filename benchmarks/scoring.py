@@ -11,9 +11,13 @@ from side_by_side import in_new_process, peak_bytes, race, verdict
 
 MODEL, LENGTH, WIDTHS = "HuggingFaceTB/SmolLM2-135M", 512, ft.prune.Widths(kv_heads=3, group=2, mlp=1152)
 BLOCKS = {
-    "model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9,
-    "num_key_value_heads": 3, "vocab_size": 256,
-}  # fmt: skip
+    "model_type": "llama",
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 256,
+}
 
 
 def windows(count: int, vocab: int) -> list[ft.losses.Batch]:

@@ -51,9 +51,14 @@ def main(options: Options) -> None:
         return list(loading.eval_windows(options, base, options.windows, options.batch_size, options.seed))
 
     rows = ft.compare(
-        *options.models, windows=windows, out=options.out, prompts=options.prompts, revision=options.revision,
-        load=load, progress=True,
-    )  # fmt: skip
+        *options.models,
+        windows=windows,
+        out=options.out,
+        prompts=options.prompts,
+        revision=options.revision,
+        load=load,
+        progress=True,
+    )
     if ft.parallel.rank() == 0:
         with contextlib.redirect_stdout(TextOnly(sys.stderr)):
             results.print_table(rows)

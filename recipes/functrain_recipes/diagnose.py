@@ -63,9 +63,16 @@ def print_sums(out: str) -> None:
 
 
 PUBLISHED = {
-    "model": "base-gpt2", "data": "allenai/c4", "data_config": "en", "streaming": True, "steps": 50_000,
-    "batch_size": 4, "length": 1024, "clip": 10.0, "schedule": "linear",
-}  # fmt: skip
+    "model": "base-gpt2",
+    "data": "allenai/c4",
+    "data_config": "en",
+    "streaming": True,
+    "steps": 50_000,
+    "batch_size": 4,
+    "length": 1024,
+    "clip": 10.0,
+    "schedule": "linear",
+}
 
 COMMAND = Command(
     "diagnose",

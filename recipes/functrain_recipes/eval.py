@@ -75,10 +75,16 @@ def of_records(options: Options, base: ft.Bundle, length: int, records: list[ft.
     asked = ft.data.questions(records, tokenizer, room=room)
     with ft.progress.bar("Answering", len(asked)) as advance:
         written = ft.evaluate.generate(
-            base.decoder, base.params, [question.prompt for question in asked], options.max_new_tokens,
+            base.decoder,
+            base.params,
+            [question.prompt for question in asked],
+            options.max_new_tokens,
             stop={*ft.io.stop_tokens(base), *(question.end for question in asked if question.end is not None)},
-            min_new_tokens=options.min_new_tokens, beams=options.num_beams, batch_size=size, on_done=advance,
-        )  # fmt: skip
+            min_new_tokens=options.min_new_tokens,
+            beams=options.num_beams,
+            batch_size=size,
+            on_done=advance,
+        )
     rows = [
         {"prompt": tokenizer.decode(question.prompt), "answer": tokenizer.decode(tokens), "reference": question.answer}
         for question, tokens in zip(asked, written, strict=True)

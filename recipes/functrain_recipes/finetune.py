@@ -81,9 +81,14 @@ class Options(TrainOptions, CompressOptions, AdaptOptions):
 ADJUSTABLE = ("eval_batch_size", "each_epoch", "tf32", "cache_dir")
 
 PUBLISHED = {
-    "model": "meta-llama/Llama-2-7b-hf", "lr": 2e-5, "weight_decay": 0.1, "epochs": 3, "length": 1024, "warmup": 0,
+    "model": "meta-llama/Llama-2-7b-hf",
+    "lr": 2e-5,
+    "weight_decay": 0.1,
+    "epochs": 3,
+    "length": 1024,
+    "warmup": 0,
     "keep_best": False,
-}  # fmt: skip
+}
 
 
 def main(given: Options) -> ft.run.Result | None:

@@ -242,20 +242,38 @@ def accumulations(times: str, rest: list[str]) -> list[str]:
 
 
 ALIASES: Spellings = {
-    "--model-name": "--model", "--output-dir": "--out", "--max-steps": "--steps", "--max-length": "--length",
-    "--logging-steps": "--log-every", "--save-steps": "--save-every", "--limit-checkpoints": "--keep",
-    "--use-streaming": "--streaming", "--accumulations": accumulations,
+    "--model-name": "--model",
+    "--output-dir": "--out",
+    "--max-steps": "--steps",
+    "--max-length": "--length",
+    "--logging-steps": "--log-every",
+    "--save-steps": "--save-every",
+    "--limit-checkpoints": "--keep",
+    "--use-streaming": "--streaming",
+    "--accumulations": accumulations,
     "--ema-alpha": lambda decay, rest: ["--score", "attribution", *rest, "--ema-alpha", decay],
-}  # fmt: skip
+}
 
 # The published residual interval, 20, cannot reach its target in 30,000 steps.
 PUBLISHED = {
-    "model": "meta-llama/Llama-3.2-1B", "steps": 30_000, "batch_size": 32, "length": 1024, "lr": 5e-4,
-    "data": "hf://datasets/codeparrot/github-code/data/*.parquet", "where": ("path=*.py",), "streaming": True,
-    "neuron_sparsity": 0.9, "neuron_prune_steps": 8, "neuron_prune_number": 32, "pruning_warmup_steps": 100,
-    "residual_sparsity": 0.8, "residual_prune_steps": 18, "residual_prune_number": 1, "ema_alpha": 0.99,
+    "model": "meta-llama/Llama-3.2-1B",
+    "steps": 30_000,
+    "batch_size": 32,
+    "length": 1024,
+    "lr": 5e-4,
+    "data": "hf://datasets/codeparrot/github-code/data/*.parquet",
+    "where": ("path=*.py",),
+    "streaming": True,
+    "neuron_sparsity": 0.9,
+    "neuron_prune_steps": 8,
+    "neuron_prune_number": 32,
+    "pruning_warmup_steps": 100,
+    "residual_sparsity": 0.8,
+    "residual_prune_steps": 18,
+    "residual_prune_number": 1,
+    "ema_alpha": 0.99,
     "repair": False,
-}  # fmt: skip
+}
 
 COMMAND = Command(
     "prune-train",

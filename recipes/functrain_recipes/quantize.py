@@ -53,7 +53,7 @@ def main(given: Options) -> dict[str, Any] | None:
     config = training.identify("quantize", given, options, ADJUSTABLE)
     if options.dry_run:
         one_shot.announce_memory(options, base, length, options.calib_size, MOST_TOKENS)
-        results.print_plan(options, config, described(ft.quantization.prepared(base, chosen), chosen))
+        results.print_plan(options, config, described(ft.methods.prepared(base, chosen), chosen))
         if chosen.is_guess:
             log.info("These types are a guess. The run chooses them by what each matrix matters, within the same size.")
         return None
@@ -65,7 +65,7 @@ def main(given: Options) -> dict[str, Any] | None:
         chosen = plan(fixed, base) if earlier else plan(given, base, windows)
         options = replace(options, types=tuple(f"{name}={type}" for name, type in chosen.types.items()))
         config = training.identify("quantize", given, options, ADJUSTABLE)
-    prepared = ft.quantization.prepared(base, chosen)
+    prepared = ft.methods.prepared(base, chosen)
 
     def quantize(original: ft.Bundle, folder: Path) -> ft.Bundle:
         types = Counter(chosen.types.get(name, chosen.dtype) for name in prepared.decoder.overlayable)
@@ -79,17 +79,22 @@ def main(given: Options) -> dict[str, Any] | None:
     return one_shot.run(options, config, base, data, quantize)
 
 
-def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | None = None) -> ft.quantization.Plan:
+def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | None = None) -> ft.methods.Plan:
     if malformed := [entry for entry in options.keep_precision if "=" not in entry]:
         raise ft.InputError(f"--keep-precision takes GLOB=NAME, as in embed=q8_0, and was given {malformed[0]!r}.")
     kept = dict[str, str]()
     for entry in options.keep_precision:
         kept.setdefault(*entry.rsplit("=", 1))
     try:
-        return ft.quantization.plan(
-            base, options.format, max_size=max_bytes(options, base), keep_precision=kept, dtype=options.export_dtype,
-            windows=windows or (), progress=True,
-        )  # fmt: skip
+        return ft.methods.plan(
+            base,
+            options.format,
+            max_size=max_bytes(options, base),
+            keep_precision=kept,
+            dtype=options.export_dtype,
+            windows=windows or (),
+            progress=True,
+        )
     except ft.InputError as error:
         if base.decoder.linear is base.decoder.overlays:  # shrink would refuse it
             raise
@@ -112,7 +117,7 @@ def max_bytes(options: Options, base: ft.Bundle) -> int | None:
     return int(Decimal(found[1]) * (1024 if found[4] else 1000) ** " KMG".index(found[3] or " "))
 
 
-def described(base: ft.Bundle, chosen: ft.quantization.Plan) -> list[dict[str, object]]:
+def described(base: ft.Bundle, chosen: ft.methods.Plan) -> list[dict[str, object]]:
     """A row for each kind of matrix and type, and one for the whole."""
     counts, weights = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for name in base.decoder.overlayable:

@@ -78,10 +78,25 @@ class Options(RefitOptions, TrainOptions):
 
 
 CUTTING = (
-    "model", "tokenizer", "sparsity", "target_mha_dim", "target_kv_heads", "target_mlp_dim", "prune_shots",
-    "prune_mode", "repair", "calib_size", "prune_tokens", "max_parameters", "widths_by_layer", "target_layers", "ridge",
-    "drift", "rising_lr", "target_experts",
-)  # fmt: skip
+    "model",
+    "tokenizer",
+    "sparsity",
+    "target_mha_dim",
+    "target_kv_heads",
+    "target_mlp_dim",
+    "prune_shots",
+    "prune_mode",
+    "repair",
+    "calib_size",
+    "prune_tokens",
+    "max_parameters",
+    "widths_by_layer",
+    "target_layers",
+    "ridge",
+    "drift",
+    "rising_lr",
+    "target_experts",
+)
 """The options that decide the shots, and that `--mode ft` therefore cannot change."""
 
 
@@ -220,14 +235,27 @@ def plan(given: Options, base: ft.Bundle) -> list[Part]:
 
 
 def cut(
-    options: Options, base: ft.Bundle, step: ft.train.Step, windows: list[ft.losses.Batch], goal: ft.prune.Goal,
+    options: Options,
+    base: ft.Bundle,
+    step: ft.train.Step,
+    windows: list[ft.losses.Batch],
+    goal: ft.prune.Goal,
     state: ft.TrainState,
-) -> ft.TrainState:  # fmt: skip
+) -> ft.TrainState:
     """The first state of a shot: the smaller model, with a fresh optimizer."""
     found = ft.prune.shrink(
-        base.at(state), windows, goal, score=options.prune_mode or "fisher", repair=options.repair, drift=options.drift,
-        ridge=options.ridge, key=state.key, donate=True, folder=ft.run.blocks_folder(options.out), progress=True,
-    )  # fmt: skip
+        base.at(state),
+        windows,
+        goal,
+        score=options.prune_mode or "fisher",
+        repair=options.repair,
+        drift=options.drift,
+        ridge=options.ridge,
+        key=state.key,
+        donate=True,
+        folder=ft.run.blocks_folder(options.out),
+        progress=True,
+    )
     return step.init(found.params, state.key, masks=found.masks)
 
 
@@ -282,20 +310,45 @@ def part_of_a_path(value: str, rest: list[str]) -> list[str]:
 
 TARGETS = ("--target-mha-dim", "--target-mlp-dim")
 ALIASES: Spellings = {
-    "--eval-samples": "--eval-windows", "-a": "--target-mha-dim", "-f": "--target-mlp-dim", "-k": "--prune-shots",
-    "-p": "--prune-mode", "-m": "--mode", "-n": "--eval-windows", "-d": "--data", "-l": "--length",
-    "-g": "--batch-size", "-b": "--micro-batch-size", "-x": part_of_a_path, "-y": part_of_a_path, "-z": part_of_a_path,
-    "-s": percent, "-t": lambda billions, rest: [*rest, "--ft-tokens", f"{billions}B"],
+    "--eval-samples": "--eval-windows",
+    "-a": "--target-mha-dim",
+    "-f": "--target-mlp-dim",
+    "-k": "--prune-shots",
+    "-p": "--prune-mode",
+    "-m": "--mode",
+    "-n": "--eval-windows",
+    "-d": "--data",
+    "-l": "--length",
+    "-g": "--batch-size",
+    "-b": "--micro-batch-size",
+    "-x": part_of_a_path,
+    "-y": part_of_a_path,
+    "-z": part_of_a_path,
+    "-s": percent,
+    "-t": lambda billions, rest: [*rest, "--ft-tokens", f"{billions}B"],
     "--ft-tokens": lambda count, rest: ["--steps", "0", *rest, "--ft-tokens", count],
     "--sparsity": partial(overriding, "--sparsity", (*TARGETS, "--max-parameters")),
-    "--max-parameters": partial(overriding, "--max-parameters", (*TARGETS, "--sparsity")), "--mode": mode,
-}  # fmt: skip
+    "--max-parameters": partial(overriding, "--max-parameters", (*TARGETS, "--sparsity")),
+    "--mode": mode,
+}
 
 PUBLISHED = {
-    "model": "meta-llama/Llama-2-7b-hf", "target_mha_dim": 2048, "target_mlp_dim": 3072, "prune_shots": 8,
-    "repair": False, "calib_size": 128, "eval_windows": 128, "prune_tokens": "1B", "ft_tokens": "50B",
-    "length": 4096, "batch_size": 64, "micro_batch_size": 2, "lr": 5e-5, "streaming": True, "keep_best": False,
-}  # fmt: skip
+    "model": "meta-llama/Llama-2-7b-hf",
+    "target_mha_dim": 2048,
+    "target_mlp_dim": 3072,
+    "prune_shots": 8,
+    "repair": False,
+    "calib_size": 128,
+    "eval_windows": 128,
+    "prune_tokens": "1B",
+    "ft_tokens": "50B",
+    "length": 4096,
+    "batch_size": 64,
+    "micro_batch_size": 2,
+    "lr": 5e-5,
+    "streaming": True,
+    "keep_best": False,
+}
 
 COMMAND = Command(
     "shrink",

@@ -7,36 +7,99 @@ from functrain.errors import InputError
 
 if TYPE_CHECKING:
     from functrain import (  # noqa: I001
-        autodiff, axes, calibrate, compression, curvature, data, evaluate, io, losses, masks, models, optim, overlays,
-        parallel, passes, probes, progress, prune, quant, quantization, random, run, schedules, sparse, testing, train,
+        autodiff,
+        axes,
+        curvature,
+        data,
+        evaluate,
+        io,
+        losses,
+        masks,
+        models,
+        optim,
+        overlays,
+        parallel,
+        passes,
+        probes,
+        progress,
+        prune,
+        quant,
+        methods,
+        random,
+        run,
+        schedules,
+        sparse,
+        testing,
+        train,
         tree,
-    )  # fmt: skip
-    from functrain.compression import compress
-    from functrain.io import Bundle, load, load_checkpoint, save
+    )
+    from functrain.methods import compress
+    from functrain.models import Bundle
+    from functrain.io import load
+    from functrain.io import load_checkpoint
+    from functrain.io import save
     from functrain.losses import Aux
     from functrain.models import from_module
     from functrain.optim import Transform
-    from functrain.quantization import quantize
+    from functrain.methods import quantize
     from functrain.run import compare, fit, load_metrics
     from functrain.train import Probe, TrainState, View, loop, make_step, sweep
 
 __version__ = "0.2.0"
 
 __all__ = [
-    "Aux", "Bundle", "InputError", "Probe", "TrainState", "Transform", "View", "autodiff", "axes", "calibrate",
-    "compare", "compress", "compression", "curvature", "data", "evaluate", "fit", "from_module", "io", "load",
-    "load_checkpoint", "load_metrics", "loop", "losses", "make_step", "masks", "models", "optim", "overlays",
-    "parallel", "passes", "probes", "progress", "prune", "quant", "quantization", "quantize", "random", "run", "save",
-    "schedules", "sparse", "sweep", "testing", "train", "tree",
-]  # fmt: skip
+    "Aux",
+    "Bundle",
+    "InputError",
+    "Probe",
+    "TrainState",
+    "Transform",
+    "View",
+    "autodiff",
+    "axes",
+    "compare",
+    "compress",
+    "curvature",
+    "data",
+    "evaluate",
+    "fit",
+    "from_module",
+    "io",
+    "load",
+    "load_checkpoint",
+    "load_metrics",
+    "loop",
+    "losses",
+    "make_step",
+    "masks",
+    "methods",
+    "models",
+    "optim",
+    "overlays",
+    "parallel",
+    "passes",
+    "probes",
+    "progress",
+    "prune",
+    "quant",
+    "quantize",
+    "random",
+    "run",
+    "save",
+    "schedules",
+    "sparse",
+    "sweep",
+    "testing",
+    "train",
+    "tree",
+]
 
 _HOMES = {
-    "compression": ("compress",),
     "io": ("Bundle", "load", "load_checkpoint", "save"),
     "losses": ("Aux",),
     "models": ("from_module",),
     "optim": ("Transform",),
-    "quantization": ("quantize",),
+    "methods": ("compress", "quantize"),
     "run": ("compare", "fit", "load_metrics"),
     "train": ("Probe", "TrainState", "View", "loop", "make_step", "sweep"),
 }

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from functrain import parallel
 from functrain.errors import InputError
-from functrain.parallel.internal import spread
+from functrain.parallel._shards import spread
 from functrain.tree import Params, map_named, named
 
 __all__ = ["Axes", "expand", "reduce", "resized", "sizes", "take"]

@@ -23,7 +23,7 @@ from functrain import axes as named_axes
 from functrain import parallel
 from functrain.axes import Axes
 from functrain.errors import InputError
-from functrain.parallel.internal import own_span
+from functrain.parallel._shards import own_span
 from functrain.tree import Params, Tree, leaves, map_named, named
 
 __all__ = ["Units", "apply", "at_original_shapes", "removal_order", "weights"]

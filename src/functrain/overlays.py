@@ -17,10 +17,12 @@ import torch
 
 from functrain import masks, parallel, quant, random
 from functrain.errors import InputError
-from functrain.io import Bundle
-from functrain.io.internal import STORED_TYPES, fold, unlearnt_tokens
-from functrain.models.internal import LoRA, MaskedLoRA, Overlay, TokenRows, matching, require_fitting
-from functrain.quant.internal import with_overlays
+from functrain.models import Bundle
+from functrain.models._adapters import LoRA, MaskedLoRA, TokenRows
+from functrain.models._bundle import STORED_TYPES, unlearnt_tokens
+from functrain.models._overlay import Overlay, matching, require_fitting
+from functrain.quant._folding import fold
+from functrain.quant._format import with_overlays
 from functrain.random import Key
 
 __all__ = ["Overlay", "add", "fold", "lora", "template_rows"]

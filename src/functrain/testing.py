@@ -20,10 +20,10 @@ from torch import Tensor
 
 from functrain import autodiff, io, losses, optim, passes, prune, random, sparse, tree
 from functrain.errors import InputError
-from functrain.io import Bundle
 from functrain.masks import weights as weight_masks
+from functrain.models import Bundle
 from functrain.optim import Transform
-from functrain.optim.internal import updated
+from functrain.optim._transform import updated
 from functrain.passes import Pass, Site
 from functrain.train import Probe, Step, TrainState, make_step
 from functrain.tree import Tree

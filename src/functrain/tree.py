@@ -16,15 +16,40 @@ import optree
 import torch
 from torch import Tensor
 
-from functrain import _compat, _foreach, parallel, random
-from functrain.parallel.internal import as_bytes
+from functrain import parallel, random
+from functrain._runtime import compat, foreach
+from functrain._runtime.paged import as_bytes
 from functrain.random import Key
 
 __all__ = [
-    "Params", "Tree", "add", "axpy", "cosine", "cosine_by_leaf", "describe", "find", "inner", "inner_by_leaf", "leaves",
-    "lerp", "map", "map_named", "mul", "named", "nonzeros", "norm", "norm_by_leaf", "normal_like", "ravel", "scale",
-    "size", "stack", "sub", "where", "zeros_like",
-]  # fmt: skip
+    "Params",
+    "Tree",
+    "add",
+    "axpy",
+    "cosine",
+    "cosine_by_leaf",
+    "describe",
+    "find",
+    "inner",
+    "inner_by_leaf",
+    "leaves",
+    "lerp",
+    "map",
+    "map_named",
+    "mul",
+    "named",
+    "nonzeros",
+    "norm",
+    "norm_by_leaf",
+    "normal_like",
+    "ravel",
+    "scale",
+    "size",
+    "stack",
+    "sub",
+    "where",
+    "zeros_like",
+]
 
 Tree: TypeAlias = Any
 Scalar: TypeAlias = float | Tensor
@@ -104,7 +129,7 @@ def describe(tree: Tree, most: int = 12) -> str:
         if not isinstance(leaf, Tensor) or type(leaf).__name__.startswith("Donated"):
             return f"{label}{leaf!r}"
         type_and_place = str(leaf.dtype).removeprefix("torch.") + f" on {leaf.device}" * (not leaf.is_cpu)
-        readable = not leaf.ndim and leaf.is_cpu and not _compat.functorch_active()
+        readable = not leaf.ndim and leaf.is_cpu and not compat.functorch_active()
         return f"{label}{type_and_place}" + (f" = {leaf.item():.6g}" if readable else str(list(leaf.shape)))
 
     lines = [line(name, leaf) for name, leaf in named(tree).items()]
@@ -169,12 +194,12 @@ def stack(trees: list[Tree]) -> Tree:
 def map_at_once(together: Callable[..., Sequence[Tensor]], apart: Callable[..., Any], x: Tree, *rest: Tree) -> Tree:
     """`map(apart, ...)`. On a GPU, lists of like leaves go to `together` instead."""
     found, structure = optree.tree_flatten(x)
-    return structure.unflatten(_foreach.apply(together, apart, found, *(structure.flatten_up_to(y) for y in rest)))
+    return structure.unflatten(foreach.apply(together, apart, found, *(structure.flatten_up_to(y) for y in rest)))
 
 
 def entrywise(name: str, x: Tree, *rest: Tree) -> Tree:
     """`map` of the torch function of this name, which must have a `foreach` form."""
-    return map_at_once(partial(_compat.foreach, name), getattr(torch, name), x, *rest)
+    return map_at_once(partial(compat.foreach, name), getattr(torch, name), x, *rest)
 
 
 def add(x: Tree, y: Tree) -> Tree:
@@ -201,14 +226,14 @@ def in_type_of(scalar: Scalar) -> Callable[[Tensor], Scalar]:
 def scale(a: Scalar, x: Tree) -> Tree:
     """a x"""
     factor = in_type_of(a)
-    return map_at_once(lambda us: _foreach.scaled(us, a), lambda leaf: leaf * factor(leaf), x)
+    return map_at_once(lambda us: foreach.scaled(us, a), lambda leaf: leaf * factor(leaf), x)
 
 
 def axpy(a: Scalar, x: Tree, y: Tree) -> Tree:
     """a x + y"""
     factor = in_type_of(a)
     return map_at_once(
-        lambda us, vs: _compat.foreach("add", _foreach.scaled(us, a), vs), lambda u, v: u * factor(u) + v, x, y
+        lambda us, vs: compat.foreach("add", foreach.scaled(us, a), vs), lambda u, v: u * factor(u) + v, x, y
     )
 
 
@@ -217,14 +242,14 @@ def lerp(x: Tree, y: Tree, share: Scalar) -> Tree:
     weight = in_type_of(share)
 
     def together(us: list[Tensor], vs: list[Tensor]) -> Sequence[Tensor]:
-        return axpy(share, sub(vs, us), us) if isinstance(share, Tensor) else _compat.foreach("lerp", us, vs, share)
+        return axpy(share, sub(vs, us), us) if isinstance(share, Tensor) else compat.foreach("lerp", us, vs, share)
 
     return map_at_once(together, lambda u, v: torch.lerp(u, v, weight(u)), x, y)
 
 
 def where(condition: Tensor, x: Tree, y: Tree) -> Tree:
     """x if `condition`, else y, with no branch."""
-    return map_at_once(partial(_foreach.selected, condition), partial(torch.where, condition), x, y)
+    return map_at_once(partial(foreach.selected, condition), partial(torch.where, condition), x, y)
 
 
 def _safe_sqrt(x: Tensor) -> Tensor:
@@ -247,7 +272,7 @@ def _dot(x: Tensor, y: Tensor) -> Tensor:
 
 def _dots(xs: list[Tensor], ys: list[Tensor]) -> Sequence[Tensor]:
     wide = xs[0].dtype in (torch.float32, torch.float64)
-    return _foreach.dots(xs, ys) if wide else [_dot(x, y) for x, y in zip(xs, ys, strict=True)]
+    return foreach.dots(xs, ys) if wide else [_dot(x, y) for x, y in zip(xs, ys, strict=True)]
 
 
 def _over_all_rows(measure: Callable[..., Tree], x: Tree, *rest: Tree) -> Tree:
@@ -279,7 +304,7 @@ def inner(x: Tree, y: Tree) -> Tensor:
 
 def norm_by_leaf(x: Tree) -> Tree:
     """The L2 norm of each leaf."""
-    return map_at_once(partial(_compat.foreach, "sqrt"), _safe_sqrt, inner_by_leaf(x, x))
+    return map_at_once(partial(compat.foreach, "sqrt"), _safe_sqrt, inner_by_leaf(x, x))
 
 
 def norm(x: Tree) -> Tensor:

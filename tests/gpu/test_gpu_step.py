@@ -43,8 +43,10 @@ def test_a_gpus_fused_kernels_give_the_gradient_of_fp64(family, dtype, rows, mon
 
 
 def test_packed_records_take_one_attention_call_a_layer(monkeypatch):
-    calls, kernel = [], ft._compat.flash_attention_by_span
-    monkeypatch.setattr("functrain._compat.flash_attention_by_span", lambda *given: calls.append(1) or kernel(*given))
+    calls, kernel = [], ft._runtime.compat.flash_attention_by_span
+    monkeypatch.setattr(
+        "functrain._runtime.compat.flash_attention_by_span", lambda *given: calls.append(1) or kernel(*given)
+    )
     base = bundle_of("llama").to("cuda")
     gradient(replace(base, model=replace(base.model, dtype=torch.bfloat16)), padded())
     assert len(calls) == CONFIGS["llama"]["num_hidden_layers"]

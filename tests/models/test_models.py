@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import functrain as ft
+from functrain._runtime import kernels as _kernels
 from functrain.losses._cross_entropy import cross_entropy, head_cross_entropy
-from functrain.models import _kernels, _layers
+from functrain.models._decoder import layers as _layers
 from helpers import CONFIGS, FAMILIES, assert_close, batch, bundle_of, stock, tokens
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from functrain.parallel._heap import _glibc, kept_heap
+from functrain._runtime.heap import _glibc, kept_heap
 
 
 @pytest.mark.skipif(not _glibc(), reason="only glibc's heap is kept")

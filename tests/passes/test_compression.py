@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import functrain as ft
-from functrain.calibrate import Statistics
 from functrain.passes import _obs, _solver
+from functrain.passes._statistics import Statistics
 from helpers import (
     CONFIGS,
     FAMILIES,

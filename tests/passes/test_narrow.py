@@ -131,7 +131,7 @@ def test_calibration_sees_what_a_whole_forward_pass_does_without_the_padding(fam
     data["weights"][0, 5:], data["weights"][1, :3] = 0, 0
     for rows in (data["inputs"][:1, :5], data["inputs"][1:]):
         replace(base.model, linear=recording).apply(base.params, rows)
-    windows = ft.calibrate.Calibration(base.model, base.params, [data])
+    windows = ft.passes.Calibration(base.model, base.params, [data])
     for name, x in seen.items():
         assert_close(windows.statistics(base.params, name, gram=True).gram, x.T @ x)
     with pytest.raises(ft.InputError, match="only moves forward"):
@@ -140,7 +140,7 @@ def test_calibration_sees_what_a_whole_forward_pass_does_without_the_padding(fam
 
 def repaired(weight, x):
     """The weights of an MLP's writer that sees `x`, once the last 4 of its 64 channels are gone."""
-    base, seen = ft.load(CONFIGS["llama"] | {"intermediate_size": 64}), ft.calibrate.Statistics("down", gram=True)
+    base, seen = ft.load(CONFIGS["llama"] | {"intermediate_size": 64}), ft.passes.Statistics("down", gram=True)
     branch = base.model.layout[0].branches[1]
     seen.add(x)
     site = ft.passes.Site(base.model, base.params, {}, branch, (branch.writer,), weight, lambda: seen).with_weight(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import functrain as ft
-from functrain.parallel.internal import Paged
+from functrain._runtime.paged import Paged
 from helpers import CONFIGS, assert_same_bits, batch, bundle_of, read_json, tokens
 
 SMALL = "--length 32 --calib-size 8 --eval-windows 2"

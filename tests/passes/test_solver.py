@@ -23,7 +23,7 @@ def problem():
     x, held = x * torch.logspace(-0.5, 0.5, 24), torch.arange(80) % 4 == 0
     sizes = torch.tensor([[1.0, 0.01], [0.2, 1.0], [0.0, 1.0]]).repeat_interleave(torch.tensor(HEIGHTS), 0)
     y = x @ (old + move * sizes[:, :1]).T + noise * sizes[:, 1]
-    seen = ft.calibrate.Statistics("x", gram=True)
+    seen = ft.passes.Statistics("x", gram=True)
     for rows in torch.arange(80).split(30):
         seen.add(x[rows], y[rows], held=held[rows])
     seen.sum_over_ranks()
@@ -66,7 +66,7 @@ def test_each_matrix_gets_the_ridge_that_wins_on_held_out_rows_and_is_then_fitte
 
 def test_a_sketch_of_many_rows_gives_the_ridges_of_all_of_them(problem):
     x, y, held, old, _ = problem
-    tall, seen = torch.arange(15).repeat_interleave(100), ft.calibrate.Statistics("x", gram=True)
+    tall, seen = torch.arange(15).repeat_interleave(100), ft.passes.Statistics("x", gram=True)
     seen.add(x, y[:, tall], held=held)
     seen.sum_over_ranks()
     found = _solver.refitted(seen, old[tall], [100 * rows for rows in HEIGHTS], None)[0]
@@ -75,7 +75,7 @@ def test_a_sketch_of_many_rows_gives_the_ridges_of_all_of_them(problem):
 
 def test_the_old_weights_stay_if_no_refit_wins(problem):
     x, y, held, old, _ = problem
-    seen = ft.calibrate.Statistics("x", gram=True)
+    seen = ft.passes.Statistics("x", gram=True)
     seen.add(x, torch.where(held[:, None], x @ old.T, y), held=held)
     seen.sum_over_ranks()
     assert torch.equal(_solver.refitted(seen, old, HEIGHTS, None)[0], old)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import functrain as ft
+from functrain.methods._allocate import allocate
 from functrain.prune import Goal, Widths
-from functrain.prune._allocate import allocate
 from helpers import (
     CONFIGS,
     FAMILIES,
@@ -153,7 +153,7 @@ def test_after_a_cut_of_heads_first_tokens_that_began_no_window_are_refitted_too
     base, goal, firsts = wide("llama"), Goal(Widths(2, 1, 128)), [ft.losses.token_batch(tokens(256, 2, seed=5))]
     windows, judge = [batch(seed, 8, 60) for seed in range(4)], ft.evaluate.Reference(base.model, base.params, firsts)
     found = ft.prune.shrink(base, windows, goal)
-    monkeypatch.setattr("functrain.prune._shrink._first_tokens", lambda windows: [])
+    monkeypatch.setattr("functrain.methods._shrink._first_tokens", lambda windows: [])
     without = ft.prune.shrink(base, windows, goal)
     assert judge.compared(found.model, found.params)["kl"] < 0.9 * judge.compared(without.model, without.params)["kl"]
 

@@ -14,14 +14,14 @@ def as_on_a_gpu(monkeypatch):
 
     def pretend():
         monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda x: False), raising=False)
-        monkeypatch.setattr("functrain._foreach.BUCKET", 3000)
+        monkeypatch.setattr("functrain._runtime.foreach.BUCKET", 3000)
 
     return pretend
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_donated_step_never_reads_a_value_from_its_device(optimizer, monkeypatch):
-    monkeypatch.setattr("functrain._compat.fused_adamw_", lambda *args, **kwargs: None)  # it has no meta kernel
+    monkeypatch.setattr("functrain._runtime.compat.fused_adamw_", lambda *args, **kwargs: None)  # it has no meta kernel
     assert all(leaf.is_meta for leaf in ft.tree.leaves(stepped(optimizer, "meta")))
 
 

@@ -60,7 +60,7 @@ def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
     kept = ft.quant.format_of(base.model) if method != "dense" and not given.quant_cfg else None
     name = kept.name if kept else given.quant_cfg
     grouped = name and ft.quant.Format(name).weights[0].per == "group"
-    usual_group = kept.group_size if kept else ft.compression.usual_group_size(base.decoder, base.params)
+    usual_group = kept.group_size if kept else ft.methods.usual_group_size(base.decoder, base.params)
     usual_group = ft.run.first_options(vars(given)["out"]).get("group_size") or usual_group  # its scales have that size
     if not name and given.rounding == "gptq":
         raise ft.InputError("--rounding gptq has nothing to round to. Name a format with --quant-cfg.")

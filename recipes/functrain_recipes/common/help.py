@@ -50,9 +50,12 @@ def print_help(name: str, options: Any, example: str, aliases: Mapping[str, str]
     plain = io.StringIO()  # tyro colours whatever goes to a terminal
     with redirect_stdout(plain if os.environ.get("NO_COLOR") else sys.stdout), suppress(SystemExit):
         tyro.cli(
-            make_dataclass("Help", parts), args=["--help"], prog=f"functrain {name}", description=description,
+            make_dataclass("Help", parts),
+            args=["--help"],
+            prog=f"functrain {name}",
+            description=description,
             config=[tyro.conf.OmitArgPrefixes],
-        )  # fmt: skip
+        )
     print(plain.getvalue(), end="")
     if aliases:
         print("\nOther spellings:", *(f"  {alias} is {flag}" for alias, flag in aliases.items()), sep="\n")

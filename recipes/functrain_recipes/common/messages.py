@@ -29,9 +29,15 @@ _SAVING_MEMORY = {
 
 
 _OPTION_OF = {
-    "column": "text_column", "config": "data_config", "eval_text": "eval_data", "held_out": "eval_data",
-    "vocab": "vocab_size", "count": "calib_size", "room": "length", "top": "teacher_top",
-}  # fmt: skip
+    "column": "text_column",
+    "config": "data_config",
+    "eval_text": "eval_data",
+    "held_out": "eval_data",
+    "vocab": "vocab_size",
+    "count": "calib_size",
+    "room": "length",
+    "top": "teacher_top",
+}
 """The library's arguments whose options have other names."""
 
 

@@ -73,9 +73,16 @@ def _read(
         data = records.read(options).prepare(options, base, length)[0]
         return data, data.calibration(rows or (usual if options.mix else MOST_ROWS))
     data = ft.data.prepare(
-        text, base.tokenizer, length=length, batch_size=1, seed=options.seed, vocab=base.model.vocab,
-        eval_text=held_out, eval_windows=training.held_out_rows(options, length), eval_batch_size=options.batch_size,
-    )  # fmt: skip
+        text,
+        base.tokenizer,
+        length=length,
+        batch_size=1,
+        seed=options.seed,
+        vocab=base.model.vocab,
+        eval_text=held_out,
+        eval_windows=training.held_out_rows(options, length),
+        eval_batch_size=options.batch_size,
+    )
     data = loading.mixed(options, data, base, length)
     return data, data.calibration(rows or min(usual, data.rows or usual))
 

@@ -18,10 +18,32 @@ OptimizerName: TypeAlias = str
 ScheduleName: TypeAlias = Literal["cosine", "linear", "constant", "hold"]
 
 ADJUSTABLE = (
-    "out", "stop_at", "dry_run", "config", "preset", "log_every", "eval_every", "save_every", "keep", "wandb",
-    "wandb_project", "wandb_entity", "tensorboard", "device", "micro_batch_size", "remat", "compile", "export_dtype",
-    "push_to_hub", "allow_dequantized", "shard", "ranks", "date", "commit", "data_commit",
-)  # fmt: skip
+    "out",
+    "stop_at",
+    "dry_run",
+    "config",
+    "preset",
+    "log_every",
+    "eval_every",
+    "save_every",
+    "keep",
+    "wandb",
+    "wandb_project",
+    "wandb_entity",
+    "tensorboard",
+    "device",
+    "micro_batch_size",
+    "remat",
+    "compile",
+    "export_dtype",
+    "push_to_hub",
+    "allow_dequantized",
+    "shard",
+    "ranks",
+    "date",
+    "commit",
+    "data_commit",
+)
 """What may change when a run resumes: none of it changes the trajectory by more than rounding."""
 MOVABLE = ("model", "tokenizer", "data", "mix", "eval_data", "teacher", "init_from", "modelopt_restore_path")
 """Paths. What they hold has a fingerprint, so they may move."""

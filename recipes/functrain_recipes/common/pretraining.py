@@ -111,15 +111,33 @@ _WITHOUT_EFFECT = {
 }
 
 ALIASES: Spellings = {
-    "--train-data-dir": "--data", "--val-data-dir": "--eval-data", "--num-iters": "--steps",
-    "--warmup-iters": "--warmup", "--warmdown-iters": "--warmdown", "--decay-type": "--schedule",
-    "--max-seq-length": "--length", "--per-device-batch-size": "--micro-batch-size", "--grad-clip": "--clip",
-    "--random-seed": "--seed", "--save-frequency": "--save-every", "--eval-frequency": "--eval-every",
-    "--log-frequency": "--log-every", **without_effect(_WITHOUT_EFFECT), "--preset": _preset,
-    "--run-name": lambda name, rest: ["--out", name and f"out/{name}", *rest], "--push-to-hf": _push_to_hf,
-}  # fmt: skip
+    "--train-data-dir": "--data",
+    "--val-data-dir": "--eval-data",
+    "--num-iters": "--steps",
+    "--warmup-iters": "--warmup",
+    "--warmdown-iters": "--warmdown",
+    "--decay-type": "--schedule",
+    "--max-seq-length": "--length",
+    "--per-device-batch-size": "--micro-batch-size",
+    "--grad-clip": "--clip",
+    "--random-seed": "--seed",
+    "--save-frequency": "--save-every",
+    "--eval-frequency": "--eval-every",
+    "--log-frequency": "--log-every",
+    **without_effect(_WITHOUT_EFFECT),
+    "--preset": _preset,
+    "--run-name": lambda name, rest: ["--out", name and f"out/{name}", *rest],
+    "--push-to-hf": _push_to_hf,
+}
 
 PUBLISHED = {
-    "model": "base-connectome", "batch_size": 512, "micro_batch_size": 16, "length": 1024, "lr": 0.0018,
-    "muon_lr": 0.0018, "warmup": 250, "schedule": "hold", "eval_batches": 100,
-}  # fmt: skip
+    "model": "base-connectome",
+    "batch_size": 512,
+    "micro_batch_size": 16,
+    "length": 1024,
+    "lr": 0.0018,
+    "muon_lr": 0.0018,
+    "warmup": 250,
+    "schedule": "hold",
+    "eval_batches": 100,
+}

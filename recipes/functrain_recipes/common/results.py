@@ -68,9 +68,11 @@ def memory(
     if not isinstance(bundle.model, ft.models.Decoder) or not options.steps:
         return {}
     step = ft.make_step(
-        ft.losses.next_token(bundle.model), optimizer or optimizing.make_optimizer(options),
-        probes=probes | loading.load_probes(options, bundle), frozen=bundle.frozen,
-    )  # fmt: skip
+        ft.losses.next_token(bundle.model),
+        optimizer or optimizing.make_optimizer(options),
+        probes=probes | loading.load_probes(options, bundle),
+        frozen=bundle.frozen,
+    )
     teacher = (
         bundle if options.teacher == "self" else options.teacher and ft.load(options.teacher, wrap=True, weights="meta")
     )

@@ -73,15 +73,29 @@ def _accumulation(times: str, rest: list[str]) -> list[str]:
 
 
 ALIASES: Spellings = {
-    "--train-datapath": "--data", "--val-datapath": "--eval-data", "--learning-rate": "--lr", "--max-steps": "--steps",
-    "--num-train-epochs": "--epochs", "--per-device-eval-batch-size": "--eval-batch-size",
-    "--lr-scheduler-type": "--schedule", "--gradient-checkpointing": "--remat", "--logging-steps": "--log-every",
-    "--eval-steps": "--eval-every", "--save-steps": "--save-every", "--save-total-limit": "--keep",
-    "--warmup-steps": "--warmup", "--evaluation-strategy": "--eval-strategy",
-    **_DROPPED, "--optim": _optim, "--resume-from-checkpoint": _resume, "--report-to": _report_to,
+    "--train-datapath": "--data",
+    "--val-datapath": "--eval-data",
+    "--learning-rate": "--lr",
+    "--max-steps": "--steps",
+    "--num-train-epochs": "--epochs",
+    "--per-device-eval-batch-size": "--eval-batch-size",
+    "--lr-scheduler-type": "--schedule",
+    "--gradient-checkpointing": "--remat",
+    "--logging-steps": "--log-every",
+    "--eval-steps": "--eval-every",
+    "--save-steps": "--save-every",
+    "--save-total-limit": "--keep",
+    "--warmup-steps": "--warmup",
+    "--evaluation-strategy": "--eval-strategy",
+    **_DROPPED,
+    "--optim": _optim,
+    "--resume-from-checkpoint": _resume,
+    "--report-to": _report_to,
     **{flag: partial(_interval, flag) for flag in ("--eval-every", "--save-every", "--log-every")},
-    "--eval-strategy": partial(_strategy, "eval"), "--save-strategy": partial(_strategy, "save"),
-    "--per-device-train-batch-size": _rows, "--gradient-accumulation-steps": _accumulation,
+    "--eval-strategy": partial(_strategy, "eval"),
+    "--save-strategy": partial(_strategy, "save"),
+    "--per-device-train-batch-size": _rows,
+    "--gradient-accumulation-steps": _accumulation,
     "--bf16": lambda on, rest: ["--dtype", "bfloat16"] * (on.lower() in ("", "true")) + rest,
     "--fsdp": lambda how, rest: ["--shard"] * (how.lower() not in ("", "false", "no_shard")) + rest,
     "--schedule": lambda name, rest: [*rest, "--schedule", name.removesuffix("_with_warmup")],
@@ -89,4 +103,4 @@ ALIASES: Spellings = {
     # What is typed must win over an overriding option from a saved config.
     "--epochs": lambda count, rest: ["--steps", "0", *rest, "--epochs", count],
     "--warmup-ratio": lambda share, rest: ["--warmup", "None", *rest, "--warmup-ratio", share],
-}  # fmt: skip
+}

@@ -92,9 +92,14 @@ def identify(
     derived = [name for name, value in asdict(given).items() if value != options[name]]
     extensible = [name for name in extensible if name != "warmdown" or name in derived]
     config = ft.run.RunConfig(
-        options, command=command, adjustable=(*ADJUSTABLE, *adjustable), derived=derived, extensible=extensible,
-        movable=MOVABLE, unspent=unspent,
-    )  # fmt: skip
+        options,
+        command=command,
+        adjustable=(*ADJUSTABLE, *adjustable),
+        derived=derived,
+        extensible=extensible,
+        movable=MOVABLE,
+        unspent=unspent,
+    )
     ft.run.check_folder(resolved.out, config)
     return config
 

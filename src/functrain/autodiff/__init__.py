@@ -7,7 +7,8 @@
 tensor([ 6., 12.])
 """
 
-from functrain.autodiff._derivatives import hvp, transforms_active, value_and_grad
+from functrain._runtime.derivative_order import transforms_active
+from functrain.autodiff._derivatives import hvp, value_and_grad
 from functrain.autodiff._remat import remat
 
 __all__ = ["hvp", "remat", "transforms_active", "value_and_grad"]

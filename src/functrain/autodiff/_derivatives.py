@@ -1,7 +1,6 @@
-"""Gradients and Hessian-vector products, and which kind of differentiation is under way."""
+"""Gradients and Hessian-vector products."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,33 +8,11 @@ import optree
 import torch
 from torch import Tensor
 
-from functrain import _compat, parallel, tree
+from functrain import parallel, tree
+from functrain._runtime import compat
+from functrain._runtime.derivative_order import differentiating
 from functrain.errors import InputError
 from functrain.tree import Tree
-
-_order = 0
-"""How often plain autograd is about to differentiate, where this module drives it."""
-
-
-def transforms_active() -> bool:
-    """Whether this call runs under `hvp`, `torch.func.grad`, `vmap` or `jvp`, where kernels give way to formulas."""
-    return _order == 2 or _compat.functorch_active()
-
-
-def first_order_active() -> bool:
-    """Whether this call runs under `value_and_grad(first_order=True)`, which also takes sparse gradients."""
-    return _order == 1 and torch.is_grad_enabled() and not transforms_active()
-
-
-@contextmanager
-def _differentiating(order: int) -> Iterator[None]:
-    global _order
-    before, _order = _order, order
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        _order = before
 
 
 def value_and_grad(
@@ -58,7 +35,7 @@ def value_and_grad(
     if onto is not None:
         for leaf, so_far in zip(leaves, tree.leaves(onto), strict=True):
             leaf.grad = so_far
-    with _differentiating(1):
+    with differentiating(1):
         value, aux = fn(structure.unflatten(leaves))
     if value.requires_grad:
         # Unlike `autograd.grad`, this adds in place, and gives each leaf a buffer of its own in the leaf's layout.
@@ -87,7 +64,7 @@ def hvp_at(fn: Callable[[Tree], Tensor], params: Tree, *, tracked: bool) -> Call
         return partial(_sharded_hvp, fn, params)
     _refuse_inference_mode()
     leaves, structure = optree.tree_flatten(params)
-    if _compat.functorch_active() or tracked:
+    if compat.functorch_active() or tracked:
         pull = torch.func.vjp(torch.func.grad(lambda own: fn(structure.unflatten(own))), leaves)[1]
         return lambda vector: structure.unflatten(pull(tree.leaves(vector))[0])
     return _pullback_of_gradient(fn, params)
@@ -96,7 +73,7 @@ def hvp_at(fn: Callable[[Tree], Tensor], params: Tree, *, tracked: bool) -> Call
 def _pullback_of_gradient(fn: Callable[[Tree], Tensor], params: Tree) -> Callable[[Tree], Tree]:
     leaves, structure = optree.tree_flatten(params)
     leaves = [leaf.detach().requires_grad_() for leaf in leaves]
-    with _differentiating(2):
+    with differentiating(2):
         grads = torch.autograd.grad(fn(structure.unflatten(leaves)), leaves, create_graph=True, allow_unused=True)
     # An edge holds the graph without the gradient itself, which is as large as the parameters.
     edges = {
@@ -104,7 +81,7 @@ def _pullback_of_gradient(fn: Callable[[Tree], Tensor], params: Tree) -> Callabl
     }
 
     def product(vector: Tree) -> Tree:
-        if _compat.functorch_active() or not edges or any(leaf.requires_grad for leaf in tree.leaves(vector)):
+        if compat.functorch_active() or not edges or any(leaf.requires_grad for leaf in tree.leaves(vector)):
             return hvp(fn, params, vector)
         own = [leaf for place, leaf in enumerate(tree.leaves(vector)) if place in edges]
         return structure.unflatten(torch.autograd.grad(list(edges.values()), leaves, own, True, materialize_grads=True))
@@ -136,7 +113,7 @@ def jacobian_at(
 def _sharded_hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
     leaves, structure = optree.tree_flatten(params)
     leaves = [leaf.detach().requires_grad_() for leaf in leaves]
-    with _differentiating(2):
+    with differentiating(2):
         grads = torch.autograd.grad(fn(structure.unflatten(leaves)), leaves, create_graph=True, materialize_grads=True)
     return structure.unflatten(torch.autograd.grad(grads, leaves, tree.leaves(vector), materialize_grads=True))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functrain.autodiff._derivatives import transforms_active
+from functrain._runtime.derivative_order import transforms_active
 
 _WORTH_A_KERNEL = 1 << 15  # entries. Below, a backward pass in Python costs more than it saves.
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from functrain.autodiff._derivatives import transforms_active
+from functrain._runtime.derivative_order import transforms_active
 from functrain.tree import Tree
 
 Result = TypeVar("Result")

@@ -14,5 +14,14 @@ from functrain.curvature._operators import Operator, gauss_newton, hessian, of_v
 from functrain.curvature._spectrum import Density, Eigenpairs, Estimate, density, top, trace
 
 __all__ = [
-    "Density", "Eigenpairs", "Estimate", "Operator", "density", "gauss_newton", "hessian", "of_view", "top", "trace",
-]  # fmt: skip
+    "Density",
+    "Eigenpairs",
+    "Estimate",
+    "Operator",
+    "density",
+    "gauss_newton",
+    "hessian",
+    "of_view",
+    "top",
+    "trace",
+]

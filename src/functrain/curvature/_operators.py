@@ -10,15 +10,15 @@ from torch import Tensor
 
 from functrain import autodiff, parallel, random, tree
 from functrain import masks as masking
-from functrain.autodiff.internal import hvp_at, jacobian_at
+from functrain.autodiff._derivatives import hvp_at, jacobian_at
 from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.losses import Objective
-from functrain.losses.internal import composed_of
+from functrain.losses._objectives import composed_of
 from functrain.masks import Masks
 from functrain.random import Key
 from functrain.train import View
-from functrain.train.internal import BatchLoss
+from functrain.train._batch_loss import BatchLoss
 from functrain.tree import Params, Tree
 
 
@@ -52,10 +52,17 @@ def of_view(view: View) -> Operator:
 
 
 def hessian(
-    objective: Objective, params: Tree, batch: Tree, *, key: Key | int | None = None, frozen: Collection[str] = (),
-    buffers: Params | None = None, masks: Masks | None = None, axes: Axes | None = None,
+    objective: Objective,
+    params: Tree,
+    batch: Tree,
+    *,
+    key: Key | int | None = None,
+    frozen: Collection[str] = (),
+    buffers: Params | None = None,
+    masks: Masks | None = None,
+    axes: Axes | None = None,
     micro_batch_size: int | None = None,
-) -> Operator:  # fmt: skip
+) -> Operator:
     """Of the batch's mean loss, over the live weights that are not `frozen`. The arguments are as for a step.
 
     The objective gets `key`, so with None it has no dropout. Without micro-batches, one graph serves all products. It
@@ -70,10 +77,17 @@ def hessian(
 
 
 def gauss_newton(
-    objective: Objective, params: Tree, batch: Tree, *, key: Key | int | None = None, frozen: Collection[str] = (),
-    buffers: Params | None = None, masks: Masks | None = None, axes: Axes | None = None,
+    objective: Objective,
+    params: Tree,
+    batch: Tree,
+    *,
+    key: Key | int | None = None,
+    frozen: Collection[str] = (),
+    buffers: Params | None = None,
+    masks: Masks | None = None,
+    axes: Axes | None = None,
     micro_batch_size: int | None = None,
-) -> Operator:  # fmt: skip
+) -> Operator:
     """J' H J, with J the Jacobian of the model's outputs and H the loss's Hessian in them. Otherwise like `hessian`.
 
     The objective must say where its outputs are: it is `losses.next_token`, or a `losses.Composed`. It returns an
@@ -97,9 +111,16 @@ def gauss_newton(
 
 
 def _bound(
-    objective: Objective, params: Tree, batch: Tree, key: Key | int | None, frozen: Collection[str],
-    buffers: Params | None, masks: Masks | None, axes: Axes | None, micro_batch_size: int | None,
-) -> tuple[Tree, BatchLoss]:  # fmt: skip
+    objective: Objective,
+    params: Tree,
+    batch: Tree,
+    key: Key | int | None,
+    frozen: Collection[str],
+    buffers: Params | None,
+    masks: Masks | None,
+    axes: Axes | None,
+    micro_batch_size: int | None,
+) -> tuple[Tree, BatchLoss]:
     if unknown := [name for name in frozen if name not in params]:
         raise InputError(f"frozen names {unknown[0]!r}, which is not a key of the parameters.")
     params, own_key = (

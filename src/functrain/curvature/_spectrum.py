@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from functrain import autodiff, random, tree
-from functrain.autodiff.internal import no_derivative, no_second_derivative
+from functrain._runtime.heap import kept_heap
+from functrain.autodiff._refusal import no_derivative, no_second_derivative
 from functrain.curvature._lanczos import Sum, ritz_vector, tridiagonalized
 from functrain.curvature._operators import Operator
 from functrain.errors import InputError
-from functrain.parallel.internal import kept_heap
 from functrain.random import Key
 from functrain.tree import Tree
 

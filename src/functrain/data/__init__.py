@@ -36,7 +36,26 @@ from functrain.data._text import Text
 from functrain.data._write_shards import write_shards
 
 __all__ = [
-    "EVAL_SPLITS", "Data", "Examples", "Question", "Record", "Text", "from_batches", "general_windows",
-    "holds_records", "mix", "own_windows", "prepare", "prepare_records", "prompt_of", "questions", "read_records",
-    "shown", "tokenize_records", "windows", "with_top_logits", "write_own_text", "write_shards",
-]  # fmt: skip
+    "EVAL_SPLITS",
+    "Data",
+    "Examples",
+    "Question",
+    "Record",
+    "Text",
+    "from_batches",
+    "general_windows",
+    "holds_records",
+    "mix",
+    "own_windows",
+    "prepare",
+    "prepare_records",
+    "prompt_of",
+    "questions",
+    "read_records",
+    "shown",
+    "tokenize_records",
+    "windows",
+    "with_top_logits",
+    "write_own_text",
+    "write_shards",
+]

@@ -6,8 +6,8 @@ import numpy as np
 
 from functrain.data._bos import bos_of, untargeted
 from functrain.data._tokens import in_batches
-from functrain.io import Bundle
 from functrain.losses import Batch
+from functrain.models import Bundle
 
 _MOST_TOKENS = 128  # of a passage
 

@@ -21,8 +21,8 @@ from functrain.data._shapes import Record
 from functrain.data._spool import Spool
 from functrain.data._tokens import Tokens, in_batches
 from functrain.errors import InputError
-from functrain.io.internal import Encoded, has_answer
 from functrain.losses import Batch
+from functrain.text._chat import Encoded, has_answer
 
 log = logging.getLogger("functrain")
 

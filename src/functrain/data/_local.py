@@ -13,9 +13,19 @@ from typing import Any
 from functrain.errors import InputError, first_line
 
 _FORMATS = {
-    ".txt": "text", ".md": "text", ".py": "text", ".json": "json", ".jsonl": "json", ".ndjson": "json",
-    ".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow", ".csv": "csv", ".tsv": "csv", ".xlsx": "xlsx",
-}  # fmt: skip
+    ".txt": "text",
+    ".md": "text",
+    ".py": "text",
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".xlsx": "xlsx",
+}
 
 
 def _zstandard(file: Path, mode: str) -> Any:
@@ -25,8 +35,12 @@ def _zstandard(file: Path, mode: str) -> Any:
 
 
 _COMPRESSED: dict[str, Callable[[Path, str], Any]] = {
-    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _zstandard, ".zstd": _zstandard,
-}  # fmt: skip
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _zstandard,
+    ".zstd": _zstandard,
+}
 
 
 _NOT_READ = {

@@ -6,7 +6,9 @@ from itertools import takewhile
 
 from functrain.data._bos import bos_of
 from functrain.errors import InputError
-from functrain.io import Bundle, Tokenizer, stop_tokens
+from functrain.io import stop_tokens
+from functrain.models import Bundle
+from functrain.text._tokenizer import Tokenizer
 
 
 class Openings:

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from functrain import parallel, random
+from functrain._files import write_text
+from functrain._runtime.heap import kept_heap
 from functrain.data._documents import IGNORED
 from functrain.data._held_out import content_hash
 from functrain.data._openings import Openings, Row
-from functrain.evaluate.internal import for_writing
-from functrain.io import Bundle, Tokenizer
-from functrain.io.internal import write_text
+from functrain.evaluate._generate import for_writing
 from functrain.losses import Batch, token_batch
-from functrain.models import Cache, Config
-from functrain.parallel.internal import kept_heap
+from functrain.models import Bundle, Cache, Config
 from functrain.progress import bar
 from functrain.random import Key
+from functrain.text._tokenizer import Tokenizer
 from functrain.tree import Params, checksum
 
 _ROWS_AT_ONCE, _LARGEST_CACHE = 64, 1 << 31  # bytes

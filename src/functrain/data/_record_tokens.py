@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 from functrain.data._shapes import Record
 from functrain.errors import InputError
-from functrain.io.internal import Encoded, chat_of, has_answer, remembered_prompt
+from functrain.text._chat import Encoded, has_answer
+from functrain.text._templates import remembered_prompt
+from functrain.text._tokenizer import chat_of
 
 _CHARACTERS_A_TOKEN = 8  # more than ordinary text has
 _SPARE_TOKENS = 64  # a cut changes the few tokens before it

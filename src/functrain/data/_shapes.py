@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from functrain import limits
 from functrain.data._documents import Document, cell, document_of, match_column, require_readable, require_text
 from functrain.errors import InputError
-from functrain.io.internal import ALPACA, ALPACA_WITH_INPUT
+from functrain.text._templates import ALPACA, ALPACA_WITH_INPUT
 
 SHAPES = (
     "A record has messages; conversations; a prompt and a completion; a question and an answer; or an instruction, an "

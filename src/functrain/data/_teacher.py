@@ -11,9 +11,10 @@ from safetensors.torch import load, save
 
 from functrain import parallel
 from functrain.errors import InputError
-from functrain.io import Bundle
 from functrain.losses import Batch
-from functrain.losses.internal import TAUGHT, before_padding, top_logits
+from functrain.losses._distillation import TAUGHT, top_logits
+from functrain.losses._objectives import before_padding
+from functrain.models import Bundle
 from functrain.progress import bar
 from functrain.train import Cursor, Source
 

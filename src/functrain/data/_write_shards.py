@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from functrain import limits
+from functrain._files import is_taken, replacing, taken
 from functrain.data._bos import bos_of, with_bos
 from functrain.data._documents import IGNORED, Document
 from functrain.data._instructions import encoded
@@ -19,7 +20,6 @@ from functrain.data._shards import FORMATS, HEADER_WORDS
 from functrain.data._text import Text
 from functrain.data._tokens import Encoder, Piece, separated, tokenized
 from functrain.errors import InputError
-from functrain.io.internal import is_taken, replacing, taken
 
 log = logging.getLogger("functrain")
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from functrain import parallel, quant
+from functrain._runtime.heap import kept_heap
 from functrain.errors import InputError
 from functrain.losses import Batch
-from functrain.losses.internal import head_factors, logits_of, weighted_targets
+from functrain.losses._objectives import head_factors, logits_of, weighted_targets
 from functrain.models import Decoder, LanguageModel
-from functrain.parallel.internal import in_turns, kept_heap
+from functrain.parallel._together import in_turns
 from functrain.progress import bar
 from functrain.tree import Params
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from functrain import parallel, quant, random
+from functrain._runtime.paged import is_paged, resident
 from functrain.errors import InputError
 from functrain.evaluate._beams import Reader, beam_search
 from functrain.models import Cache, Decoder
-from functrain.parallel.internal import is_paged, resident
 from functrain.random import Key
 from functrain.tree import Params
 

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 import torch
 
 from functrain import parallel
+from functrain._runtime.heap import kept_heap
+from functrain._runtime.paged import Paged
 from functrain.errors import InputError
 from functrain.losses import Batch, next_token
 from functrain.models import LanguageModel
-from functrain.parallel.internal import Paged, in_turns, kept_heap
+from functrain.parallel._together import in_turns
 from functrain.tree import Params
 
 

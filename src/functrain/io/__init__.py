@@ -10,20 +10,40 @@ True
 {'row': 7}
 """
 
-from functrain.io._bundle import Bundle, chat_prompt, stop_tokens, tokenizer_of
 from functrain.io._checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from functrain.io._connectome import save_connectome
 from functrain.io._hub import commit_of
 from functrain.io._load import load, weight_bytes
+from functrain.io._load_tokenizer import load_tokenizer
 from functrain.io._modelopt import load_modelopt, save_modelopt
 from functrain.io._peft import adapter_obstacle, save_adapter
 from functrain.io._push import check_push, push
 from functrain.io._save import save
 from functrain.io._storable import check_save
-from functrain.io._tokenizer import Tokenizer, load_tokenizer, same_tokens
+from functrain.models._bundle import Bundle, chat_prompt, stop_tokens, tokenizer_of
+from functrain.text._tokenizer import Tokenizer, same_tokens
 
 __all__ = [
-    "Bundle", "Checkpoint", "Tokenizer", "adapter_obstacle", "chat_prompt", "check_push", "check_save", "commit_of",
-    "load", "load_checkpoint", "load_modelopt", "load_tokenizer", "push", "same_tokens", "save", "save_adapter",
-    "save_checkpoint", "save_connectome", "save_modelopt", "stop_tokens", "tokenizer_of", "weight_bytes",
-]  # fmt: skip
+    "Bundle",
+    "Checkpoint",
+    "Tokenizer",
+    "adapter_obstacle",
+    "chat_prompt",
+    "check_push",
+    "check_save",
+    "commit_of",
+    "load",
+    "load_checkpoint",
+    "load_modelopt",
+    "load_tokenizer",
+    "push",
+    "same_tokens",
+    "save",
+    "save_adapter",
+    "save_checkpoint",
+    "save_connectome",
+    "save_modelopt",
+    "stop_tokens",
+    "tokenizer_of",
+    "weight_bytes",
+]

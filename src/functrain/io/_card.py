@@ -12,10 +12,10 @@ from typing import Any, Self
 
 import yaml  # type: ignore[import-untyped]
 
-from functrain.io._bundle import Bundle
-from functrain.io._files import strict, write_text
+from functrain._files import strict, write_text
 from functrain.io._sharing import CARD, LICENCES
 from functrain.models import SIZES
+from functrain.models._bundle import Bundle
 
 _START = "<!-- functrain: start -->\n"
 _END = "<!-- functrain: end -->\n"

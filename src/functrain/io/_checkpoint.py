@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import torch
 
 from functrain import models, parallel
+from functrain._files import is_taken, read_json, replacing, require_format, strict, write_files, write_json
 from functrain.errors import InputError
 from functrain.io import _wrapped
-from functrain.io._bundle import Bundle
 from functrain.io._described import checked_config, overlays_from_json, overlays_to_json
-from functrain.io._files import is_taken, read_json, replacing, require_format, strict, write_files, write_json
 from functrain.io._load import companions
 from functrain.io._structure import describe, leaf_names, rebuild
 from functrain.io._tensors import STATE, read_state, write_state
-from functrain.io._tokenizer import tokenizer_in
 from functrain.models import Decoder, ModuleLM
-from functrain.models.internal import is_implemented
+from functrain.models._bundle import Bundle
+from functrain.models._decoder.families import is_implemented
+from functrain.text._tokenizer import tokenizer_in
 from functrain.train import Cursor, TrainState
 from functrain.tree import Params
 

@@ -12,13 +12,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from functrain import axes, limits, models, parallel, sparse
+from functrain._files import replacing_file, require_format
 from functrain.errors import InputError, first_line
 from functrain.io._bits import pack, unpack
-from functrain.io._bundle import Bundle
 from functrain.io._described import checked_config
-from functrain.io._files import replacing_file, require_format
 from functrain.io._tensors import write_tensors
-from functrain.models.internal import fresh_sizes, to_hf
+from functrain.models._bundle import Bundle
+from functrain.models._decoder.config import fresh_sizes
+from functrain.models._decoder.export import to_hf
 
 FORMAT = 1
 _HEADER = "functrain.connectome"

@@ -9,8 +9,9 @@ from functrain import models, quant
 from functrain.errors import InputError
 from functrain.io._sharing import without_paths
 from functrain.models import Decoder
-from functrain.models.internal import Overlay, Stack, hf_config
-from functrain.quant.internal import with_overlays
+from functrain.models._decoder.families import hf_config
+from functrain.models._overlay import Overlay, Stack
+from functrain.quant._format import with_overlays
 
 _SETTINGS = [field.name for field in fields(Decoder)]
 

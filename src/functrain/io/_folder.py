@@ -13,27 +13,21 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from functrain import axes, limits
+from functrain._files import read_json, require_format
+from functrain._runtime.paged import TYPES, Paged, paged_file
 from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.io import _quantized as quantized
 from functrain.io import _state_dict as state_dict
 from functrain.io._bits import unpack
-from functrain.io._bundle import STORED_TYPES, Bundle, Placer
 from functrain.io._dequantize import Dequantized, require_readable, tell_of
 from functrain.io._described import overlays_from_json
-from functrain.io._files import read_json, require_format
 from functrain.io._save import FORMAT, MASKS_FILE, SIDE_FILE
 from functrain.models import Decoder
-from functrain.models.internal import (
-    fresh_sizes,
-    leaves_from_hf,
-    stored_by_leaf,
-    stored_tensors,
-    text_config,
-    text_weights,
-    tied_as_stored,
-)
-from functrain.parallel.internal import TYPES, Paged, paged_file
+from functrain.models._bundle import STORED_TYPES, Bundle, Placer
+from functrain.models._decoder.config import fresh_sizes
+from functrain.models._decoder.families.gemma3 import text_config, text_weights
+from functrain.models._decoder.weights import leaves_from_hf, stored_by_leaf, stored_tensors, tied_as_stored
 from functrain.sparse import find_pattern
 from functrain.tree import Params
 
@@ -59,8 +53,10 @@ def _side_file(folder: Path | None) -> dict[str, Any]:
     require_format(folder / SIDE_FILE, side, FORMAT)
     match side, side.get("quantization") or {"name": "", "group_size": 1}:
         case {"widths": dict(widths), "masks": bool(), "frozen": list(frozen)}, {
-            "name": str(), "group_size": int(), **others
-        } if not others:  # fmt: skip
+            "name": str(),
+            "group_size": int(),
+            **others,
+        } if not others:
             sizes = (type(width) is int and 0 < width <= limits.DIMENSION for width in widths.values())
             if all(sizes) and all(isinstance(name, str) for name in frozen):
                 return side

@@ -2,13 +2,13 @@
 
 import glob
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from functrain import models
+from functrain._files import read_json
 from functrain.errors import InputError, first_line
-from functrain.io._files import read_json
 from functrain.io._sharing import ADAPTER_CONFIG as ADAPTER_CONFIG
 from functrain.io._sharing import BESIDE_WEIGHTS, SMALL_FILES
 
@@ -84,13 +84,6 @@ def commit_of(repository: str, revision: str | None = None, *, dataset: bool = F
             return HfApi().dataset_info(repository, revision=revision).sha
         return find_folder(repository, "model", (), revision).name
     return None
-
-
-def small_files(folder: Path, wanted: Callable[[str], bool]) -> dict[str, bytes]:
-    """Read the `wanted` files of a model folder: those at its top, and its additional chat templates."""
-    paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/[!.]*")])
-    files = {path.relative_to(folder).as_posix(): path for path in paths}
-    return {name: file.read_bytes() for name, file in files.items() if wanted(name) and file.is_file()}
 
 
 def gguf_file(model: str | Path) -> Path | None:

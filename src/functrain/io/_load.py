@@ -8,14 +8,13 @@ from typing import Any, Literal, TypeAlias, overload
 import torch
 
 from functrain import models, random
+from functrain._files import read_json
 from functrain.errors import InputError
 from functrain.io import _folder, _peft, _wrapped
 from functrain.io import _state_dict as state_dict
-from functrain.io._bundle import Bundle, Placer, placer
 from functrain.io._companions import companions as companions
 from functrain.io._companions import tell_of_other_files
 from functrain.io._connectome import read_connectome
-from functrain.io._files import read_json
 from functrain.io._gguf.metadata import companions_in
 from functrain.io._gguf.read import GGUFFile
 from functrain.io._hub import (
@@ -27,10 +26,12 @@ from functrain.io._hub import (
     refuse_revision,
     weight_files,
 )
-from functrain.io._tokenizer import ByteTokenizer, Tokenizer, load_tokenizer, tokenizer_in
+from functrain.io._load_tokenizer import load_tokenizer
 from functrain.models import Decoder
-from functrain.models.internal import is_implemented
+from functrain.models._bundle import Bundle, Placer, placer
+from functrain.models._decoder.families import is_implemented
 from functrain.random import Key
+from functrain.text._tokenizer import ByteTokenizer, Tokenizer, tokenizer_in
 
 Weights: TypeAlias = Literal["stored", "fresh", "meta", "shapes"]
 _SINGLE_FILES = (".pt", ".pth", ".ckpt", ".safetensors")
@@ -38,16 +39,34 @@ _SINGLE_FILES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 @overload
 def load(
-    model: str | Path | Mapping[str, Any], *, tokenizer: str | Path | None = ..., key: Key | int = ...,
-    init_from: str | Path | None = ..., wrap: Literal[False] = ..., weights: Weights = ..., vocab: int | None = ...,
-    device: torch.device | str = ..., shard: bool = ..., paged: bool = ..., revision: str | None = ...,
-) -> Bundle[Decoder]: ...  # fmt: skip
+    model: str | Path | Mapping[str, Any],
+    *,
+    tokenizer: str | Path | None = ...,
+    key: Key | int = ...,
+    init_from: str | Path | None = ...,
+    wrap: Literal[False] = ...,
+    weights: Weights = ...,
+    vocab: int | None = ...,
+    device: torch.device | str = ...,
+    shard: bool = ...,
+    paged: bool = ...,
+    revision: str | None = ...,
+) -> Bundle[Decoder]: ...
 @overload
 def load(
-    model: str | Path | Mapping[str, Any], *, tokenizer: str | Path | None = ..., key: Key | int = ...,
-    init_from: str | Path | None = ..., wrap: bool, weights: Weights = ..., vocab: int | None = ...,
-    device: torch.device | str = ..., shard: bool = ..., paged: bool = ..., revision: str | None = ...,
-) -> Bundle: ...  # fmt: skip
+    model: str | Path | Mapping[str, Any],
+    *,
+    tokenizer: str | Path | None = ...,
+    key: Key | int = ...,
+    init_from: str | Path | None = ...,
+    wrap: bool,
+    weights: Weights = ...,
+    vocab: int | None = ...,
+    device: torch.device | str = ...,
+    shard: bool = ...,
+    paged: bool = ...,
+    revision: str | None = ...,
+) -> Bundle: ...
 def load(
     model: str | Path | Mapping[str, Any],
     *,

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from functrain import masks, models, parallel, quant
+from functrain._files import replacing_file
 from functrain.errors import InputError
-from functrain.io._bundle import STORED_TYPES, Bundle
 from functrain.io._described import checked_config
-from functrain.io._files import replacing_file
 from functrain.io._load import load
 from functrain.io._state_dict import MODELOPT_MASK, StateDict, read_state_dict
-from functrain.models.internal import stored_tensors, to_hf
+from functrain.models._bundle import STORED_TYPES, Bundle
+from functrain.models._decoder.export import to_hf
+from functrain.models._decoder.weights import stored_tensors
 
 
 def save_modelopt(file: str | Path, bundle: Bundle, *, like: str | Path, dtype: str | None = None) -> None:

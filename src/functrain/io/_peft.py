@@ -15,24 +15,21 @@ import torch
 from torch import Tensor
 
 from functrain import axes, masks, models, parallel, quant
+from functrain._files import is_taken, read_json, replacing, taken, write_files, write_json
 from functrain.errors import InputError
-from functrain.io._bundle import Bundle
-from functrain.io._files import is_taken, read_json, replacing, taken, write_files, write_json
 from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_folder
 from functrain.io._peft_targets import is_lora_target, is_saved_whole
 from functrain.io._state_dict import read_state_dict
 from functrain.io._tensors import write_tensors
-from functrain.io._tokenizer_files import is_tokenizer_file
-from functrain.models.internal import (
-    LoRA,
-    Stored,
-    fresh_sizes,
-    hf_config,
-    hf_sized_config,
-    hf_tensor,
-    stored_tensors,
-    text_weights,
-)
+from functrain.models._adapters import LoRA
+from functrain.models._bundle import Bundle
+from functrain.models._decoder.config import fresh_sizes
+from functrain.models._decoder.export import hf_sized_config
+from functrain.models._decoder.families import hf_config
+from functrain.models._decoder.families._family import Stored
+from functrain.models._decoder.families.gemma3 import text_weights
+from functrain.models._decoder.weights import hf_tensor, stored_tensors
+from functrain.text._tokenizer_files import is_tokenizer_file
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")
@@ -41,9 +38,16 @@ _PREFIX = "base_model.model."
 _BASE = "base_model_name_or_path"
 _KINDS = {"alpha_pattern": dict, "modules_to_save": list, "target_parameters": list}
 _OTHER_METHODS = (
-    "use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication",
-    "arrow_config", "kasa_config", "trainable_token_indices",
-)  # fmt: skip
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "arrow_config",
+    "kasa_config",
+    "trainable_token_indices",
+)
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _EXPERTS = ("gate_up_proj", "down_proj")  # PEFT wraps the second around the first
 _TESTED_WITH = "0.22.0"  # PEFT tells layouts of experts apart by the version that wrote them

@@ -5,9 +5,9 @@ import logging
 import re
 from pathlib import Path
 
+from functrain._files import read_json
 from functrain.errors import InputError, first_line
 from functrain.io._card import Card, is_hub_id, upgraded
-from functrain.io._files import read_json
 from functrain.io._sharing import (
     ADAPTER_CONFIG,
     BESIDE_WEIGHTS,
@@ -19,7 +19,7 @@ from functrain.io._sharing import (
     is_weight_file,
     json_without_paths,
 )
-from functrain.io._tokenizer import tokenizer_in
+from functrain.text._tokenizer import tokenizer_in
 
 log = logging.getLogger("functrain")
 

@@ -13,9 +13,14 @@ from functrain import axes, parallel, tree
 from functrain.axes import Axes, kind_of
 from functrain.errors import InputError
 from functrain.models import Decoder
-from functrain.models.internal import HFModel, Stack, Stored, fresh_sizes, hf_sized_config, hf_tensor, stored_tensors
+from functrain.models._decoder.config import fresh_sizes
+from functrain.models._decoder.export import HFModel, hf_sized_config
+from functrain.models._decoder.families._family import Stored
+from functrain.models._decoder.weights import hf_tensor, stored_tensors
+from functrain.models._overlay import Stack
 from functrain.quant import BlockQuantizer, Quantizer
-from functrain.quant.internal import codes, in_groups, of_inputs, of_weights, on_grid
+from functrain.quant._folding import on_grid
+from functrain.quant._quantizer import codes, in_groups, of_inputs, of_weights
 from functrain.tree import Params
 
 SCALES_FILE = "functrain.steps"  # in safetensors format

@@ -12,25 +12,29 @@ import torch
 from torch import Tensor
 
 from functrain import masks, parallel, quant
+from functrain._files import is_taken, read_json, replacing, replacing_file, taken, write_files, write_json
+from functrain._runtime.paged import is_paged, page
 from functrain.errors import InputError
 from functrain.io import _quantized as quantized
 from functrain.io import _wrapped
 from functrain.io._bits import pack
-from functrain.io._bundle import STORED_TYPES, Bundle, end_of_turn, fold, listed_ids
 from functrain.io._card import Card, inherited, write_card
 from functrain.io._companions import shareable
 from functrain.io._described import checked_config, overlays_to_json, require_declared_biases
-from functrain.io._files import is_taken, read_json, replacing, replacing_file, taken, write_files, write_json
 from functrain.io._gguf.write import save_gguf
 from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from functrain.io._sharing import CARD, GENERATION_CONFIG, without_paths
 from functrain.io._sharing import SIDE_FILE as SIDE_FILE
 from functrain.io._storable import require_packable, without_own_grids
 from functrain.io._tensors import write_tensors, write_weights
-from functrain.io._tokenizer import HFTokenizer, is_tokenizer_file
 from functrain.models import Decoder
-from functrain.models.internal import MODEL_TYPE, hf_config, stored_tensors, to_hf
-from functrain.parallel.internal import is_paged, page
+from functrain.models._bundle import STORED_TYPES, Bundle, end_of_turn, listed_ids
+from functrain.models._decoder.export import to_hf
+from functrain.models._decoder.families import hf_config
+from functrain.models._decoder.families.connectome import MODEL_TYPE
+from functrain.models._decoder.weights import stored_tensors
+from functrain.quant._folding import fold
+from functrain.text._tokenizer import HFTokenizer, is_tokenizer_file
 
 log = logging.getLogger("functrain")
 

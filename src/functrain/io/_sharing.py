@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from functrain.text._tokenizer_files import TOKENIZER_FILES
+
 CARD = "README.md"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -30,25 +32,6 @@ LICENCES = tuple(
 
 COMPANIONS = (CARD, GENERATION_CONFIG, *LICENCES)
 """The files of the original model that a bundle carries to its export, beside the tokenizer's."""
-
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "tokenizer.model.v[0-9]",
-    "spiece.model",
-    "sentencepiece.model",
-    "sentencepiece.bpe.model",
-    "tiktoken.model",
-    "tekken.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-)
 
 SMALL_FILES = ("config.json", ADAPTER_CONFIG, SIDE_FILE, *TOKENIZER_FILES, *COMPANIONS)
 """All that a model has but for its tensors, as patterns."""

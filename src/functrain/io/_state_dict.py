@@ -12,9 +12,10 @@ from torch import Tensor
 
 from functrain import models, tree
 from functrain.errors import InputError, first_line
-from functrain.io._bundle import STORED_TYPES, Bundle, Placer
 from functrain.models import Decoder
-from functrain.models.internal import MODEL_TYPE, leaves_from_hf
+from functrain.models._bundle import STORED_TYPES, Bundle, Placer
+from functrain.models._decoder.families.connectome import MODEL_TYPE
+from functrain.models._decoder.weights import leaves_from_hf
 from functrain.tree import Params
 
 MODELOPT_MASK = "._weight_mask"

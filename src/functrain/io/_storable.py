@@ -7,13 +7,16 @@ import torch
 
 from functrain import masks, quant
 from functrain.errors import InputError
-from functrain.io._bundle import Bundle
 from functrain.io._described import checked_config, require_declared_biases
 from functrain.io._quantized import Packed
 from functrain.models import Decoder
-from functrain.models.internal import Stack, to_hf
+from functrain.models._bundle import Bundle
+from functrain.models._decoder.export import to_hf
+from functrain.models._overlay import Stack
 from functrain.quant import BlockQuantizer
-from functrain.quant.internal import has_own_grid, of_inputs, of_weights, with_overlays
+from functrain.quant._folding import has_own_grid
+from functrain.quant._format import with_overlays
+from functrain.quant._quantizer import of_inputs, of_weights
 
 
 def check_save(bundle: Bundle, *, allow_dequantized: bool = False) -> None:

@@ -16,10 +16,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from functrain import parallel
+from functrain._files import write_json
+from functrain._runtime.paged import TYPES, as_bytes, is_paged, paged_file
 from functrain.errors import first_line
-from functrain.io._bundle import placer
-from functrain.io._files import write_json
-from functrain.parallel.internal import TYPES, as_bytes, from_own, is_paged, own_span, paged_file
+from functrain.models._bundle import placer
+from functrain.parallel._shards import from_own, own_span
 from functrain.tree import Params
 
 STATE = "state.safetensors"

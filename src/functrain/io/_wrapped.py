@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from functrain import limits, random, tree
+from functrain._files import read_json
 from functrain.errors import InputError, first_line
-from functrain.io._bundle import STORED_TYPES, Bundle
-from functrain.io._files import read_json
 from functrain.io._sharing import without_paths
 from functrain.models import ModuleLM, from_module
+from functrain.models._bundle import STORED_TYPES, Bundle
 from functrain.random import Key
 
 

@@ -13,6 +13,13 @@ from functrain.losses._distillation import distillation, kept_distillation
 from functrain.losses._objectives import Aux, Batch, Composed, Objective, TokenObjective, next_token, token_batch
 
 __all__ = [
-    "Aux", "Batch", "Composed", "Objective", "TokenObjective", "distillation", "kept_distillation", "next_token",
+    "Aux",
+    "Batch",
+    "Composed",
+    "Objective",
+    "TokenObjective",
+    "distillation",
+    "kept_distillation",
+    "next_token",
     "token_batch",
-]  # fmt: skip
+]

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from functrain._runtime.kernels import matmul, matmul_into
 from functrain.autodiff import transforms_active
-from functrain.models.internal import matmul, matmul_into
 
 LOGITS_AT_ONCE = 1 << 26
 _CPU_TILE = 1 << 21  # entries: small enough to stay in cache, and for the allocator to reuse without page faults

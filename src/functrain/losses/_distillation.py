@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from functrain import autodiff
+from functrain._runtime.device import sent
 from functrain.autodiff import transforms_active
 from functrain.errors import InputError
 from functrain.losses._cross_entropy import at_least_fp32, cross_entropy, head_cross_entropy, logits_at_once
@@ -21,7 +22,6 @@ from functrain.losses._objectives import (
     weighted_targets,
 )
 from functrain.models import LanguageModel
-from functrain.models.internal import sent
 from functrain.random import Key
 from functrain.tree import Params, Scalar
 

@@ -7,13 +7,13 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from functrain._runtime.device import sent
 from functrain.autodiff import transforms_active
-from functrain.autodiff.internal import no_derivative
+from functrain.autodiff._refusal import no_derivative
 from functrain.errors import InputError
 from functrain.losses._balance import balance_loss
 from functrain.losses._cross_entropy import at_least_fp32, cross_entropy, head_cross_entropy
 from functrain.models import Decoder, LanguageModel, linear
-from functrain.models.internal import sent
 from functrain.random import Key
 from functrain.tree import Params, Scalar, Tree
 

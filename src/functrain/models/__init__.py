@@ -10,16 +10,32 @@ torch.Size([1, 5, 256])
 True
 """
 
-from functrain.models._cache import Cache
-from functrain.models._config import Config, Rotary
-from functrain.models._decoder import Decoder, LanguageModel
-from functrain.models._layers import linear
-from functrain.models._layout import Block, Branch, Context
+from functrain.models._bundle import Bundle
+from functrain.models._decoder.cache import Cache
+from functrain.models._decoder.config import Config, Rotary
+from functrain.models._decoder.families import SIZES, decoder
+from functrain.models._decoder.layers import linear
+from functrain.models._decoder.layout import Block, Branch, Context
+from functrain.models._decoder.model import Decoder, LanguageModel
+from functrain.models._decoder.weights import from_stock_weights, to_stock_weights
 from functrain.models._module import ModuleLM, ModuleModel, from_module
-from functrain.models._weights import from_stock_weights, to_stock_weights
-from functrain.models.families import SIZES, decoder
 
 __all__ = [
-    "SIZES", "Block", "Branch", "Cache", "Config", "Context", "Decoder", "LanguageModel", "ModuleLM", "ModuleModel",
-    "Rotary", "decoder", "from_module", "from_stock_weights", "linear", "to_stock_weights",
-]  # fmt: skip
+    "SIZES",
+    "Block",
+    "Branch",
+    "Bundle",
+    "Cache",
+    "Config",
+    "Context",
+    "Decoder",
+    "LanguageModel",
+    "ModuleLM",
+    "ModuleModel",
+    "Rotary",
+    "decoder",
+    "from_module",
+    "from_stock_weights",
+    "linear",
+    "to_stock_weights",
+]

@@ -80,9 +80,12 @@ class _LayerNormFormula(TorchFunctionMode):
 
 
 def _layer_norm(
-    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, bias: Tensor | None = None,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     x, dims = input.to(torch.promote_types(input.dtype, torch.float32)), list(range(-len(normalized_shape), 0))
     x = x - x.mean(dims, keepdim=True)
     x = x * torch.rsqrt(x.square().mean(dims, keepdim=True) + eps)

@@ -1,6 +1,6 @@
 """Overlays, each of which changes how one matrix is computed, and the `linear` that applies them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import zip_longest
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from functrain import parallel
+from functrain._runtime.paged import is_paged
 from functrain.errors import InputError
-from functrain.models._layers import linear
-from functrain.parallel.internal import is_paged
+from functrain.models._decoder.layers import linear
 from functrain.random import Key
 from functrain.tree import Params
+
+_SCALES = (".input_step", ".block_step", ".int4_step", ".int8_step", ".fp8_step")  # stored models call a scale a step
 
 
 @dataclass(frozen=True)
@@ -159,3 +161,8 @@ def matching(names: Sequence[str], globs: Collection[str]) -> list[str]:
     if unmatched := [glob for glob in globs if not any(fnmatchcase(name, glob) for name in names)]:
         raise InputError(f"No matrix matches {min(unmatched)!r}. They have names such as {names[0]} and embed.")
     return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
+
+
+def step_names(params: Iterable[str]) -> tuple[str, ...]:
+    """The leaves that are quantizers' scales. Pass them to `make_step` as `frozen`; a bundle's `frozen` has them."""
+    return tuple(name for name in params if name.endswith(_SCALES))

@@ -27,9 +27,14 @@ class AdafactorState(NamedTuple):
 
 
 def adafactor(
-    lr: Scalar | Schedule = 0.01, *, power: Scalar = 0.8, floor: Scalar = 1e-3, clip: Scalar = 1.0,
-    weight_decay: Scalar = 0.0, decay: LeafChoice = matrices,
-) -> Transform:  # fmt: skip
+    lr: Scalar | Schedule = 0.01,
+    *,
+    power: Scalar = 0.8,
+    floor: Scalar = 1e-3,
+    clip: Scalar = 1.0,
+    weight_decay: Scalar = 0.0,
+    decay: LeafChoice = matrices,
+) -> Transform:
     """`torch.optim.Adafactor`: Delta = -min(lr, t^-0.5) max(floor, RMS(x)) u - lr weight_decay x.
 
     u is g / sqrt(v), scaled down to an RMS of at most `clip`. v averages g^2 with the decay 1 - t^-power, and is

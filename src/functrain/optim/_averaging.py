@@ -55,9 +55,14 @@ def average(inner: Transform, decay: Scalar = 0.99) -> Transform:
 
 
 def schedule_free_adamw(
-    lr: Scalar | Schedule, *, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8, weight_decay: Scalar = 0.0,
+    lr: Scalar | Schedule,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
     decay: LeafChoice = matrices,
-) -> Transform:  # fmt: skip
+) -> Transform:
     """Schedule-free AdamW (Defazio et al., 2024). Give it a constant `lr`, with a warm-up.
 
     z <- z - lr (g / (sqrt(v_hat) + eps) + weight_decay y), and x is the average of z, weighted by the squared peak of

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from functrain import _compat, tree
+from functrain import tree
+from functrain._runtime import compat
 from functrain.optim._transform import Transform
 from functrain.random import Key
 from functrain.tree import Scalar, Tree
@@ -80,8 +81,8 @@ def _root_plus(nu: Tree, eps: Scalar) -> Tree:
         if isinstance(eps, Tensor) and eps.requires_grad:
             return list(map(apart, vs))
         # Without `alpha`, torch would read a tensor as a number.
-        return _compat.foreach(
-            "add", _compat.foreach("sqrt", vs), floor(vs[0]), **{"alpha": 1} if torch.is_tensor(eps) else {}
+        return compat.foreach(
+            "add", compat.foreach("sqrt", vs), floor(vs[0]), **{"alpha": 1} if torch.is_tensor(eps) else {}
         )
 
     def apart(v: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from functrain import _compat, _foreach, schedules, tree
+from functrain import schedules, tree
+from functrain._runtime import compat, foreach
 from functrain.optim._moments import heavy_ball, momentum, scale_by_adam, scale_by_lion
 from functrain.optim._scaling import LeafChoice, add_decay, matrices, scale_by_lr
 from functrain.optim._transform import Transform, chain, with_kernel
@@ -36,11 +37,19 @@ def adamw(
         for chosen in set(decays):
             flags = [own == chosen for own in decays]
             group = [list(compress(leaves, flags)) for leaves in every]
-            _compat.fused_adamw_(
-                *group, [], [count] * sum(flags), lr=rate if rate.is_cpu else rate.float(), beta1=float(b1),
-                beta2=float(b2), eps=float(eps), weight_decay=in_kernel * chosen, amsgrad=False, maximize=False,
+            compat.fused_adamw_(
+                *group,
+                [],
+                [count] * sum(flags),
+                lr=rate if rate.is_cpu else rate.float(),
+                beta1=float(b1),
+                beta2=float(b2),
+                eps=float(eps),
+                weight_decay=in_kernel * chosen,
+                amsgrad=False,
+                maximize=False,
                 found_inf=skipped,
-            )  # type: ignore[call-overload]  # fmt: skip
+            )  # type: ignore[call-overload]
 
     formula = chain(scale_by_adam(b1, b2, eps), add_decay(weight_decay, decay), scale_by_lr(lr), name="adamw")
     return with_kernel(formula, fused)
@@ -56,9 +65,9 @@ def sgdm(
         _add_decay(onto, params, rate, float(weight_decay), decay)
         targets, gs, mus = map(tree.leaves, (onto, grads, state["momentum"].mu))
         if not (ok.is_cpu and ok):
-            _foreach.zero_unless_(ok, gs)
-        _foreach.lerp_(mus, gs, share)
-        _foreach.add_scaled_(targets, mus, rate, -1)
+            foreach.zero_unless_(ok, gs)
+        foreach.lerp_(mus, gs, share)
+        foreach.add_scaled_(targets, mus, rate, -1)
 
     return with_kernel(chain(momentum(beta), add_decay(weight_decay, decay), scale_by_lr(lr), name="sgdm"), fused)
 
@@ -106,4 +115,4 @@ def _add_decay(onto: Tree, params: Tree, rate: Tensor, weight_decay: float, deca
     if weight_decay:
         flags = [decay(name, x) for name, x in tree.named(params).items()]
         targets, xs = (list(compress(tree.leaves(each), flags)) for each in (onto, params))
-        _foreach.add_scaled_(targets, xs, rate, -weight_decay)
+        foreach.add_scaled_(targets, xs, rate, -weight_decay)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from functrain import _compat, _foreach, random, schedules, tree
+from functrain import random, schedules, tree
+from functrain._runtime import compat, foreach
 from functrain.optim._transform import Transform, require_transform, updated, with_kernel
 from functrain.random import Key
 from functrain.tree import Scalar, Tree
@@ -45,10 +46,10 @@ def random_scale(inner: Transform, draw: Callable[[Tensor, Key], Scalar] = _expo
 
     def fused(grads: Tree, state: ScaleState, params: Tree, onto: Tree, *, step: Tensor, key: Key, ok: Tensor) -> None:
         assert inner.fused
-        _compat.foreach("mul_", tree.leaves(state.delta), (~ok).float())  # a skipped step keeps the last Delta
+        compat.foreach("mul_", tree.leaves(state.delta), (~ok).float())  # a skipped step keeps the last Delta
         inner.fused(grads, state.inner, params, state.delta, step=step, key=key, ok=ok)
         scalar = state.scalar.copy_(torch.where(ok, scalar_at(step, key), state.scalar)) * ok
-        _foreach.add_scaled_(tree.leaves(onto), tree.leaves(state.delta), scalar)
+        foreach.add_scaled_(tree.leaves(onto), tree.leaves(state.delta), scalar)
 
     formula = Transform(init, update, "random_scale", inner.leafwise)
     return with_kernel(formula, fused) if inner.fused else formula

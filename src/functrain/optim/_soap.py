@@ -31,9 +31,16 @@ class SoapState(NamedTuple):
 
 
 def soap(
-    lr: Scalar | Schedule, *, b1: Scalar = 0.95, b2: Scalar = 0.95, eps: Scalar = 1e-8, weight_decay: Scalar = 0.0,
-    decay: LeafChoice = matrices, every: int = 10, max_size: int = 4096,
-) -> Transform:  # fmt: skip
+    lr: Scalar | Schedule,
+    *,
+    b1: Scalar = 0.95,
+    b2: Scalar = 0.95,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
+    decay: LeafChoice = matrices,
+    every: int = 10,
+    max_size: int = 4096,
+) -> Transform:
     """Delta = -lr (Q_L Adam(Q_L' G Q_R) Q_R' + weight_decay x), with Q the eigenvectors of the averaged G G' and G' G.
 
     The first gradient only sets Q. After that, a power iteration refreshes it once in `every` steps. A side above

@@ -13,6 +13,20 @@ from functrain.parallel._shards import is_sharded, like, local, on_whole, shard,
 from functrain.parallel._together import from_each, from_first, once, require_divisible, require_same, total
 
 __all__ = [
-    "from_each", "from_first", "is_sharded", "joined", "like", "local", "local_rank", "on_whole", "once", "rank",
-    "require_divisible", "require_same", "shard", "size", "total", "whole",
-]  # fmt: skip
+    "from_each",
+    "from_first",
+    "is_sharded",
+    "joined",
+    "like",
+    "local",
+    "local_rank",
+    "on_whole",
+    "once",
+    "rank",
+    "require_divisible",
+    "require_same",
+    "shard",
+    "size",
+    "total",
+    "whole",
+]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from functrain import _compat
+from functrain._runtime import compat
 from functrain.errors import InputError
 from functrain.parallel._watch import watching
 
@@ -54,7 +54,7 @@ def joined() -> Iterator[None]:
     elif "cpu:" not in distributed.get_backend_config():
         raise InputError('The process group cannot send CPU tensors. Set it up with the backend "cpu:gloo,cuda:nccl".')
     else:
-        store = _compat.default_store()
+        store = compat.default_store()
     _joined = True
     logging.getLogger("functrain").addFilter(_on_first_rank)
     try:

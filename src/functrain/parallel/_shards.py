@@ -8,7 +8,7 @@ import optree
 import torch
 from torch import Tensor, distributed
 
-from functrain.parallel._paged import Paged, deferred, is_paged, page, read
+from functrain._runtime.paged import Paged, deferred, is_paged, page, read
 from functrain.parallel._ranks import mesh, rank, size
 
 

@@ -9,7 +9,7 @@ import optree
 import torch
 from torch import Tensor, distributed
 
-from functrain import _compat
+from functrain._runtime import compat
 from functrain.errors import InputError
 from functrain.parallel._ranks import alone, rank, size
 from functrain.parallel._shards import is_sharded
@@ -35,7 +35,7 @@ def total(tree: Any, *, donate: bool = False) -> Any:
             continue
         flat = [leaf.view(-1) for leaf in bucket]
         distributed.all_reduce(joined := torch.cat(flat))
-        _compat.foreach("copy_", flat, joined.split([len(leaf) for leaf in flat]))
+        compat.foreach("copy_", flat, joined.split([len(leaf) for leaf in flat]))
     return tree
 
 

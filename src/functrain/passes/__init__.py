@@ -9,10 +9,24 @@ A pass is a function from a `Site` to a `Site`. The driver owns calibration, ran
 (torch.Size([32, 32]), tensor(0.5000))
 """
 
+from functrain.passes._calibration import Calibration
 from functrain.passes._cut import cut
 from functrain.passes._driver import Progress, by_block, run
 from functrain.passes._quantize import quantize
 from functrain.passes._site import Pass, Site
 from functrain.passes._sparsify import refit, sparsify
+from functrain.passes._statistics import Statistics
 
-__all__ = ["Pass", "Progress", "Site", "by_block", "cut", "quantize", "refit", "run", "sparsify"]
+__all__ = [
+    "Calibration",
+    "Pass",
+    "Progress",
+    "Site",
+    "Statistics",
+    "by_block",
+    "cut",
+    "quantize",
+    "refit",
+    "run",
+    "sparsify",
+]

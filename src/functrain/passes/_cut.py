@@ -8,14 +8,16 @@ from typing import Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
-from functrain import parallel, random, tree
+from functrain import masks, parallel, quant, random, tree
 from functrain.axes import Axes, kind_of, sizes
-from functrain.calibrate import Statistics
 from functrain.errors import InputError, require_among
-from functrain.models import Branch
-from functrain.models.internal import patterns_of
+from functrain.masks import Masks
+from functrain.models import Branch, Decoder
+from functrain.models._overlay import patterns_of
 from functrain.passes._site import Pass, Site
+from functrain.passes._statistics import Statistics
 from functrain.random import Key
+from functrain.sparse import find_pattern
 from functrain.tree import Params
 
 Score: TypeAlias = Literal["acts", "magnitude", "random"]
@@ -126,7 +128,23 @@ def _only(site: Site, channels: Tensor, shape: list[int]) -> Site:
                 narrow.cross = site.aim.double() @ wide.gram[:, channels].double()
         return found
 
-    params, masks = ({name: taken(name, leaf) for name, leaf in own.items()} for own in (site.params, site.masks))
-    narrower = replace(site, params=params, masks=masks, aim=site.aim[:, channels], before_cut=own_outputs)
+    params, cut_masks = ({name: taken(name, leaf) for name, leaf in own.items()} for own in (site.params, site.masks))
+    narrower = replace(site, params=params, masks=cut_masks, aim=site.aim[:, channels], before_cut=own_outputs)
     narrower = replace(narrower, observe=cache(lambda: site.statistics.of_channels(channels)))
     return narrower.with_notes({branch.axes[0]: channels})
+
+
+def require_sliceable(model: Decoder, alive: Masks) -> None:
+    """Raise if removing inputs would shift the groups of an N:M pattern or of a quantizer.
+
+    `alive` are the model's masks.
+    """
+    mend = "so slicing would break its groups. Slice the original first, and then compress it"
+    if quantizers := [each for name in model.overlayable for each in model.overlays.of(name) if each.quantizes]:
+        name = getattr(quant.format_of(model), "name", None) or getattr(quantizers[0], "number", quantizers[0])
+        raise InputError(f"This model is quantized ({name}), {mend}.")
+    in_blocks = {f"{name}.weight" for name in model.in_blocks}
+    for name, live in masks.weights(alive).items():
+        pattern = find_pattern(parallel.whole(live)) if name in in_blocks else None
+        if pattern and pattern.of:
+            raise InputError(f"This model has a {pattern} pattern, {mend}.")

@@ -11,19 +11,19 @@ from typing import NamedTuple
 import torch
 
 from functrain import axes, masks, parallel
+from functrain._runtime.heap import kept_heap
+from functrain._runtime.paged import is_paged
 from functrain.errors import InputError
-from functrain.io import Bundle
 from functrain.losses import Batch
-from functrain.models import Block, Branch
-from functrain.parallel.internal import is_paged, kept_heap
+from functrain.models import Block, Branch, Bundle
 from functrain.passes._experts import through_experts
 from functrain.passes._head import refitted_head
 from functrain.passes._site import NEEDS, Pass, Passes, Site, as_passes
 from functrain.passes._stored import Changed, StoredBlocks
 from functrain.passes._streams import Streams
 from functrain.progress import bar
-from functrain.quant.internal import with_overlays
-from functrain.train.internal import retire
+from functrain.quant._format import with_overlays
+from functrain.train._donated import retire
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from functrain import parallel
-from functrain.calibrate import Statistics
 from functrain.errors import InputError
-from functrain.models.internal import apart, stacked_dims, tokens_of
+from functrain.models._decoder.experts import apart, stacked_dims, tokens_of
 from functrain.passes._site import Site
-from functrain.quant.internal import rounded_in
+from functrain.passes._statistics import Statistics
+from functrain.quant._folding import rounded_in
 from functrain.tree import Params
 
 _BORROWED = 256  # tokens
@@ -147,9 +147,13 @@ def through_experts(site: Site, apply: Callable[[Site], Site], seen: ByExpert) -
     dense, masks, done = branch._replace(router="", norm=""), apart(site.model.overlays, names, site.masks, count), []
     for expert in range(count):
         own = replace(
-            site, params=site.params | leaves[expert], masks=site.masks | masks[expert], branch=dense, expert=expert,
+            site,
+            params=site.params | leaves[expert],
+            masks=site.masks | masks[expert],
+            branch=dense,
+            expert=expert,
             observe=cache(partial(seen.observe, expert)),
-        )  # fmt: skip
+        )
         own = apply(replace(own, aim=own.weight))
         new = [name for name, leaf in leaves[expert].items() if own.params[name] is not leaf]
         if new or own.model is not site.model:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from functrain import parallel
-from functrain.calibrate import Statistics
+from functrain._runtime.kernels import matmul
 from functrain.models import Decoder
-from functrain.models.internal import matmul
 from functrain.passes._solver import refitted
+from functrain.passes._statistics import Statistics
 from functrain.passes._streams import Streams
 from functrain.tree import Params
 

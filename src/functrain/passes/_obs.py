@@ -7,12 +7,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from functrain.calibrate import Statistics
 from functrain.passes._solver import factored
+from functrain.passes._statistics import Statistics
 from functrain.quant import Quantizer
-from functrain.quant.internal import in_bfloat16, nearest
+from functrain.quant._quantizer import in_bfloat16, nearest
 from functrain.sparse import Pattern
-from functrain.sparse.internal import share_of, smallest
+from functrain.sparse._select import share_of, smallest
 
 _BLOCK, _ROWS_AT_ONCE = 128, 4096
 _DAMPING = 0.3  # a tenth of it, or three times it, gave 2% more error on other text

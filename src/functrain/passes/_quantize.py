@@ -12,14 +12,20 @@ from torch import Tensor
 from functrain import axes
 from functrain.errors import InputError, require_among
 from functrain.models import Decoder
-from functrain.models.internal import Stack, fresh_sizes, hf_sized_config, matching, stored_tensors
+from functrain.models._decoder.config import fresh_sizes
+from functrain.models._decoder.export import hf_sized_config
+from functrain.models._decoder.weights import stored_tensors
+from functrain.models._overlay import Stack, matching
 from functrain.passes._obs import gptq, gptq_searching
 from functrain.passes._scaling import scaled
 from functrain.passes._site import Pass, Site
 from functrain.passes._solver import factored
 from functrain.quant import FORMATS, BlockQuantizer, Format, Quantizer
-from functrain.quant.internal import has_own_grid, of_inputs, of_weights, replaced_methods, require_type, stack_named
-from functrain.sparse.internal import is_sparse
+from functrain.quant._blocks import require_type
+from functrain.quant._folding import has_own_grid, replaced_methods
+from functrain.quant._format import stack_named
+from functrain.quant._quantizer import of_inputs, of_weights
+from functrain.sparse._pattern import is_sparse
 from functrain.tree import Params
 
 Scheme: TypeAlias = str | Format | Quantizer | None

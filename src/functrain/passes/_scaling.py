@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from functrain.calibrate import Statistics
 from functrain.passes._cut import shape_of
 from functrain.passes._site import Site
 from functrain.passes._solver import output_energy
+from functrain.passes._statistics import Statistics
 from functrain.quant import Quantizer
-from functrain.quant.internal import in_groups, of_weights
+from functrain.quant._quantizer import in_groups, of_weights
 
 _LIMIT = 1e4
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from functrain.calibrate import Statistics
 from functrain.errors import InputError, require_among
 from functrain.models import Branch, Decoder
-from functrain.models.internal import Overlay, require_fitting
-from functrain.quant.internal import with_overlays
+from functrain.models._overlay import Overlay, require_fitting
+from functrain.passes._statistics import Statistics
+from functrain.quant._format import with_overlays
 from functrain.tree import Params
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from functrain import random
-from functrain.calibrate import Statistics
-from functrain.models.internal import matmul
+from functrain._runtime.kernels import matmul
+from functrain.passes._statistics import Statistics
 
 RIDGE = 0.01
 """The usual one, as a share of H's diagonal."""

@@ -11,13 +11,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from functrain import parallel, tree
+from functrain._files import replacing_file
+from functrain._runtime.paged import is_paged, paged_file
 from functrain.errors import InputError
-from functrain.io import Bundle
-from functrain.io.internal import replacing_file, stacks_from_json, stacks_to_json, write_tensors
+from functrain.io._described import stacks_from_json, stacks_to_json
+from functrain.io._tensors import write_tensors
 from functrain.losses import Batch
-from functrain.losses.internal import before_padding
-from functrain.models.internal import Stack
-from functrain.parallel.internal import is_paged, paged_file
+from functrain.losses._objectives import before_padding
+from functrain.models import Bundle
+from functrain.models._overlay import Stack
 from functrain.passes._site import Pass
 from functrain.tree import Params
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from functrain import axes, masks
-from functrain.calibrate import Calibration, Statistics
-from functrain.io import Bundle
+from functrain._runtime.kernels import matmul
 from functrain.losses import Batch
-from functrain.models import Branch, Decoder
-from functrain.models.internal import matmul
+from functrain.models import Branch, Bundle, Decoder
+from functrain.passes._calibration import Calibration
 from functrain.passes._experts import ByExpert, Rows
 from functrain.passes._site import Site
+from functrain.passes._statistics import Statistics
 from functrain.tree import Params
 
 Observe = Callable[[Decoder, Params, Branch, tuple[str, ...]], Statistics]

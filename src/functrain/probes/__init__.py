@@ -19,6 +19,19 @@ from functrain.probes._noise import gradient_noise
 from functrain.probes._trajectory import by_layer, convexity, cosines, diagnostics, smoothness
 
 __all__ = [
-    "adam_sharpness", "by_layer", "by_name", "convexity", "cosines", "diagnostics", "expert_load", "grad_ema",
-    "gradient_noise", "probe", "sharpness", "smoothness", "snapshot", "spectrum", "unmasked_grads",
-]  # fmt: skip
+    "adam_sharpness",
+    "by_layer",
+    "by_name",
+    "convexity",
+    "cosines",
+    "diagnostics",
+    "expert_load",
+    "grad_ema",
+    "gradient_noise",
+    "probe",
+    "sharpness",
+    "smoothness",
+    "snapshot",
+    "spectrum",
+    "unmasked_grads",
+]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from functrain import tree
 from functrain.train import Probe, View
-from functrain.train.internal import Metrics
+from functrain.train._state import Metrics
 from functrain.tree import Scalar, Tree
 
 

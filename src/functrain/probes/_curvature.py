@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from functrain import curvature, random, tree
-from functrain.curvature.internal import tridiagonalized
+from functrain.curvature._lanczos import tridiagonalized
 from functrain.errors import InputError
-from functrain.optim.internal import adam_denominator
+from functrain.optim._moments import adam_denominator
 from functrain.probes._basic import probe
 from functrain.train import Probe, View
-from functrain.train.internal import Metrics
+from functrain.train._state import Metrics
 from functrain.tree import Scalar
 
 

@@ -5,12 +5,13 @@ from torch import Tensor
 
 from functrain.errors import InputError
 from functrain.losses import Aux, Batch
-from functrain.losses.internal import choices, routed
+from functrain.losses._balance import choices
+from functrain.losses._objectives import routed
 from functrain.models import Decoder
 from functrain.probes._basic import probe
 from functrain.random import Key
 from functrain.train import Probe, View
-from functrain.train.internal import Metrics
+from functrain.train._state import Metrics
 from functrain.tree import Params
 
 

@@ -11,7 +11,7 @@ from functrain import tree
 from functrain.errors import InputError
 from functrain.probes._running import Running, running, zero
 from functrain.train import Probe, View
-from functrain.train.internal import Metrics
+from functrain.train._state import Metrics
 from functrain.tree import Tree
 
 

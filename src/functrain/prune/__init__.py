@@ -10,20 +10,41 @@ torch.Size([256, 24])
 torch.Size([36, 32])
 """
 
-from functrain.prune._allocate import Goal, count_parameters
-from functrain.prune._fisher import fisher
+from functrain.methods._allocate import Goal, count_parameters
+from functrain.methods._shrink import preview, shrink
+from functrain.methods._widths import Shot, Widths, shots, target_widths
+from functrain.passes._cut import require_sliceable
+from functrain.passes._fisher import fisher
+from functrain.passes._taylor import taylor
 from functrain.prune._gradual import gradual, progress
 from functrain.prune._narrow import Narrowed, narrow
 from functrain.prune._plan import Plan, plan
 from functrain.prune._scores import attribution, magnitude, random_scores
 from functrain.prune._select import lowest
-from functrain.prune._shots import Shot, Widths, shots, target_widths
-from functrain.prune._shrink import preview, shrink
-from functrain.prune._surgery import cut, require_sliceable, slice_dead
-from functrain.prune._taylor import taylor
+from functrain.prune._surgery import cut, slice_dead
 
 __all__ = [
-    "Goal", "Narrowed", "Plan", "Shot", "Widths", "attribution", "count_parameters", "cut", "fisher", "gradual",
-    "lowest", "magnitude", "narrow", "plan", "preview", "progress", "random_scores", "require_sliceable", "shots",
-    "shrink", "slice_dead", "target_widths", "taylor",
-]  # fmt: skip
+    "Goal",
+    "Narrowed",
+    "Plan",
+    "Shot",
+    "Widths",
+    "attribution",
+    "count_parameters",
+    "cut",
+    "fisher",
+    "gradual",
+    "lowest",
+    "magnitude",
+    "narrow",
+    "plan",
+    "preview",
+    "progress",
+    "random_scores",
+    "require_sliceable",
+    "shots",
+    "shrink",
+    "slice_dead",
+    "target_widths",
+    "taylor",
+]

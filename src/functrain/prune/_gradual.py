@@ -9,17 +9,16 @@ from torch import Tensor
 from functrain import masks, parallel, passes, random, tree
 from functrain.axes import Axes
 from functrain.errors import InputError, require_among
-from functrain.io import Bundle
 from functrain.losses import Batch
-from functrain.models import Decoder
+from functrain.models import Bundle, Decoder
 from functrain.passes import Pass
-from functrain.prune._fisher import fisher
+from functrain.passes._fisher import fisher
 from functrain.prune._plan import Plan
 from functrain.prune._scores import attribution, magnitude, random_scores
 from functrain.prune._select import lowest
 from functrain.prune._surgery import cut, slice_dead
 from functrain.train import Edit, TrainState
-from functrain.train.internal import TimedEdit
+from functrain.train._edit import TimedEdit
 
 Score: TypeAlias = Callable[[Axes, str, TrainState], dict[str, Tensor]]
 

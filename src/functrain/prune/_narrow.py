@@ -7,14 +7,13 @@ from torch import Tensor
 
 from functrain import passes
 from functrain.errors import require_among
-from functrain.io import Bundle
 from functrain.losses import Batch
 from functrain.masks import weights
-from functrain.models import Decoder
-from functrain.passes.internal import RIDGE, Score
-from functrain.prune._shots import Widths
-from functrain.prune._surgery import require_sliceable
-from functrain.prune._taylor import taylor
+from functrain.methods._widths import Widths
+from functrain.models import Bundle, Decoder
+from functrain.passes._cut import Score, require_sliceable
+from functrain.passes._solver import RIDGE
+from functrain.passes._taylor import taylor
 from functrain.random import Key
 from functrain.tree import Params
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 from functrain.axes import Axes, sizes
 from functrain.errors import InputError
 from functrain.prune._select import Scope
-from functrain.sparse.internal import as_fraction
+from functrain.sparse._select import as_fraction
 from functrain.tree import Params
 
 _USUAL_CUTS, _LONGEST_USUAL_INTERVAL = 20, 50

@@ -4,30 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from functrain import masks, parallel, quant, tree
+from functrain import masks, tree
 from functrain.axes import Axes, expand, kind_of, require_fitting, sizes, taker
 from functrain.errors import InputError
-from functrain.masks import Masks, Units
-from functrain.models import Decoder
-from functrain.sparse import find_pattern
+from functrain.masks import Units
 from functrain.train import TrainState
-from functrain.train.internal import Owner, rewritten
-
-
-def require_sliceable(model: Decoder, alive: Masks) -> None:
-    """Raise if removing inputs would shift the groups of an N:M pattern or of a quantizer.
-
-    `alive` are the model's masks.
-    """
-    mend = "so slicing would break its groups. Slice the original first, and then compress it"
-    if quantizers := [each for name in model.overlayable for each in model.overlays.of(name) if each.quantizes]:
-        name = getattr(quant.format_of(model), "name", None) or getattr(quantizers[0], "number", quantizers[0])
-        raise InputError(f"This model is quantized ({name}), {mend}.")
-    in_blocks = {f"{name}.weight" for name in model.in_blocks}
-    for name, live in masks.weights(alive).items():
-        pattern = find_pattern(parallel.whole(live)) if name in in_blocks else None
-        if pattern and pattern.of:
-            raise InputError(f"This model has a {pattern} pattern, {mend}.")
+from functrain.train._rewrite import Owner, rewritten
 
 
 def cut(axes: Axes, state: TrainState, units: Sequence[tuple[str, int]], *, donate: bool = False) -> TrainState:

@@ -12,11 +12,20 @@ A `Quantizer` is an overlay whose scale is a frozen leaf of the params. A `Forma
 (True, True)
 """
 
+from functrain.models._overlay import step_names
 from functrain.quant._blocks import BlockQuantizer
-from functrain.quant._folding import dithered, rounded, step_names, unquantized
+from functrain.quant._folding import dithered, rounded, unquantized
 from functrain.quant._format import FORMATS, Format, format_of
 from functrain.quant._quantizer import Quantizer
 
 __all__ = [
-    "FORMATS", "BlockQuantizer", "Format", "Quantizer", "dithered", "format_of", "rounded", "step_names", "unquantized",
-]  # fmt: skip
+    "FORMATS",
+    "BlockQuantizer",
+    "Format",
+    "Quantizer",
+    "dithered",
+    "format_of",
+    "rounded",
+    "step_names",
+    "unquantized",
+]

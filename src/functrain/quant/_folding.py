@@ -1,24 +1,20 @@
 """Between the stored weights and those that the overlays compute."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from functrain import parallel, random
+from functrain import parallel, random, tree
 from functrain.errors import InputError
-from functrain.models import Branch, Decoder, LanguageModel
-from functrain.models.internal import ByMatrix, Overlay, Stack
+from functrain.masks import weights
+from functrain.models import Branch, Bundle, Decoder, LanguageModel
+from functrain.models._overlay import ByMatrix, Overlay, Stack
 from functrain.quant._blocks import BlockQuantizer
 from functrain.quant._format import with_overlays
-from functrain.quant._quantizer import SCALE_LEAVES, Quantizer, of_inputs, of_weights
+from functrain.quant._quantizer import Quantizer, of_inputs, of_weights
 from functrain.random import Key
 from functrain.tree import Params
-
-
-def step_names(params: Iterable[str]) -> tuple[str, ...]:
-    """The leaves that are quantizers' scales. Pass them to `make_step` as `frozen`; a bundle's `frozen` has them."""
-    return tuple(name for name in params if name.endswith(tuple(f".{leaf}" for leaf in SCALE_LEAVES)))
 
 
 def replaced_methods(quantizer: Overlay) -> set[str]:
@@ -113,3 +109,17 @@ def dithered(model: LanguageModel, params: Params, key: Key) -> Params:
 def on_grid(weight: Tensor, rounded: Tensor) -> bool:
     """Up to what storing in bfloat16 adds, which is well below the error of any of the formats."""
     return bool((weight - rounded).norm() <= 0.003 * weight.norm())
+
+
+def fold(bundle: Bundle) -> Bundle:
+    """The same function, with every overlay but the quantizers folded into its weights, which can be trained again."""
+    model, params = folded(bundle.decoder, bundle.params)
+    if model is bundle.model:
+        return bundle
+    for name, live in weights(bundle.masks).items():
+        if params[name] is not bundle.params[name] and tree.nonzeros(params[name] * ~live):
+            raise InputError(f"An overlay fills in masked weights of {name}. Drop its mask, or keep its zeros.")
+    # LoRA keeps the matrices that it freezes in 16 bits.
+    params = {k: x.float() if x.itemsize == 2 and x.ndim == 2 else x for k, x in params.items()}
+    frozen = () if params.keys() <= set(bundle.frozen) else tuple(name for name in bundle.frozen if name in params)
+    return replace(bundle, model=model, params=params, frozen=frozen)

@@ -7,7 +7,7 @@ from typing import Literal
 from functrain import models
 from functrain.errors import InputError, require_among
 from functrain.models import Decoder, LanguageModel
-from functrain.models.internal import ByMatrix, Overlays, Stack
+from functrain.models._overlay import ByMatrix, Overlays, Stack
 from functrain.quant._blocks import TYPES, BlockQuantizer
 from functrain.quant._quantizer import Number, Quantizer, of_inputs, of_weights
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from functrain.errors import InputError
-from functrain.models.internal import Overlay
+from functrain.models._overlay import Overlay
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -18,7 +18,6 @@ Number: TypeAlias = Literal["int4", "int8", "fp8"]
 _LARGEST_CODE = {"int4": 7, "int8": 127, "fp8": 448}
 INPUT_SCALE = "input_step"  # stored models call a scale a step
 BLOCK_SCALES = "block_step"
-SCALE_LEAVES = (INPUT_SCALE, BLOCK_SCALES, *(f"{number}_step" for number in _LARGEST_CODE))
 
 
 def scale_for(number: Number, largest: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ tensor([3.5000])
 ([16.0, 4.0, 1.0], 0.25, 'report.html')
 """
 
-from functrain.io.internal import write_json
+from functrain._files import write_json
 from functrain.run._best import best_checkpoint
 from functrain.run._compare import compare
 from functrain.run._config import RunConfig, check_folder, edited_options, first_options, read_config

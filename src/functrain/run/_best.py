@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from functrain import io, parallel
+from functrain._files import read_json, recover
 from functrain.errors import InputError
-from functrain.io import Bundle
-from functrain.io.internal import MANIFEST, newest_whole, read_json, recover
+from functrain.io._checkpoint import MANIFEST, newest_whole
+from functrain.models import Bundle
 from functrain.train import TrainState
 
 log = logging.getLogger("functrain")

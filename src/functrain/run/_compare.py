@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from functrain import evaluate, io, parallel
 from functrain.errors import InputError
-from functrain.io import Bundle
-from functrain.io.internal import tokenizer_difference
 from functrain.losses import Batch
-from functrain.models import Decoder
+from functrain.models import Bundle, Decoder
 from functrain.run._figures import sizes_of
 from functrain.run._plots import as_label, drawn
 from functrain.run._report import page_at, table, write_page
+from functrain.text._tokenizer import tokenizer_difference
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from functrain import __version__, parallel
+from functrain._files import read_json, require_format, strict, write_json
+from functrain._runtime.kernels import matmul_kernel
 from functrain.errors import InputError
-from functrain.io.internal import read_json, require_format, strict, write_json
-from functrain.models.internal import matmul_kernel
 
 log = logging.getLogger("functrain")
 

@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from functrain import io, parallel, quant
-from functrain.io import Bundle
-from functrain.io.internal import LICENCES, RUN_GGUF, STORED_TYPES, quantizers_of, rewrite_card, with_run, write_files
-from functrain.models import Decoder
+from functrain._files import write_files
+from functrain.io._card import rewrite_card, with_run
+from functrain.io._gguf.shape import quantizers_of
+from functrain.io._hub import RUN_GGUF
+from functrain.io._sharing import LICENCES
+from functrain.models import Bundle, Decoder
+from functrain.models._bundle import STORED_TYPES
 from functrain.progress import phase
-from functrain.quant.internal import folded, weight_quantizers
+from functrain.quant._folding import folded, weight_quantizers
 from functrain.run._config import RunConfig
 from functrain.run._figures import count_parameters, file_bytes
 from functrain.run._verdict import verdict_on

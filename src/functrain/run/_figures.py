@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from functrain import evaluate, masks, parallel, quant, tree
-from functrain.io import Bundle
-from functrain.io.internal import STORED_TYPES, Packed, quantizers_of
+from functrain.io._gguf.shape import quantizers_of
+from functrain.io._quantized import Packed
 from functrain.masks import Masks
-from functrain.models import Decoder
-from functrain.models.internal import to_hf
-from functrain.quant.internal import folded
+from functrain.models import Bundle, Decoder
+from functrain.models._bundle import STORED_TYPES
+from functrain.models._decoder.export import to_hf
+from functrain.quant._folding import folded
 from functrain.train import TrainState
 from functrain.tree import Params, Tree
 

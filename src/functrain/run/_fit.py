@@ -11,10 +11,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from functrain import parallel, tree
+from functrain._files import read_json, strict
 from functrain.errors import InputError
-from functrain.io import Bundle
-from functrain.io.internal import Place, Whole, newest_whole, read_json, save_module, strict
-from functrain.models.internal import Wrapped
+from functrain.io._checkpoint import Place, Whole, newest_whole
+from functrain.io._save import save_module
+from functrain.models import Bundle
+from functrain.models._module import Wrapped
 from functrain.progress import bar, phase
 from functrain.run import _folder as folder
 from functrain.run._config import RunConfig, check_folder, was_split_otherwise, write_config
@@ -28,7 +30,7 @@ from functrain.run._report import report as write_report
 from functrain.run._signals import deferred_signals
 from functrain.run._stages import SUMMARY, Stage, Stopped
 from functrain.train import Cursor, Edit, Progress, Source, Step, TrainState, apply_edit
-from functrain.train.internal import as_source, unread_steps
+from functrain.train._loop import as_source, unread_steps
 from functrain.tree import fingerprint
 
 log = logging.getLogger("functrain")

@@ -9,14 +9,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from functrain import parallel, tree
+from functrain._runtime.paged import is_paged
 from functrain.errors import InputError
-from functrain.io.internal import Place, Whole, saved_places, stored_state
-from functrain.parallel.internal import is_paged
+from functrain.io._checkpoint import Place, Whole, saved_places, stored_state
 from functrain.run._config import CONFIG, RunConfig, require_run_folder, write_config
 from functrain.run._metrics import METRICS
 from functrain.run._stages import blocks_folder
 from functrain.train import TrainState
-from functrain.train.internal import retire
+from functrain.train._donated import retire
 from functrain.tree import Tree
 
 _LOCK = ".lock"

@@ -5,9 +5,11 @@ from dataclasses import fields, replace
 from typing import Any
 
 from functrain import parallel, tree
-from functrain.io import Bundle, check_save
-from functrain.io.internal import described, header_bytes, quantizers_of, shaped
-from functrain.models import Decoder
+from functrain.io import check_save
+from functrain.io._checkpoint import described
+from functrain.io._gguf.shape import quantizers_of, shaped
+from functrain.io._gguf.write import header_bytes
+from functrain.models import Bundle, Decoder
 from functrain.tree import Tree
 
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from functrain import data, quant
 from functrain.errors import InputError
 from functrain.evaluate import Reference, perplexity
-from functrain.io import Bundle
 from functrain.losses import Batch
-from functrain.models import LanguageModel
+from functrain.models import Bundle, LanguageModel
 from functrain.tree import Params
 
 

@@ -83,10 +83,16 @@ class Wandb:
             id_file.write_text(secrets.token_hex(6))
         try:
             self._run = wandb.init(
-                project=self._project, entity=self._entity, dir=out, name=out.resolve().name, config=dict(options),
-                id=id_file.read_text(), resume="allow", reinit="create_new",
+                project=self._project,
+                entity=self._entity,
+                dir=out,
+                name=out.resolve().name,
+                config=dict(options),
+                id=id_file.read_text(),
+                resume="allow",
+                reinit="create_new",
                 settings=wandb.Settings(console="off", quiet=True),
-            )  # fmt: skip
+            )
         except wandb.Error as error:
             raise InputError(f"wandb did not start: {first_line(error)}. Log in, or set WANDB_MODE=offline.") from error
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from functrain._files import read_json, require_format, write_text
 from functrain.errors import InputError
-from functrain.io.internal import read_json, require_format, write_text
 from functrain.run._config import CONFIG, FORMAT
 
 METRICS = "metrics.jsonl"

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from functrain import parallel
+from functrain._files import read_json, write_json
 from functrain.errors import InputError
-from functrain.io import Bundle
-from functrain.io.internal import RUN_GGUF, read_json, write_json
+from functrain.io._hub import RUN_GGUF
 from functrain.losses import Batch
+from functrain.models import Bundle
 from functrain.progress import phase
 from functrain.run import _folder as folder
 from functrain.run._config import CONFIG, RunConfig, check_folder, holds_run, read_config, write_config

@@ -30,9 +30,17 @@ _TOGETHER = {
     ),
 }
 UNPLOTTED = {
-    "step", "stage", "tokens", "weight", "batches", "f(x_t,z_t)", "eval/tokens", "eval/windows", "eval/perplexity",
+    "step",
+    "stage",
+    "tokens",
+    "weight",
+    "batches",
+    "f(x_t,z_t)",
+    "eval/tokens",
+    "eval/windows",
+    "eval/perplexity",
     "validation/loss",
-}  # fmt: skip
+}
 _STYLES = ("-", "--", ":")
 _MARKERS_UP_TO, _MAP_COLUMNS, _LONGEST_LABEL = 30, 300, 60
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from functrain import io, parallel
-from functrain.io import Bundle
-from functrain.io.internal import Place, flush, read_json, strict, write_json
+from functrain._files import flush, read_json, strict, write_json
+from functrain.io._checkpoint import Place
+from functrain.models import Bundle
 from functrain.progress import phase
 from functrain.run import _best
 from functrain.run import _folder as folder

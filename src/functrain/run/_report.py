@@ -6,8 +6,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from functrain._files import read_json, write_text
 from functrain.errors import InputError
-from functrain.io.internal import read_json, write_text
 from functrain.run._metrics import load_metrics
 from functrain.run._plots import UNPLOTTED, Plot, drawable, plots, visible
 from functrain.run._stage_plots import stage_plots

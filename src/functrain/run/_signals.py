@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from functrain.parallel.internal import largest
+from functrain.parallel._together import largest
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from functrain import parallel
-from functrain.io.internal import newest_whole, read_json
+from functrain._files import read_json
+from functrain.io._checkpoint import newest_whole
 from functrain.train import Edit
 
 SUMMARY = "summary.json"

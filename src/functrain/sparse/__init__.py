@@ -25,7 +25,19 @@ from functrain.sparse._pattern import Pattern, find_pattern
 from functrain.sparse._select import prune_smallest
 
 __all__ = [
-    "MAGNITUDE", "Pattern", "Wiring", "dense_embeddings", "find_pattern", "from_values", "gradual_magnitude",
-    "keep_largest", "prune_smallest", "random_masks", "random_wiring", "rigl", "shuffled_signs", "to_signs",
+    "MAGNITUDE",
+    "Pattern",
+    "Wiring",
+    "dense_embeddings",
+    "find_pattern",
+    "from_values",
+    "gradual_magnitude",
+    "keep_largest",
+    "prune_smallest",
+    "random_masks",
+    "random_wiring",
+    "rigl",
+    "shuffled_signs",
+    "to_signs",
     "with_masks",
-]  # fmt: skip
+]

@@ -10,11 +10,13 @@ from functrain import masks as masking
 from functrain import parallel, random, tree
 from functrain.errors import InputError
 from functrain.optim import matrices
-from functrain.optim.internal import LeafChoice, is_router
+from functrain.optim._partition import is_router
+from functrain.optim._scaling import LeafChoice
 from functrain.random import Key
 from functrain.sparse._select import share_of, smallest
 from functrain.train import Edit, TrainState
-from functrain.train.internal import Owner, TimedEdit, rewritten
+from functrain.train._edit import TimedEdit
+from functrain.train._rewrite import Owner, rewritten
 from functrain.tree import Params, Tree
 
 

@@ -12,7 +12,7 @@ from functrain import masks as masking
 from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.masks import Masks
-from functrain.optim.internal import is_router
+from functrain.optim._partition import is_router
 from functrain.tree import Params
 
 

@@ -8,6 +8,17 @@ from functrain.train._step import Step, make_step
 from functrain.train._sweep import Sweep, sweep
 
 __all__ = [
-    "Cursor", "Edit", "Probe", "Progress", "Source", "Step", "Sweep", "TrainState", "View", "apply_edit", "loop",
-    "make_step", "sweep",
-]  # fmt: skip
+    "Cursor",
+    "Edit",
+    "Probe",
+    "Progress",
+    "Source",
+    "Step",
+    "Sweep",
+    "TrainState",
+    "View",
+    "apply_edit",
+    "loop",
+    "make_step",
+    "sweep",
+]

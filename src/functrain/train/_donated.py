@@ -9,10 +9,11 @@ import optree
 import torch
 from torch import Tensor
 
-from functrain import _compat, _foreach, masks, parallel, tree
+from functrain import masks, parallel, tree
+from functrain._runtime import compat, foreach
 from functrain.optim import Transform
-from functrain.optim.internal import updated
-from functrain.parallel.internal import from_own
+from functrain.optim._transform import updated
+from functrain.parallel._shards import from_own
 from functrain.random import Key
 from functrain.train._probe import Probe, View, observed
 from functrain.train._pure import in_form_of, like_params
@@ -73,7 +74,7 @@ def _skipped(ok: Tensor) -> bool:
 
 def aliased(state: Tree) -> set[int]:
     """The ids of the leaves of which the caller may hold a view, a `detach()` or a `numpy()`."""
-    return {id(leaf) for leaf in tree.leaves(state) if type(leaf) is Tensor and _compat.has_aliases(leaf)}
+    return {id(leaf) for leaf in tree.leaves(state) if type(leaf) is Tensor and compat.has_aliases(leaf)}
 
 
 def take_over(state: Tree, shared: set[int]) -> Tree:
@@ -125,7 +126,7 @@ def commit(ok: Tensor, new: Tree, old: Tree) -> Tree:
 
 def _in_place(name: str, targets: Tree, sources: Tree) -> None:
     def together(targets: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
-        _compat.foreach(name, targets, sources)
+        compat.foreach(name, targets, sources)
         return targets
 
     tree.map_at_once(together, getattr(Tensor, name), targets, sources)
@@ -147,7 +148,7 @@ def observe(probe: Probe, state: Tree, view: View, ok: Tensor) -> tuple[Tree, Me
 
 def scale(factor: Tensor, grads: Tree) -> Tree:
     if not (factor.is_cpu and factor == 1):
-        _compat.foreach("mul_", tree.leaves(parallel.local(grads)), factor)
+        compat.foreach("mul_", tree.leaves(parallel.local(grads)), factor)
     return grads
 
 
@@ -203,7 +204,7 @@ def _by_bucket(update: Callable[[list[str], Tree], Tree], state: Tree, params: d
 
     nodes, structure = optree.tree_flatten(state, is_leaf=by_parameter)
     results = nodes
-    for names in _foreach.buckets(params, params.__getitem__):
+    for names in foreach.buckets(params, params.__getitem__):
         parts = [_only(names, node) if isinstance(node, dict) else node for node in nodes]
         results = structure.flatten_up_to(update(names, structure.unflatten(parts)))
         own = [place for place, part in enumerate(parts) if isinstance(part, dict)]

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from functrain import tree
+from functrain._runtime.device import sent
+from functrain._runtime.heap import kept_heap
 from functrain.errors import InputError
 from functrain.losses import TokenObjective
-from functrain.models.internal import sent
-from functrain.parallel.internal import kept_heap
 from functrain.train._edit import Edit, TimedEdit, apply_edit
 from functrain.train._loader import LoaderSource
 from functrain.train._state import Metrics, TrainState, require_state

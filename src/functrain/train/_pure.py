@@ -8,7 +8,7 @@ from torch import Tensor
 from functrain import masks, parallel, tree
 from functrain.errors import InputError
 from functrain.optim import Transform
-from functrain.optim.internal import updated
+from functrain.optim._transform import updated
 from functrain.random import Key
 from functrain.train._probe import Probe, View, observed
 from functrain.train._state import Metrics

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from functrain import autodiff, parallel, random, tree
 from functrain import masks as masking
+from functrain._runtime.paged import is_paged
 from functrain.axes import Axes
 from functrain.errors import InputError, require_among
 from functrain.losses import Objective
 from functrain.masks import Masks
 from functrain.optim import Transform
-from functrain.optim.internal import clip_factor, require_transform
-from functrain.parallel.internal import is_paged
+from functrain.optim._scaling import clip_factor
+from functrain.optim._transform import require_transform
 from functrain.random import Key
 from functrain.train import _donated, _pure
 from functrain.train._batch_loss import BatchLoss, as_metrics

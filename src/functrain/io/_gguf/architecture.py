@@ -14,12 +14,25 @@ RELU_SHARPNESS = 256.0
 """llama.cpp has no decoder with ReLU. `mpt` computes GELU(s x) / s, which is never 0.17 / s away from it."""
 
 _NAMES = {
-    "embed": "token_embd", "positions": "position_embd", "final_norm": "output_norm", "head": "output",
-    "attention_norm": "attn_norm", "q": "attn_q", "k": "attn_k", "v": "attn_v", "o": "attn_output",
-    "q_norm": "attn_q_norm", "k_norm": "attn_k_norm", "mlp_norm": "ffn_norm", "gate": "ffn_gate", "up": "ffn_up",
-    "down": "ffn_down", "attention_post_norm": "post_attention_norm", "mlp_post_norm": "post_ffw_norm",
+    "embed": "token_embd",
+    "positions": "position_embd",
+    "final_norm": "output_norm",
+    "head": "output",
+    "attention_norm": "attn_norm",
+    "q": "attn_q",
+    "k": "attn_k",
+    "v": "attn_v",
+    "o": "attn_output",
+    "q_norm": "attn_q_norm",
+    "k_norm": "attn_k_norm",
+    "mlp_norm": "ffn_norm",
+    "gate": "ffn_gate",
+    "up": "ffn_up",
+    "down": "ffn_down",
+    "attention_post_norm": "post_attention_norm",
+    "mlp_post_norm": "post_ffw_norm",
     "router": "ffn_gate_inp",
-}  # fmt: skip
+}
 
 
 class Architecture(NamedTuple):
@@ -43,9 +56,15 @@ ARCHITECTURES = {
     )
 }
 OWN_ARCHITECTURES = {
-    "gemma3_text": "gemma3", "olmo2": "olmo2", "smollm3": "smollm3", "granite": "granite", "granitemoe": "granitemoe",
-    "qwen3_moe": "qwen3moe", "phi3": "phi3", "mixtral": "llama",
-}  # fmt: skip
+    "gemma3_text": "gemma3",
+    "olmo2": "olmo2",
+    "smollm3": "smollm3",
+    "granite": "granite",
+    "granitemoe": "granitemoe",
+    "qwen3_moe": "qwen3moe",
+    "phi3": "phi3",
+    "mixtral": "llama",
+}
 """The families that only one architecture computes. The others take whichever holds their widths."""
 
 

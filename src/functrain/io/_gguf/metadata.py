@@ -9,10 +9,10 @@ from typing import Any
 
 import gguf
 
-from functrain.io._bundle import Bundle
 from functrain.io._card import Card, inherited, texts_in
 from functrain.io._companions import generation_settings, shareable
 from functrain.io._sharing import CARD, GENERATION_CONFIG, LICENCES
+from functrain.models._bundle import Bundle
 
 _GENERAL = gguf.Keys.General
 _HUB = "https://huggingface.co/"

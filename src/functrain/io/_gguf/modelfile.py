@@ -5,12 +5,12 @@ import logging
 import re
 from pathlib import Path
 
+from functrain._files import write_text
 from functrain.errors import InputError
-from functrain.io._bundle import Bundle, stop_tokens
-from functrain.io._chat import Chat
-from functrain.io._files import write_text
 from functrain.io._gguf.metadata import sampling_settings
-from functrain.io._tokenizer import HFTokenizer
+from functrain.models._bundle import Bundle, stop_tokens
+from functrain.text._chat import Chat
+from functrain.text._tokenizer import HFTokenizer
 
 log = logging.getLogger("functrain")
 

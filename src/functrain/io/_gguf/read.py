@@ -10,7 +10,6 @@ from torch import Tensor
 
 from functrain import axes, limits, models
 from functrain.errors import InputError, first_line
-from functrain.io._bundle import Bundle, Placer
 from functrain.io._gguf.architecture import (
     ARCHITECTURES,
     RELU_SHARPNESS,
@@ -21,16 +20,18 @@ from functrain.io._gguf.architecture import (
     turned_rows,
 )
 from functrain.io._gguf.header import Reader, UnknownFormatError
-from functrain.io._gguf.packing import unpacked_scales
 from functrain.io._gguf.settings import BY_LAYER, Settings
 from functrain.io._gguf.vocabulary import read_vocabulary, special_ids
 from functrain.io._gguf.write import FLOAT_TYPES, SPARSE_KEY
-from functrain.io._tokenizer import Tokenizer
 from functrain.models import Decoder
-from functrain.models.internal import fresh_sizes
+from functrain.models._bundle import Bundle, Placer
+from functrain.models._decoder.config import fresh_sizes
 from functrain.quant import BlockQuantizer
-from functrain.quant.internal import TYPES, with_overlays
+from functrain.quant._blocks import TYPES
+from functrain.quant._format import with_overlays
+from functrain.quant._packing import unpacked_scales
 from functrain.sparse import find_pattern
+from functrain.text._tokenizer import Tokenizer
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")

@@ -13,14 +13,16 @@ from torch import Tensor
 from functrain.errors import InputError
 from functrain.io._gguf.architecture import OWN_ARCHITECTURES, Architecture, gemma_score_scale, sliding_period
 from functrain.models import Decoder, Rotary
-from functrain.models.internal import frequencies
+from functrain.models._decoder.layers import frequencies
 
 BY_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
 _ORIGINAL = "rope.scaling.original_context_length"
 _GRANITE = {
-    "embedding_multiplier": "embedding_scale", "residual_multiplier": "residual_scale",
-    "attention_multiplier": "attention.scale", "logits_scaling": "logit_scale",
-}  # fmt: skip
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "attention_multiplier": "attention.scale",
+    "logits_scaling": "logit_scale",
+}
 
 
 def add_settings(
@@ -104,16 +106,24 @@ class Settings:
         eps = _as_written(own.get("attention.layer_norm_rms_epsilon") or own["attention.layer_norm_epsilon"])
         if name in ("gpt2", "mpt"):
             return config | {
-                "model_type": "gpt2", "n_positions": own["context_length"], "n_layer": own["block_count"],
-                "n_embd": width, "n_head": heads[0], "n_inner": mlp[0], "layer_norm_epsilon": eps,
+                "model_type": "gpt2",
+                "n_positions": own["context_length"],
+                "n_layer": own["block_count"],
+                "n_embd": width,
+                "n_head": heads[0],
+                "n_inner": mlp[0],
+                "layer_norm_epsilon": eps,
                 "activation_function": "relu" if name == "mpt" else "gelu_new",
-            }  # fmt: skip
+            }
         head_dim = own.get("attention.key_length", width // heads[0])
         config |= {
-            "max_position_embeddings": own["context_length"], "num_hidden_layers": own["block_count"],
-            "hidden_size": width, "intermediate_size": max(mlp), "rope_parameters": self._rope(head_dim),
+            "max_position_embeddings": own["context_length"],
+            "num_hidden_layers": own["block_count"],
+            "hidden_size": width,
+            "intermediate_size": max(mlp),
+            "rope_parameters": self._rope(head_dim),
             "num_attention_heads": max(kv_heads) * max(a // b for a, b in zip(heads, kv_heads, strict=False)),
-        }  # fmt: skip
+        }
         if name == "gptneox":
             return config | {
                 "model_type": "gpt_neox",
@@ -124,9 +134,13 @@ class Settings:
         family = "qwen2" if has("blk.0.attn_q.bias") and not biased else "llama"
         family = "qwen3" if has("blk.0.attn_q_norm.weight") else family
         config |= {
-            "model_type": family, "num_key_value_heads": max(kv_heads), "head_dim": head_dim, "rms_norm_eps": eps,
-            "attention_bias": biased, "mlp_bias": has("blk.0.ffn_up.bias"),
-        }  # fmt: skip
+            "model_type": family,
+            "num_key_value_heads": max(kv_heads),
+            "head_dim": head_dim,
+            "rms_norm_eps": eps,
+            "attention_bias": biased,
+            "mlp_bias": has("blk.0.ffn_up.bias"),
+        }
         return config | self._of_family(config) if name != "llama" or own.get("expert_count") else config
 
     def _of_family(self, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -153,10 +167,11 @@ class Settings:
             local = {"rope_type": "default", "rope_theta": own.get("rope.freq_base_swa", 10_000.0)}
             sizes = (config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim"))
             found |= {
-                "sliding_window": window or own["context_length"], "sliding_window_pattern": period if window else 1,
+                "sliding_window": window or own["context_length"],
+                "sliding_window_pattern": period if window else 1,
                 "rope_parameters": {"full_attention": rope, "sliding_attention": local},
                 "query_pre_attn_scalar": round(gemma_score_scale(*sizes) ** -2),
-            }  # fmt: skip
+            }
         return found
 
     def _rope(self, head_dim: int) -> dict[str, Any]:

@@ -10,13 +10,16 @@ from torch import Tensor
 from functrain import axes, masks, models, parallel, quant
 from functrain.axes import Axes, kind_of
 from functrain.errors import InputError
-from functrain.io._bundle import Bundle, fold
 from functrain.io._described import checked_config, require_declared_biases
 from functrain.io._gguf.architecture import allows_widths_by_layer, require_computable
 from functrain.models import Config, Decoder
-from functrain.models.internal import fresh_sizes, padded_masks, rescaled, sliced, widest_config
+from functrain.models._bundle import Bundle
+from functrain.models._decoder.config import fresh_sizes
+from functrain.models._decoder.export import padded_masks, rescaled, sliced, widest_config
 from functrain.quant import BlockQuantizer
-from functrain.quant.internal import of_inputs, with_overlays
+from functrain.quant._folding import fold
+from functrain.quant._format import with_overlays
+from functrain.quant._quantizer import of_inputs
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")
@@ -118,11 +121,17 @@ def _as_gpt_neox(bundle: Bundle, divisor: int) -> Bundle:
     model, old = bundle.decoder, bundle.decoder.config
     params: Params = parallel.whole(quant.rounded(model, bundle.params))
     config = {name: bundle.config[name] for name in ("bos_token_id", "eos_token_id") if name in bundle.config} | {
-        "model_type": "gpt_neox", "vocab_size": old.vocab, "max_position_embeddings": old.positions,
-        "num_hidden_layers": old.layers, "hidden_size": old.width, "num_attention_heads": old.heads,
-        "intermediate_size": old.mlp, "rotary_pct": 1.0, "use_parallel_residual": False,
+        "model_type": "gpt_neox",
+        "vocab_size": old.vocab,
+        "max_position_embeddings": old.positions,
+        "num_hidden_layers": old.layers,
+        "hidden_size": old.width,
+        "num_attention_heads": old.heads,
+        "intermediate_size": old.mlp,
+        "rotary_pct": 1.0,
+        "use_parallel_residual": False,
         "layer_norm_eps": old.eps * divisor / old.width,
-    }  # fmt: skip
+    }
     neox, like = replace(model, config=models.decoder(config).config), params["embed.weight"]
     normal: Tensor = like.new_full((old.width, 1), old.width**-0.5) - (torch.arange(old.width) == old.width - 1)[
         :, None

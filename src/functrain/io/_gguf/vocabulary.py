@@ -9,11 +9,11 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
+from functrain._files import write_files
 from functrain.errors import InputError
-from functrain.io._bundle import Bundle, stop_tokens, tokenizer_of
-from functrain.io._byte_level import byte_alphabet, decode_verbatim
-from functrain.io._files import write_files
-from functrain.io._tokenizer import ByteTokenizer, HFTokenizer, Tokenizer, tokenizer_in
+from functrain.models._bundle import Bundle, stop_tokens, tokenizer_of
+from functrain.text._byte_level import byte_alphabet, decode_verbatim
+from functrain.text._tokenizer import ByteTokenizer, HFTokenizer, Tokenizer, tokenizer_in
 
 _ENDINGS, _GAPS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"

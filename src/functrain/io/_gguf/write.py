@@ -17,9 +17,8 @@ import torch
 from torch import Tensor
 
 from functrain import axes, parallel
+from functrain._files import replacing_file
 from functrain.errors import InputError
-from functrain.io._bundle import Bundle
-from functrain.io._files import replacing_file
 from functrain.io._gguf.architecture import (
     RELU_SHARPNESS,
     architecture_of,
@@ -31,15 +30,16 @@ from functrain.io._gguf.architecture import (
 )
 from functrain.io._gguf.metadata import add_metadata
 from functrain.io._gguf.modelfile import require_nameable, write_modelfile
-from functrain.io._gguf.packing import packed
 from functrain.io._gguf.settings import add_settings
 from functrain.io._gguf.shape import quantizers_of, shaped, warn_of_lost_zeros
 from functrain.io._gguf.vocabulary import add_vocabulary, require_same_ids
 from functrain.models import Rotary
-from functrain.models.internal import frequencies
+from functrain.models._bundle import Bundle
+from functrain.models._decoder.layers import frequencies
 from functrain.quant import BlockQuantizer
-from functrain.quant.internal import TYPES
-from functrain.sparse.internal import is_sparse
+from functrain.quant._blocks import TYPES
+from functrain.quant._packing import packed
+from functrain.sparse._pattern import is_sparse
 
 log = logging.getLogger("functrain")
 

@@ -1,0 +1,30 @@
+"""Finding a tokenizer by a model's name."""
+
+from pathlib import Path
+
+from functrain.errors import InputError
+from functrain.io._gguf.read import GGUFFile
+from functrain.io._hub import find_folder, gguf_file
+from functrain.models import SIZES
+from functrain.text._tokenizer import ByteTokenizer, HFTokenizer, Tokenizer, tokenizer_in
+
+
+def load_tokenizer(name: str | Path) -> Tokenizer:
+    """The tokenizer of `name`: a Hub model, a model or run folder, a GGUF file, a built-in size, or `bytes`."""
+    if name == "bytes" or (name in SIZES and not Path(name).is_dir()):
+        reads_bytes = name == "bytes" or SIZES[str(name)].get("vocab_size") == ByteTokenizer.size
+        return ByteTokenizer() if reads_bytes else load_tokenizer("openai-community/gpt2")
+    file = gguf_file(name)
+    tokenizer = GGUFFile(file).tokenizer() if file else None
+    if tokenizer:
+        return tokenizer
+    folder = find_folder(name, "tokenizer", ["bytes"])
+    tokenizer = tokenizer_in(folder)
+    if tokenizer is None and (folder / "model").is_dir():
+        tokenizer = tokenizer_in(folder / "model")
+    if tokenizer is None:
+        raise InputError(f"{name} holds no tokenizer files.")
+    if isinstance(tokenizer, HFTokenizer):
+        # It may go with a model of another type, for which `AutoTokenizer` follows the file and not this class.
+        tokenizer.files = {**tokenizer.files, **tokenizer.as_loaded}
+    return tokenizer

@@ -1,0 +1,1 @@
+"""The decoder: one fast model for every family in `families`."""

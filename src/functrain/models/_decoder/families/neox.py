@@ -1,0 +1,78 @@
+"""The GPT-NeoX family, which includes Pythia. Defaults are those of transformers' config class."""
+
+from typing import Any
+
+from functrain.errors import InputError
+from functrain.models._decoder.activations import ACTIVATIONS
+from functrain.models._decoder.config import Config
+from functrain.models._decoder.families._family import (
+    Family,
+    HFConfig,
+    Stored,
+    count,
+    number,
+    read_rotary,
+    setting,
+    width_and_heads,
+)
+
+
+def _read_config(hf: HFConfig) -> Config:
+    width, heads = width_and_heads(hf, "hidden_size", 6144, "num_attention_heads", 64)
+    older = {"rope_theta": hf.get("rotary_emb_base", 10_000), "partial_rotary_factor": hf.get("rotary_pct", 0.25)}
+    rotary, biased = read_rotary({**hf, **older}, partial=True), bool(hf.get("attention_bias", True))
+    if not (turning := int(width // heads * rotary.share)) or turning % 2:
+        raise InputError(f"The model's config has rotary_pct = {rotary.share}, which turns no whole pairs of channels.")
+    return Config(
+        family="gpt_neox",
+        vocab=count(hf, "vocab_size", 50432),
+        positions=count(hf, "max_position_embeddings", 2048),
+        layers=count(hf, "num_hidden_layers", 44),
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=width // heads,
+        mlp=count(hf, "intermediate_size", 24576),
+        gated=False,
+        activation=setting(hf, "hidden_act", list(dict.fromkeys(["gelu", *ACTIVATIONS]))),
+        norm="layer",
+        eps=number(hf, "layer_norm_eps", 1e-5),
+        rotary=rotary,
+        parallel=bool(hf.get("use_parallel_residual", True)),
+        qkv_bias=biased,
+        o_bias=biased,
+        mlp_bias=True,
+        tied=bool(hf.get("tie_word_embeddings")),
+        init_std=number(hf, "initializer_range", 0.02),
+    )
+
+
+def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
+    changed: dict[str, Any] = {
+        "vocab_size": config.vocab,
+        "intermediate_size": config.mlp,
+        "tie_word_embeddings": config.tied,
+    }
+    changed |= {"num_hidden_layers": config.layers, "hidden_act": config.activation, "layer_norm_eps": config.eps}
+    return {**hf, "architectures": ["GPTNeoXForCausalLM"], **changed}
+
+
+_LAYER = "gpt_neox.layers.{i}."
+
+NEOX = Family(
+    _read_config,
+    _write_config,
+    modules=(
+        Stored("gpt_neox.embed_in", ("embed",)),
+        Stored(_LAYER + "input_layernorm", ("blocks.{i}.attention_norm",)),
+        Stored(_LAYER + "attention.query_key_value", ("blocks.{i}.q", "blocks.{i}.k", "blocks.{i}.v"), by_head=True),
+        Stored(_LAYER + "attention.dense", ("blocks.{i}.o",)),
+        Stored(_LAYER + "post_attention_layernorm", ("blocks.{i}.mlp_norm",)),
+        Stored(_LAYER + "mlp.dense_h_to_4h", ("blocks.{i}.up",)),
+        Stored(_LAYER + "mlp.dense_4h_to_h", ("blocks.{i}.down",)),
+        Stored("gpt_neox.final_layer_norm", ("final_norm",)),
+        Stored("embed_out", ("head",)),
+    ),
+    trunk="gpt_neox.",
+    ignored=r"\.attention\.(masked_)?bias$|rotary_emb\.inv_freq$",
+)

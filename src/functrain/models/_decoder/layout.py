@@ -1,0 +1,131 @@
+"""How a decoder is wired. The forward pass, calibration, folding, cutting and export all run from this."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from functrain import random
+from functrain.models._decoder import layers
+from functrain.models._decoder.activations import ACTIVATIONS
+from functrain.models._decoder.attention import Spans, attend, attend_by_span
+from functrain.models._decoder.cache import Cache
+from functrain.models._decoder.config import Config
+from functrain.random import Key
+from functrain.tree import Params
+
+Leaf = TypeVar("Leaf")
+
+
+class Context(NamedTuple):
+    """What all blocks of one forward pass share."""
+
+    positions: Tensor
+    rotation: tuple[Tensor, Tensor] | None
+    visible: Tensor | None
+    key: Key | None
+    """None when dropout is off."""
+    spans: Spans | None = None
+    """The segments, where attention runs on each apart in place of `visible`."""
+    cache: Cache | None = None
+    dropout: float = 0.0
+    others: tuple["Context", ...] = ()
+    """The rotation, mask and spans of the layers whose window or RoPE is not that of the first."""
+    routing: bool = False
+    """Whether a block with experts returns its router's probabilities too, as further channels of the stream."""
+
+    def drop(self, site: int, x: Tensor) -> Tensor:
+        """`x` after the dropout at this site of a block."""
+        return x if self.key is None else random.dropout(random.fold_in(self.key, site), x, self.dropout)
+
+
+class Branch(NamedTuple):
+    """It adds `scale * post_norm(writer(mix(readers(norm(x)))))` to the residual stream x. Leaves are `NAME.weight`.
+
+    A norm whose name is empty is left out. With a `router`, each matrix stacks the rows of all experts.
+    """
+
+    kind: str
+    """`"attention"` or `"mlp"`."""
+    norm: str
+    readers: tuple[str, ...]
+    mix: Callable[[Params, Sequence[Tensor], Context | None], Tensor]
+    """From the readers' outputs to the writer's inputs, which are the branch's channels."""
+    writer: str
+    axes: tuple[str, ...]
+    """The axes that make up the channels, the outermost first."""
+    linear_in: str | None
+    """The reader in whose outputs `mix` is linear, so that a scale on the channels can fold into it."""
+    scale: float = 1.0
+    parallel: bool = False
+    """Whether it reads the block's input, and not the stream after the branch before it."""
+    post_norm: str = ""
+    router: str = ""
+
+
+class Block(NamedTuple):
+    """The branches of one layer, in order."""
+
+    prefix: str
+    branches: tuple[Branch, ...]
+
+    def leaves(self, tree: Mapping[str, Leaf]) -> dict[str, Leaf]:
+        """This block's part of any tree that has the parameters' names."""
+        return {name: leaf for name, leaf in tree.items() if name.startswith(self.prefix)}
+
+
+def lay_out(config: Config, index: int, prefix: str) -> Block:
+    q, k, v, o, gate, up, down = (prefix + name for name in ("q", "k", "v", "o", "gate", "up", "down"))
+    layer = config.layer(index)
+
+    def branch(kind: str, *wiring: Any, **more: Any) -> Branch:
+        before, after = f"{prefix}{kind}_norm" * config.pre_norm, f"{prefix}{kind}_post_norm" * config.post_norm
+        return Branch(kind, before, *wiring, **more)._replace(post_norm=after)
+
+    attend_here = partial(_attend, config, prefix, config.attention_kinds.index(layer[:2]), layer.window)
+    heads = (f"kv_heads.{index}", f"group.{index}", "head_dim")
+    attention = branch("attention", (q, k, v), attend_here, o, heads, v, config.attention_scale)
+    mlp = branch(
+        "mlp",
+        (gate, up) if config.gated else (up,),
+        partial(_activate, config),
+        down,
+        (f"mlp.{index}",),
+        up if config.gated or config.activation == "relu" else None,
+        config.mlp_scale,
+        parallel=config.parallel,
+        router=f"{prefix}router" * layer.routed,
+    )
+    return Block(prefix, (attention, mlp))
+
+
+def _attend(
+    config: Config,
+    prefix: str,
+    kind: int,
+    window: int | None,
+    params: Params,
+    outputs: Sequence[Tensor],
+    context: Context | None,
+) -> Tensor:
+    assert context is not None
+    own = context.others[kind - 1] if kind else context
+    q, k, v = (x.unflatten(-1, (-1, config.head_dim)) for x in outputs)
+    if config.qk_norm:
+        q = layers.head_norm(config, q, params[prefix + "q_norm.weight"])
+        k = layers.head_norm(config, k, params[prefix + "k_norm.weight"])
+    if config.score_scale is not None:
+        q = q * (config.score_scale * config.head_dim**0.5)
+    if own.rotation is not None:
+        q, k = layers.rotate(q, *own.rotation), layers.rotate(k, *own.rotation)
+    if context.cache is not None:
+        k, v = context.cache.add(prefix, k, v)
+    if own.spans:
+        return attend_by_span(q, k, v, own.spans, window).flatten(-2)
+    return attend(q, k, v, own.visible, None if context.key is None else partial(context.drop, 2)).flatten(-2)
+
+
+def _activate(config: Config, params: Params, outputs: Sequence[Tensor], context: Context | None) -> Tensor:
+    activation = ACTIVATIONS[config.activation]
+    return layers.gated(activation, *outputs) if config.gated else activation(*outputs)

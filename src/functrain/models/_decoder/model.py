@@ -1,0 +1,400 @@
+"""The one decoder."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from functrain import autodiff, axes, parallel, random
+from functrain._runtime import compat
+from functrain._runtime.derivative_order import first_order_active
+from functrain._runtime.device import sent
+from functrain._runtime.paged import Paged, is_paged
+from functrain.autodiff._remat import lean_remat, reserve_gradients
+from functrain.axes import Axes
+from functrain.errors import InputError
+from functrain.models._decoder import experts, layers
+from functrain.models._decoder.attention import spans_of, visibility
+from functrain.models._decoder.cache import Cache
+from functrain.models._decoder.checks import require_field, require_finite
+from functrain.models._decoder.config import Config, Rotary, declare_axes, fresh_sizes
+from functrain.models._decoder.layout import Block, Branch, Context, lay_out
+from functrain.models._overlay import Overlays, Stack, patterns_of
+from functrain.random import Key
+from functrain.tree import Params
+
+Linear: TypeAlias = Callable[[Params, str, Tensor], Tensor]
+
+
+class LanguageModel(Protocol):
+    """What losses, evaluation and runs need of a model."""
+
+    @property
+    def vocab(self) -> int: ...
+    @property
+    def positions(self) -> int | None: ...
+    @property
+    def axes(self) -> Axes | None: ...
+    def apply(self, params: Params, tokens: Tensor, /, *, key: Key | None = None) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A config and how to run it; it holds no tensors. Change a setting with `dataclasses.replace`."""
+
+    config: Config
+    dtype: torch.dtype | None = None
+    """The type of matmuls and attention; None is the parameters' own. Norms and the residual stream keep theirs."""
+    dropout: float = 0.0
+    """The dropout rate on embeddings, attention weights and branches. It applies only if `apply` is given a key."""
+    remat: bool = False
+    """Recompute each block in the backward pass."""
+    compile: bool = False
+    """Compile the block once for all layers. `linear` then gets one block's leaves, without the `blocks.N.` prefix."""
+    linear: Linear = layers.linear
+    """Every matmul in a block goes through this."""
+
+    def __post_init__(self) -> None:
+        require_field(self, "config", isinstance(self.config, Config), "a Config. `decoder` takes a Hugging Face one")
+        is_float = self.dtype is None or (isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point)
+        require_field(self, "dtype", is_float, "None, or a floating-point type such as torch.bfloat16")
+        require_finite(self, "dropout")
+        require_field(self, "dropout", 0 <= self.dropout <= 1, "from 0 to 1")
+
+    @cached_property
+    def axes(self) -> Axes:
+        """Of every leaf but the quantizers' scales, whose groups no cut could keep."""
+        plain = declare_axes(self.config)
+        added = {
+            leaf: pattern
+            for name in self.overlayable
+            for overlay in self.overlays.of(name)
+            if not overlay.quantizes
+            for leaf, pattern in patterns_of(name, overlay, plain.dims[f"{name}.weight"]).items()
+        }
+        return replace(plain, patterns={**plain.patterns, **added})
+
+    @cached_property
+    def layout(self) -> tuple[Block, ...]:
+        """How the blocks are wired."""
+        return tuple(lay_out(self.config, index, f"blocks.{index}.") for index in range(self.config.layers))
+
+    @cached_property
+    def matrices(self) -> list[tuple[str, ...]]:
+        """The names that `linear` is called with, in the model's order, those that share an input together."""
+        return [names for block in self.layout for b in block.branches for names in (b.readers, (b.writer,))]
+
+    @cached_property
+    def in_blocks(self) -> list[str]:
+        """The names in `matrices`, as one list."""
+        return [name for names in self.matrices for name in names]
+
+    @cached_property
+    def routers(self) -> list[str]:
+        """Those of the layers with experts. They are no part of `matrices`, and stay in full precision."""
+        return [branch.router for block in self.layout for branch in block.branches if branch.router]
+
+    @cached_property
+    def overlayable(self) -> list[str]:
+        """The matrices that can have overlays: those of the blocks, the embedding, and a head of its own."""
+        return [*self.in_blocks, "embed", *["head"] * (not self.config.tied)]
+
+    @property
+    def overlays(self) -> Overlays:
+        """`linear`, if it applies overlays."""
+        return self.linear if isinstance(self.linear, Overlays) else Overlays()
+
+    def overlaid(self, params: Params) -> dict[str, Stack]:
+        """The overlays that are on, by matrix."""
+        found = {name: tuple(each for each, _ in self.overlays.active(params, name)) for name in self.overlayable}
+        return {name: stack for name, stack in found.items() if stack}
+
+    @property
+    def vocab(self) -> int:
+        return self.config.vocab
+
+    @property
+    def positions(self) -> int:
+        return self.config.positions
+
+    def init(self, key: Key | int, place: Callable[[Tensor], Tensor] = lambda leaf: leaf) -> Params:
+        """Fresh fp32 weights: normal matrices, unit gains and zero biases. Each goes through `place` as it is made."""
+        config, size_of, root = self.config, fresh_sizes(self.config), random.key(key)
+        writers = {f"{branch.writer}.weight" for block in self.layout for branch in block.branches}
+
+        def fresh(name: str) -> Tensor:
+            shape = axes.shape(self.axes, name, size_of)
+            if len(shape) == 1:
+                return torch.full(shape, float(name.endswith(".weight")), device=root.device)
+            smaller = config.depth_scaled_init and name in writers
+            std = config.init_std / math.sqrt(2 * config.layers) if smaller else config.init_std
+            return std * random.normal(random.fold_in(root, name), shape)
+
+        return {name: place(fresh(name)) for name in declare_axes(config).patterns}
+
+    def apply(
+        self,
+        params: Params,
+        tokens: Tensor,
+        *,
+        key: Key | None = None,
+        positions: Tensor | None = None,
+        segments: Tensor | None = None,
+    ) -> Tensor:
+        """Logits (batch, time, vocab). Tokens of different `segments` in one row do not see each other."""
+        return self.head(params, self.hidden(params, tokens, key=key, positions=positions, segments=segments))
+
+    def hidden(
+        self,
+        params: Params,
+        tokens: Tensor,
+        *,
+        key: Key | None = None,
+        positions: Tensor | None = None,
+        segments: Tensor | None = None,
+    ) -> Tensor:
+        """The residual stream after the last block."""
+        context = self.context(params, tokens, key=key, positions=positions, segments=segments)
+        return self.through_blocks(params, tokens, context)[0]
+
+    def through_blocks(self, params: Params, tokens: Tensor, context: Context) -> tuple[Tensor, Params]:
+        """The last residual stream and, if `context.routing`, each router's probabilities for the tokens."""
+        if self._recomputes_leanly(params):
+            reserve_gradients([leaf for block in self.layout for leaf in block.leaves(params).values()])
+        x, routes = self.embed(params, tokens, context), Params()
+        for index in range(self.depth(params)):
+            width, x = x.shape[-1], self.block(params, index, x, context)
+            if context.routing and (router := self.layout[index].branches[-1].router):
+                x, routes[router] = x[..., :width].contiguous(), x[..., width:]
+        return x, routes
+
+    def context(
+        self,
+        params: Params,
+        tokens: Tensor,
+        *,
+        key: Key | None = None,
+        positions: Tensor | None = None,
+        segments: Tensor | None = None,
+        past: int = 0,
+        reach: int = 0,
+    ) -> Context:
+        """`past` tokens come before these, and `segments` covers them too. The text may grow to `reach` tokens."""
+        config, time, key = self.config, tokens.shape[-1], key if self.dropout else None
+        if positions is None:
+            if config.rotary is None and past + time > config.positions:
+                raise InputError(f"This model has {config.positions} positions, and was given {past + time} tokens.")
+            positions = torch.arange(past, past + time, device=tokens.device)
+        places, dtype = sent(positions, tokens.device), self.dtype or _stream_type(params)
+
+        def of_kind(window: int | None, rotary: Rotary | None) -> Context:
+            rotation = layers.rotation(rotary, config.head_dim, places, dtype, reach) if rotary else None
+            apart, queries = (
+                not past and key is None and not self.compile,
+                tokens.new_empty(0, config.head_dim, dtype=dtype),
+            )
+            if apart and segments is not None and (spans := spans_of(segments, window, queries)):
+                return Context(places, rotation, None, key, spans)
+            causal = (not past or time == 1) and segments is None and past + time <= (window or past + time)
+            own = None if segments is None else sent(segments, tokens.device)
+            visible = None if causal else visibility(time, past + time, window, own, tokens.device)
+            return Context(places, rotation, visible, key, dropout=self.dropout)
+
+        first, *others = (of_kind(*kind) for kind in config.attention_kinds)
+        return first._replace(others=tuple(others))
+
+    def embed(self, params: Params, tokens: Tensor, context: Context) -> Tensor:
+        x = layers.embedding(self.overlays.computed(params, "embed"), tokens).to(_stream_type(params))
+        x = x if self.config.embed_factor == 1 else x * self.config.embed_factor
+        if self.config.rotary is None:
+            places = context.positions + self.config.position_offset
+            x = x + layers.embedding(parallel.whole(params["positions.weight"]), places)
+        return context.drop(-1, x)
+
+    def block(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
+        """The residual stream after one block."""
+        block = self.layout[index]
+        if context.key is not None:
+            context = context._replace(key=random.fold_in(context.key, index), dropout=self.dropout)
+
+        def run(params: Params, x: Tensor, context: Context) -> Tensor:
+            params = self.gathered(params, index)
+            if not self.compile or context.cache or autodiff.transforms_active() or block.branches[-1].router:
+                return self._block(params, index, x, context)
+            if type(self) is not Decoder:  # its own methods may ask for any leaf by name
+                return _compiled_block()(self, params, index, x, context)
+            own = {name.removeprefix(block.prefix): leaf for name, leaf in block.leaves(params).items()}
+            return _compiled_block()(self._apart[index], own, 0, x, context)
+
+        if self._recomputes_leanly(params):
+            return lean_remat(lambda own: run(own[0], own[1], context), (block.leaves(params), x))
+        # Stored for the backward pass, the gathered blocks would add up to the whole model.
+        recomputed = (self.remat or self._is_elsewhere(params, index)) and not context.cache
+        return (autodiff.remat(run) if recomputed else run)(params, x, context)
+
+    def attention(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
+        """What a block's attention adds to the residual stream."""
+        params, branch = self.gathered(params, index), self.layout[index].branches[0]
+        return self.added(params, branch, x, context)
+
+    def mlp(self, params: Params, index: int, x: Tensor) -> Tensor:
+        """What a block's MLP adds to the residual stream."""
+        params, branch = self.gathered(params, index), self.layout[index].branches[1]
+        return self.added(params, branch, x, None)
+
+    def added(self, params: Params, branch: Branch, x: Tensor, context: Context | None) -> Tensor:
+        """What a branch adds to the residual stream."""
+        if branch.router:
+            return self._finished(params, branch, self.mixture(params, branch, self.normed(params, branch.norm, x)))
+        return self.write(params, branch, self.channels(params, branch, x, context))
+
+    def normed(self, params: Params, norm: str, x: Tensor) -> Tensor:
+        """The residual stream after the norm of this name, in the compute type: the input of a branch's readers."""
+        return (layers.norm(self.config, params, norm, x) if norm else x.view_as(x)).to(self.dtype or x.dtype)
+
+    def channels(self, params: Params, branch: Branch, x: Tensor, context: Context | None) -> Tensor:
+        """The input of a dense branch's writer, from the residual stream."""
+        return self.mix(params, branch, self.normed(params, branch.norm, x), context)
+
+    def mix(self, params: Params, branch: Branch, x: Tensor, context: Context | None = None) -> Tensor:
+        """`channels`, from the readers' input. For a mixture, `params` are those of one of its `experts`."""
+        return branch.mix(params, [self.linear(params, name, x) for name in branch.readers], context)
+
+    def write(self, params: Params, branch: Branch, channels: Tensor) -> Tensor:
+        """What a dense branch adds to the residual stream, from its channels."""
+        return self._finished(params, branch, self.linear(params, branch.writer, channels))
+
+    def experts(self, params: Params, branch: Branch) -> list[Params]:
+        """The leaves of each expert, under the names and in the shapes of a dense MLP's."""
+        count = len(params[f"{branch.router}.weight"])
+        return experts.apart(self.overlays, (*branch.readers, branch.writer), params, count)
+
+    def gates(self, params: Params, branch: Branch, x: Tensor) -> Tensor:
+        """Each expert's weight for each row of the readers' input: zero unless it is chosen."""
+        assert self.config.mixture
+        return experts.gates(self.config.mixture, experts.probabilities(params[f"{branch.router}.weight"], x))
+
+    def mixture(self, params: Params, branch: Branch, x: Tensor) -> Tensor:
+        """The gated sum of the experts' outputs, from the readers' input."""
+        own, rows = self.experts(params, branch), x.flatten(0, -2)
+
+        def expert(number: int, x: Tensor) -> Tensor:
+            return self.linear(own[number], branch.writer, self.mix(own[number], branch, x))
+
+        return experts.mixed(expert, self.gates(params, branch, rows), rows).view(x.shape)
+
+    def head(self, params: Params, x: Tensor) -> Tensor:
+        """Logits from the residual stream, in its type."""
+        features, weight = self.head_inputs(params, x)
+        return layers.linear({"head.weight": weight}, "head", features).to(x.dtype)
+
+    def head_inputs(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The two factors of the logits, for losses that never form them whole."""
+        head = self.overlays.computed(params, self.config.head_name)
+        return self.features(params, x), head
+
+    def features(self, params: Params, x: Tensor) -> Tensor:
+        """What the head multiplies."""
+        x = self.normed(params, "final_norm", x)
+        return x if self.config.logit_scale == 1 else x * self.config.logit_scale
+
+    def extend(self, params: Params, tokens: Tensor, cache: Cache) -> Tensor:
+        """The logits of the token that follows the cached ones and `tokens`, which are written into the cache."""
+        time, layout = tokens.shape[1], dict[str, Any]()
+        if cache.padded:
+            real = torch.arange(cache.length + time, device=tokens.device) >= cache.padding[:, None]
+            layout = {"positions": cache.positions(time).clamp(min=0), "segments": real.long()}
+        if self.config.rotary and self.config.rotary.long:  # a subclass's `context` may take no `reach`
+            layout["reach"] = cache.capacity
+        context = self.context(params, tokens, past=cache.length, **layout)
+        x, _ = self.through_blocks(params, tokens, context._replace(cache=cache))
+        cache.length += time
+        return self.head(params, x[:, -1])
+
+    def depth(self, params: Params) -> int:
+        """How many blocks the params have. Like their widths, that may be less than the config says."""
+        writers = (f"{block.branches[0].writer}.weight" for block in reversed(self.layout))
+        return next((len(self.layout) - gone for gone, name in enumerate(writers) if name in params), len(self.layout))
+
+    def gathered(self, params: Params, index: int) -> Params:
+        """The parameters, with all rows of one block's at hand if they are sharded or paged."""
+        return (
+            params | parallel.whole(self.layout[index].leaves(params)) if self._is_elsewhere(params, index) else params
+        )
+
+    def overrides(self, *methods: str) -> list[str]:
+        """Those of these methods that a subclass has replaced."""
+        return [name for name in methods if getattr(type(self), name) is not getattr(Decoder, name)]
+
+    def _is_elsewhere(self, params: Params, index: int = 0) -> bool:
+        """Whether a block is sharded or paged."""
+        block = self.layout[index]
+        return parallel.is_sharded(params[f"{block.branches[0].writer}.weight"]) or bool(
+            Paged.alive and is_paged(block.leaves(params))
+        )
+
+    def _recomputes_leanly(self, params: Params) -> bool:
+        # Another `linear`, or a subclass, may read more than one block's leaves.
+        plain = (
+            self.linear is layers.linear and type(self) is Decoder and not (self.compile or self._is_elsewhere(params))
+        )
+        return self.remat and plain and first_order_active() and params["embed.weight"].is_cpu
+
+    def _block(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
+        entered = x
+        for site, branch in enumerate(self.layout[index].branches):
+            read = entered if branch.parallel else x
+            added = (
+                self.mlp(params, index, read) if branch.kind == "mlp" else self.attention(params, index, read, context)
+            )
+            x = x + context.drop(site, added)
+        if context.routing and branch.router:  # as one tensor, which every kind of recomputation takes
+            chances = experts.probabilities(params[f"{branch.router}.weight"], self.normed(params, branch.norm, read))
+            return torch.cat([x, chances.to(x.dtype)], -1)
+        return x
+
+    def _finished(self, params: Params, branch: Branch, output: Tensor) -> Tensor:
+        if branch.post_norm:
+            output = layers.norm(
+                self.config, params, branch.post_norm, output.to(params[f"{branch.post_norm}.weight"].dtype)
+            )
+        return output if branch.scale == 1 else output * branch.scale
+
+    @cached_property
+    def _apart(self) -> list["Decoder"]:
+        """Each block as a model whose leaves have no prefix, so that like blocks share one compiled graph."""
+        overlaid = isinstance(self.linear, Overlays)
+        models = [
+            replace(self, linear=self.overlays.within(b.prefix) if overlaid else self.linear) for b in self.layout
+        ]
+        for index, model in enumerate(models):
+            vars(model)["layout"] = (lay_out(self.config, index, ""),)
+        return models
+
+
+def _stream_type(params: Params) -> torch.dtype:
+    """That of the norms' gains, since a frozen embedding may be kept in 16 bits."""
+    return params.get("final_norm.weight", params["embed.weight"]).dtype
+
+
+@cache
+def _compiled_block() -> Callable[..., Tensor]:
+    def block(model: Decoder, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
+        # With the heads' number and size left open, the copies around attention are not vectorized.
+        operator.index(model.config.head_dim)
+        attention = model.layout[index].branches[0]
+        for name in (*attention.readers, attention.writer):
+            compat.mark_static(params[f"{name}.weight"], int(name == attention.writer))
+        for table in (table for own in (context, *context.others) for table in own.rotation or ()):
+            compat.mark_static(table, -1)
+        return model._block(params, index, x, context)
+
+    # Pruning changes widths all the time. One graph for any width also gives a resumed run the kernels of the first.
+    # Each number of heads has its own graphs, and past its limit the compiler would fall back to eager.
+    compiled: Callable[..., Tensor] = compat.with_recompile_limit(torch.compile(block, dynamic=True), 256)
+    return compiled

@@ -1,0 +1,166 @@
+"""The translation between a family's Hugging Face weights and our parameters."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from functrain import axes, parallel
+from functrain.errors import InputError
+from functrain.models._decoder.config import fresh_sizes
+from functrain.models._decoder.families import family_of
+from functrain.models._decoder.families._family import Stored
+from functrain.models._decoder.model import Decoder
+from functrain.tree import Params
+
+_HEADS = ("lm_head.weight", "embed_out.weight")  # GPT-NeoX's has one name on disk and the other in memory
+
+
+def stored_tensors(model: Decoder, in_memory: bool = False) -> Iterator[Stored]:
+    """Each Hugging Face tensor of this model, with the leaves that it stacks.
+
+    `in_memory` asks for the experts as transformers 5 holds them, and not as they are published.
+    """
+    config = model.config
+    for module in family_of(model).modules:
+        for i in range(config.layers if "{i}" in module.name else 1):
+            is_mlp = module.parts[0].rpartition(".")[2] in ("gate", "up", "down")
+            if is_mlp and config.layer(i).routed != (module.expert is not None):
+                continue
+            for suffix in (".weight", ".bias"):
+                parts = tuple(part.format(i=i) + suffix for part in module.parts)
+                if parts[0] not in model.axes.patterns:
+                    continue
+                own = module._replace(parts=parts, transposed=module.transposed and suffix == ".weight")
+                if in_memory and (module.expert or parts[0].endswith(".router.weight")):
+                    yield from _in_memory(config.family, i, own)
+                elif module.expert == "each" and config.mixture:
+                    for e in range(config.mixture.experts):
+                        yield own._replace(name=module.name.format(i=i, e=e) + suffix, expert=e)
+                else:
+                    yield own._replace(name=module.name.format(i=i) + suffix)
+
+
+def _in_memory(family: str, layer: int, stored: Stored) -> Iterator[Stored]:
+    mlp, router = ("block_sparse_moe", "router") if family == "granitemoe" else ("mlp", "gate")
+    prefix, (block, kind, _) = f"model.layers.{layer}.{mlp}", stored.parts[0].rsplit(".", 2)
+    if kind == "router":
+        yield stored._replace(name=f"{prefix}.{router}.weight")
+    elif kind == "gate":
+        yield Stored(f"{prefix}.experts.gate_up_proj", (f"{block}.gate.weight", f"{block}.up.weight"), expert="all")
+    elif kind == "down":
+        yield stored._replace(name=f"{prefix}.experts.down_proj", expert="all")
+
+
+def to_stock_weights(model: Decoder, params: Params) -> Params:
+    """Any tree shaped like the parameters, under transformers' names and layout. A tied head is left out.
+
+    Experts are as on disk, and Gemma's gains are less 1.
+    """
+    return {stored.name: hf_tensor(model, stored, params) for stored in stored_tensors(model)}
+
+
+def hf_tensor(model: Decoder, stored: Stored, params: Params) -> Tensor:
+    parts = [parallel.whole(params[part]) for part in stored.parts]
+    if stored.expert is not None and model.config.mixture:
+        parts = [part.unflatten(0, (model.config.mixture.experts, -1)) for part in parts]
+        return torch.cat(parts, 1) if stored.expert == "all" else parts[0][stored.expert].clone()
+    stacked = torch.cat(parts) if len(parts) > 1 else parts[0]
+    if stored.by_head:
+        stacked = rearrange(stacked, "(part h d) ... -> (h part d) ...", part=len(parts), d=model.config.head_dim)
+    less_one = stored.less_one and stacked.is_floating_point()  # and not a mask
+    return stacked.T.contiguous() if stored.transposed else stacked - 1 if less_one else stacked
+
+
+def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out_in: bool = False) -> Params:
+    """fp32 parameters from the Hugging Face ("stock") state dict `weights`, which must fit the config exactly.
+
+    `all_out_in` says that every matrix is stored as (out, in), even where transformers stores it transposed.
+    """
+    params = dict(leaves_from_hf(model, weights, all_out_in))
+    return {name: params[name] for name in model.axes.patterns}
+
+
+def tied_as_stored(model: Decoder, weights: Mapping[str, Tensor]) -> Decoder:
+    """Return the model untied if `weights` have a head that differs from the embedding, as transformers does."""
+    if not model.config.tied:
+        return model
+    stored_embedding = next(stored for stored in stored_tensors(model) if stored.parts == ("embed.weight",))
+    embedding = _name_in(weights, model, stored_embedding)
+    head = next((name for name in _HEADS if name in weights), None)
+    if head is None or embedding in (None, head) or _are_equal(weights[head], weights[str(embedding)]):
+        return model
+    return replace(model, config=replace(model.config, tied=False))
+
+
+def _name_in(weights: Mapping[str, Tensor], model: Decoder, stored: Stored) -> str | None:
+    """Return the name that a tensor has in these weights, if they have it."""
+    spellings = [stored.name, stored.name.removeprefix(family_of(model).trunk)]
+    if stored.parts == ("head.weight",):
+        spellings = list(_HEADS)
+    elif stored.parts == ("embed.weight",) and model.config.tied:  # a file may hold either one of a tied pair
+        spellings += _HEADS
+    return next((name for name in spellings if name in weights), None)
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(parallel.whole(one).float(), parallel.whole(other).float())
+
+
+def stored_by_leaf(model: Decoder, names: Iterable[str]) -> dict[str, list[Stored]]:
+    """For each leaf, the tensors that hold it in a file with these `names`."""
+    found = defaultdict(list)
+    for own in _stored_in(model, names):
+        for part in own.parts:
+            found[part].append(own)
+    return found
+
+
+def _stored_in(model: Decoder, names: Iterable[str]) -> Iterator[Stored]:
+    return stored_tensors(model, in_memory=any(name.endswith(".gate_up_proj") for name in names))
+
+
+def leaves_from_hf(
+    model: Decoder, weights: Mapping[str, Tensor], all_out_in: bool, only: Sequence[Stored] = ()
+) -> Iterator[tuple[str, Tensor]]:
+    """`from_stock_weights` a leaf at a time, so that a rank can keep its own rows and drop the rest.
+
+    With `only`, it reads just those tensors.
+    """
+    family, size_of, mixture = family_of(model), fresh_sizes(model.config), model.config.mixture
+    unread = set() if only else {name for name in weights if not re.search(family.ignored, name)}
+    so_far = defaultdict(list)
+    for own in only or _stored_in(model, unread):
+        name = _name_in(weights, model, own)
+        if name is None:
+            raise InputError(f"The weights lack {own.name}, which the model's config calls for.")
+        experts = mixture.experts if mixture and own.expert is not None else 1
+        shapes = [axes.shape(model.axes, part, size_of) for part in own.parts]
+        heights, flip = [shape[0] // experts for shape in shapes], own.transposed and not all_out_in
+        expected = (*[experts] * (own.expert == "all"), sum(heights), *shapes[0][1:])[:: -1 if flip else 1]
+        stored = parallel.whole(weights[name])
+        if stored.shape != expected:
+            raise InputError(f"{name} has shape {tuple(stored.shape)} in the file, and {expected} in the model.")
+        unread.discard(name)
+        if isinstance(own.expert, int):
+            so_far[own.parts].append(stored)
+            if own.expert + 1 < experts:
+                continue
+            stored = torch.stack(so_far.pop(own.parts))
+        if own.by_head:
+            stored = rearrange(stored, "(h part d) ... -> (part h d) ...", part=len(heights), d=model.config.head_dim)
+        pieces = (stored.T if flip else stored).split(heights, int(own.expert is not None))
+        for part, shape, piece in zip(own.parts, shapes, pieces, strict=True):
+            leaf = torch.empty(shape, dtype=torch.float32, device=piece.device)  # no view, which cannot be donated
+            leaf.view(piece.shape).copy_(piece)
+            yield part, leaf + 1 if own.less_one else leaf
+        for head in unread.intersection(_HEADS) if model.config.tied and own.parts == ("embed.weight",) else ():
+            if not _are_equal(weights[head], stored):
+                raise InputError(f"{head} differs from the embedding, though the config has tie_word_embeddings.")
+            unread.discard(head)
+    if unread:
+        raise InputError(f"The weights hold {min(unread)}, for which the model's config has no place.")

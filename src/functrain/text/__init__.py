@@ -1,0 +1,1 @@
+"""Tokenizers and chat templates. Their public names are in `functrain.io`, which loads them."""

@@ -1,0 +1,245 @@
+"""Tokenizers: raw bytes, or any that transformers loads."""
+
+import copy
+import json
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from datetime import date
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Protocol
+
+from functrain._files import read_json, small_files, write_files
+from functrain.errors import InputError, first_line
+from functrain.text._byte_level import decode_verbatim
+from functrain.text._chat import Chat
+from functrain.text._tokenizer_files import CONFIG, GENERIC_CLASS, RULES, portable
+from functrain.text._tokenizer_files import is_tokenizer_file as is_tokenizer_file
+
+_BYTES_MARK = b'"eos_token": "<0x00>"'
+NO_TEMPLATE = "A conversation needs a chat template, and the model has none. Name a `chat_template`, such as chatml."
+
+
+class Tokenizer(Protocol):
+    """What functrain needs of a tokenizer."""
+
+    @property
+    def eos(self) -> int | None:
+        """The id that ends a document, or None."""
+
+    @property
+    def size(self) -> int:
+        """One more than the largest id."""
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """What any folder needs so that `AutoTokenizer` loads this tokenizer. They hold no local path."""
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        """With `special`, the tokens that a prompt starts with are added, such as Llama's BOS. No EOS is."""
+
+    def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[range]]:
+        """The whole conversation in the chat template, and the places of each answer with its end token."""
+
+
+class ByteTokenizer:
+    """Ids 0 to 255 are UTF-8 bytes, and 0 is also EOS."""
+
+    eos, size = 0, 256
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        return list(text.encode())
+
+    def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
+        return [memoryview(text.encode()) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(i for i in ids if 0 < i < 256).decode(errors="replace")
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[range]]:
+        raise InputError(NO_TEMPLATE)
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        from tokenizers import Tokenizer as Backend
+        from tokenizers import decoders, models
+
+        # With no merges and no characters in the vocabulary, every character falls back to its bytes.
+        backend = Backend(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+        backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<0x00>", "split_special_tokens": True}
+        return {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}
+
+
+class HFTokenizer:
+    """The tokenizer that transformers loads from `folder`, in which `files` are the tokenizer's."""
+
+    def __init__(self, folder: Path, files: Mapping[str, bytes]) -> None:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        # AutoTokenizer would put Qwen2's own class in the place of our bytes.
+        loader: Any = PreTrainedTokenizerFast if _BYTES_MARK in files.get(CONFIG, b"") else AutoTokenizer
+        try:
+            self.stock: Any = loader.from_pretrained(folder, trust_remote_code=False)
+            # This first call also sets the backend's padding and truncation, which `encode_each` relies on.
+            self._prompt_start = _prompt_start(self.stock)
+        except Exception as error:
+            raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from error
+        model_config = folder / "config.json"
+        self._model_type = read_json(model_config).get("model_type") if model_config.is_file() else None
+        self._has_own_decoder = False
+        self._chat = Chat(self.stock)
+        self.eos: int | None = self.stock.eos_token_id
+        self._describe(files)
+
+    def _describe(self, files: Mapping[str, bytes]) -> None:
+        """Set `size` and `files` from the tokens that `stock` has now, and the files that it was stored in."""
+        from transformers import PreTrainedTokenizerFast
+
+        backend = getattr(self.stock, "backend_tokenizer", None)
+        if backend:
+            added = [token.content for token in self.stock.added_tokens_decoder.values()]
+            # A token that the merges can produce too is spelled in bytes already.
+            plain_text = [token for token in added if backend.model.token_to_id(token) is None]
+            self._has_own_decoder |= decode_verbatim(backend, plain_text)
+        # Without tokenizer.json, the vocabulary may lie in a file whose name is not on the list.
+        if self._has_own_decoder or RULES not in files:
+            files = {**files, **self.as_loaded}
+        # Any other class builds its decoder anew when it is loaded.
+        is_generic = self._has_own_decoder or type(self.stock) is PreTrainedTokenizerFast
+        class_name = GENERIC_CLASS if is_generic else type(self.stock).__name__
+        self.files: Mapping[str, bytes] = portable(files, self.stock, class_name)
+        self.size: int = max(self.stock.get_vocab().values()) + 1
+
+    @property
+    def as_loaded(self) -> dict[str, bytes]:
+        """`tokenizer.json` as this tokenizer really works: its class may have put rules of its own in place."""
+        backend = getattr(self.stock, "backend_tokenizer", None)
+        return {RULES: backend.to_str().encode()} if backend else {}
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        ids = list(self.stock(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return self._prompt_start + ids if special else ids
+
+    def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
+        # The backend skips the offsets and masks, and unlike its wrapper takes calls from several threads.
+        if backend := getattr(self.stock, "backend_tokenizer", None):
+            return [found.ids for found in backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        return list(self.stock(list(texts), add_special_tokens=False, verbose=False)["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.stock.decode(list(ids), skip_special_tokens=True))
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[range]]:
+        if not self.chat:
+            raise InputError(NO_TEMPLATE)
+        return self.chat.whole(messages)
+
+    @property
+    def chat(self) -> Chat | None:
+        return self._chat if self.stock.chat_template else None
+
+
+def _prompt_start(stock: Any) -> list[int]:
+    """Return the ids that go before a text. Some tokenizers put an EOS after it too, which would end a prompt."""
+    encoded = stock("a", return_special_tokens_mask=True, verbose=False)
+    pairs = zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
+    return [token for token, _ in takewhile(lambda pair: pair[1], pairs)]
+
+
+def chat_of(tokenizer: object) -> Chat | None:
+    return tokenizer.chat if isinstance(tokenizer, HFTokenizer) else None
+
+
+def on_day(tokenizer: Tokenizer, day: date | None) -> Tokenizer:
+    """The same tokenizer, whose chat template takes `day` for today."""
+    if not isinstance(tokenizer, HFTokenizer):
+        return tokenizer
+    dated = copy.copy(tokenizer)
+    dated._chat = Chat(tokenizer.stock, day)
+    return dated
+
+
+def changed_copy(tokenizer: Tokenizer) -> HFTokenizer:
+    """One that may be changed. Its files alone may not tell its class, so it is not loaded again."""
+    if not isinstance(tokenizer, HFTokenizer):
+        with tempfile.TemporaryDirectory() as scratch:
+            write_files(Path(scratch), tokenizer.files)
+            return HFTokenizer(Path(scratch), tokenizer.files)
+    found = copy.copy(tokenizer)
+    found.stock = copy.deepcopy(tokenizer.stock)
+    found._chat = Chat(found.stock, tokenizer._chat.day)
+    return found
+
+
+def with_tokens(tokenizer: Tokenizer, tokens: Sequence[str], *, special: bool = False) -> HFTokenizer:
+    """A new tokenizer that also has these."""
+    grown = changed_copy(tokenizer)
+    if known := [token for token in tokens if not token or token in grown.stock.get_vocab()]:
+        raise InputError(f"The token {known[0]!r} cannot be added: the tokenizer has it already, or it is empty.")
+    grown.stock.add_tokens(list(tokens), special_tokens=special)
+    with tempfile.TemporaryDirectory() as scratch:
+        grown.stock.save_pretrained(scratch)
+        grown._describe(_tokenizer_files(Path(scratch)))
+    if grown._model_type == "qwen2":
+        _require_decodable_as_qwen2(tokens)
+    return grown
+
+
+def _require_decodable_as_qwen2(tokens: Sequence[str]) -> None:
+    """Beside a qwen2 config, transformers uses the plain byte-level decoder whatever the tokenizer's files say."""
+    from tokenizers import decoders
+
+    for token in tokens:
+        decoded = decoders.ByteLevel().decode([token])
+        if decoded != token:
+            raise InputError(
+                f"The token {token!r} cannot be added: for a qwen2 model, transformers would decode it as "
+                f"{decoded!r}. Leave it out, and the tokenizer spells it in pieces."
+            )
+
+
+def same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
+    """Whether each id that both have stands for the same token in `one` as in the `other`. Either may have more."""
+    if not (isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer)):
+        return type(one) is type(other) or tokenizer_difference(one, other) is None
+    return not _first_odd_token(one, other)
+
+
+def _first_odd_token(one: HFTokenizer, other: HFTokenizer) -> tuple[int, str, str] | None:
+    names = (own.stock.convert_ids_to_tokens(list(range(min(one.size, other.size)))) for own in (one, other))
+    return next(((place, a, b) for place, (a, b) in enumerate(zip(*names, strict=True)) if a != b), None)
+
+
+def tokenizer_difference(one: Tokenizer, other: Tokenizer) -> str | None:
+    """Why their ids mean different things, if they do. Tokens that only one has at its end are no difference."""
+    if isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer) and (odd := _first_odd_token(one, other)):
+        return f"the id {odd[0]} is {odd[1]!r} in the first and {odd[2]!r} in the second"
+    sample = "The 12 lazy dogs don't sleep.\n\n\tnaïve  café 日本語"
+    if (ids := [own.encode(sample) for own in (one, other)])[0] != ids[1]:
+        first, second = (
+            f"{own.size:,} tokens and makes {len(x)} of a test sentence"
+            for own, x in zip((one, other), ids, strict=True)
+        )
+        return f"they split text differently: the first has {first}, and the second has {second}"
+    return None
+
+
+def _tokenizer_files(folder: Path) -> dict[str, bytes]:
+    return small_files(folder, is_tokenizer_file)
+
+
+def tokenizer_in(folder: Path) -> Tokenizer | None:
+    files = _tokenizer_files(folder)
+    if not files:
+        return None
+    config = files.get(CONFIG, b"")
+    has_added_tokens = re.search(rb'"id": ?256', files.get(RULES, b""))
+    is_extended = len(files) > 2 or b"chat_template" in config or has_added_tokens
+    if _BYTES_MARK in config and not is_extended:
+        return ByteTokenizer()
+    return HFTokenizer(folder, files)
