@@ -26,9 +26,9 @@ True
 from functrain.data._general import general_windows
 from functrain.data._instructions import Examples, Question, prompt_of, questions, shown, tokenize_records
 from functrain.data._mixture import mix
-from functrain.data._own_text import own_windows, write_own_text
 from functrain.data._prepare import EVAL_SPLITS, Data, prepare, prepare_records, windows
 from functrain.data._records import holds_records, read_records
+from functrain.data._samples import own_windows, write_own_text
 from functrain.data._shapes import Record
 from functrain.data._sources import from_batches
 from functrain.data._teacher import with_top_logits
