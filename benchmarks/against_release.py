@@ -25,7 +25,8 @@ def side(job: str, root: str) -> Callable[[], float]:
     batches = [ft.losses.token_batch(pair) for pair in rows.split(2)]
     if job == "refit":  # every block is the same work, so four stand for all
         model = replace(base.model, config=replace(base.model.config, layers=4))
-        return lambda: sum(ft.compress(model, base.params, batches).errors.values())
+        shallow = replace(base, model=model)
+        return lambda: len(ft.passes.run(shallow, batches, [ft.passes.sparsify(ridge=0.01)], progress=False).masks)
     step = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(1e-5), clip=1.0)
     steps = ft.loop(step, step.init(base.params), ft.data.from_batches(batches), 1000, donate=True)
     return lambda: next(steps).metrics["loss"]

@@ -13,7 +13,7 @@ TARGETS = {"sparsegpt": 2.5, "refit": 4}
 
 def compressing(method: str, count: int) -> Callable[[], float]:
     base, batches = ft.load(MODEL), windows(count, 49_152)
-    return lambda: len(ft.compress(base.decoder, base.params, batches, method=method).masks)
+    return lambda: len(ft.compress(base, batches, method=method).masks)
 
 
 def main() -> None:

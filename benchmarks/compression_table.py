@@ -5,14 +5,17 @@ It calibrates on 32 evenly spaced windows of 512 from one text, and scores the f
 
 import argparse
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import functrain as ft
 
 MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M", 512
 TARGETS = {"sparse_magnitude": (1379, 1525), "wanda": (165.3, 182.7), "sparsegpt": (0, 100), "refit": (0, 68)}
-ROWS = ["dense", *TARGETS, *(f"{method}+{format}" for method in ("dense", "refit") for format in ft.quant.FORMATS)]
+ROWS = [
+    "dense",
+    *TARGETS,
+    *(f"{method}+{format}" for method in ("dense", "refit") for format in ft.quant.format_names("modelopt")),
+]
 ROWS += ["dense+INT4_AWQ_CFG+gptq", "refit+INT4_AWQ_CFG+gptq"]
 
 
@@ -29,16 +32,15 @@ def main() -> None:
     )
     for row in options.rows:
         settings = dict(zip(("method", "format", "rounding"), row.split("+"), strict=False))
-        found = ft.compress(
-            base.decoder,
-            base.params,
+        small = ft.compress(
+            base,
             data.calibration(32),
             smooth_alpha=options.smooth_alpha,
             ridge=options.ridge,
             **settings,
         )
         with tempfile.TemporaryDirectory() as folder:
-            ft.save(folder, replace(base, model=found.model, params=found.params, masks=found.masks))
+            ft.save(folder, small)
             saved, size = ft.load(folder), Path(folder, "model.safetensors").stat().st_size
             beside = sum(file.stat().st_size for file in Path(folder).glob("functrain.*"))
         params = ft.quant.rounded(saved.model, saved.params)

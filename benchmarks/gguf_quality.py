@@ -42,7 +42,7 @@ def theirs(base: ft.Bundle, row: str, work: Path) -> Path:
     elif row.count("_") == 2:
         how = [row]
     else:
-        how = ["--pure", "--token-embedding-type", ft.methods.plan(base, row).types["embed"], row]
+        how = ["--pure", "--token-embedding-type", ft.methods.choose_types(base, row).types["embed"], row]
     if not (file := work / f"theirs-{row}.gguf").exists():
         run("llama-quantize", "--imatrix", work / "imatrix.gguf", *how[:-1], work / SOURCE, work / "new", how[-1], 1)
         (work / "new").rename(file)

@@ -60,8 +60,8 @@ def depth(folder: Path, layers: int) -> Job:
     (folder / "config.json").write_text(json.dumps(ft.models.SIZES[MODEL] | {"num_hidden_layers": layers}))
     base = ft.load(folder / "config.json")
     windows = ft.data.prepare(str(documents(folder, 1)), base.tokenizer, length=LENGTH, batch_size=8).calibration(32)
-    ft.compress(base.decoder, base.params, windows[:1], method="sparsegpt")
-    return lambda: ft.compress(base.decoder, base.params, windows, method="sparsegpt")
+    ft.compress(base, windows[:1], method="sparsegpt")
+    return lambda: ft.compress(base, windows, method="sparsegpt")
 
 
 def steps(folder: Path, count: int) -> Job:
@@ -77,8 +77,8 @@ def steps(folder: Path, count: int) -> Job:
 def calibration(folder: Path, count: int) -> Job:
     base = ft.load(MODEL)
     data = ft.data.prepare(str(documents(folder, 1)), base.tokenizer, length=LENGTH, batch_size=8)
-    ft.compress(base.decoder, base.params, data.calibration(8), method="sparsegpt")
-    return lambda: ft.compress(base.decoder, base.params, data.calibration(count), method="sparsegpt")
+    ft.compress(base, data.calibration(8), method="sparsegpt")
+    return lambda: ft.compress(base, data.calibration(count), method="sparsegpt")
 
 
 JOBS = {

@@ -10,6 +10,7 @@ import functrain as ft
 from side_by_side import in_new_process, peak_bytes, race, verdict
 
 MODEL, LENGTH, WIDTHS = "HuggingFaceTB/SmolLM2-135M", 512, ft.prune.Widths(kv_heads=3, group=2, mlp=1152)
+LOCAL_REFIT = {"score": "acts", "drift": False, "ridge": 0.01}
 BLOCKS = {
     "model_type": "llama",
     "hidden_size": 576,
@@ -34,14 +35,14 @@ def forward(count: int) -> Callable[[], float]:
 
 def shot(count: int) -> Callable[[], float]:
     base, batches = ft.load(MODEL), windows(count, 49_152)
-    return lambda: ft.tree.size(ft.prune.narrow(base.decoder, base.params, batches, WIDTHS).params)
+    return lambda: ft.tree.size(ft.prune.shrink(base, batches, ft.prune.Goal(WIDTHS), **LOCAL_REFIT).params)
 
 
 def extra_megabytes(layers: int, count: int) -> float:
     """Peak memory beyond the process with its model, and the hidden states, for blocks of SmolLM2's shape."""
     base, batches = ft.load(BLOCKS | {"num_hidden_layers": layers}), windows(count, 256)
     before = peak_bytes()
-    ft.prune.narrow(base.decoder, base.params, batches, WIDTHS, donate=True)
+    ft.prune.shrink(base, batches, ft.prune.Goal(WIDTHS), **LOCAL_REFIT, donate=True)
     return (peak_bytes() - before - 4 * count * (LENGTH - 1) * 576) / 1e6
 
 

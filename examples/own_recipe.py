@@ -11,12 +11,13 @@ step = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(3e-3), clip
 
 def prune(state):
     widths = ft.prune.Widths.of(base.axes, state.params)._replace(mlp=32)
-    return step.init(ft.prune.narrow(base.model, state.params, data.calibration(16), widths).params)
+    smaller = ft.prune.shrink(base.at(state), data.calibration(16), ft.prune.Goal(widths))
+    return step.init(smaller.params)
 
 
 def sparsify(state):
-    found = ft.compress(base.model, state.params, data.calibration(16), pattern="2:4")
-    return step.init(found.params, masks=found.masks)
+    sparse = ft.compress(base.at(state), data.calibration(16), pattern="2:4")
+    return step.init(sparse.params, masks=sparse.masks)
 
 
 stages = [ft.run.Stage(1, begin=prune), ft.run.Stage(2, begin=sparsify), ft.run.Stage(3, last=True)]

@@ -80,7 +80,7 @@ def overlaid(shard=False):
         return site.with_weight(site.weight / (1 + site.statistics.gram.diagonal().mean().log() / 50))
 
     base, windows = bundle_of("qwen2", torch.float64).to("cpu", shard=shard), [batch(seed) for seed in range(3)]
-    method = [damped, ft.passes.cut({"mlp": 30}), ft.passes.refit(), ft.passes.sparsify(0.5)]
+    method = [damped, ft.passes.narrow({"mlp": 30}), ft.passes.refit(), ft.passes.sparsify(0.5)]
     base = ft.overlays.add(ft.passes.run(base, windows, method), LowRank(), ["*.up", "embed"])
     step = ft.make_step(ft.losses.next_token(base.model), ft.optim.sgd(0.1), axes=base.axes, frozen=base.frozen)
     state = step(step.init(base.params, masks=base.masks), batch(), donate=True)[0]

@@ -79,14 +79,14 @@ def main(given: Options) -> dict[str, Any] | None:
     return one_shot.run(options, config, base, data, quantize)
 
 
-def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | None = None) -> ft.methods.Plan:
+def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | None = None) -> ft.methods.ChosenTypes:
     if malformed := [entry for entry in options.keep_precision if "=" not in entry]:
         raise ft.InputError(f"--keep-precision takes GLOB=NAME, as in embed=q8_0, and was given {malformed[0]!r}.")
     kept = dict[str, str]()
     for entry in options.keep_precision:
         kept.setdefault(*entry.rsplit("=", 1))
     try:
-        return ft.methods.plan(
+        return ft.methods.choose_types(
             base,
             options.format,
             max_size=max_bytes(options, base),
@@ -117,7 +117,7 @@ def max_bytes(options: Options, base: ft.Bundle) -> int | None:
     return int(Decimal(found[1]) * (1024 if found[4] else 1000) ** " KMG".index(found[3] or " "))
 
 
-def described(base: ft.Bundle, chosen: ft.methods.Plan) -> list[dict[str, object]]:
+def described(base: ft.Bundle, chosen: ft.methods.ChosenTypes) -> list[dict[str, object]]:
     """A row for each kind of matrix and type, and one for the whole."""
     counts, weights = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for name in base.decoder.overlayable:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from functrain.errors import InputError
 
 if TYPE_CHECKING:
-    from functrain import (  # noqa: I001
+    from functrain import (
         autodiff,
         axes,
         curvature,
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         io,
         losses,
         masks,
+        methods,
         models,
         optim,
         overlays,
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
         progress,
         prune,
         quant,
-        methods,
         random,
         run,
         schedules,
@@ -33,15 +33,11 @@ if TYPE_CHECKING:
         train,
         tree,
     )
-    from functrain.methods import compress
-    from functrain.models import Bundle
-    from functrain.io import load
-    from functrain.io import load_checkpoint
-    from functrain.io import save
+    from functrain.io import load, load_checkpoint, save
     from functrain.losses import Aux
-    from functrain.models import from_module
+    from functrain.methods import compress, quantize
+    from functrain.models import Bundle, from_module
     from functrain.optim import Transform
-    from functrain.methods import quantize
     from functrain.run import compare, fit, load_metrics
     from functrain.train import Probe, TrainState, View, loop, make_step, sweep
 
@@ -94,14 +90,26 @@ __all__ = [
     "tree",
 ]
 
-_HOMES = {
-    "io": ("Bundle", "load", "load_checkpoint", "save"),
-    "losses": ("Aux",),
-    "models": ("from_module",),
-    "optim": ("Transform",),
-    "methods": ("compress", "quantize"),
-    "run": ("compare", "fit", "load_metrics"),
-    "train": ("Probe", "TrainState", "View", "loop", "make_step", "sweep"),
+# The other names in `__all__` are packages.
+_PACKAGE_OF = {
+    "load": "io",
+    "load_checkpoint": "io",
+    "save": "io",
+    "Aux": "losses",
+    "compress": "methods",
+    "quantize": "methods",
+    "Bundle": "models",
+    "from_module": "models",
+    "Transform": "optim",
+    "compare": "run",
+    "fit": "run",
+    "load_metrics": "run",
+    "Probe": "train",
+    "TrainState": "train",
+    "View": "train",
+    "loop": "train",
+    "make_step": "train",
+    "sweep": "train",
 }
 
 if not TYPE_CHECKING:
@@ -109,10 +117,12 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'functrain' has no attribute {name!r}")
-        home = next((module for module, names in _HOMES.items() if name in names), None)
-        found = getattr(import_module(f"functrain.{home}"), name) if home else import_module(f"functrain.{name}")
-        globals()[name] = found
-        return found
+        if name in _PACKAGE_OF:
+            value = getattr(import_module(f"functrain.{_PACKAGE_OF[name]}"), name)
+        else:
+            value = import_module(f"functrain.{name}")
+        globals()[name] = value
+        return value
 
     def __dir__() -> list[str]:
         return __all__

@@ -86,7 +86,7 @@ def test_export_names_the_flag_that_dequantizes(cli, refused, tmp_path):
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_experts_in_w8a16_get_the_widths_that_vllm_asserts(family, tmp_path):
     base = bundle_of(family)
-    chosen = ft.methods.plan(base, "w8a16")
+    chosen = ft.methods.choose_types(base, "w8a16")
     assert_close(logits(ft.methods.prepared(base, chosen)), logits(base), 1e-4)
     ft.save(tmp_path, small := ft.quantize(base, [batch(seed, 8, 32) for seed in range(4)], chosen))
     config = read_json(tmp_path / "config.json")
@@ -97,7 +97,7 @@ def test_experts_in_w8a16_get_the_widths_that_vllm_asserts(family, tmp_path):
 
 def test_experts_in_two_formats_are_refused_by_the_plan():
     with pytest.raises(ft.InputError, match="one format for all matrices of the experts"):
-        ft.methods.plan(bundle_of("mixtral"), "w8a16", keep_precision={"blocks.0.down": "f32"})
+        ft.methods.choose_types(bundle_of("mixtral"), "w8a16", keep_precision={"blocks.0.down": "f32"})
 
 
 @dataclass(frozen=True)

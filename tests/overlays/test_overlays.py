@@ -99,7 +99,7 @@ def test_the_laws_of_the_step_hold_with_overlays(family):
 
 def test_a_pass_cuts_an_overlay_along_and_will_not_refit_under_it():
     base = ft.overlays.add(bundle_of("llama", torch.float64), LowRank())
-    method = [ft.passes.cut({"group": 1, "mlp": 20})]
+    method = [ft.passes.narrow({"group": 1, "mlp": 20})]
     found, expected = (ft.passes.run(start, [batch()], method) for start in (base, ft.overlays.fold(base)))
     assert found.params["blocks.0.o.a"].shape == (2, 16)
     assert_close(logits(found), logits(expected))

@@ -89,8 +89,8 @@ def given(tmp_path_factory):
     )
     ft.save(paths["even"], even)
     windows = [ft.losses.token_batch(torch.arange(200).view(4, 50))]
-    small = ft.compress(even.model, even.params, windows, method="wanda", format="INT4_AWQ_CFG")
-    ft.save(paths["small"], ft.Bundle(small.model, small.params, even.config, even.tokenizer, small.masks))
+    small = ft.compress(even, windows, method="wanda", format="INT4_AWQ_CFG")
+    ft.save(paths["small"], small)
     lines = (json.dumps({"text": f"{n} squared is {n * n}, I think"[: 4 + n % 23]}) for n in range(300))
     paths["text"].write_text("\n".join(lines))
     records = [{"instruction": f"Count to {n}", "output": " ".join(map(str, range(n % 9 + 1)))} for n in range(24)]

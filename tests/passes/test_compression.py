@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import functrain as ft
-from functrain.passes import _obs, _solver
+from functrain.passes import _obs, _rounding, _solver
 from functrain.passes._statistics import Statistics
 from helpers import (
     CONFIGS,
@@ -26,11 +26,17 @@ from helpers import (
 
 WINDOWS = [batch(seed, 4, 40) for seed in range(3)]
 TWO_OF_FOUR = ft.sparse.Pattern(2, 4)
+PRESETS = ft.quant.format_names("modelopt")
 
 
 def compressed(base, windows=WINDOWS, **settings):
-    found = ft.compress(base.model, base.params, windows, masks=base.masks, **settings)
-    return replace(base, model=found.model, params=found.params, masks=found.masks)
+    return ft.compress(base, windows, **settings)
+
+
+def compressed_with_errors(base, **settings):
+    errors = {}
+    small = ft.compress(base, WINDOWS, on_block=lambda count, notes: errors.update(notes), **settings)
+    return small, {name: float(error) for name, error in errors.items()}
 
 
 def leaves(base):
@@ -67,12 +73,12 @@ def layer():
 def test_sparsegpt_matches_the_authors_code(layer):
     weight, expected = layer["weight"], layer["sparsegpt-2:4.weight"]
     factor = _solver.factored(seen(layer["inputs"]).gram).factor
-    found, live = _obs.sparsegpt(weight, factor, TWO_OF_FOUR, torch.ones_like(weight).bool(), [16])
+    found, live = _obs.sparsegpt(weight, _obs.as_feedback(factor), TWO_OF_FOUR, torch.ones_like(weight).bool(), [16])
     assert torch.equal(live, expected != 0) and torch.equal(found != 0, live)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ft.quant.FORMATS)
+@pytest.mark.parametrize("name", PRESETS)
 def test_the_formats_match_model_optimizer(layer, name):
     base, inputs, expected = (
         ft.load(CONFIGS["llama"] | {"hidden_size": 256}),
@@ -92,7 +98,7 @@ def test_gptq_is_optimal_brain_surgery_column_by_column(layer, number, per, grou
     weight, x = layer["weight"].double(), layer["inputs"].double()
     quantizer, live = ft.quant.Quantizer(number, per, group), TWO_OF_FOUR.choose(weight.abs())
     hessian, top = _solver.factored(x.T @ x), 2 ** (int(number[-1]) - 1) - 1
-    found, _ = _obs.gptq(weight * live, hessian.factor, quantizer, quantizer.fit(weight), live)
+    found, _ = _rounding.round_left_to_right(weight * live, x.T @ x, quantizer, quantizer.fit(weight), live)
     expected, step = weight * live, weight.abs().amax(1) / top
     for j in range(256):
         if group and j % group == 0:
@@ -193,18 +199,18 @@ def test_damping_rises_until_cholesky_succeeds():
 def test_the_error_from_h_is_the_measured_one_under_awq(rounding):
     base = bundle_of("llama", torch.float64)
     base.params["blocks.0.attention_norm.weight"][5] *= 100
-    found = ft.compress(base.model, base.params, WINDOWS, method="sparsegpt", format="INT4_AWQ_CFG", rounding=rounding)
+    found, errors = compressed_with_errors(base, method="sparsegpt", format="INT4_AWQ_CFG", rounding=rounding)
     x, scaled = (inputs_of(b, WINDOWS)[0]["blocks.0.q"] for b in (base, found))
     assert (x / scaled)[0].max() > 2 * (x / scaled)[0].min()
     expected = base.model.linear(base.params, "blocks.0.q", x)
     wrong = found.model.linear(found.params, "blocks.0.q", scaled) - expected
-    assert found.errors["blocks.0.q"] == pytest.approx(float(wrong.square().sum() / expected.square().sum()))
+    assert errors["blocks.0.q"] == pytest.approx(float(wrong.square().sum() / expected.square().sum()))
 
 
 def test_gptq_rounds_better_than_nearest():
     base = bundle_of("llama")
     errors = [
-        ft.compress(base.model, base.params, WINDOWS, method="dense", format="INT4_AWQ_CFG", rounding=how).errors
+        compressed_with_errors(base, method="dense", format="INT4_AWQ_CFG", rounding=how)[1]
         for how in ("gptq", "nearest")
     ]
     assert sum(errors[0].values()) < 0.95 * sum(errors[1].values())
@@ -230,7 +236,7 @@ def test_compressing_again_keeps_the_zeros(method):
 
 
 EXPORTS = [(family, "INT4_AWQ_CFG") for family in CONFIGS] + [
-    (family, format) for family in ("qwen2", "gpt_neox", "opt") for format in ft.quant.FORMATS if "INT4" not in format
+    (family, format) for family in ("qwen2", "gpt_neox", "opt") for format in PRESETS if "INT4" not in format
 ]
 
 
@@ -299,7 +305,7 @@ def test_weights_that_left_their_grid_are_noticed(tmp_path):
         ft.load(tmp_path)
 
 
-@pytest.mark.parametrize("format", ft.quant.FORMATS)
+@pytest.mark.parametrize("format", PRESETS)
 def test_the_gradient_is_straight_through_and_the_laws_hold(format):
     base = compressed(bundle_of("qwen2", torch.float64), method="wanda", format=format)
     x, slope = torch.randn(5, 32, dtype=torch.float64), torch.randn(5, 48, dtype=torch.float64)
@@ -323,7 +329,7 @@ def test_the_gradient_is_straight_through_and_the_laws_hold(format):
     assert all(torch.equal(expected.params[name], base.params[name]) for name in ft.quant.step_names(base.params))
 
 
-@pytest.mark.parametrize("format", ft.quant.FORMATS)
+@pytest.mark.parametrize("format", PRESETS)
 def test_dithering_keeps_the_function_and_lets_small_updates_through(format):
     base = compressed(bundle_of("llama"), method="dense", format=ft.quant.Format(format, 128))
     on_grid = base.params | ft.quant.rounded(base.model, base.params)

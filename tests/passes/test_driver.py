@@ -23,7 +23,7 @@ from helpers import (
 )
 
 WINDOWS = [batch(seed, 2, 24) for seed in range(3)]
-CUT, ROUNDED = passes.cut({"mlp": 32, "kv_heads": 1}), passes.quantize("W4A8_AWQ_BETA_CFG", rounding="gptq")
+CUT, ROUNDED = passes.narrow({"mlp": 32, "kv_heads": 1}), passes.quantize("W4A8_AWQ_BETA_CFG", rounding="gptq")
 SMOOTHED = passes.quantize({"*.o": None, "*": "INT8_SMOOTHQUANT_CFG"})
 METHODS = {
     "cut, refit and round": ([CUT, passes.refit(), passes.sparsify(), ROUNDED], True),
@@ -40,7 +40,7 @@ def three_blocks(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_9_passes_resume_after_any_block_to_the_same_bits(family, method, tmp_path):
     base, (steps, sequential), visited = three_blocks(family), METHODS[method], []
-    steps = [passes.cut({"mlp": 32}) if step is CUT and family == "olmo2" else step for step in steps]
+    steps = [passes.narrow({"mlp": 32}) if step is CUT and family == "olmo2" else step for step in steps]
     *_, expected = passes.by_block(base, WINDOWS, steps, sequential=sequential)
     steps = [*steps, passes.Pass(lambda site: visited.extend([site.matrices] * (not site.expert)) or site, ())]
     for stop in (1, 2, 3, 3):
@@ -177,6 +177,6 @@ def test_a_pass_that_keeps_state_is_caught():
 def test_a_cut_by_other_scores_does_not_resume_the_same_folder(tmp_path):
     base = bundle_of("llama")
     scores = {axis: torch.arange(1.0, n + 1) for axis, n in ft.axes.sizes(base.axes, base.params).items()}
-    passes.run(base, WINDOWS, passes.cut({"mlp": 8}, scores), folder=tmp_path)
+    passes.run(base, WINDOWS, passes.narrow({"mlp": 8}, scores), folder=tmp_path)
     with pytest.raises(ft.InputError, match="other passes"):
-        passes.run(base, WINDOWS, passes.cut({"mlp": 8}, ft.tree.map(torch.reciprocal, scores)), folder=tmp_path)
+        passes.run(base, WINDOWS, passes.narrow({"mlp": 8}, ft.tree.map(torch.reciprocal, scores)), folder=tmp_path)

@@ -6,11 +6,19 @@ import pytest
 import torch
 
 import functrain as ft
-from functrain.prune import Widths
+from functrain.prune import Goal, Widths
 from helpers import CONFIGS, FAMILIES, assert_close, assert_same_bits, batch, bundle_of, copy, stock, tokens
 
 GROUPED = CONFIGS["llama"] | {"num_attention_heads": 8, "num_key_value_heads": 2}
 WINDOWS = [batch(0), batch(1)]
+
+
+def narrowed(base, widths, score="acts", repair=True):
+    """Return the model after a cut with a local refit, and the places of the channels that stay, by axis."""
+    kept = {}
+    settings = {"score": score, "repair": repair, "drift": False, "ridge": 0.01}
+    small = ft.prune.shrink(base, WINDOWS, Goal(widths), on_block=lambda count, notes: kept.update(notes), **settings)
+    return small, kept
 
 
 def test_the_published_widths_and_steps():
@@ -55,12 +63,12 @@ def test_6_masked_shrunk_and_exported_logits_are_the_same(family, score, tmp_pat
     base = bundle_of(family)
     now, before = Widths.of(base.axes, base.params), copy(base.params)
     target = now._replace(mlp=20) if family == "olmo2" else Widths(1, 1, 20) if now.group > 1 else Widths(3, 1, 20)
-    found = ft.prune.narrow(base.model, base.params, WINDOWS, target, score=score, repair=False)
+    found, kept = narrowed(base, target, score, repair=False)
     assert_same_bits(base.params, before)
     assert Widths.of(base.axes, found.params) == target
-    expected = base.model.apply(masked(base, base.params, found.kept), tokens())
+    expected = base.model.apply(masked(base, base.params, kept), tokens())
     assert_close(base.model.apply(found.params, tokens()), expected, 2e-5)
-    ft.save(tmp_path, replace(base, params=found.params))
+    ft.save(tmp_path, found)
     assert_same_bits(ft.load(tmp_path).params, found.params)
     if family in CONFIGS:
         assert_close(stock(tmp_path)(tokens()).logits, expected, 2e-5)
@@ -94,7 +102,7 @@ def test_acts_and_repair_match_a_walk_over_the_transformers_model(target, repair
         damped = gram[kept][:, kept] + 0.01 * gram.diagonal().median() * torch.eye(len(kept))
         layer.weight[:, kept] += repair * (weight[:, gone] @ gram[gone][:, kept] @ damped.inverse()).float()
         layer.weight[:, gone] = 0
-    found = ft.prune.narrow(base.model, base.params, WINDOWS, target, repair=repair)
+    found, _ = narrowed(base, target, repair=repair)
     assert_close(base.model.apply(found.params, tokens(seed=9)), theirs(tokens(seed=9)).logits, 2e-4)
 
 
@@ -148,7 +156,7 @@ def repaired(weight, x):
     )
     return (
         ft.passes.refit(ridge=0.01, drift=False)
-        .apply(ft.passes.cut({"mlp": 60}, {"mlp.0": -torch.arange(64.0)}).apply(site))
+        .apply(ft.passes.narrow({"mlp": 60}, {"mlp.0": -torch.arange(64.0)}).apply(site))
         .weight
     )
 
@@ -162,7 +170,7 @@ def test_repair_survives_a_singular_gram_and_an_infinite_activation_is_named():
     base = bundle_of("llama")
     base.params["blocks.1.up.weight"][0, 0] = torch.inf
     with pytest.raises(ft.InputError, match=r"blocks\.1\.down"):
-        ft.prune.narrow(base.model, base.params, WINDOWS, Widths(2, 2, 40))
+        narrowed(base, Widths(2, 2, 40))
 
 
 def test_a_narrower_layer_is_left_alone_and_masks_are_held():
@@ -170,8 +178,8 @@ def test_a_narrower_layer_is_left_alone_and_masks_are_held():
     params = ft.axes.take(base.axes, base.params, {"mlp.0": torch.arange(10)})
     masks = ft.sparse.prune_smallest(params, {}, 0.5)
     params = ft.masks.apply(None, masks, params)
-    found = ft.prune.narrow(base.model, params, WINDOWS, Widths(2, 2, 30), masks=masks)
-    assert list(found.kept) == ["mlp.1"] and found.params["blocks.0.down.weight"] is params["blocks.0.down.weight"]
+    found, kept = narrowed(replace(base, params=params, masks=masks), Widths(2, 2, 30))
+    assert list(kept) == ["mlp.1"] and found.params["blocks.0.down.weight"] is params["blocks.0.down.weight"]
     assert all(torch.equal(found.params[name] != 0, live) for name, live in found.masks.items())
 
 

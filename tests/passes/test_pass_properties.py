@@ -51,7 +51,7 @@ def test_passes_that_stop_after_any_blocks_give_the_bits_of_an_unbroken_run(conf
 @examples(12)
 @given(uneven(), TYPES, TYPES)
 def test_a_gguf_file_has_its_planned_size_and_computes_what_was_in_memory(base, type, of_down):
-    plan = ft.methods.plan(base, type, keep_precision={"*.down": of_down})
+    plan = ft.methods.choose_types(base, type, keep_precision={"*.down": of_down})
     small = ft.quantize(base, WINDOWS, plan)
     with tempfile.TemporaryDirectory() as folder:
         ft.save(file := Path(folder, "m.gguf"), small)
@@ -65,7 +65,7 @@ def test_a_gguf_file_has_its_planned_size_and_computes_what_was_in_memory(base, 
 @examples(12)
 @given(uneven(), st.floats(0, 1))
 def test_a_size_that_was_asked_for_is_never_exceeded(base, share):
-    least, most = (ft.methods.plan(base, name, keep_precision={"*": name}).bytes for name in ("q4_0", "q8_0"))
+    least, most = (ft.methods.choose_types(base, name, keep_precision={"*": name}).bytes for name in ("q4_0", "q8_0"))
     limit = round(least + share * (most - least))
     with tempfile.TemporaryDirectory() as folder:
         ft.save(file := Path(folder, "m.gguf"), ft.quantize(base, WINDOWS, max_size=limit))

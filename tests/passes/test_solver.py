@@ -96,7 +96,7 @@ def test_the_held_out_windows_do_not_depend_on_the_batches(step):
 
     def result(size):
         windows = [{name: leaf[start : start + size] for name, leaf in rows.items()} for start in range(0, 10, size)]
-        return ft.passes.run(base, windows, [ft.passes.cut({"mlp": 24}), step]).params
+        return ft.passes.run(base, windows, [ft.passes.narrow({"mlp": 24}), step]).params
 
     assert_close(result(3), result(10), 1e-6)
 
@@ -107,7 +107,7 @@ def test_with_few_windows_the_chosen_ridge_beats_the_usual_one_on_other_text(fam
     judge = ft.evaluate.Reference(base.model, base.params, [batch(9, 16, 12)])
 
     def kl(ridge):
-        found = ft.passes.run(base, windows, [ft.passes.cut({"mlp": 32}), ft.passes.refit(ridge=ridge)])
+        found = ft.passes.run(base, windows, [ft.passes.narrow({"mlp": 32}), ft.passes.refit(ridge=ridge)])
         return judge.compared(found.model, found.params)["kl"]
 
     assert kl(None) < 0.9 * kl(0.01)
@@ -117,7 +117,7 @@ def test_a_refit_keeps_the_masks():
     base, windows = bundle_of("llama"), [batch(seed, 8, 30) for seed in range(4)]
     base = ft.passes.run(base, [], [ft.passes.sparsify(0.4, "sparse_magnitude")])
     plain, found = (
-        ft.passes.run(base, windows, [ft.passes.cut({"mlp": 30}), *more]) for more in ([], [ft.passes.refit()])
+        ft.passes.run(base, windows, [ft.passes.narrow({"mlp": 30}), *more]) for more in ([], [ft.passes.refit()])
     )
     assert all(torch.equal(found.params[name] != 0, live) for name, live in found.masks.items())
     wrong = [

@@ -184,5 +184,5 @@ def test_a_refit_follows_each_of_several_cuts():
     assert ft.tree.size(found.params) == ft.tree.size(plain.params) and kl(base, base.at(found)) < kl(
         base, base.at(plain)
     )
-    with pytest.raises(ft.InputError, match="need `calibration`"):
+    with pytest.raises(ft.InputError, match=r"fisher score needs .* Give `calibration`"):
         ft.prune.gradual(base.axes, plans, score="fisher")

@@ -16,7 +16,9 @@ from helpers import CONFIGS, assert_same_bits, bundle_of, plots_of, read_json, s
 def models(tmp_path_factory):
     folder, base = tmp_path_factory.mktemp("models"), bundle_of("llama")
     ft.save(folder / "base", base)
-    ft.save(folder / "<b>small", ft.passes.run(base, [], [ft.passes.cut({"mlp": 32}, "magnitude")]), dtype="bfloat16")
+    ft.save(
+        folder / "<b>small", ft.passes.run(base, [], [ft.passes.narrow({"mlp": 32}, "magnitude")]), dtype="bfloat16"
+    )
     return folder
 
 

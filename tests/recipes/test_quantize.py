@@ -60,7 +60,7 @@ def test_every_family_pruned_to_odd_widths_runs_in_llama_cpp_as_we_evaluate_it(f
 def test_each_type_beats_nearest_rounding_and_is_stored_as_evaluated(type, tmp_path):
     base = ft.load(WIDE | {"num_hidden_layers": 1})
     windows = ft.data.own_windows(base, 20, 64, batch_size=4)
-    small = ft.quantize(base, windows[:4], chosen := ft.methods.plan(base, type))
+    small = ft.quantize(base, windows[:4], chosen := ft.methods.choose_types(base, type))
     nearest = ft.passes.run(base, [], [ft.passes.quantize(chosen.types, rounding="nearest")], progress=False)
     assert kl(base, small, windows[4:]) < 0.8 * kl(base, nearest, windows[4:])
     ft.save(file := tmp_path / "m.gguf", small)
@@ -86,11 +86,11 @@ def test_a_format_has_at_most_the_size_of_llama_cpps_and_nearly_all_of_it(config
     plain = ["Q4_0"] * (not base.decoder.config.mixture)
     for format in ("Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", *plain, "Q8_0"):
         run("llama-quantize", tmp_path / "m.gguf", theirs := tmp_path / "q.gguf", format, 1)
-        assert 0.99 < ft.methods.plan(base, format).bytes / theirs.stat().st_size <= 1, format
+        assert 0.99 < ft.methods.choose_types(base, format).bytes / theirs.stat().st_size <= 1, format
 
 
 def test_the_default_is_the_best_type_of_four_bits_that_fits(models):
-    found = {name: ft.methods.plan(ft.load(models / name)).types for name in ("wide", "narrow", "sparse")}
+    found = {name: ft.methods.choose_types(ft.load(models / name)).types for name in ("wide", "narrow", "sparse")}
     assert [(own["blocks.1.up"], own["embed"]) for own in found.values()] == [
         ("q4_k", "q6_k"), ("iq4_nl", "q8_0"), ("q4_0", "q8_0"),
     ]  # fmt: skip
@@ -100,9 +100,11 @@ def test_a_size_is_spent_where_it_matters():
     base = bundle_of(NARROW)
     for name in ("o", "down"):  # so that nothing in the first block matters
         base.params[f"blocks.0.{name}.weight"] *= 1e-3
-    least, most = (ft.methods.plan(base, name, keep_precision={"embed": "q8_0"}).bytes for name in ("q4_0", "q8_0"))
+    least, most = (
+        ft.methods.choose_types(base, name, keep_precision={"embed": "q8_0"}).bytes for name in ("q4_0", "q8_0")
+    )
     settings = {"max_size": (least + most) // 2 + 64, "keep_precision": {"embed": "q8_0"}}
-    chosen = ft.methods.plan(base, windows=ft.data.own_windows(base, 8, 32, batch_size=4), **settings)
+    chosen = ft.methods.choose_types(base, windows=ft.data.own_windows(base, 8, 32, batch_size=4), **settings)
     assert {type for name, type in chosen.types.items() if name.startswith("blocks.1.")} == {"q8_0"}
 
 
@@ -258,7 +260,7 @@ def test_transformers_loads_a_mixture_in_a_server_format(family, format, tmp_pat
     small = ft.quantize(base, [ft.losses.token_batch(tokens(8, 33, seed)) for seed in range(4)], format)
     ft.save(tmp_path, small)
     assert "quantization_config" in read_json(tmp_path / "config.json")
-    padded = ft.methods.prepared(base, ft.methods.plan(base, format))
+    padded = ft.methods.prepared(base, ft.methods.choose_types(base, format))
     assert torch.equal(small.params["blocks.0.router.weight"], padded.params["blocks.0.router.weight"])
     theirs, ours = stock(tmp_path)(tokens()).logits, small.model.apply(small.params, tokens())
     assert (theirs - ours).abs().median() < (1e-5 if "a16" in format else 0.05)

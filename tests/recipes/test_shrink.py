@@ -87,7 +87,8 @@ def test_one_shot_calibrates_on_evenly_spaced_windows_and_scores_as_eval_does(cl
     ids = torch.tensor(list(corpus.read_bytes()))
     windows = ids[: len(ids) // 16 * 16].view(-1, 16)
     chosen = ft.losses.token_batch(windows[[i * len(windows) // 6 for i in range(6)]])
-    expected = ft.prune.narrow(base.model, base.params, [chosen], ft.prune.Widths(2, 1, 24)).params
+    method = [ft.passes.narrow({"group": 1, "mlp": 24}, "acts"), ft.passes.refit(ridge=0.01, drift=False)]
+    expected = ft.passes.run(base, [chosen], method).params
     assert_close(ft.load(tmp_path / "run").params, expected, 1e-3)
     scored = json.loads(cli("eval --length 16 --windows 4 --model", tmp_path / "run", "--data", other).out)
     assert read_json(tmp_path / "run/summary.json")["eval/perplexity"] == pytest.approx(scored["perplexity"], rel=1e-5)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -108,12 +107,11 @@ def idle_step(base: ft.Bundle) -> ft.train.Step:
     return ft.make_step(ft.losses.next_token(base.model), ft.optim.chain(), frozen=base.frozen)
 
 
-def stopping_at(stop_at: int | None, model: ft.models.Decoder) -> Callable[[], None]:
-    """To call after each block."""
-    blocks = itertools.count(1)
+def stopping_at(stop_at: int | None, model: ft.models.Decoder) -> Callable[[int, ft.tree.Params], None]:
+    """Return the `on_block` that stops a method after so many blocks, unless the model is done by then."""
 
-    def on_block() -> None:
-        if stop_at and stop_at <= next(blocks) < model.config.layers:
+    def on_block(count: int, notes: ft.tree.Params) -> None:
+        if stop_at and stop_at <= count < model.config.layers:
             raise ft.run.Stopped
 
     return on_block
@@ -130,23 +128,25 @@ def compressed(
     """The model after the passes, whose finished blocks go to `folder`. Each matrix's error is added to `errors`."""
     plan = ", ".join(part for part in described(options).values() if part != "-")
     log.info(f"Compressing to {plan}, calibrated on {sum(len(batch['inputs']) for batch in windows):,} rows.")
-    result = ft.compress(
-        base.decoder,
-        base.params,
+    stop_if_asked = stopping_at(stop_at, base.decoder)
+
+    def on_block(count: int, notes: ft.tree.Params) -> None:
+        errors.update({f"error/{name}": float(error) for name, error in notes.items()})
+        stop_if_asked(count, notes)
+
+    return ft.compress(
+        replace(base, masks=ft.masks.weights(base.masks)),  # without the masks of units, no shape changes
         windows,
         method=options.sparse_fmt or "dense",
         pattern=options.pattern or "2:4",
         rounding=options.rounding,
         smooth_alpha=options.smooth_alpha,
-        masks=ft.masks.weights(base.masks),
         ridge=options.ridge,
         donate=True,
-        on_block=stopping_at(stop_at, base.decoder),
+        on_block=on_block,
         folder=folder,
         progress=True,
     )
-    errors.update({f"error/{name}": error for name, error in result.errors.items()})
-    return replace(base, params=result.params, masks=result.masks)
 
 
 def stage(

@@ -1,41 +1,26 @@
-"""One-shot sparsity and quantization of the matrices inside the blocks, as a list of passes."""
+"""One-shot sparsity and quantization of the matrices inside the blocks, after NVIDIA's Model Optimizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
-from functrain import passes, quant
+from functrain import axes, masks, passes, quant
 from functrain.errors import require_among
 from functrain.losses import Batch
-from functrain.masks import weights
-from functrain.models import Bundle, Decoder
+from functrain.models import Bundle
+from functrain.passes._driver import OnBlock
 from functrain.passes._quantize import usual_group_size
 from functrain.passes._solver import RIDGE, output_energy
 from functrain.passes._sparsify import Method
 from functrain.quant import Format
+from functrain.quant._folding import without_overlays
 from functrain.sparse import Pattern
-from functrain.tree import Params
-
-
-class Compressed(NamedTuple):
-    """What `compress` returns."""
-
-    model: Decoder
-    """With the format as its `linear`, if there is one."""
-    params: Params
-    masks: Params
-    errors: dict[str, float]
-    """Where H was needed: each matrix's squared output error on its calibration inputs, over its squared output."""
-
-    def __repr__(self) -> str:
-        return f"Compressed({len(self.params)} leaves, {len(self.masks)} masks, {len(self.errors)} errors)"
 
 
 def compress(
-    model: Decoder,
-    params: Params,
-    batches: Sequence[Batch],
+    bundle: Bundle,
+    windows: Sequence[Batch],
     *,
     method: Method | Literal["dense"] = "refit",
     pattern: Pattern | str | float = "2:4",
@@ -43,43 +28,67 @@ def compress(
     rounding: Literal["nearest", "gptq"] = "nearest",
     smooth_alpha: float = 1.0,
     ridge: float | None = RIDGE,
-    masks: Params | None = None,
-    donate: bool = False,
-    on_block: Callable[[], object] = lambda: None,
+    on_block: OnBlock | None = None,
     folder: str | Path | None = None,
+    donate: bool = False,
     progress: bool = False,
-) -> Compressed:
-    """Sparsify and quantize every matrix inside the blocks, calibrated on `batches`. Weights that are zero stay zero.
+) -> Bundle:
+    """Return the model with every matrix inside the blocks sparsified and quantized, calibrated on `windows`.
 
-    A quantized model starts from its rounded weights, and keeps its format unless given another. `passes.sparsify`,
-    `passes.quantize` and `passes.run` explain `method`, `pattern`, `ridge`, `rounding`, `smooth_alpha` and the rest.
-    `on_block()` is called after each block. The `method` `dense` only quantizes. `format` is a `Format` or a name from
-    `quant.FORMATS`, and `masks` are the weight-level masks that the model has already.
+    `passes.sparsify` explains `method`, `pattern` and `ridge`, and the `method` `dense` only quantizes. Weights that
+    are zero stay zero.
+
+    `format` is one of Model Optimizer's presets, by its name or as a `Format`. `passes.quantize` explains `rounding`
+    and `smooth_alpha`. A quantized model starts from its rounded weights, and keeps its format unless given another.
+
+    `passes.run` explains `on_block` and the arguments after it. If the method needs H, the notes have the error of each
+    matrix under its name. That is its squared output error on the windows, as a share of its squared output.
 
     >>> base, windows = ft.load("tiny-llama"), [ft.losses.token_batch(torch.arange(66).view(2, 33))]
-    >>> small = compress(base.model, base.params, windows, pattern="1:4", format="INT4_AWQ_CFG")
-    >>> small.masks["blocks.0.up.weight"].float().mean()
-    tensor(0.2500)
+    >>> errors = {}
+    >>> small = compress(base, windows, pattern="1:4", on_block=lambda count, notes: errors.update(notes))
+    >>> small.masks["blocks.0.up.weight"].float().mean(), bool(errors["blocks.0.up"] < 1)
+    (tensor(0.2500), True)
     """
     require_among("method", method, (*get_args(Method), "dense"))
-    format, (model, params) = format or quant.format_of(model), quant.unquantized(model, params)
-    format = Format(format, usual_group_size(model, params)) if isinstance(format, str) else format
-    steps = [passes.sparsify(pattern, method, ridge=ridge)] if method != "dense" else []
-    steps += [passes.quantize(format, rounding=rounding, smooth_alpha=smooth_alpha)] if format else []
-    steps += [passes.Pass(_note_errors, ())] * any("gram" in step.needs for step in steps)
-    bundle, how = Bundle(model, params, {}, masks=masks or {}), {"donate": donate, "progress": progress}
-    for now in passes.by_block(bundle, batches, steps, sequential=method == "refit", folder=folder, **how):  # noqa: B007
-        on_block()
-    errors = {name: float(error) for name, error in now.notes.items()}
-    return Compressed(
-        replace(model, linear=format or model.linear), now.bundle.params, weights(now.bundle.masks), errors
+    format = format or quant.format_of(bundle.model)
+    bundle = without_overlays(bundle)
+    if isinstance(format, str):
+        format = Format(format, _group_size(bundle))
+
+    steps = []
+    if method != "dense":
+        steps.append(passes.sparsify(pattern, method, ridge=ridge))
+    if format:
+        steps.append(passes.quantize(format, rounding=rounding, smooth_alpha=smooth_alpha))
+    if any("gram" in step.needs for step in steps):
+        steps.append(passes.Pass(_note_errors, ()))
+    bundle = passes.run(
+        bundle,
+        windows,
+        steps,
+        sequential=method == "refit",
+        on_block=on_block,
+        folder=folder,
+        donate=donate,
+        progress=progress,
     )
+    return replace(bundle, model=replace(bundle.decoder, linear=format)) if format else bundle
+
+
+def _group_size(bundle: Bundle) -> int:
+    """Return the size of int4's groups for the widths that remain once the driver has sliced out the dead units."""
+    live_widths = {axis: len(places) for axis, places in masks.live_indices(bundle.masks).items()}
+    return usual_group_size(bundle.decoder, axes.resized(bundle.decoder.axes, bundle.params, live_widths))
 
 
 def _note_errors(site: passes.Site) -> passes.Site:
+    # Stopped runs know this pass by the name of this function.
     gram = site.statistics.gram
     assert gram is not None
-    wrong, whole = (output_energy(x, gram).split(site.heights) for x in (site.weight - site.aim, site.aim))
-    return site.with_notes(
-        {n: (a.sum() / b.sum()).nan_to_num() for n, a, b in zip(site.matrices, wrong, whole, strict=True)}
-    )
+    error_energies = output_energy(site.weight - site.aim, gram).split(site.heights)
+    output_energies = output_energy(site.aim, gram).split(site.heights)
+    errors = {}
+    for name, error, output in zip(site.matrices, error_energies, output_energies, strict=True):
+        errors[name] = (error.sum() / output.sum()).nan_to_num()
+    return site.with_notes(errors)

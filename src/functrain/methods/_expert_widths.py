@@ -1,4 +1,4 @@
-"""The two ways to shrink a mixture: fewer experts, and narrower ones."""
+"""The two ways to shrink a mixture of experts (MoE): fewer experts, and narrower ones."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,58 +7,77 @@ from torch import Tensor
 
 from functrain.axes import kind_of
 from functrain.errors import InputError
+from functrain.methods._goal import Goal, parameter_counts, parameter_limit
+from functrain.methods._widths import narrower_widths
 from functrain.models import Config, Decoder
+from functrain.models._decoder.export import hf_sized_config
 
-MULTIPLE = 32  # GGUF's smallest group of weights
-_FLOOR = 0.1  # of a block's median
-
-
-def narrower(width: int) -> list[int]:
-    """The width itself, and the multiples of 32 below it."""
-    return list(dict.fromkeys([width, *range(width // MULTIPLE * MULTIPLE, 0, -MULTIPLE)]))
+_LEAST_SHARE_OF_MEDIAN = 0.1
 
 
-def require_sound_for_experts(model: Decoder, size_of: Mapping[str, int], experts: int | None, by_layer: bool) -> None:
-    if not (model.routers and (mixture := model.config.mixture)):
-        if experts is not None:
+def require_possible_for_experts(model: Decoder, size_of: Mapping[str, int], goal: Goal) -> None:
+    """Raise if the goal does not suit the model's experts, or asks for experts of a dense model."""
+    moe = model.config.mixture
+    if not (moe and model.routers):
+        if goal.experts is not None:
             raise InputError(f"This {model.config.family} model has no experts to remove.")
         return
-    most = min(size for axis, size in size_of.items() if kind_of(axis) == "experts")
-    if experts is not None and not mixture.chosen <= experts <= most:
+    present = min(size for axis, size in size_of.items() if kind_of(axis) == "experts")
+    if goal.experts is not None and not moe.chosen <= goal.experts <= present:
         raise InputError(
-            f"The target number of experts is {experts:,}. It must be from {mixture.chosen}, which is how many a token "
-            f"is sent to, to the present {most}."
+            f"The target number of experts is {goal.experts:,}. It must be from {moe.chosen}, which is how many a "
+            f"token is sent to, to the present {present}."
         )
-    if by_layer:
+    if goal.by_layer:
         raise InputError("No file holds experts that differ by layer. Leave out the widths by layer.")
 
 
-def merits(scores: Mapping[str, Tensor], index: int) -> Tensor:
-    """What ranks a block's experts: their output's energy times their Fisher score, which has a floor.
+def expert_merits(scores: Mapping[str, Tensor], layer: int) -> Tensor:
+    """Return what ranks a layer's experts: their output's energy times their Fisher score, which has a floor.
 
     The expert that makes an attention sink has an output so large that the next norm saturates. No gradient then shows
-    what it is worth.
+    what it is worth, and without the floor it would be the first to go.
     """
-    fisher = scores[f"experts.{index}"].double()
-    floor = _FLOOR * fisher.where(fisher > 0, torch.nan).nanmedian().nan_to_num(1)
-    return scores[f"outputs.{index}"] * fisher.maximum(floor)
+    fisher = scores[f"experts.{layer}"].double()
+    median = fisher.where(fisher > 0, torch.nan).nanmedian().nan_to_num(1)
+    return scores[f"outputs.{layer}"] * fisher.maximum(_LEAST_SHARE_OF_MEDIAN * median)
 
 
-def expert_options(
-    config: Config, scores: Mapping[str, Tensor], layers: Sequence[int], experts: int | None
-) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
-    """Each pair of a number of experts and their width, with how it changes the parameters, and what it removes."""
-    mixture = config.mixture
-    assert mixture
-    counts = [experts] if experts else list(range(mixture.experts, mixture.chosen - 1, -1))
-    options = [(count, mlp) for count in counts for mlp in narrower(mixture.mlp)]
-    kept, widths = torch.tensor(options).T
-    routed, costs = [index for index in layers if config.layer(index).routed], torch.zeros(len(options)).double()
-    for index in routed:
-        order = merits(scores, index).argsort(descending=True, stable=True)
-        ranked = scores[f"experts.{index}"][order]
-        neurons = scores[f"neurons.{index}"][order].sort(descending=True).values.cumsum(1).cumsum(0)
-        costs += ranked.sum() - ranked.cumsum(0)[kept - 1]
-        costs += neurons[kept - 1, -1] - neurons[kept - 1, widths.clamp(max=neurons.shape[1]) - 1]
-    each = kept * (3 * widths + 1) - mixture.experts * (3 * mixture.mlp + 1)
-    return options, each * config.width * len(routed), costs
+def choose_experts(
+    config: Config, size_of: Mapping[str, int], scores: Mapping[str, Tensor], staying: Sequence[int], goal: Goal
+) -> tuple[int, int]:
+    """Return the number and the width of the experts that lose least within the goal's parameters.
+
+    Only the blocks in `staying` count.
+    """
+    counts = parameter_counts(config, size_of, padded=True)
+    config = hf_sized_config(config, size_of)
+    moe = config.mixture
+    assert moe
+    numbers = [goal.experts] if goal.experts else range(moe.experts, moe.chosen - 1, -1)
+    options = [(number, width) for number in numbers for width in narrower_widths(moe.mlp)]
+    experts, widths = torch.tensor(options).T
+    moe_layers = [layer for layer in staying if config.layer(layer).routed]
+
+    # An expert has three vectors for each neuron, and its row of the router. Each is as long as the stream is wide.
+    saved_vectors = moe.experts * (3 * moe.mlp + 1) - experts * (3 * widths + 1)
+    uncut_size = counts.outside_blocks + sum(counts.of_blocks[layer] for layer in staying)
+    sizes = uncut_size - saved_vectors * config.width * len(moe_layers)
+    limit = parameter_limit(goal, int(sizes.min()), counts.total, "blocks with the fewest and narrowest experts")
+
+    costs = torch.zeros(len(options), dtype=torch.float64)
+    for layer in moe_layers:
+        costs += _costs(scores, layer, experts, widths)
+    return options[int(costs.masked_fill(sizes > limit, torch.inf).argmin())]
+
+
+def _costs(scores: Mapping[str, Tensor], layer: int, experts: Tensor, widths: Tensor) -> Tensor:
+    """Return the Fisher scores that one layer loses under each pair of a number of experts and their width."""
+    order = expert_merits(scores, layer).argsort(descending=True, stable=True)
+    ranked_experts = scores[f"experts.{layer}"][order]
+    lost_experts = ranked_experts.sum() - ranked_experts.cumsum(0)[experts - 1]
+    # `kept_neurons[e - 1, n - 1]` is the score of the best n neurons in each of the best e experts.
+    kept_neurons = scores[f"neurons.{layer}"][order].sort(descending=True).values.cumsum(1).cumsum(0)
+    widths = widths.clamp(max=kept_neurons.shape[1])
+    lost_neurons = kept_neurons[experts - 1, -1] - kept_neurons[experts - 1, widths - 1]
+    return lost_experts + lost_neurons

@@ -5,26 +5,48 @@ from collections.abc import Sequence
 
 import torch
 
-_SLOTS = 1 << 17
+_MOST_SLOTS = 1 << 17
 
 
 def cheapest(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], budget: int) -> list[int]:
-    """For each item, the place of its choice. The smallest choices must fit."""
-    extras = [[size - min(own) for size in own] for own in sizes]
-    spare = min(budget - sum(map(min, sizes)), sum(map(max, extras)))
-    unit = math.gcd(*(extra for own in extras for extra in own)) or 1
-    unit *= max(1, math.ceil(spare / unit / _SLOTS))
-    slots = [[math.ceil(extra / unit) for extra in own] for own in extras]  # up, so that the result fits
-    room = spare // unit if spare < sum(map(max, extras)) else sum(map(max, slots))
-    best, choices = torch.zeros(room + 1, dtype=torch.float64), []
-    for own, prices in zip(slots, costs, strict=True):
-        totals = best.new_full((len(own), room + 1), math.inf)
-        for total, taken, price in zip(totals, own, prices, strict=True):
-            total[taken:] = best[: max(0, room + 1 - taken)] + price
-        best, choice = totals.min(0)
-        choices.append(choice.to(torch.uint8))
-    found = []
-    for own, choice in zip(reversed(slots), reversed(choices), strict=True):
-        found.append(int(choice[room]))
-        room -= own[found[-1]]
-    return found[::-1]
+    """Choose one option for each item, so that the sizes fit the budget and the sum of the costs is least.
+
+    `sizes[item][option]` and `costs[item][option]` describe the options. The smallest ones must fit together. It
+    returns the place of each item's choice.
+    """
+    slots, capacity = _in_slots(sizes, budget)
+
+    # `least_cost[room]` is the least cost of the items so far, within `room` slots.
+    least_cost = torch.zeros(capacity + 1, dtype=torch.float64)
+    best_options = []
+    for item_slots, item_costs in zip(slots, costs, strict=True):
+        totals = least_cost.new_full((len(item_slots), capacity + 1), math.inf)
+        for total, taken, cost in zip(totals, item_slots, item_costs, strict=True):
+            total[taken:] = least_cost[: max(0, capacity + 1 - taken)] + cost
+        least_cost, best_option = totals.min(0)
+        best_options.append(best_option.to(torch.uint8))
+
+    # From the last item back, each takes its best option for the room that the later ones have left.
+    room = capacity
+    choices = []
+    for item_slots, best_option in zip(reversed(slots), reversed(best_options), strict=True):
+        choice = int(best_option[room])
+        choices.append(choice)
+        room -= item_slots[choice]
+    return choices[::-1]
+
+
+def _in_slots(sizes: Sequence[Sequence[int]], budget: int) -> tuple[list[list[int]], int]:
+    """Return how many slots each option takes beyond its item's smallest, and how many the budget has for that.
+
+    A slot is as many bytes as keep the table small. Sizes are rounded up to whole slots, so that the result fits.
+    """
+    extras = [[size - min(item_sizes) for size in item_sizes] for item_sizes in sizes]
+    most_needed = sum(map(max, extras))
+    spare = min(budget - sum(map(min, sizes)), most_needed)
+    slot_size = math.gcd(*(extra for item_extras in extras for extra in item_extras)) or 1
+    slot_size *= max(1, math.ceil(spare / slot_size / _MOST_SLOTS))
+    slots = [[math.ceil(extra / slot_size) for extra in item_extras] for item_extras in extras]
+    if spare == most_needed:  # the largest options fit, and rounding must not change that
+        return slots, sum(map(max, slots))
+    return slots, spare // slot_size

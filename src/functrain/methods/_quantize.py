@@ -1,62 +1,76 @@
-"""The method: refit each matrix to the source's outputs, and round it with GPTQ."""
+"""The method behind `quantize`: refit each matrix to the original model's outputs, and round it with GPTQ."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from functrain import passes
 from functrain.io._gguf.shape import shaped, warn_of_lost_zeros
 from functrain.losses import Batch
-from functrain.methods._types import Plan, padded_for_servers, plain, plan
+from functrain.methods._choose_types import choose_types
+from functrain.methods._server_types import padded_for_servers
+from functrain.methods._types import ChosenTypes
 from functrain.models import Bundle
+from functrain.passes._driver import OnBlock
 from functrain.passes._quantize import usual_group_size
-from functrain.quant._format import stack_named, with_overlays
-
-
-def prepared(bundle: Bundle, chosen: Plan) -> Bundle:
-    """The model as `quantize` starts from it: in the shapes of its file, with the `chosen` plan's quantizers off."""
-    if chosen.is_gguf:
-        warn_of_lost_zeros(bundle)
-        bundle = shaped(plain(bundle))
-    else:
-        bundle = padded_for_servers(plain(bundle), chosen.types.values())
-    group = usual_group_size(bundle.decoder, bundle.params)
-    model = with_overlays(bundle.decoder, {name: stack_named(type, group) for name, type in chosen.types.items()})
-    return replace(bundle, model=model, stored_dtype=chosen.dtype)
+from functrain.quant._folding import without_overlays
+from functrain.quant._format import with_overlays
+from functrain.quant._table import quantizers_named
 
 
 def quantize(
     bundle: Bundle,
     windows: Sequence[Batch],
-    format: str | Plan | None = None,
+    format: str | ChosenTypes | None = None,
     *,
     max_size: int | None = None,
     keep_precision: Mapping[str, str] | None = None,
     ridge: float | None = None,
-    on_block: Callable[[], object] = lambda: None,
+    on_block: OnBlock | None = None,
     folder: str | Path | None = None,
     donate: bool = False,
     progress: bool = False,
 ) -> Bundle:
-    """The model in `format`, calibrated on the batches `windows`. Weights that a mask holds at zero stay zero.
+    """Return the model in `format`, calibrated on `windows`. Weights that a mask holds at zero stay zero.
 
-    `methods.plan` explains `format`, `max_size` and `keep_precision`; its result can stand for all three.
-    `passes.refit` explains `ridge`, and `passes.run` the rest. Save a GGUF format under a name that ends in `.gguf`.
-    `on_block()` is called after each block.
+    `methods.choose_types` explains `format`, `max_size` and `keep_precision`, and its result can stand for all three.
+    `passes.refit` explains `ridge`, and `passes.run` explains `on_block` and the arguments after it. Save a GGUF format
+    under a name that ends in `.gguf`.
     """
-    if not isinstance(format, Plan):
-        format = plan(
+    if isinstance(format, ChosenTypes):
+        chosen = format
+    else:
+        chosen = choose_types(
             bundle, format, max_size=max_size, keep_precision=keep_precision, windows=windows, progress=progress
         )
-    bundle, refit, types = plain(prepared(bundle, format)), passes.refit(ridge=ridge), format.types
+    bundle = without_overlays(prepared(bundle, chosen))
+    steps = [_refit_only(chosen.types, ridge), passes.quantize(chosen.types)]
+    return passes.run(bundle, windows, steps, on_block=on_block, folder=folder, donate=donate, progress=progress)
 
-    def refit_what_is_rounded(site: passes.Site) -> passes.Site:
-        if not (rounded := [name for name in site.matrices if name in types]):
+
+def prepared(bundle: Bundle, chosen: ChosenTypes) -> Bundle:
+    """Return the model as `quantize` starts from it, padded to the shapes of its file.
+
+    It has the quantizers of the `chosen` types, which are off until `quantize` gives them scales.
+    """
+    if chosen.is_gguf:
+        warn_of_lost_zeros(bundle)
+        bundle = shaped(without_overlays(bundle))
+    else:
+        bundle = padded_for_servers(without_overlays(bundle), chosen.types.values())
+    group_size = usual_group_size(bundle.decoder, bundle.params)
+    stacks = {name: quantizers_named(type, group_size) for name, type in chosen.types.items()}
+    return replace(bundle, model=with_overlays(bundle.decoder, stacks), stored_dtype=chosen.dtype)
+
+
+def _refit_only(matrices: Collection[str], ridge: float | None) -> passes.Pass:
+    """Return a refit of the `matrices` that will be rounded. The others keep their weights, as the user asked."""
+    refit = passes.refit(ridge=ridge)
+
+    def apply(site: passes.Site) -> passes.Site:
+        kept = {f"{name}.weight": site.params[f"{name}.weight"] for name in site.matrices if name not in matrices}
+        if len(kept) == len(site.matrices):
             return site
-        alone = {f"{name}.weight": site.params[f"{name}.weight"] for name in site.matrices if name not in rounded}
-        return refit.apply(site).with_leaves(alone)
+        return refit.apply(site).with_leaves(kept)
 
-    steps = [refit._replace(apply=refit_what_is_rounded), passes.quantize(types)]
-    for now in passes.by_block(bundle, windows, steps, folder=folder, donate=donate, progress=progress):  # noqa: B007
-        on_block()
-    return now.bundle
+    return refit._replace(apply=apply)

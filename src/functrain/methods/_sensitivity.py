@@ -14,68 +14,90 @@ from functrain.losses._cross_entropy import at_least_fp32
 from functrain.losses._objectives import before_padding, layout
 from functrain.models import Decoder
 from functrain.passes._calibration import Calibration
-from functrain.passes._obs import share_left_by_gptq
-from functrain.passes._sampled import backward_on_sampled_labels, summed
+from functrain.passes._rounding import share_left_by_gptq
+from functrain.passes._sampled import backward_on_sampled_labels, sum_over_batches
 from functrain.quant import BlockQuantizer
 from functrain.random import Key
 from functrain.tree import Params
 
-_SAMPLED_ROWS, _LOOKUP = 32, "lookup"
-_LEFT_BY_REFITS = 0.5  # later matrices make up for about half of an error, and nothing comes after the head
+_SAMPLED_ROWS = 32
+_LEFT_BY_REFITS = 0.5  # later matrices make up for about half of an error, but nothing comes after the head
 
 
 def sensitivities(model: Decoder, params: Params, windows: Sequence[Batch], progress: bool) -> dict[str, float]:
-    """For each matrix, the KL in nats a token if its rounding error were as large as its weights.
+    """Return, for each matrix, the KL in nats a token if its rounding error were as large as its weights.
 
-    That is half of the output error's square, weighted by the squared gradient there with labels from the model.
+    That is half of the squared error of its outputs, weighted by the squared gradient there. The labels for that
+    gradient are drawn from the model.
     """
 
-    def of_batch(place: int) -> dict[str, Tensor]:
-        return _by_column(model, params, windows[place], random.fold_in(random.key(0), place))
+    def measure(index: int) -> dict[str, Tensor]:
+        return _column_costs(model, params, windows[index], random.fold_in(random.key(0), index))
 
-    columns = summed(of_batch, len(windows), "Weighing", progress)
-    stream, found = Calibration(model, params, windows), dict[str, Tensor]()
+    column_costs = sum_over_batches(measure, len(windows), "Weighing", progress)
+    calibration = Calibration(model, params, windows)
+    costs: dict[str, Tensor] = {}
     for index in range(len(model.layout)):
-        for name, seen in stream.of_block(params, index, gram=True).items():
-            found[name] = _LEFT_BY_REFITS * columns[name] @ share_left_by_gptq(seen)
-    seen = stream.of_head(params, gram=True)
-    found["embed"], head = _LEFT_BY_REFITS * columns[_LOOKUP], model.config.head_name
-    found[head] = found.get(head, 0) + columns["head"] @ share_left_by_gptq(seen)
-    if not all(value.isfinite() for value in found.values()):
+        for name, statistics in calibration.of_block(params, index, gram=True).items():
+            costs[name] = _LEFT_BY_REFITS * column_costs[name] @ share_left_by_gptq(statistics)
+
+    # A tied embedding is both looked up and the head, and so has both costs.
+    costs["embed"] = _LEFT_BY_REFITS * column_costs["lookup"]
+    head_statistics = calibration.of_head(params, gram=True)
+    head = model.config.head_name
+    costs[head] = costs.get(head, 0) + column_costs["head"] @ share_left_by_gptq(head_statistics)
+
+    if not all(cost.isfinite() for cost in costs.values()):
         raise InputError("The gradients are not finite on the calibration data. Check the data and the weights.")
-    return {name: float(value) / (2 * seen.tokens) for name, value in parallel.from_first(found).items()}
+    return {name: float(cost) / (2 * head_statistics.tokens) for name, cost in parallel.from_first(costs).items()}
 
 
-def _by_column(model: Decoder, params: Params, batch: Batch, key: Key) -> dict[str, Tensor]:
-    """The sums over tokens of input^2 x gradient^2, with each row weighted by its mean square."""
-    found, device = dict[str, Tensor](), params["embed.weight"].device
-    real, inputs = before_padding(batch).to(device), batch["inputs"].to(device)
+def _column_costs(model: Decoder, params: Params, batch: Batch, key: Key) -> dict[str, Tensor]:
+    """Return, for each column of each matrix, the sum over tokens and rows of input^2 x gradient^2.
 
-    def note(name: str, x: Tensor, sizes: Tensor, grad: Tensor) -> None:
-        # Padding has no gradient. A mixture comes here once for each expert.
-        x, grad = (at_least_fp32(own.flatten(0, -2)).square() for own in (x, grad))
-        found[name] = found[name] + grad @ sizes @ x if name in found else grad @ sizes @ x
+    Each row counts by its mean squared weight, since its rounding error grows with that. Looking up the embedding has
+    no columns, and its one cost stands under `lookup`.
+    """
+    device = params["embed.weight"].device
+    real_tokens = before_padding(batch).to(device)
+    inputs = batch["inputs"].to(device)
+    costs: dict[str, Tensor] = {}
 
-    def watching(params: Params, name: str, x: Tensor) -> Tensor:
-        if (y := model.linear(params, name, x)).requires_grad:
-            y.register_hook(partial(note, name, x.detach(), params[f"{name}.weight"].square().mean(1)))
+    def record(name: str, x: Tensor, row_sizes: Tensor, grad: Tensor) -> None:
+        # Padding has no gradient, and so adds nothing. A MoE layer comes here once for each expert.
+        squared_inputs = at_least_fp32(x.flatten(0, -2)).square()
+        squared_grads = at_least_fp32(grad.flatten(0, -2)).square()
+        costs[name] = costs.get(name, 0) + squared_grads @ row_sizes @ squared_inputs
+
+    def watched_linear(params: Params, name: str, x: Tensor) -> Tensor:
+        y = model.linear(params, name, x)
+        if y.requires_grad:
+            y.register_hook(partial(record, name, x.detach(), params[f"{name}.weight"].square().mean(1)))
         return y
 
-    watched, context = replace(model, linear=watching, compile=False), model.context(params, inputs, **layout(batch))  # type: ignore[arg-type]
+    watched = replace(model, linear=watched_linear, compile=False)
+    context = model.context(params, inputs, **layout(batch))  # type: ignore[arg-type]
     with torch.enable_grad():
-        x = entered = model.embed(params, inputs, context).detach().requires_grad_()
+        embedded = model.embed(params, inputs, context).detach().requires_grad_()
+        hidden = embedded
         for index in range(len(model.layout)):
-            x = watched.block(params, index, x, context)
-        features, head = model.head_inputs(params, x)
-    _, at_logits = backward_on_sampled_labels(features, head.detach(), batch, key)
-    assert entered.grad is not None
-    found["head"] = at_logits[real] @ at_least_fp32(features.detach()[real]).square() * head.square().mean()
-    sizes = parallel.whole(params["embed.weight"])[inputs[real]].square().mean(1) * model.config.embed_factor**2
-    return found | {_LOOKUP: entered.grad[real].square().sum(1) @ sizes}
+            hidden = watched.block(params, index, hidden, context)
+        features, head = model.head_inputs(params, hidden)
+    _, squared_logit_grads = backward_on_sampled_labels(features, head.detach(), batch, key)
+
+    squared_features = at_least_fp32(features.detach()[real_tokens]).square()
+    costs["head"] = squared_logit_grads[real_tokens] @ squared_features * head.square().mean()
+    looked_up = parallel.whole(params["embed.weight"])[inputs[real_tokens]]
+    row_sizes = looked_up.square().mean(1) * model.config.embed_factor**2
+    assert embedded.grad is not None
+    costs["lookup"] = embedded.grad[real_tokens].square().sum(1) @ row_sizes
+    return costs
 
 
 def relative_error(weight: Tensor, type: str) -> float:
-    """The squared rounding error over the squared weights, on a few of the rows."""
-    rows, quantizer = weight[:: max(1, len(weight) // _SAMPLED_ROWS)], BlockQuantizer(type)
-    error = (quantizer.round(rows, quantizer.fit(rows)) - rows).square().sum(1) / rows.square().sum(1)
-    return float(error.nanmean().nan_to_num())
+    """Return the squared rounding error as a share of the squared weights, measured on a few of the rows."""
+    rows = weight[:: max(1, len(weight) // _SAMPLED_ROWS)]
+    quantizer = BlockQuantizer(type)
+    rounded = quantizer.round(rows, quantizer.fit(rows))
+    errors = (rounded - rows).square().sum(1) / rows.square().sum(1)
+    return float(errors.nanmean().nan_to_num())  # a row of zeros does not count

@@ -1,29 +1,42 @@
 """One cut to a goal: score every unit, choose where to cut, and refit what remains."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, TypeVar, get_args
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from functrain import axes, passes, random
-from functrain.errors import require_among
+from functrain.axes import kind_of
 from functrain.losses import Batch, token_batch
 from functrain.losses._objectives import before_padding
 from functrain.masks import Units, weights
-from functrain.methods._allocate import Goal, allocate
-from functrain.methods._expert_widths import merits
-from functrain.models import Bundle
+from functrain.methods._allocate import allocate
+from functrain.methods._expert_widths import expert_merits
+from functrain.methods._goal import Goal
+from functrain.models import Bundle, Decoder
 from functrain.passes import Pass, Site
-from functrain.passes._cut import Score, require_sliceable
-from functrain.passes._fisher import fisher
-from functrain.passes._taylor import taylor
+from functrain.passes._driver import OnBlock
+from functrain.passes._narrow import require_sliceable
+from functrain.passes._scores import (
+    SCORES,
+    Evidence,
+    Need,
+    Score,
+    Scores,
+    require_score,
+    require_unit_scores,
+    unit_scores,
+    untrained_state,
+)
 from functrain.quant._format import with_overlays
 from functrain.random import Key
 
-Leaf = TypeVar("Leaf")
+Value = TypeVar("Value")
+
+_FIRST_TOKENS_IN_A_BATCH = 1024
 
 
 def shrink(
@@ -31,129 +44,189 @@ def shrink(
     windows: Sequence[Batch],
     goal: Goal,
     *,
-    score: Literal["fisher", "taylor"] | Score = "fisher",
+    score: Score = "fisher",
     repair: bool = True,
     drift: bool = True,
     ridge: float | None = None,
     key: Key | int = 0,
+    on_block: OnBlock | None = None,
     folder: str | Path | None = None,
     donate: bool = False,
     progress: bool = False,
 ) -> Bundle:
-    """The model cut down to `goal`, calibrated on the batches `windows`.
+    """Return the model cut down to `goal`, calibrated on `windows`.
 
-    `score` ranks the units within a layer. Where the goal leaves a choice between layers, `fisher` makes it. `repair`
-    adds `passes.refit`, with its `ridge`, and its `drift` unless experts are removed. `passes.run` explains the last
-    three arguments. `score` may also be `taylor`, `acts`, `magnitude` or `random`.
+    `score` ranks the units within a layer. It is `fisher`, `taylor`, `acts`, `magnitude` or `random`, or a function of
+    `(axes, kind, state)` that returns a score for each unit of each axis of that kind. The state has the model's params
+    and masks, and no optimizer's state. Where the goal leaves a choice between layers, `fisher` makes it.
+
+    `repair` adds `passes.refit` with its `ridge`, and with its `drift` unless experts are removed. `passes.run`
+    explains `on_block` and the arguments after it.
 
     >>> base, windows = ft.load("tiny-llama"), [ft.losses.token_batch(torch.arange(66).view(2, 33))]
     >>> ft.tree.size(shrink(base, windows, Goal(parameters=22_000)).params)
     20640
     """
-    require_among("score", score, ("fisher", "taylor", *get_args(Score)))
+    require_score(score, {Need.GRADIENT_AVERAGE: "Use `prune.gradual`, or a score such as fisher."})
     require_sliceable(bundle.decoder, bundle.masks)
-    bundle = passes.run(bundle, [], [], progress=False)  # slices out what is dead
-    model, params, shape = bundle.decoder, bundle.params, allocate(bundle.decoder, bundle.params, goal, None)
-    if not shape.removed and shape.widths.items() <= axes.sizes(model.axes, params).items():
+    bundle = passes.run(bundle, [], [], progress=False)  # this slices out the units that are dead already
+    model = bundle.decoder
+    size_of = axes.sizes(model.axes, bundle.params)
+    key = random.key(key, bundle.params["embed.weight"].device)
+    evidence = Evidence(model.axes, untrained_state(bundle.params, bundle.masks, key), key, (model, windows), progress)
+
+    shape = allocate(model, bundle.params, goal, scores=None)
+    if not shape.removed and shape.widths.items() <= size_of.items():
         return bundle
-    size_of = axes.sizes(model.axes, params)
-    if score == "fisher" or goal.parameters or shape.removed or (goal.experts and score == "acts"):
-        shape = allocate(model, params, goal, worth := fisher(model, params, windows, key=key, progress=progress))
-    # Tokens that go to another expert drift in a way that no matrix can undo, and aiming at that raises the KL.
-    drift = drift and all(n >= size_of[axis] for axis, n in shape.widths.items() if axes.kind_of(axis) == "experts")
-    chosen: Score | dict[str, Tensor]
-    if score == "fisher":
-        heads = {f"kv_heads.{index}": worth[f"heads.{index}"] for index in range(model.config.layers)}
-        chosen = worth | {axis: own[..., None].repeat(1, 1, model.config.head_dim) for axis, own in heads.items()}
-        dense = [branch.axes[0] for block in model.layout for branch in block.branches[1:] if not branch.router]
-        if repair and drift:  # known in advance, neurons can go before any statistics are taken of them
-            dead = {axis: _lowest_dead(worth[axis], shape.widths[axis]) for axis in dense}
-            bundle = replace(bundle, masks={**bundle.masks, **dead})
-    else:
-        chosen = taylor(model, params, windows) if score == "taylor" else score
-    for index in (index for index in range(model.config.layers) if model.config.layer(index).routed):
-        axis, neurons = f"experts.{index}", f"mlp.{index}"
-        if not isinstance(chosen, str):
-            chosen[neurons] = chosen.get(f"neurons.{index}", chosen[neurons])
-        if (count := shape.widths.get(axis, size_of[axis])) < size_of[axis]:
-            units = _lowest_dead(_of_experts(bundle, index, score, worth if score == "acts" else chosen, key), count)
-            bundle = replace(bundle, masks={**bundle.masks, axis: units})
-            if not isinstance(chosen, str):
-                chosen[neurons] = chosen[neurons][units.alive]
-    inner = {axis: width for axis, width in shape.widths.items() if axes.kind_of(axis) != "experts"}
-    # Named by the kind of score, so that a near tie which falls the other way on another machine still resumes.
-    cut = passes.cut(inner, chosen, key=key)._replace(name=f"cut({inner}, {score}, {random.key(key).tolist()})")
-    method = [cut, *[passes.refit(ridge=ridge, drift=drift)] * repair]
-    if repair and drift and any(n < size_of[a] for a, n in inner.items() if axes.kind_of(a) != "mlp"):
+    if goal.parameters or shape.removed:  # the goal leaves a choice, so that shape was only a guess
+        shape = allocate(model, bundle.params, goal, evidence.fisher)
+    narrowed_kinds = sorted({kind_of(axis) for axis, width in shape.widths.items() if width < size_of[axis]})
+    # Tokens that go to another expert drift in a way that no matrix can undo, and trying to undo it raises the KL.
+    drift = drift and "experts" not in narrowed_kinds
+
+    # The driver slices out the units that the masks call dead, before it takes any statistics.
+    dead: dict[str, Units] = {}
+    if "experts" in narrowed_kinds:
+        dead = _weakest_experts(score, evidence, shape.widths, size_of)
+    elif score == "fisher" and repair and drift:
+        dead = _weakest_neurons(evidence, shape.widths)
+    bundle = replace(bundle, masks={**bundle.masks, **dead})
+
+    steps = [_narrowing(score, evidence, shape.widths, narrowed_kinds, dead)]
+    if repair:
+        steps.append(passes.refit(ridge=ridge, drift=drift))
+    if repair and drift and {"kv_heads", "group"}.intersection(narrowed_kinds):
         windows = [*windows, *_first_tokens(windows)]
-    silent = {branch.writer for index in shape.removed for branch in model.layout[index].branches}
-
-    def apply(site: Site) -> Site:
-        if site.branch.writer not in silent:
-            for each in method:
-                site = each.apply(site)
-            return site
-        own = [name for name in site.params if name.startswith(f"{site.branch.writer}.")]
-        return site.with_leaves({name: torch.zeros_like(site.params[name]) for name in own})
-
-    name, needs = (
-        f"{[each.name for each in method]} without {shape.removed}",
-        [n for each in method for n in each.needs],
-    )
-    found = passes.run(bundle, windows, [Pass(apply, needs, name)], folder=folder, donate=donate, progress=progress)
-    return _without_blocks(found, shape.removed)
+    method = [_with_blocks_silenced(steps, model, shape.removed)]
+    bundle = passes.run(bundle, windows, method, on_block=on_block, folder=folder, donate=donate, progress=progress)
+    return _without_blocks(bundle, shape.removed)
 
 
 def preview(bundle: Bundle, goal: Goal) -> Bundle:
-    """The shapes that `shrink` gives for `goal`, on the meta device. Where it would choose by scores, it guesses."""
-    shape = allocate(bundle.decoder, bundle.params, goal, None)
+    """Return the shapes that `shrink` gives for `goal`, on the meta device. Where scores would choose, it guesses."""
+    shape = allocate(bundle.decoder, bundle.params, goal, scores=None)
     params = axes.resized(bundle.decoder.axes, bundle.params, shape.widths)
     return _without_blocks(replace(bundle, params=params, masks={}), shape.removed)
 
 
+def _weakest_experts(
+    score: Score, evidence: Evidence, widths: Mapping[str, int], size_of: Mapping[str, int]
+) -> dict[str, Units]:
+    """Return masks in which the experts beyond each layer's new number are dead."""
+    if score == "fisher":
+        config = evidence.model.config
+        moe_layers = [layer for layer in range(config.layers) if config.layer(layer).routed]
+        scores = {f"experts.{layer}": expert_merits(evidence.fisher, layer) for layer in moe_layers}
+    else:
+        scores = unit_scores(score, evidence, "experts")
+    dead = {}
+    for axis in evidence.axes.of_kind("experts"):
+        if widths[axis] < size_of[axis]:
+            require_unit_scores(scores, axis, size_of[axis])
+            dead[axis] = _keeping_highest(scores[axis], widths[axis])
+    return dead
+
+
+def _weakest_neurons(evidence: Evidence, widths: Mapping[str, int]) -> dict[str, Units]:
+    """Return masks in which the neurons beyond each dense MLP's new width are dead.
+
+    A refit with drift needs no statistics of those neurons, so it is faster to remove them in advance.
+    """
+    config = evidence.model.config
+    dense_mlps = [f"mlp.{layer}" for layer in range(config.layers) if not config.layer(layer).routed]
+    return {axis: _keeping_highest(evidence.fisher[axis], widths[axis]) for axis in dense_mlps}
+
+
+def _keeping_highest(scores: Tensor, count: int) -> Units:
+    ranks = scores.argsort(stable=True).argsort()
+    alive = ranks >= len(scores) - count
+    removed_at = ((~alive).cumsum(0) - 1).masked_fill(alive, -1)
+    return Units(original=torch.arange(len(scores), device=scores.device), removed_at=removed_at)
+
+
+def _narrowing(
+    score: Score, evidence: Evidence, widths: Mapping[str, int], kinds: Collection[str], dead: Mapping[str, Units]
+) -> Pass:
+    """Return the pass that cuts heads and neurons to their `widths`. `kinds` has the kinds of axis that lose units."""
+    widths = {axis: width for axis, width in widths.items() if kind_of(axis) != "experts"}
+    key = evidence.key
+    if callable(score):
+        scores: Scores = {}
+        for kind in kinds:
+            if kind != "experts":
+                scores |= unit_scores(score, evidence, kind)
+        return passes.narrow(widths, _without_dead_experts(scores, dead), key=key)
+
+    in_advance = SCORES[score].channels_in_advance
+    if in_advance is None:
+        return passes.narrow(widths, score, key=key)
+    narrow = passes.narrow(widths, _without_dead_experts(in_advance(evidence), dead), key=key)
+    # With the score's name in place of its values, a run still resumes where a near tie falls the other way.
+    return narrow._replace(name=f"cut({widths}, {score}, {key.tolist()})")
+
+
+def _without_dead_experts(scores: Scores, dead: Mapping[str, Units]) -> Scores:
+    """Drop the rows of the experts that go, from scores that are (experts, neurons)."""
+    scores = dict(scores)
+    for axis, units in dead.items():
+        mlp = axis.replace("experts", "mlp")
+        if kind_of(axis) == "experts" and mlp in scores and scores[mlp].ndim == 2:
+            scores[mlp] = scores[mlp][units.alive]
+    return scores
+
+
 def _first_tokens(windows: Sequence[Batch]) -> list[Batch]:
-    """Every eighth token as a window of its own.
+    """Return every eighth token as a window of its own.
 
     Many models turn their first token into an attention sink, whichever token it is. Cutting heads disturbs that, and
     a refit that has seen only a few first tokens restores it for those alone. The others then spoil their whole text.
     """
     tokens = torch.cat([batch["inputs"][before_padding(batch)] for batch in windows])[::8, None]
-    return [token_batch(rows.expand(-1, 2)) for rows in tokens.split(1024)]
+    # A window also needs a target, and the token itself serves.
+    return [token_batch(rows.expand(-1, 2)) for rows in tokens.split(_FIRST_TOKENS_IN_A_BATCH)]
 
 
-def _of_experts(bundle: Bundle, index: int, score: str, found: Score | dict[str, Tensor], key: Key | int) -> Tensor:
-    """A score for each expert of a block."""
-    if not isinstance(found, str):
-        if score == "fisher":
-            return merits(found, index)
-        own = found[f"outputs.{index}" if score == "acts" else f"mlp.{index}"]
-        return own.reshape(len(bundle.params[f"blocks.{index}.router.weight"]), -1).sum(1)
-    squares = {name: leaf.square() for name, leaf in bundle.decoder.layout[index].leaves(bundle.params).items()}
-    sizes = axes.reduce(bundle.decoder.axes, squares, "experts")[axis := f"experts.{index}"]
-    return (
-        sizes
-        if score == "magnitude"
-        else random.uniform(random.fold_in(random.key(key, sizes.device), axis), sizes.shape)
-    )
+def _with_blocks_silenced(steps: Sequence[Pass], model: Decoder, removed: Sequence[int]) -> Pass:
+    """Return one pass that applies `steps`, except in the `removed` blocks, whose writers it sets to zero.
 
+    Those blocks then add nothing to the stream, so the later ones are refitted to do without them.
+    """
+    silenced = {branch.writer for index in removed for branch in model.layout[index].branches}
 
-def _lowest_dead(scores: Tensor, kept: int) -> Units:
-    alive = scores.argsort(stable=True).argsort() >= len(scores) - kept
-    return Units(torch.arange(len(scores), device=scores.device), ((~alive).cumsum(0) - 1).masked_fill(alive, -1))
+    def apply(site: Site) -> Site:
+        writer = site.branch.writer
+        if writer in silenced:
+            names = [name for name in site.params if name.startswith(f"{writer}.")]
+            return site.with_leaves({name: torch.zeros_like(site.params[name]) for name in names})
+        for step in steps:
+            site = step.apply(site)
+        return site
+
+    needs = [need for step in steps for need in step.needs]
+    return Pass(apply, needs, f"{[step.name for step in steps]} without {removed}")
 
 
 def _without_blocks(bundle: Bundle, removed: Sequence[int]) -> Bundle:
-    """The later blocks move up."""
+    """Return the model without the `removed` blocks. The later ones move up."""
     model = bundle.decoder
     staying = [block for index, block in enumerate(model.layout) if index not in removed]
+    new_prefix_of = {block.prefix: model.layout[index].prefix for index, block in enumerate(staying)}
 
-    def renamed(tree: dict[str, Leaf]) -> dict[str, Leaf]:
-        names: dict[str, str | None] = {name: None for block in model.layout for name in block.leaves(tree)}
-        for block, place in zip(staying, model.layout, strict=False):
-            names |= {name: place.prefix + name.removeprefix(block.prefix) for name in block.leaves(tree)}
-        return {new: leaf for name, leaf in tree.items() if (new := names.get(name, name))}
+    def renumbered(by_name: Mapping[str, Value]) -> dict[str, Value]:
+        result = {}
+        for name, value in by_name.items():
+            prefix = next((block.prefix for block in model.layout if name.startswith(block.prefix)), None)
+            if prefix is None:
+                result[name] = value
+            elif prefix in new_prefix_of:
+                result[new_prefix_of[prefix] + name.removeprefix(prefix)] = value
+        return result
 
-    if removed and (stacks := model.overlaid(bundle.params)):
-        bundle = replace(bundle, model=with_overlays(model, renamed(stacks)))
-    frozen = tuple(renamed(dict.fromkeys(bundle.frozen)))
-    return replace(bundle, params=renamed(bundle.params), masks=renamed(weights(bundle.masks)), frozen=frozen)
+    stacks = model.overlaid(bundle.params)
+    return replace(
+        bundle,
+        model=with_overlays(model, renumbered(stacks)) if removed and stacks else model,
+        params=renumbered(bundle.params),
+        masks=renumbered(weights(bundle.masks)),
+        frozen=tuple(renumbered(dict.fromkeys(bundle.frozen))),
+    )

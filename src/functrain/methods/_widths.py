@@ -1,7 +1,9 @@
 """The widths, tokens and learning rates of multi-shot pruning (Shen et al., 2024), from shapes alone."""
 
 import math
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
+from itertools import product
 from typing import NamedTuple
 
 from functrain.axes import Axes, kind_of, sizes
@@ -9,13 +11,15 @@ from functrain.errors import InputError
 from functrain.sparse._select import as_fraction
 from functrain.tree import Params
 
+WIDTH_MULTIPLE = 32  # GGUF's smallest group of weights
+
 
 class Widths(NamedTuple):
-    """The inner widths of a block."""
+    """These are the inner widths of a block."""
 
     kv_heads: int
     group: int
-    """Query heads for each KV head."""
+    """Each KV head serves so many query heads."""
     mlp: int
 
     @property
@@ -24,20 +28,35 @@ class Widths(NamedTuple):
 
     @classmethod
     def of(cls, axes: Axes, params: Params) -> "Widths":
-        """The widest of each, over the layers. In a model with experts, `mlp` is theirs."""
+        """Return the largest of each width over a model's layers. In a model with experts, `mlp` is the experts'."""
         size_of = sizes(axes, params)
         widest = cls(*(max(size_of[axis] for axis in axes.of_kind(kind)) for kind in cls._fields))
-        experts = [size_of[axis.replace("experts", "mlp")] for axis in size_of if kind_of(axis) == "experts"]
-        return widest._replace(mlp=max(experts, default=widest.mlp))
+        expert_widths = [size_of[axis.replace("experts", "mlp")] for axis in size_of if kind_of(axis) == "experts"]
+        return widest._replace(mlp=max(expert_widths, default=widest.mlp))
+
+    def at_most(self, other: "Widths") -> "Widths":
+        """Return the smaller of each width."""
+        return Widths(min(self.kv_heads, other.kv_heads), min(self.group, other.group), min(self.mlp, other.mlp))
 
 
 class Shot(NamedTuple):
-    """One cut, and the training after it."""
+    """A shot is one cut, and the training after it."""
 
     widths: Widths
     tokens: int
-    """How many to train on after the cut."""
+    """The model trains on so many tokens after the cut."""
     lr_factor: float
+
+
+def widths_of_layers(size_of: Mapping[str, int], layers: int) -> list[Widths]:
+    """Return the widths of each layer, from the sizes of a model's axes."""
+    return [Widths(*(size_of[f"{kind}.{index}"] for kind in Widths._fields)) for index in range(layers)]
+
+
+def narrower_widths(width: int) -> list[int]:
+    """Return the width itself, and then the multiples of 32 below it."""
+    multiples = range(WIDTH_MULTIPLE, width, WIDTH_MULTIPLE)
+    return [width, *reversed(multiples)]
 
 
 def target_widths(
@@ -49,56 +68,77 @@ def target_widths(
     kv_heads: int | None = None,
     mlp: int | None = None,
 ) -> Widths:
-    """Where pruning ends. `attention` (heads x head size) and `mlp` each override `sparsity`; with neither, one stays.
+    """Return the widths at which pruning ends, for a model whose widths are `now`.
 
-    Heads go as whole KV groups, or as many from each group. Of the layouts that give a width, the one with the most
-    groups is taken, unless `kv_heads` says how many. `sparsity` rounds to the nearest layout. `now` are the present
-    widths.
+    `attention` is the number of heads times `head_dim`. It and `mlp` each override `sparsity`, and a width for which
+    neither is given stays as it is.
+
+    Heads go as whole KV groups, or as the same number from each group. Of the layouts that give a width, the one with
+    the most groups is taken, unless `kv_heads` says how many. `sparsity` rounds to the nearest layout.
 
     >>> target_widths(Widths(kv_heads=3, group=3, mlp=1536), 64, sparsity=0.25)
     Widths(kv_heads=3, group=2, mlp=1152)
     """
-    present = {"attention width": now.heads * head_dim, "number of KV heads": now.kv_heads, "MLP width": now.mlp}
-    for (name, limit), wanted in zip(present.items(), (attention, kv_heads, mlp), strict=True):
-        if wanted is not None and not 1 <= wanted <= limit:
-            raise InputError(f"The target {name} is {wanted:,}. It must be from 1 to the present {limit:,}.")
-    kept = 1 - as_fraction(sparsity or 0)
-    layouts = [(g, q) for g in range(1, now.kv_heads + 1) for q in range(1, now.group + 1) if kv_heads in (None, g)]
-    width = attention or math.floor(kept * now.heads * head_dim)
-    groups, group = min(layouts, key=lambda at: (abs(math.prod(at) * head_dim - width), -math.prod(at), -at[0]))
-    if attention and groups * group * head_dim != attention:
-        possible = sorted({g * q * head_dim for g, q in layouts})
-        nearest = [w for w in possible if w < attention][-1:] + [w for w in possible if w > attention][:1]
+    _require_within("attention width", attention, now.heads * head_dim)
+    _require_within("number of KV heads", kv_heads, now.kv_heads)
+    _require_within("MLP width", mlp, now.mlp)
+    kept_share = 1 - as_fraction(sparsity or 0)
+    attention_width = attention or math.floor(kept_share * now.heads * head_dim)
+    mlp_width = mlp or max(1, math.floor(kept_share * now.mlp))
+
+    group_counts = [kv_heads] if kv_heads else range(1, now.kv_heads + 1)
+    layouts = _layouts(group_counts, range(1, now.group + 1), mlp_width)
+    # Of two that are equally near, the one with more heads wins, and then the one with more groups.
+    best = min(layouts, key=lambda x: (abs(x.heads * head_dim - attention_width), -x.heads, -x.kv_heads))
+    if attention and best.heads * head_dim != attention:
+        possible = sorted({layout.heads * head_dim for layout in layouts})
+        below = [width for width in possible if width < attention]
+        above = [width for width in possible if width > attention]
         raise InputError(
             f"No layout of heads gives an attention width of {attention:,}: heads have size {head_dim}, and each of "
             f"{kv_heads or f'up to {now.kv_heads}'} KV groups keeps the same number, up to {now.group}. "
-            f"The nearest widths are: {', '.join(map(str, nearest))}."
+            f"The nearest widths are: {', '.join(map(str, below[-1:] + above[:1]))}."
         )
-    return Widths(groups, group, mlp or max(1, math.floor(kept * now.mlp)))
+    return best
 
 
 def shots(now: Widths, target: Widths, head_dim: int, count: int, tokens: int = 0) -> list[Shot]:
-    """`count` cuts from `now` to `target`, each removing an equal part of what is left, with `tokens` between them.
+    """Return `count` shots from the widths `now` to the `target`. Each removes an equal part of what is left to remove.
 
-    With P = tokens / count, shot i trains on P / 2 + P (i - 1) / (count - 1) tokens at 2 i / count times the learning
-    rate. One shot has no training. Of two, the first has P tokens at the learning rate itself, and the second none.
-    `now` and `target` are `Widths`. It returns a `Shot` for each cut.
+    They train on `tokens` in all. With P = tokens / count, shot i trains on P / 2 + P (i - 1) / (count - 1) tokens, at
+    2 i / count times the learning rate. A single shot has no training. Of two shots, the first has P tokens at the
+    learning rate itself, and the second has none.
     """
-    found, share = [], Fraction(tokens, count)
+    mean_tokens = Fraction(tokens, count)
+    schedule = []
     for number in range(1, count + 1):
-        now = _next_widths(now, target, head_dim, count - number + 1)
-        if count <= 2:
-            found.append(Shot(now, math.floor(share) * (number < count), 1.0))
+        now = _next_widths(now, target, head_dim, shots_left=count - number + 1)
+        if count > 2:
+            shot_tokens = math.floor(mean_tokens / 2 + mean_tokens * (number - 1) / (count - 1))
+            schedule.append(Shot(now, shot_tokens, lr_factor=2 * number / count))
         else:
-            found.append(Shot(now, math.floor(share / 2 + share * (number - 1) / (count - 1)), 2 * number / count))
-    return found
+            shot_tokens = math.floor(mean_tokens) if number < count else 0
+            schedule.append(Shot(now, shot_tokens, lr_factor=1.0))
+    return schedule
 
 
-def _next_widths(now: Widths, target: Widths, head_dim: int, left: int) -> Widths:
-    def toward(current: int, goal: int) -> int:
-        return current - (current - goal) // left
+def _next_widths(now: Widths, target: Widths, head_dim: int, shots_left: int) -> Widths:
+    def toward(current: int, final: int) -> int:
+        return current - (current - final) // shots_left
 
-    width = toward(now.heads * head_dim, target.heads * head_dim)
-    between = ((g, q) for g in range(target.kv_heads, now.kv_heads + 1) for q in range(target.group, now.group + 1))
-    layouts = [layout for layout in between if math.prod(layout) * head_dim >= width]
-    return Widths(*min(layouts, key=lambda layout: (math.prod(layout), -layout[0])), toward(now.mlp, target.mlp))
+    # The heads round up to a layout that still contains the final one, with as many groups as possible.
+    attention_width = toward(now.heads * head_dim, target.heads * head_dim)
+    group_counts = range(target.kv_heads, now.kv_heads + 1)
+    group_sizes = range(target.group, now.group + 1)
+    layouts = _layouts(group_counts, group_sizes, toward(now.mlp, target.mlp))
+    wide_enough = [layout for layout in layouts if layout.heads * head_dim >= attention_width]
+    return min(wide_enough, key=lambda layout: (layout.heads, -layout.kv_heads))
+
+
+def _layouts(group_counts: Iterable[int], group_sizes: Iterable[int], mlp: int) -> list[Widths]:
+    return [Widths(kv_heads, group, mlp) for kv_heads, group in product(group_counts, group_sizes)]
+
+
+def _require_within(what: str, wanted: int | None, present: int) -> None:
+    if wanted is not None and not 1 <= wanted <= present:
+        raise InputError(f"The target {what} is {wanted:,}. It must be from 1 to the present {present:,}.")

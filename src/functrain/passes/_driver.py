@@ -1,12 +1,12 @@
 """The one driver: through the model a site at a time, with the changed model's stream and, if need be, the source's."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial, reduce
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -28,9 +28,11 @@ from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
+OnBlock: TypeAlias = Callable[[int, Params], object]
 
-class Progress(NamedTuple):
-    """What `by_block` yields."""
+
+class BlockDone(NamedTuple):
+    """`by_block` yields this after each block."""
 
     blocks: int
     """How many are done."""
@@ -45,6 +47,7 @@ def run(
     passes: Passes,
     *,
     sequential: bool = True,
+    on_block: OnBlock | None = None,
     folder: str | Path | None = None,
     donate: bool = False,
     progress: bool = True,
@@ -55,11 +58,16 @@ def run(
     is kept in `folder`, and the same call then resumes there. With `donate`, each old leaf is freed once its block is
     done. Under `parallel.joined`, the ranks share the windows. Units that the masks call dead are sliced out
     first. The source keeps them with the weights that the params give them, so `refit` can make up for them.
+
+    `on_block(count, notes)` is called after each block, also after one that was read from `folder`. It gets the number
+    of finished blocks, and all that the passes have noted so far. It may raise to stop the run.
     """
-    for now in by_block(
+    for done in by_block(
         bundle, windows, passes, sequential=sequential, folder=folder, donate=donate, progress=progress
     ):
-        bundle = now.bundle
+        bundle = done.bundle
+        if on_block:
+            on_block(done.blocks, done.notes)
     return bundle
 
 
@@ -73,7 +81,7 @@ def by_block(
     folder: str | Path | None = None,
     donate: bool = False,
     progress: bool = True,
-) -> Iterator[Progress]:
+) -> Iterator[BlockDone]:
     """`run`, as a generator that yields after each block."""
     method = as_passes(passes)
     needs, model, notes = {need for each in method for need in each.needs}, bundle.decoder, Params()
@@ -111,7 +119,7 @@ def by_block(
             if index + 1 == len(model.layout) and streams.starved:
                 _tell_of_experts(sum(streams.starved.values()), len(streams.starved))
             advance()
-            yield Progress(index + 1, replace(bundle, model=model, params=params, masks=alive), notes)
+            yield BlockDone(index + 1, replace(bundle, model=model, params=params, masks=alive), notes)
 
 
 def _tell_of_experts(starved: int, experts: int) -> None:

@@ -1,167 +1,183 @@
-"""The OBS update of SparseGPT and GPTQ (Frantar et al.): settle a column, and let later ones make up for its error."""
+"""The OBS update of SparseGPT and GPTQ (Frantar et al.).
 
-from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import TypeAlias
+The columns of a matrix get their final values one after the other, and the later ones make up for each one's error.
+H is the Gram matrix of the inputs, and U is the upper Cholesky factor of the inverse of the damped H.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from functrain.passes._solver import factored
-from functrain.passes._statistics import Statistics
 from functrain.quant import Quantizer
-from functrain.quant._quantizer import in_bfloat16, nearest
 from functrain.sparse import Pattern
 from functrain.sparse._select import share_of, smallest
 
-_BLOCK, _ROWS_AT_ONCE = 128, 4096
-_DAMPING = 0.3  # a tenth of it, or three times it, gave 2% more error on other text
+_BLOCK = 128  # columns
 
-Settle: TypeAlias = Callable[[int, Tensor], Tensor]
-"""A column's final values, from its place in its span and its values by then."""
-Rule: TypeAlias = Callable[[slice, Tensor], Settle]
-"""Called as the update reaches each span of columns, with their present values as (rows, columns)."""
+Rounder: TypeAlias = Callable[[Tensor], Tensor]
+Candidates: TypeAlias = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+"""From a group's weights as (rows, columns) and its number, this gives scales and offsets as (candidates, rows)."""
 
 
-def without_dead_inputs(weight: Tensor, gram: Tensor) -> tuple[Tensor, Tensor]:
-    """An input that was always zero gets zero weights, and 1 on H's diagonal."""
-    dead = gram.diagonal() == 0
-    return weight.masked_fill(dead, 0), gram.diagonal_scatter(gram.diagonal() + dead)
+class Feedback(NamedTuple):
+    """This is U, in the form in which the update reads it."""
+
+    shares: Tensor
+    """Column k is lowered by `shares[j, k]` times the error of column j. It is U with each row divided by its pivot."""
+    pivots: Tensor
+    """This is U's diagonal. An error e in column j adds (e / `pivots[j]`)^2 to the squared error of the outputs."""
 
 
-def _by_columns(weight: Tensor, factor: Tensor, span: int, rule: Rule) -> Tensor:
-    columns, width = weight.T.clone(memory_format=torch.contiguous_format), weight.shape[1]
-    block = span * max(1, _BLOCK // span)
-    for start, end in pairwise([*range(0, width, block), width]):
-        errors = torch.empty_like(columns[start:end])
-        for j in range(start, end):
-            if j % span == 0:
-                settle = rule(slice(j, min(j + span, width)), columns[j : j + span].T)
-            final = settle(j % span, columns[j])
-            error = torch.div(columns[j] - final, factor[j, j], out=errors[j - start])
-            columns[j] = final
-            columns[j + 1 : end].addr_(factor[j, j + 1 : end], error, alpha=-1)
-        # Columns beyond the block take all of its errors at once.
-        columns[end:].addmm_(factor[start:end, end:].T, errors, alpha=-1)
-    return columns.T.contiguous()
+def as_feedback(factor: Tensor) -> Feedback:
+    """Convert U. It is overwritten, because a copy would be much of a wide model's memory."""
+    pivots = factor.diagonal().clone()
+    return Feedback(factor.div_(pivots[:, None]), pivots)
+
+
+class _Update:
+    """This is the update of one matrix. It holds tensors as (columns, rows), so that a column is contiguous."""
+
+    def __init__(self, weight: Tensor, shares: Tensor) -> None:
+        self.columns = weight.T.clone(memory_format=torch.contiguous_format)
+        self._errors = torch.empty_like(self.columns)
+        self._shares = shares
+
+    def spans(self, size: int, within: slice | None = None) -> Iterator[slice]:
+        """Yield spans of `size` columns, each once it has made up for all before it. The caller must `settle` each.
+
+        `within` is a larger span to divide up, which has made up for the columns before it already.
+        """
+        first, stop = (within.start, within.stop) if within else (0, len(self.columns))
+        for start in range(first, stop, size):
+            span = slice(start, min(start + size, stop))
+            before = slice(first, start)
+            self.columns[span].addmm_(self._shares[before, span].T, self._errors[before], alpha=-1)
+            yield span
+
+    def errors_under(self, span: slice, rounder: Rounder, live: Tensor | None, trials: int = 1) -> Tensor:
+        """Run the update on copies of a span, and return the errors as (columns, trials, rows).
+
+        `rounder` gives the final values of a column in all trials. Where `live` is false, they are zero instead.
+        """
+        shares = self._shares[span, span]
+        columns = torch.stack([self.columns[span]] * trials, 1)
+        flat = columns.flatten(1)
+        for j, column in enumerate(columns):
+            # If 2^k is the largest power of two that divides j, the last 2^k columns pass their errors on to the next
+            # 2^k. So each error reaches each later column once, in far fewer passes over memory than one by one.
+            if reach := j & -j:
+                flat[j : j + reach].addmm_(shares[j - reach : j, j : j + reach].T, flat[j - reach : j], alpha=-1)
+            final = rounder(column)
+            if live is not None:
+                final.mul_(live[j])
+            column.sub_(final)  # from here on, the column holds its error
+        return columns
+
+    def settle(self, span: slice, errors: Tensor, rounder: Rounder, live: Tensor | None) -> None:
+        """Give a span the final values that belong to `errors`, which are one trial of `errors_under`."""
+        self._errors[span] = errors
+        values = self.columns[span].addmm_(self._shares[span, span].T, self._errors[span], alpha=-1)
+        # These are the final values up to floating-point noise, which rounding once more removes.
+        values.copy_(rounder(values))
+        if live is not None:
+            values.mul_(live)
+
+    def finish(self) -> Tensor:
+        """Return the final matrix as (rows, columns)."""
+        del self._errors  # this makes room for the copy
+        return self.columns.T.contiguous()
+
+
+def gptq(
+    weight: Tensor,
+    feedback: Feedback,
+    quantizer: Quantizer,
+    candidates: Candidates,
+    *,
+    order: Tensor | None = None,
+    live: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the rounded weights, and the scales and offsets of their groups as (rows, groups).
+
+    The columns go in `order`, by default from left to right. It must keep each group together, and `feedback` must be
+    in the same order. When the update reaches a group, each row takes the one of the `candidates` that leaves the least
+    error. Weights outside of `live` become zero.
+    """
+    rows, width = weight.shape
+    # Without groups, a row is one group. It is rounded a block at a time, so its one candidate must not change.
+    group_size = quantizer.group or width
+    span_size = quantizer.group or _BLOCK
+    places = range(width) if order is None else order.tolist()
+    if order is not None:
+        weight = weight.index_select(1, order)
+        live = None if live is None else live.index_select(1, order)
+    live = None if live is None or live.all() else live.T.contiguous()
+
+    update = _Update(weight, feedback.shares)
+    costs = (feedback.pivots.min() / feedback.pivots).square()
+    chosen = weight.new_empty(2, rows, -(-width // group_size))
+    for span in update.spans(span_size):
+        group = places[span.start] // group_size
+        span_live = None if live is None else live[span]
+        values = update.columns[span] if span_live is None else update.columns[span] * span_live
+        grids = torch.stack(candidates(values.T, group))  # (scale and offset, candidates, rows)
+
+        errors = update.errors_under(span, quantizer.rounder(*grids), span_live, trials=grids.shape[1])
+        losses = (costs[span] @ errors.square().flatten(1)).view(-1, rows)
+        best = losses.min(0).indices
+        grid = grids.gather(1, best.expand(2, 1, -1))[:, 0]
+        best_errors = errors.gather(1, best.expand(len(errors), 1, -1))[:, 0]
+        update.settle(span, best_errors, quantizer.rounder(*grid), span_live)
+        chosen[..., group] = grid
+
+    rounded = update.finish()
+    if order is not None:
+        rounded = rounded.index_select(1, order.argsort())
+    return rounded, chosen[0], chosen[1]
 
 
 def sparsegpt(
-    weight: Tensor, factor: Tensor, pattern: Pattern, allowed: Tensor, heights: Sequence[int]
+    weight: Tensor, feedback: Feedback, pattern: Pattern, allowed: Tensor, heights: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    """The sparse weights, and their mask within `allowed`. `weight` stacks matrices of these `heights`."""
-    live, pivots = allowed.T.clone(memory_format=torch.contiguous_format), factor.diagonal()
-
-    def unstructured(span: slice, scores: Tensor) -> Tensor:
-        # Counted from the matrix's start, so that the blocks' shares add up to the exact whole.
-        going = share_of(pattern.remove, span.stop * len(scores)) - share_of(pattern.remove, span.start * len(scores))
-        return ~smallest(scores, going)
-
-    def rule(span: slice, values: Tensor) -> Settle:
-        scores = (values / pivots[span]).square_().masked_fill_(~live[span].T, -torch.inf)
-        if pattern.of:
-            live[span] &= _best_of_group(scores.T.contiguous(), pattern.keep)
-        else:
-            live[span] &= torch.cat([unstructured(span, own) for own in scores.split(list(heights))]).T
-        return lambda place, column: torch.where(live[span.start + place], column, 0)
-
-    return _by_columns(weight, factor, pattern.of or _BLOCK, rule), live.T.contiguous()
+    """Return the sparse weights, and their mask within `allowed`. `weight` stacks matrices of these `heights`."""
+    live = allowed.T.clone(memory_format=torch.contiguous_format)
+    update = _Update(weight, feedback.shares)
+    span_size = pattern.of or _BLOCK
+    # The spans of an N:M pattern are tiny, so a block of them makes up for the earlier blocks in one product.
+    for block in update.spans(span_size * max(1, _BLOCK // span_size)):
+        for span in update.spans(span_size, within=block):
+            scores = (update.columns[span] / feedback.pivots[span, None]).square_()
+            scores.masked_fill_(~live[span], -torch.inf)
+            if pattern.of:
+                live[span] &= _best_of_group(scores, pattern.keep)
+            else:
+                by_matrix = scores.T.split(list(heights))
+                live[span] &= torch.cat([_best_share(part, span, pattern.remove) for part in by_matrix]).T
+            # A weight that stays is not rounded.
+            errors = update.errors_under(span, torch.clone, live[span])[:, 0]
+            update.settle(span, errors, torch.clone, live[span])
+    return update.finish(), live.T.contiguous()
 
 
 def _best_of_group(scores: Tensor, keep: int) -> Tensor:
-    """`Pattern.choose` for one group, as (columns, rows). Counting who is ahead is much faster than many tiny sorts."""
+    """Flag the `keep` highest scores of each row in one group, as `Pattern.choose` does. Both are (columns, rows)."""
+    # Counting the scores that beat each one is much faster than many tiny sorts. Of equal ones, the later wins.
     later = torch.ones(len(scores), len(scores), dtype=torch.bool, device=scores.device).triu(1)[..., None]
-    ahead = (scores[None] > scores[:, None]) | ((scores[None] == scores[:, None]) & later)
-    return ahead.sum(1, dtype=torch.int16) < keep
+    beaten_by = (scores[None] > scores[:, None]) | ((scores[None] == scores[:, None]) & later)
+    return beaten_by.sum(1, dtype=torch.int16) < keep
 
 
-def gptq(weight: Tensor, factor: Tensor, quantizer: Quantizer, scale: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
-    """The rounded weights, zero outside `live`, and their (rows, groups) scale: a group's is taken as it is reached."""
-    scale, live = scale.clone(), live.T.contiguous()
-
-    def rule(span: slice, values: Tensor) -> Settle:
-        own = scale[:, span.start // quantizer.group if quantizer.group else 0]
-        if quantizer.group:
-            own.copy_(quantizer.fit(values * live[span].T)[:, 0])
-        return lambda place, column: torch.where(live[span.start + place], nearest(quantizer.number, column, own), 0)
-
-    return _by_columns(weight, factor, quantizer.group or _BLOCK, rule), scale
+def _best_share(scores: Tensor, span: slice, remove: float) -> Tensor:
+    """Flag the scores that stay when one matrix's span, as (rows, columns), loses the share `remove`."""
+    rows = len(scores)
+    # The count runs from the matrix's first column, so that the shares of all spans add up to the exact whole.
+    count = share_of(remove, span.stop * rows) - share_of(remove, span.start * rows)
+    return ~smallest(scores, count)
 
 
-def gptq_searching(
-    weight: Tensor, seen: Statistics, quantizer: Quantizer, live: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The rounded weights, zero outside `live`, and the quantizer's leaf.
-
-    The columns with the largest inputs go first, so that the most others remain to make up for them. A group's columns
-    stay together, and it takes the scale under which its own update ends with the least error.
-    """
-    size = quantizer.group or weight.shape[1]
-    order, factor = _ordered(seen, size)
-    groups, back, factor = order[::size] // size, order.argsort(), factor.to(weight.dtype)
-    alive = torch.ones_like(weight, dtype=torch.bool) if live is None else live.index_select(1, order)
-    if not quantizer.group:
-        scale = in_bfloat16(quantizer.fit(weight))
-        rounded, _ = gptq(weight.index_select(1, order), factor, quantizer, scale.expand(len(weight), 1), alive)
-        return rounded.index_select(1, back), scale
-    found, pivots = [], factor.diagonal().clone()
-    factor, costs = factor.div_(pivots[:, None]), (pivots.min() / pivots).square()
-    for rows, flags in zip(weight.split(_ROWS_AT_ONCE), alive.split(_ROWS_AT_ONCE), strict=True):
-        units = quantizer.units(rows)
-        rounded, chosen = _searched(rows.index_select(1, order), factor, costs, quantizer, units[..., groups], flags)
-        scale, offset = chosen[..., groups.argsort()]
-        found.append((rounded.index_select(1, back), quantizer.assembled(scale, offset, units)))
-    return torch.cat([rounded for rounded, _ in found]), torch.cat([leaf for _, leaf in found])
-
-
-def share_left_by_gptq(seen: Statistics) -> Tensor:
-    """For each column, the share of its rounding error's cost that the later columns cannot make up for."""
-    order, factor = _ordered(seen, len(seen.squares))
-    return (factor.diagonal()[order.argsort()] ** -2 / (seen.squares + _DAMPING * seen.typical)).nan_to_num(0, 0, 0)
-
-
-def _ordered(seen: Statistics, group: int) -> tuple[Tensor, Tensor]:
-    """The columns by falling H_jj, group by group, and U in that order."""
-    assert seen.gram is not None
-    energy = seen.gram.diagonal().view(-1, group)
-    groups = energy.sum(1).argsort(descending=True, stable=True)
-    order = (energy.argsort(descending=True, stable=True)[groups] + group * groups[:, None]).flatten()
-    return order, factored(seen.gram[order].index_select(1, order), _DAMPING, seen.typical).factor
-
-
-def _searched(
-    weight: Tensor, factor: Tensor, costs: Tensor, quantizer: Quantizer, units: Tensor, alive: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The rounded weights, and the scales and offsets as (2, rows, groups).
-
-    `factor` is U with each row divided by its diagonal entry, and `costs` weighs each column's squared error.
-    """
-    columns, size = weight.T.clone(memory_format=torch.contiguous_format), quantizer.group
-    live, errors, chosen = None if alive.all() else alive.T.contiguous(), torch.empty_like(columns), list[Tensor]()
-    for start in range(0, len(columns), size):
-        span = slice(start, start + size)
-        values, own = columns[span].addmm_(factor[:start, span].T, errors[:start], alpha=-1), factor[span, span]
-        flags = None if live is None else live[span]
-        trials = torch.stack(
-            quantizer.candidates((values if flags is None else values * flags).T, units[..., len(chosen)])
-        )
-        found = _errors_under(quantizer.rounder(*trials), torch.stack([values] * trials.shape[1], 1), own, flags)
-        best = (costs[span] @ found.square().flatten(1)).view(found.shape[1:]).min(0).indices
-        chosen.append(trials.gather(1, best.expand(2, 1, -1))[:, 0])
-        errors[span] = found.gather(1, best.expand(size, 1, -1))[:, 0]
-        # Less its errors, the group is on the grid but for the last bits.
-        values.copy_(quantizer.rounder(*chosen[-1])(values.addmm_(own.T, errors[span], alpha=-1)))
-        if flags is not None:
-            values.mul_(flags)
-    return columns.T.contiguous(), torch.stack(chosen, 2)
-
-
-def _errors_under(rounded: Callable[[Tensor], Tensor], columns: Tensor, factor: Tensor, live: Tensor | None) -> Tensor:
-    """The update within one group for all trials at once. It turns (columns, trials, rows) into their errors."""
-    flat = columns.flatten(1)
-    for j, now in enumerate(columns):
-        # The last 2^k columns pass their errors on to the next 2^k, which takes a few passes over memory for each.
-        if run := j & -j:
-            flat[j : j + run].addmm_(factor[j - run : j, j : j + run].T, flat[j - run : j], alpha=-1)
-        now.sub_(rounded(now) if live is None else rounded(now).mul_(live[j]))
-    return columns
+def without_dead_inputs(weight: Tensor, gram: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weights and H, in which an input that was always zero has zero weights and 1 on the diagonal."""
+    dead = gram.diagonal() == 0
+    return weight.masked_fill(dead, 0), gram.diagonal_scatter(gram.diagonal() + dead)

@@ -16,20 +16,20 @@ from functrain.models._decoder.config import fresh_sizes
 from functrain.models._decoder.export import hf_sized_config
 from functrain.models._decoder.weights import stored_tensors
 from functrain.models._overlay import Stack, matching
-from functrain.passes._obs import gptq, gptq_searching
-from functrain.passes._scaling import scaled
+from functrain.passes._rounding import round_left_to_right, round_with_search
+from functrain.passes._scaling import with_scaled_channels
 from functrain.passes._site import Pass, Site
-from functrain.passes._solver import factored
-from functrain.quant import FORMATS, BlockQuantizer, Format, Quantizer
+from functrain.quant import BlockQuantizer, Format, Quantizer, format_names
 from functrain.quant._blocks import require_type
 from functrain.quant._folding import has_own_grid, replaced_methods
-from functrain.quant._format import stack_named
 from functrain.quant._quantizer import of_inputs, of_weights
+from functrain.quant._table import DEFAULT_GROUP_SIZE, quantizers_named
 from functrain.sparse._pattern import is_sparse
 from functrain.tree import Params
 
 Scheme: TypeAlias = str | Format | Quantizer | None
 Rounding: TypeAlias = Literal["nearest", "gptq", "search"]
+
 _TABLES = ("embed", "head")
 
 
@@ -39,49 +39,89 @@ def quantize(
     rounding: Rounding | None = None,
     smooth_alpha: float = 1.0,
 ) -> Pass:
-    """Give each matrix a `scheme`: a format, by its name or as a `Format`, or one `Quantizer`.
+    """Return the pass that gives each matrix a `scheme`: a name from `quant.FORMATS`, a `Format`, or one `Quantizer`.
 
-    A name is one of llama.cpp's types such as `"q4_0"`, a server format such as `"w4a16"`, or one of `quant.FORMATS`.
     In a mapping such as `{"*.down": "q8_0", "*": "q4_0"}`, the first glob that matches decides, and None leaves a
     matrix alone. The embedding and the head need the keys `"embed"` and `"head"`.
 
     With the `rounding` `gptq`, each weight makes up for the rounding of those before it. `search` does that with the
-    largest inputs first, and tries several scales for each group. It is the default, but for `quant.FORMATS`, which
-    round to the `nearest`. `smooth_alpha` is SmoothQuant's exponent.
+    largest inputs first, and tries several scales for each group. It is the default, except for Model Optimizer's
+    presets, which round to the `nearest`. `smooth_alpha` is SmoothQuant's exponent.
 
     A subclass of `Quantizer` is used as it is written. With a `fit` of its own the default is `gptq`, and with a
     `round` of its own only `nearest` is possible.
     """
     schemes = dict(scheme) if isinstance(scheme, Mapping) else {"*": scheme}
-    presets = any(isinstance(own, Format) or own in FORMATS for own in schemes.values())
-    used = [q for own in schemes.values() for q in _stack(own, 128) if isinstance(q, Quantizer)]
-    rounding = _rounding_for(used, rounding, default="nearest" if presets else "search")
-
-    def scheme_of(name: str) -> Scheme:
-        if name in _TABLES or name in schemes:
-            return schemes.get(name)
-        return next((own for glob, own in schemes.items() if fnmatchcase(name, glob)), None)
+    has_names = any(isinstance(scheme, str) for scheme in schemes.values())
+    has_presets = any(isinstance(scheme, Format) or scheme in format_names("modelopt") for scheme in schemes.values())
+    overlays = [overlay for scheme in schemes.values() for overlay in _stack_of(scheme, DEFAULT_GROUP_SIZE)]
+    quantizers = [overlay for overlay in overlays if isinstance(overlay, Quantizer)]
+    rounding = _choose_rounding(quantizers, rounding, default="nearest" if has_presets else "search")
 
     def apply(site: Site) -> Site:
-        matching(site.model.overlayable, schemes.keys() - {*site.model.overlayable, *_TABLES})  # raises for a typo
-        group = usual_group_size(site.model, site.params) if str in map(type, schemes.values()) else 0
-        stacks = {name: _stack(own, group) for name in site.matrices if (own := scheme_of(name))}
-        for first in of_weights(sum(stacks.values(), ()))[:1]:
-            site = scaled(site, first, smooth_alpha)
-        if site.matrices == (site.branch.writer,):  # a fold has changed what the readers' later quantizers see
+        _require_matches(schemes, site.model)
+        group_size = usual_group_size(site.model, site.params) if has_names else DEFAULT_GROUP_SIZE
+        stacks: dict[str, Stack] = {}
+        for name in site.matrices:
+            if stack := _stack_of(_scheme_for(name, schemes), group_size):
+                stacks[name] = stack
+
+        if weight_quantizers := [quantizer for stack in stacks.values() for quantizer in of_weights(stack)]:
+            site = with_scaled_channels(site, weight_quantizers[0], smooth_alpha)
+        if site.matrices == (site.branch.writer,):
+            # The writer's channel scales were folded into a reader, whose second quantizer must follow.
             site = site.with_leaves(_later_scales(site, site.branch.readers, site.model.overlaid(site.params)))
-        for stack, names in groupby(stacks, stacks.__getitem__):
-            site = _quantized(site, tuple(names), stack, rounding, fused=not presets)
+        for stack, names in groupby(stacks, key=lambda name: stacks[name]):
+            site = _with_quantizers(site, tuple(names), stack, rounding, fused=not has_presets)
         return site
 
-    needs = ["ranges"] * any(q.scaling or q.per in ("input", "token") for q in used)
-    needs += ["gram"] * (rounding != "nearest" or any(q.scaling == "awq" for q in used))
-    needs += ["tables"] * any(map(schemes.get, _TABLES))
+    needs = []
+    if any(quantizer.scaling or quantizer.per in ("input", "token") for quantizer in quantizers):
+        needs.append("ranges")
+    if rounding != "nearest" or any(quantizer.scaling == "awq" for quantizer in quantizers):
+        needs.append("gram")
+    if any(schemes.get(table) for table in _TABLES):
+        needs.append("tables")
     return Pass(apply, needs, f"quantize({schemes}, {rounding}, {smooth_alpha})")
 
 
-def _rounding_for(quantizers: Sequence[Quantizer], asked: Rounding | None, default: Rounding) -> Rounding:
-    """GPTQ rounds to our own grids, and the search also chooses the scales, so either could pass over a subclass."""
+def usual_group_size(model: Decoder, params: Params) -> int:
+    """Return the largest of 128, 64 and 32 that divides the stored widths, or else 32, to which `save` pads the MLP."""
+    config = hf_sized_config(model.config, axes.sizes(model.axes, params))
+    size_of = fresh_sizes(config)
+    widths = [axes.shape(model.axes, f"{names[0]}.weight", size_of)[1] for names in model.matrices]
+    for size in (128, 64):
+        if all(width % size == 0 for width in widths):
+            return size
+    return 32
+
+
+def _require_matches(schemes: Mapping[str, Scheme], model: Decoder) -> None:
+    """Raise for a glob that matches no matrix, since that is a typo."""
+    names = model.overlayable
+    matching(names, schemes.keys() - {*names, *_TABLES})
+
+
+def _scheme_for(name: str, schemes: Mapping[str, Scheme]) -> Scheme:
+    if name in _TABLES or name in schemes:
+        return schemes.get(name)
+    return next((scheme for glob, scheme in schemes.items() if fnmatchcase(name, glob)), None)
+
+
+def _stack_of(scheme: Scheme, group_size: int) -> Stack:
+    if not scheme:
+        return ()
+    if isinstance(scheme, str):
+        return quantizers_named(scheme, group_size)
+    return scheme.quantizers if isinstance(scheme, Format) else (scheme,)
+
+
+def _choose_rounding(quantizers: Sequence[Quantizer], asked: Rounding | None, default: Rounding) -> Rounding:
+    """Return a rounding that runs all methods that a user's subclass of `Quantizer` has replaced.
+
+    GPTQ rounds to the built-in grids, so it would pass over a subclass's `round`. The search also chooses the scales,
+    so it would pass over its `fit` too.
+    """
     possible: list[Rounding] = list(get_args(Rounding))
     require_among("rounding", asked or default, possible)
     for quantizer in of_weights(tuple(quantizers)):
@@ -90,7 +130,7 @@ def _rounding_for(quantizers: Sequence[Quantizer], asked: Rounding | None, defau
         if has_own_grid(quantizer) or (has_own_fit and isinstance(quantizer, BlockQuantizer)):
             possible = ["nearest"]
         elif has_own_fit:
-            possible = possible[:2]
+            possible = [rounding for rounding in possible if rounding != "search"]
         if asked and asked not in possible:
             raise InputError(
                 f"The `rounding` {asked} would pass over the {' and '.join(sorted(replaced))} of "
@@ -99,66 +139,94 @@ def _rounding_for(quantizers: Sequence[Quantizer], asked: Rounding | None, defau
     return asked or (default if default in possible else possible[-1])
 
 
-def usual_group_size(model: Decoder, params: Params) -> int:
-    """Return the largest of 128, 64 and 32 that divides the stored widths, or else 32, to which `save` pads the MLP."""
-    config = hf_sized_config(model.config, axes.sizes(model.axes, params))
-    size_of = fresh_sizes(config)
-    widths = [axes.shape(model.axes, f"{names[0]}.weight", size_of)[1] for names in model.matrices]
-    return next((size for size in (128, 64, 32) if not any(width % size for width in widths)), 32)
-
-
-def _stack(scheme: Scheme, group: int) -> Stack:
-    if isinstance(scheme, str):
-        return stack_named(scheme, group)
-    return scheme.of("") if isinstance(scheme, Format) else (scheme,) if scheme else ()
-
-
-def _quantized(site: Site, names: tuple[str, ...], stack: Stack, rounding: str, fused: bool) -> Site:
-    """With `stack` on these of the site's matrices."""
-    part, leaves = replace(site, matrices=names), Params()
-    weight, heights = part.weight, part.heights
-    for first in of_weights(stack)[:1]:
-        blocks, live = first.type if isinstance(first, BlockQuantizer) else None, part.live
-        if blocks:
-            require_type(names[0], first.number, weight.shape[1], any(is_sparse(part.masks, name) for name in names))
-        # An embedding of its own multiplies no inputs, and 8 bits gain too little to pay for another forward pass.
-        looked_up = names == ("embed",) and not site.model.config.tied
-        shared = site.expert is not None and first.per == "tensor"  # its grid is known only once all experts are done
-        how = "nearest" if looked_up or shared or (names[0] in _TABLES and first.bits == 8) else rounding
-        if how != "nearest" and (blocks or how == "search") and not weight.shape[1] % (first.group or 1):
-            held = live if not blocks or blocks.has_zero else None
-            weight, leaf = gptq_searching(weight, site.statistics, first, held)
-            scales = [own.clone() for own in (leaf.split(heights) if leaf.ndim else [leaf] * len(names))]
-        else:
-            scales = _fitted(site.model, first, weight.split(heights), fused)
-            if how != "nearest" and (gram := site.statistics.gram) is not None:
-                by_row = torch.cat([x.expand(n, *x.shape[1:] or [1]) for x, n in zip(scales, heights, strict=True)])
-                weight, by_row = gptq(weight, factored(gram).factor, first, by_row, live)
-                scales = scales if first.per == "tensor" else [own.clone() for own in by_row.split(heights)]
+def _with_quantizers(site: Site, names: tuple[str, ...], stack: Stack, rounding: Rounding, fused: bool) -> Site:
+    """Return the site with the quantizers `stack` on its matrices `names`."""
+    part = replace(site, matrices=names)
+    scales: Params = {}
+    if weight_quantizers := of_weights(stack):
+        first = weight_quantizers[0]
+        weight, first_scales = _round(part, first, rounding, fused)
         part = replace(part, aim=weight).with_weight(weight)
-        leaves = {f"{name}.{first.leaf}": scale for name, scale in zip(names, scales, strict=True)}
-    leaves |= _later_scales(replace(part, params=part.params | leaves), names, dict.fromkeys(names, stack))
-    if inputs := of_inputs(stack):
-        leaves |= {f"{name}.{inputs.leaf}": inputs.fit(site.statistics.peak) for name in names}
+        scales = {f"{name}.{first.leaf}": scale for name, scale in zip(names, first_scales, strict=True)}
+    scales |= _later_scales(replace(part, params=part.params | scales), names, dict.fromkeys(names, stack))
+    if input_quantizer := of_inputs(stack):
+        scales |= {f"{name}.{input_quantizer.leaf}": input_quantizer.fit(site.statistics.peak) for name in names}
+
     site = site.with_leaves(part.params)
     for name in names:
         for overlay in stack:
-            site = site.with_overlay(name, overlay, {leaf: leaves[f"{name}.{leaf}"] for leaf in overlay.axes})
+            site = site.with_overlay(name, overlay, {leaf: scales[f"{name}.{leaf}"] for leaf in overlay.axes})
     return site
 
 
+def _round(site: Site, quantizer: Quantizer, rounding: Rounding, fused: bool) -> tuple[Tensor, list[Tensor]]:
+    """Return the site's stacked weights to store, and the quantizer's leaf for each of its matrices.
+
+    With the rounding `nearest` the weights stay as they are, since the quantizer rounds them whenever they are used.
+    """
+    weight = site.weight
+    heights = site.heights
+    width = weight.shape[1]
+    block_type = quantizer.type if isinstance(quantizer, BlockQuantizer) else None
+    if block_type:
+        sparse = any(is_sparse(site.masks, name) for name in site.matrices)
+        require_type(site.matrices[0], quantizer.number, width, sparse)
+    if rounding == "nearest" or _gains_nothing_from_gptq(site, quantizer):
+        return weight, _fit_scales(site.model, quantizer, weight.split(heights), fused)
+
+    # llama.cpp's types always take the search. It needs whole groups, which those types always have.
+    has_whole_groups = not quantizer.group or width % quantizer.group == 0
+    if (block_type or rounding == "search") and has_whole_groups:
+        can_hold_zeros = not block_type or block_type.has_zero
+        weight, leaf = round_with_search(weight, site.statistics, quantizer, site.live if can_hold_zeros else None)
+        leaves = leaf.split(heights) if leaf.ndim else [leaf] * len(heights)
+        return weight, [leaf.clone() for leaf in leaves]
+
+    scales = _fit_scales(site.model, quantizer, weight.split(heights), fused)
+    gram = site.statistics.gram
+    assert gram is not None
+    by_row = torch.cat(
+        [scale.expand(rows, -1 if scale.ndim else 1) for scale, rows in zip(scales, heights, strict=True)]
+    )
+    weight, by_row = round_left_to_right(weight, gram, quantizer, by_row, site.live)
+    if quantizer.per == "tensor":
+        return weight, scales
+    return weight, [scale.clone() for scale in by_row.split(heights)]
+
+
+def _gains_nothing_from_gptq(site: Site, quantizer: Quantizer) -> bool:
+    # An embedding that is not also the head multiplies no inputs.
+    is_only_looked_up = site.matrices == ("embed",) and not site.model.config.tied
+    # A scale that all experts share is known only once they are all done.
+    has_unknown_grid = site.expert is not None and quantizer.per == "tensor"
+    # The head's statistics cost another forward pass, which 8 bits do not repay.
+    is_fine_table = site.matrices[0] in _TABLES and quantizer.bits == 8
+    return is_only_looked_up or has_unknown_grid or is_fine_table
+
+
 def _later_scales(site: Site, names: Sequence[str], stacks: Mapping[str, Stack]) -> Params:
-    """Those of a second quantizer of the weights, from what the first gives."""
-    found: Params = {}
-    for quantizers, same in groupby(names, lambda name: of_weights(stacks.get(name, ()))):
-        own = list(same)
-        for first, later in pairwise(quantizers):
-            rounded = [first.round(site.params[f"{name}.weight"], site.params[f"{name}.{first.leaf}"]) for name in own]
-            found |= {f"{n}.{later.leaf}": x for n, x in zip(own, _fitted(site.model, later, rounded), strict=True)}
-    return found
+    """Return the scales of each weight quantizer that follows another, as FP8 follows int4 in W4A8.
+
+    They are fitted to what the quantizer before gives.
+    """
+    scales: Params = {}
+    for quantizers, alike in groupby(names, key=lambda name: of_weights(stacks.get(name, ()))):
+        matrices = list(alike)
+        for earlier, later in pairwise(quantizers):
+            rounded = [
+                earlier.round(site.params[f"{name}.weight"], site.params[f"{name}.{earlier.leaf}"]) for name in matrices
+            ]
+            for name, scale in zip(matrices, _fit_scales(site.model, later, rounded), strict=True):
+                scales[f"{name}.{later.leaf}"] = scale
+    return scales
 
 
-def _fitted(model: Decoder, quantizer: Quantizer, weights: Sequence[Tensor], fused: bool = False) -> list[Tensor]:
-    """Matrices share a whole-tensor scale if they will be `fused`, as in vLLM, or the family stores them as one."""
-    together = quantizer.per == "tensor" and (fused or any(len(own.parts) > 1 for own in stored_tensors(model)))
-    return [quantizer.fit(torch.cat(list(weights)) if together else weight) for weight in weights]
+def _fit_scales(model: Decoder, quantizer: Quantizer, weights: Sequence[Tensor], fused: bool = False) -> list[Tensor]:
+    """Return the quantizer's leaf for each of the matrices.
+
+    They share a whole-tensor scale if they will be `fused`, as in vLLM, or if the model's family stores them as one.
+    """
+    if quantizer.per == "tensor" and (fused or any(len(stored.parts) > 1 for stored in stored_tensors(model))):
+        together = torch.cat(list(weights))
+        return [quantizer.fit(together) for _ in weights]
+    return [quantizer.fit(weight) for weight in weights]

@@ -17,29 +17,38 @@ _LOGITS_AT_ONCE = 1 << 24
 
 
 def backward_on_sampled_labels(features: Tensor, head: Tensor, batch: Batch, key: Key) -> tuple[Tensor, Tensor]:
-    """From the head's inputs on. Returns the gradient there, and each token's squared gradient at the logits."""
-    slopes, squares, rows = [], [], max(1, _LOGITS_AT_ONCE // len(head))
-    draws, weights = (
-        random.uniform(key, features.shape[:2]).to(features.device).flatten(),
-        batch["weights"].to(head.device),
-    )
+    """Draw a label for each token, and run the backward pass of its cross-entropy from the head's inputs `features`.
+
+    It returns the gradient at the features, and for each token the expected squared norm of the gradient at its logits.
+    """
+    draws = random.uniform(key, features.shape[:2]).to(features.device).flatten()
+    weights = batch["weights"].to(head.device)
+    rows_at_once = max(1, _LOGITS_AT_ONCE // len(head))
+    feature_grads, logit_squares = [], []
     with torch.no_grad():
-        for own, draw in zip(at_least_fp32(features).flatten(0, 1).split(rows), draws.split(rows), strict=True):
-            chances = matmul(own, head.T).softmax(1)
-            slopes.append(matmul(chances, head) - head[random.choice(chances, draw)])
-            squares.append(1 - chances.norm(dim=1).square())
-    slope = torch.cat(slopes).view(features.shape)
-    slope *= weights.to(slope)[..., None]
-    features.backward(slope.to(features.dtype))
-    return slope, torch.cat(squares).view_as(weights) * weights
+        all_rows = at_least_fp32(features).flatten(0, 1)
+        for rows, row_draws in zip(all_rows.split(rows_at_once), draws.split(rows_at_once), strict=True):
+            probabilities = matmul(rows, head.T).softmax(1)
+            labels = random.choice(probabilities, row_draws)
+            feature_grads.append(matmul(probabilities, head) - head[labels])
+            logit_squares.append(1 - probabilities.norm(dim=1).square())
+    grad = torch.cat(feature_grads).view(features.shape)
+    grad *= weights.to(grad)[..., None]
+    features.backward(grad.to(features.dtype))
+    return grad, torch.cat(logit_squares).view_as(weights) * weights
 
 
-def summed(of_batch: Callable[[int], dict[str, Tensor]], batches: int, label: str, progress: bool) -> dict[str, Tensor]:
-    """Over the places of the batches, which the ranks share out."""
-    sums, turns = dict[str, Tensor](), list(in_turns(range(batches), in_step=True))
+def sum_over_batches(
+    measure: Callable[[int], dict[str, Tensor]], batches: int, label: str, progress: bool
+) -> dict[str, Tensor]:
+    """Return the sums of `measure(index)` over the indices of all batches, which the ranks share out."""
+    sums: dict[str, Tensor] = {}
+    # To stay in step with the others, a rank that has run out of batches repeats one, which does not count.
+    turns = list(in_turns(range(batches), in_step=True))
     with bar(label, len(turns), visible=progress) as advance:
-        for place, counts in turns:
-            sums |= {name: sums.get(name, 0) + value * counts for name, value in of_batch(place).items()}
+        for index, counts in turns:
+            for name, value in measure(index).items():
+                sums[name] = sums.get(name, 0) + value * counts
             advance()
-    found: dict[str, Tensor] = parallel.total(sums)
-    return found
+    totals: dict[str, Tensor] = parallel.total(sums)
+    return totals

@@ -1,65 +1,106 @@
 """Channel scaling, as in SmoothQuant (Xiao et al.) and AWQ (Lin et al.): x / s and W s round better than x and W."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from functrain.passes._cut import shape_of
+from functrain.passes._channels import shape_of
 from functrain.passes._site import Site
 from functrain.passes._solver import output_energy
 from functrain.passes._statistics import Statistics
 from functrain.quant import Quantizer
 from functrain.quant._quantizer import in_groups, of_weights
 
-_LIMIT = 1e4
+_LARGEST_SCALE = 1e4
 
 
-def scaled(site: Site, quantizer: Quantizer, smooth_alpha: float) -> Site:
-    """With W s, and with 1 / s folded into the norm or reader before. Where nothing linear comes before, s is 1."""
-    branch, weight = site.branch, site.weight
-    source = branch.linear_in if site.matrices == (branch.writer,) else branch.norm
-    stack = tuple(overlay for overlay, _ in site.model.overlays.active(site.params, source or ""))
-    foldable = all(overlay.quantizes for overlay in stack) and all(q.per != "tensor" for q in of_weights(stack)[:1])
-    if not (quantizer.scaling and f"{source}.weight" in site.params and foldable):
+def with_scaled_channels(site: Site, quantizer: Quantizer, smooth_alpha: float) -> Site:
+    """Return the site with W s, and with 1 / s folded into the norm or the reader that makes its inputs.
+
+    The site stays as it is if the quantizer asks for no scaling, or if nothing linear comes before it.
+    """
+    branch = site.branch
+    producer = branch.linear_in if site.matrices == (branch.writer,) else branch.norm
+    if not (quantizer.scaling and producer and _can_absorb_scales(site, producer)):
         return site
-    # Along the middle axis, which is a group's heads, channels come from one output and so share an s.
-    shape = shape_of(site.model.axes, branch, site.params) if source != branch.norm else [weight.shape[1]]
-    shape, inputs = [1, 1, *shape][-3:], site.statistics
+
+    # The channels are seen as (KV groups, heads in a group, channels of a head), with ones for what a site lacks.
+    # The heads of a group read the same rows of v, so they must share their scales.
+    weight = site.weight
+    sizes = [weight.shape[1]] if producer == branch.norm else shape_of(site.model.axes, branch, site.params)
+    shape = [1, 1, *sizes][-3:]
     if quantizer.scaling == "awq":
-        scales = awq(weight, inputs, shape, quantizer)
+        scales = _awq_scales(weight, site.statistics, shape, quantizer)
     else:
-        scales = smoothquant(weight, inputs, shape, smooth_alpha)
+        scales = _smoothquant_scales(weight, site.statistics, shape, smooth_alpha)
+
+    scaled_inputs = site.statistics.of_channels(scales=scales)
+    site = _with_outputs_divided(site, producer, scales.view(shape)[:, 0].flatten())
+    site = replace(site, aim=site.aim * scales, observe=lambda: scaled_inputs, before_cut=None)
+    return site.with_weight(weight * scales)
+
+
+def _can_absorb_scales(site: Site, producer: str) -> bool:
+    """Tell whether each output of a norm or a matrix can be divided by its own scale, with no other change."""
+    stack = tuple(overlay for overlay, _ in site.model.overlays.active(site.params, producer))
+    if f"{producer}.weight" not in site.params or not all(overlay.quantizes for overlay in stack):
+        return False
+    quantizers = of_weights(stack)
+    return not quantizers or quantizers[0].per != "tensor"
+
+
+def _with_outputs_divided(site: Site, producer: str, scales: Tensor) -> Site:
     # Dividing a row and its quantizer's scales alike leaves its codes as they are.
-    own, by_row = scales.view(shape)[:, 0].flatten(), [q.leaf for q in of_weights(stack) if q.per != "tensor"]
-    leaves = {n: site.params[n] for leaf in ("weight", "bias", *by_row) if (n := f"{source}.{leaf}") in site.params}
-    site = site.with_leaves({name: x / (own if x.ndim == 1 else own[:, None]) for name, x in leaves.items()})
-    inputs = inputs.of_channels(scales=scales)
-    return replace(site, aim=site.aim * scales, observe=lambda: inputs, before_cut=None).with_weight(weight * scales)
+    stack = tuple(overlay for overlay, _ in site.model.overlays.active(site.params, producer))
+    row_scales = [quantizer.leaf for quantizer in of_weights(stack) if quantizer.per != "tensor"]
+    divided = {}
+    for short_name in ("weight", "bias", *row_scales):
+        name = f"{producer}.{short_name}"
+        if name in site.params:
+            leaf = site.params[name]
+            divided[name] = leaf / (scales if leaf.ndim == 1 else scales[:, None])
+    return site.with_leaves(divided)
 
 
-def smoothquant(weight: Tensor, inputs: Statistics, shape: list[int], alpha: float) -> Tensor:
-    """s = a^alpha / w^(1 - alpha), from the largest magnitudes of each input channel and each column."""
-    a, w = (x.view(shape).amax(1, keepdim=True).expand(shape).flatten() for x in (inputs.peak, weight.abs().amax(0)))
-    return _scales(a, w, alpha)
+def _smoothquant_scales(weight: Tensor, inputs: Statistics, shape: list[int], alpha: float) -> Tensor:
+    """Balance the largest magnitude of each input channel against that of its column."""
+    input_sizes = _shared_in_group(inputs.peak, shape, torch.amax)
+    weight_sizes = _shared_in_group(weight.abs().amax(0), shape, torch.amax)
+    return _balancing_scales(input_sizes, weight_sizes, alpha)
 
 
-def awq(weight: Tensor, inputs: Statistics, shape: list[int], quantizer: Quantizer) -> Tensor:
-    """Of eleven s between the columns' relative sizes and the inputs' mean magnitudes, that with the least error."""
-    assert inputs.gram is not None
-    sizes, gram = in_groups(weight.abs(), quantizer.group), inputs.gram
-    relative = (sizes / sizes.amax(2, keepdim=True)).nan_to_num(0).flatten(1)[:, : weight.shape[1]].mean(0)
-    x, w = (x.view(shape).mean(1, keepdim=True).expand(shape).flatten() for x in (inputs.mean_magnitude, relative))
+def _awq_scales(weight: Tensor, inputs: Statistics, shape: list[int], quantizer: Quantizer) -> Tensor:
+    """Balance the inputs' mean magnitudes against the columns' relative sizes, with the best of eleven exponents."""
+    gram = inputs.gram
+    assert gram is not None
+    magnitudes = in_groups(weight.abs(), quantizer.group)
+    relative = (magnitudes / magnitudes.amax(2, keepdim=True)).nan_to_num(0).flatten(1)[:, : weight.shape[1]]
+    input_sizes = _shared_in_group(inputs.mean_magnitude, shape, torch.mean)
+    weight_sizes = _shared_in_group(relative.mean(0), shape, torch.mean)
 
-    def error(scales: Tensor) -> float:
+    def output_error(scales: Tensor) -> float:
         scaled = weight * scales
-        return float(output_energy(quantizer.round(scaled, quantizer.fit(scaled)) / scales - weight, gram).sum())
+        rounded = quantizer.round(scaled, quantizer.fit(scaled)) / scales
+        return float(output_energy(rounded - weight, gram).sum())
 
-    candidates = (_scales(x, w, tenths / 10) for tenths in range(11))
-    return min((s / (s.max() * s.min()).sqrt() for s in candidates), key=error)
+    candidates = [_balancing_scales(input_sizes, weight_sizes, tenths / 10) for tenths in range(11)]
+    centred = [scales / (scales.max() * scales.min()).sqrt() for scales in candidates]
+    return min(centred, key=output_error)
 
 
-def _scales(inputs: Tensor, weights: Tensor, alpha: float) -> Tensor:
-    # A silent input or an empty column tells nothing, so it is taken for an average one.
-    inputs, weights = (torch.where(x > 0, x, x.mean() if x.any() else 1.0) for x in (inputs, weights))
-    return (inputs**alpha / weights ** (1 - alpha)).clamp(1 / _LIMIT, _LIMIT)
+def _shared_in_group(values: Tensor, shape: list[int], reduce: Callable[..., Tensor]) -> Tensor:
+    """Give each channel the `reduce` of its values over the heads of its KV group."""
+    return reduce(values.view(shape), 1, keepdim=True).expand(shape).flatten()
+
+
+def _balancing_scales(input_sizes: Tensor, weight_sizes: Tensor, alpha: float) -> Tensor:
+    """Return s = a^alpha / w^(1 - alpha), for inputs of size a and columns of size w."""
+    scales = _without_zeros(input_sizes) ** alpha / _without_zeros(weight_sizes) ** (1 - alpha)
+    return scales.clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE)
+
+
+def _without_zeros(sizes: Tensor) -> Tensor:
+    """A silent input or an empty column tells nothing, so it is taken for an average one."""
+    return torch.where(sizes > 0, sizes, sizes.mean() if sizes.any() else 1.0)

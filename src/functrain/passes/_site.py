@@ -124,17 +124,17 @@ def as_passes(given: Passes | Pass) -> list[Pass]:
     for each in [given] if isinstance(given, Pass) or callable(given) else given:
         apply, needs, name = each if isinstance(each, Pass) else Pass(each)
         if inspect.signature(apply).return_annotation is Pass:
-            raise InputError(f"{_name_of(apply)} makes a pass, and is not one. Call it.")
-        found.append(Pass(apply, [needs] if isinstance(needs, str) else needs, name or _name_of(apply)))
+            raise InputError(f"{name_of(apply)} makes a pass, and is not one. Call it.")
+        found.append(Pass(apply, [needs] if isinstance(needs, str) else needs, name or name_of(apply)))
         for need in found[-1].needs:
             require_among("need of a pass", need, NEEDS)
     return found
 
 
-def _name_of(fn: object) -> str:
+def name_of(fn: object) -> str:
     """With the numbers that it holds, so that other settings do not resume the same folder."""
     if isinstance(fn, partial):
-        name, held = _name_of(fn.func), [*fn.args, *fn.keywords.values()]
+        name, held = name_of(fn.func), [*fn.args, *fn.keywords.values()]
     elif inspect.isfunction(fn):
         name, held = fn.__name__, [*inspect.getclosurevars(fn).nonlocals.values(), *(fn.__defaults__ or ())]
     else:

@@ -15,64 +15,92 @@ _GRAM_STRIP = 192  # columns
 
 
 class Statistics:
-    """Of a matrix's inputs X, added up a batch of rows at a time.
+    """These are sums over a matrix's inputs X, which are added a batch of rows at a time.
 
-    `gram` asks for H = X'X beside its diagonal, `squares`. `ranges` asks for each channel's `peak`, `mean` and
-    `mean_magnitude`. If some rows are flagged, `held_out` has their part of `gram` and `cross`.
+    It always has the number of `tokens`, and each channel's sum of `squares`. `gram` asks for H = X'X too. `ranges`
+    asks for each channel's `peak`, `mean` and `mean_magnitude`. If some rows are flagged as held out, `held_out` has
+    their part of `gram` and `cross`.
     """
 
     def __init__(self, name: str, *, gram: bool, ranges: bool = False) -> None:
-        self.name, self.tokens, self._wants_gram, self._wants_ranges = name, 0, gram, ranges
+        self.name = name
+        self.tokens = 0
         self.cross: Tensor | None = None
         self.held_out: Statistics | None = None
+        self._wants_gram = gram
+        self._wants_ranges = ranges
 
     def add(
         self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None, held: Tensor | None = None
     ) -> None:
-        """Rows of inputs `x`, and perhaps the outputs `y` that are wanted of them, for `cross` = Y'X.
+        """Add rows of inputs `x`. If their target outputs `y` are given, `cross` adds up Y'X.
 
         `weights` has one for each row, which counts in `gram` and `cross` alone. `held` flags the held-out rows.
         """
         if not hasattr(self, "squares"):
-            self.squares = x.new_zeros(x.shape[1])
-            if self._wants_ranges:
-                self.peak, self._magnitudes, self._sums = x.new_zeros(3, x.shape[1])
-            self._upper = x.new_zeros(x.shape[1], x.shape[1]) if self._wants_gram else None
-        if self._wants_ranges and len(x):
-            size, self._sums = x.abs(), self._sums + x.sum(0)
-            self.peak, self._magnitudes = self.peak.maximum(size.amax(0)), self._magnitudes + size.sum(0)
+            self._start(x)
         self.tokens += len(x)
         self.squares = self.squares + x.square().sum(0)
         if not self.squares.isfinite().all():
             raise InputError(
                 f"The inputs of {self.name} are not finite on the calibration data. Check the weights before it."
             )
+        if self._wants_ranges and len(x):
+            self._add_ranges(x)
+
         if weights is not None:
-            x, y = x * weights.sqrt()[:, None], None if y is None else y * weights.sqrt()[:, None]
-        if held is not None:  # these join the others in `sum_over_ranks`
+            roots = weights.sqrt()[:, None]
+            x = x * roots
+            y = None if y is None else y * roots
+        if held is not None:
+            # The held-out rows are summed apart, and join the others in `sum_over_ranks`.
             self.held_out = self.held_out or Statistics(self.name, gram=self._wants_gram)
-            self.held_out.add(*_flagged(held, x, y))
-            x, y = _flagged(~held, x, y)
-        # A fused `addmm_` rounds otherwise, and a released run would no longer repeat bit for bit.
-        if y is not None and (len(x) or self.cross is None):
-            self.cross = matmul(y.T, x).add_(0 if self.cross is None else self.cross)
-        if self._upper is not None and len(x):  # H is symmetric, so strips from its diagonal on are enough
+            self.held_out.add(*_flagged_rows(held, x, y))
+            x, y = _flagged_rows(~held, x, y)
+        self._add_products(x, y)
+
+    def _start(self, x: Tensor) -> None:
+        """Make the sums, whose width, type and device only the first rows tell."""
+        width = x.shape[1]
+        self.squares: Tensor = x.new_zeros(width)
+        self._upper_gram: Tensor | None = x.new_zeros(width, width) if self._wants_gram else None
+        if self._wants_ranges:
+            self.peak: Tensor = x.new_zeros(width)
+            self._magnitudes: Tensor = x.new_zeros(width)
+            self._sums: Tensor = x.new_zeros(width)
+
+    def _add_ranges(self, x: Tensor) -> None:
+        magnitudes = x.abs()
+        self.peak = self.peak.maximum(magnitudes.amax(0))
+        self._magnitudes = self._magnitudes + magnitudes.sum(0)
+        self._sums = self._sums + x.sum(0)
+
+    def _add_products(self, x: Tensor, y: Tensor | None) -> None:
+        if y is not None:
+            if self.cross is None:
+                self.cross = matmul(y.T, x)
+            elif len(x):
+                self.cross += matmul(y.T, x)
+        if self._upper_gram is not None and len(x):
+            # H is symmetric, so strips from its diagonal to its right edge are enough.
             for start in range(0, x.shape[1], _GRAM_STRIP):
                 strip = slice(start, start + _GRAM_STRIP)
-                self._upper[strip, start:] += matmul(x[:, strip].T, x[:, start:])
+                self._upper_gram[strip, start:] += matmul(x[:, strip].T, x[:, start:])
 
     def sum_over_ranks(self) -> None:
-        """Call it once, after the last `add`."""
-        self.tokens, self.squares = sum(parallel.from_each(self.tokens)), parallel.total(self.squares)
-        self._upper, self.cross = parallel.total((self._upper, self.cross), donate=True)
+        """Finish the sums. Call it once, after the last `add`, also if there is only one rank."""
+        self.tokens = sum(parallel.from_each(self.tokens))
+        self.squares = parallel.total(self.squares)
+        self._upper_gram, self.cross = parallel.total((self._upper_gram, self.cross), donate=True)
         if self._wants_ranges:
             self.peak = largest(self.peak)
             self._magnitudes, self._sums = parallel.total((self._magnitudes, self._sums))
-        if held := self.held_out:
-            held.sum_over_ranks()
-            for own, other in ((self._upper, held._upper), (self.cross, held.cross)):
-                if own is not None and other is not None:
-                    own += other
+        if held_out := self.held_out:
+            held_out.sum_over_ranks()
+            if self._upper_gram is not None and held_out._upper_gram is not None:
+                self._upper_gram += held_out._upper_gram
+            if self.cross is not None and held_out.cross is not None:
+                self.cross += held_out.cross
 
     @property
     def mean(self) -> Tensor:
@@ -84,30 +112,42 @@ class Statistics:
 
     @cached_property
     def gram(self) -> Tensor | None:
-        """H, the sum of x x'. Read it after the last `add`."""
-        upper, self._upper = self._upper, None
+        """This is H, the sum of x x'. Read it only after the last `add`."""
+        upper = self._upper_gram
+        self._upper_gram = None
         return None if upper is None else upper.triu_() + upper.triu(1).T
 
     @cached_property
     def typical(self) -> float:
-        """The median of H's diagonal entries that are not zero. Unlike their mean, a few huge ones do not move it."""
+        """This is the median of H's nonzero diagonal entries. Unlike their mean, a few huge ones do not move it."""
         diagonal = self.squares if self.gram is None else self.gram.diagonal()
         return float(diagonal[diagonal > 0].median().nan_to_num())
 
     def of_channels(self, places: Tensor | slice = slice(None), scales: Tensor | None = None) -> "Statistics":
-        """Those of the inputs at `places` alone, each divided by its entry of `scales`."""
-        gram, typical, found = self.gram, self.typical, copy(self)
-        s = torch.ones_like(self.squares[places]) if scales is None else scales
-        vars(found).update({name: x[..., places] / s for name, x in vars(self).items() if torch.is_tensor(x)})
-        found.squares, found.typical = found.squares / s, typical
-        found.gram = None if gram is None else gram[places][:, places] / s / s[:, None]
-        found.held_out = self.held_out and self.held_out.of_channels(places, scales)
-        return found
+        """Return the statistics of the inputs at `places` alone, each divided by its entry of `scales`."""
+        if scales is None:
+            scales = torch.ones_like(self.squares[places])
+        gram = self.gram
+        part = copy(self)
+        part.typical = self.typical  # a ridge keeps its unit
+        part.squares = self.squares[places] / scales / scales
+        if gram is not None:
+            part.gram = gram[places][:, places] / scales / scales[:, None]
+        if self.cross is not None:
+            part.cross = self.cross[:, places] / scales
+        if self._wants_ranges:
+            part.peak = self.peak[places] / scales
+            part._magnitudes = self._magnitudes[places] / scales
+            part._sums = self._sums[places] / scales
+        if self.held_out:
+            part.held_out = self.held_out.of_channels(places, scales)
+        return part
 
 
-def _flagged(flags: Tensor, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """These rows of both. They are mostly one run, which needs no copy."""
+def _flagged_rows(flags: Tensor, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Return the flagged rows of `x` and `y`. They mostly follow each other, and then need no copy."""
     places = flags.nonzero()[:, 0]
     first, last = places[[0, -1]].tolist() if len(places) else (0, -1)
-    rows = slice(first, last + 1) if last + 1 - first == len(places) else places
+    are_consecutive = last + 1 - first == len(places)
+    rows = slice(first, last + 1) if are_consecutive else places
     return x[rows], None if y is None else y[rows]

@@ -1,8 +1,9 @@
-"""Scores of heads and neurons from the gradient."""
+"""Scores of heads and neurons from the gradient of the next-token loss."""
 
 from collections.abc import Iterable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from functrain import autodiff, parallel
@@ -10,32 +11,44 @@ from functrain._runtime.paged import is_paged
 from functrain.errors import InputError
 from functrain.losses import Batch, next_token
 from functrain.models import Decoder
-from functrain.passes._cut import by_channel, weights_of
+from functrain.passes._channels import sum_by_channel, weights_of
 from functrain.tree import Params
 
 
 def taylor(model: Decoder, params: Params, batches: Iterable[Batch]) -> dict[str, Tensor]:
-    """For each `kv_heads` and `mlp` axis, its channels' sums of G |W|: G adds up each sequence's absolute gradient.
+    """Return each channel's sum of G |W| over its weights, where G adds up each sequence's absolute gradient.
 
-    Each gradient is reduced to channels at once, so G is never held. A mixture's are (experts, neurons).
+    The scores of a branch stand under its `kv_heads` or `mlp` axis, and those of a MoE layer are (experts, neurons).
+    Each gradient is reduced to channels at once, so G is never held.
     """
-    branches, objective = [branch for block in model.layout for branch in block.branches], next_token(model)
-    params = parallel.whole(params) if is_paged(params) else params
-    scored = {name: params[name] for branch in branches for name in weights_of(branch)}
-    totals = {branch.axes[0]: 0 * by_channel(model.axes, branch, scored) for branch in branches}
-    rows = [(batch, row) for batch in batches for row in range(len(batch["inputs"]))]
-    # A sharded gradient is summed over the ranks before its sign can go, so then all ranks take the same sequence.
-    dealt = not parallel.is_sharded(params)
+    if is_paged(params):
+        params = parallel.whole(params)
+    objective = next_token(model)
+    branches = [branch for block in model.layout for branch in block.branches]
+    weights = {name: params[name] for branch in branches for name in weights_of(branch)}
 
-    def loss(own: Params, batch: Batch, row: int) -> tuple[Tensor, Tensor]:
-        return objective(params | own, {name: leaf[row : row + 1] for name, leaf in batch.items()}, None)
+    def loss(weights: Params, sequence: Batch) -> tuple[Tensor, Tensor]:
+        return objective(params | weights, sequence, None)
 
-    for batch, row in rows[parallel.rank() :: parallel.size()] if dealt else rows:
-        _, weight, grads = autodiff.value_and_grad(partial(loss, batch=batch, row=row), scored, first_order=True)
+    sequences = [_row_of(batch, row) for batch in batches for row in range(len(batch["inputs"]))]
+    # A sharded gradient is summed over the ranks before its sign can go, so then all ranks take every sequence.
+    is_sharded = parallel.is_sharded(params)
+    if not is_sharded:
+        sequences = sequences[parallel.rank() :: parallel.size()]
+
+    scores = {branch.axes[0]: torch.zeros_like(sum_by_channel(model.axes, branch, weights)) for branch in branches}
+    for sequence in sequences:
+        _, targets, grads = autodiff.value_and_grad(partial(loss, sequence=sequence), weights, first_order=True)
         for branch in branches:
             products = {name: (grads[name] * params[name]).abs() for name in weights_of(branch)}
-            totals[branch.axes[0]] += by_channel(model.axes, branch, products) / weight.clamp(min=1e-30)
-    totals = parallel.total(totals) if dealt else {axis: total / parallel.size() for axis, total in totals.items()}
-    if bad := [axis for axis, total in totals.items() if not total.isfinite().all()]:
-        raise InputError(f"The taylor scores of {bad[0]} are not finite on the calibration data. Check the weights.")
-    return totals
+            scores[branch.axes[0]] += sum_by_channel(model.axes, branch, products) / targets.clamp(min=1e-30)
+    scores = {axis: total / parallel.size() for axis, total in scores.items()} if is_sharded else parallel.total(scores)
+
+    for axis, total in scores.items():
+        if not total.isfinite().all():
+            raise InputError(f"The taylor scores of {axis} are not finite on the calibration data. Check the weights.")
+    return scores
+
+
+def _row_of(batch: Batch, row: int) -> Batch:
+    return {name: leaf[row : row + 1] for name, leaf in batch.items()}

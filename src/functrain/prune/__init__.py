@@ -6,26 +6,24 @@
 >>> slice_dead(base.axes, cut(base.axes, state, weakest)).params["embed.weight"].shape
 torch.Size([256, 24])
 >>> first, last = shots(Widths.of(base.axes, base.params), Widths(kv_heads=2, group=1, mlp=24), 8, count=2)
->>> narrow(base.model, base.params, [batch], first.widths, score="taylor").params["blocks.0.up.weight"].shape
+>>> shrink(base, [batch], Goal(first.widths), score="taylor").params["blocks.0.up.weight"].shape
 torch.Size([36, 32])
 """
 
-from functrain.methods._allocate import Goal, count_parameters
+from functrain.methods._goal import Goal, count_parameters
 from functrain.methods._shrink import preview, shrink
 from functrain.methods._widths import Shot, Widths, shots, target_widths
-from functrain.passes._cut import require_sliceable
 from functrain.passes._fisher import fisher
+from functrain.passes._narrow import require_sliceable
 from functrain.passes._taylor import taylor
+from functrain.passes._weight_scores import attribution, magnitude, random_scores
 from functrain.prune._gradual import gradual, progress
-from functrain.prune._narrow import Narrowed, narrow
 from functrain.prune._plan import Plan, plan
-from functrain.prune._scores import attribution, magnitude, random_scores
 from functrain.prune._select import lowest
 from functrain.prune._surgery import cut, slice_dead
 
 __all__ = [
     "Goal",
-    "Narrowed",
     "Plan",
     "Shot",
     "Widths",
@@ -36,7 +34,6 @@ __all__ = [
     "gradual",
     "lowest",
     "magnitude",
-    "narrow",
     "plan",
     "preview",
     "progress",

@@ -1,7 +1,7 @@
 """From scores to the units that go."""
 
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,36 +13,65 @@ from functrain.masks import Masks
 Scope: TypeAlias = Literal["global", "layer"]
 
 
+class _Group(NamedTuple):
+    """These units of one axis go together."""
+
+    turn: float
+    """A group with a lower turn goes first, whatever its score."""
+    mean_score: float
+    axis: str
+    places: list[int]
+
+
 def lowest(
     scores: Mapping[str, Tensor], count: int, masks: Masks | None = None, *, scope: Scope = "global", round_to: int = 1
 ) -> list[tuple[str, int]]:
-    """Up to `count` live units as `(axis, place)`, lowest score first; ties go to the earlier axis and place.
+    """Return up to `count` live units as `(axis, place)`, with the lowest score first.
+
+    `scores` maps each axis to the scores of its units. Ties go to the earlier axis and place.
 
     Units go in groups that leave their axis a multiple of `round_to` wide, and each axis keeps its last group. With
-    `scope="global"` the groups compete on their mean score; with `"layer"` the widest axis always gives the next one.
-    `scores` maps each axis to the scores of its units.
+    `scope="global"` the groups compete on their mean score. With `"layer"` the widest axis always gives the next one.
 
     >>> lowest({"mlp.0": torch.tensor([3.0, 1.0, 9.0]), "mlp.1": torch.tensor([1.0, 0.0])}, 3)
     [('mlp.1', 1), ('mlp.0', 1), ('mlp.0', 0)]
     """
     units = masking.units(masks or {})
-    groups: list[tuple[tuple[float, float], str, list[int]]] = []
-    for axis, score in scores.items():
-        live = units[axis].alive.nonzero()[:, 0] if axis in units else torch.arange(len(score), device=score.device)
-        if not score[live].isfinite().all():
-            raise InputError(f"A pruning score of {axis} is not finite. The run has diverged; lower the learning rate.")
-        values, order = (found.tolist() for found in score[live].sort(stable=True))
-        places, start = live[order].tolist(), 0
-        while start < min(count, len(places) - round_to):
-            width = len(places) - start
-            end = start + (width % round_to or round_to)
-            urgency = -torch.inf if width % round_to else -width if scope == "layer" else 0
-            groups.append(((urgency, sum(values[start:end]) / (end - start)), axis, places[start:end]))
-            start = end
+    groups = []
+    for axis, axis_scores in scores.items():
+        alive = units[axis].alive if axis in units else torch.ones_like(axis_scores, dtype=torch.bool)
+        groups += _groups_of(axis, axis_scores, alive, count, scope, round_to)
 
     chosen: list[tuple[str, int]] = []
-    for _, axis, places in sorted(groups, key=lambda group: group[0]):
-        if len(chosen) + len(places) > count:
+    for group in sorted(groups, key=lambda group: (group.turn, group.mean_score)):
+        if len(chosen) + len(group.places) > count:
             break
-        chosen += [(axis, place) for place in places]
+        chosen += [(group.axis, place) for place in group.places]
     return chosen
+
+
+def _groups_of(axis: str, scores: Tensor, alive: Tensor, count: int, scope: Scope, round_to: int) -> list[_Group]:
+    """Return the groups in which one axis would give up to `count` of its live units, the weakest first."""
+    live_places = alive.nonzero()[:, 0]
+    if not scores[live_places].isfinite().all():
+        raise InputError(f"A pruning score of {axis} is not finite. The run has diverged; lower the learning rate.")
+    ranked = scores[live_places].sort(stable=True)
+    values = ranked.values.tolist()
+    places = live_places[ranked.indices].tolist()
+
+    groups = []
+    start = 0
+    while start < min(count, len(places) - round_to):
+        width = len(places) - start
+        surplus = width % round_to
+        if surplus:  # an axis that is no multiple yet gives its surplus before all others
+            turn = -torch.inf
+        elif scope == "layer":
+            turn = -width
+        else:
+            turn = 0
+        size = surplus or round_to
+        end = start + size
+        groups.append(_Group(turn, sum(values[start:end]) / size, axis, places[start:end]))
+        start = end
+    return groups

@@ -1,6 +1,6 @@
 """Edits of a whole state: masking units, and slicing the dead ones out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -13,66 +13,82 @@ from functrain.train._rewrite import Owner, rewritten
 
 
 def cut(axes: Axes, state: TrainState, units: Sequence[tuple[str, int]], *, donate: bool = False) -> TrainState:
-    """Remove units, given as `(axis, place among its stored units)`, in that order.
+    """Mask `units` in their order. Each is given as `(axis, place among its stored units)`.
 
-    Their entries become zero in every leaf that has a parameter's name: moments, Delta, averages, previous params.
+    Their entries become zero in every leaf that has a parameter's name: moments, Delta, averages and previous params.
     So they do in buffers that have axes, and in state that declares its own. State can also declare another fill than
-    zero: see `optim.Transform`.
+    zero: see `optim.Transform`. No shape changes until `slice_dead`.
+
     With `donate`, each old leaf is freed as it is replaced, and `state` must not be used again.
     """
-    known, leaves = dict[str, Units](), tree.named(state.params) | state.buffers
+    leaves = tree.named(state.params) | state.buffers
     require_fitting(axes, leaves)
+    new_masks: dict[str, Units] = {}
     for kind in dict.fromkeys(kind_of(axis) for axis, _ in units):
         axes.require_cuttable(kind)
-        of_kind = masks.units_of_kind(axes, state.masks, state.params, kind)
-        known |= _marked(of_kind, [unit for unit in units if kind_of(unit[0]) == kind])
-    size_of, flags = sizes(axes, leaves), {axis: known[axis].alive for axis, _ in units}
-    live = expand(axes, flags, leaves)
+        of_kind = [(axis, place) for axis, place in units if kind_of(axis) == kind]
+        new_masks |= _with_removed(masks.units_of_kind(axes, state.masks, state.params, kind), of_kind)
 
-    def zero_dead(owner: Owner, leaf: Tensor) -> Tensor:
-        own = live.get(owner.name)
-        if owner.dims is not None:
-            own = expand(_own_axes(axes, owner, size_of), flags, {"leaf": leaf}).get("leaf")
-        return leaf if own is None else owner.filled(leaf, own)
+    size_of = sizes(axes, leaves)
+    alive = {axis: new_masks[axis].alive for axis, _ in units}
+    live_entries = expand(axes, alive, leaves)
 
-    state = rewritten(state, zero_dead, donate)
-    return state._replace(masks={**state.masks, **known})
+    def with_dead_filled(owner: Owner, leaf: Tensor) -> Tensor:
+        if owner.dims is None:  # the leaf has its parameter's shape
+            live = live_entries.get(owner.name)
+        else:
+            live = expand(_declared_axes(axes, owner, size_of), alive, {"leaf": leaf}).get("leaf")
+        return leaf if live is None else owner.filled(leaf, live)
+
+    state = rewritten(state, with_dead_filled, donate)
+    return state._replace(masks={**state.masks, **new_masks})
 
 
 def slice_dead(axes: Axes, state: TrainState, *, donate: bool = False) -> TrainState:
     """Slice the dead units out of every leaf that has a parameter's name. The model's function stays the same."""
-    kept, leaves = masks.live_indices(state.masks), tree.named(state.params) | state.buffers
-    size_of, take = sizes(axes, leaves), taker(axes, leaves, kept)
+    leaves = tree.named(state.params) | state.buffers
+    size_of = sizes(axes, leaves)
+    kept = masks.live_indices(state.masks)
+    take = taker(axes, leaves, kept)
 
     def without_dead(owner: Owner, leaf: Tensor) -> Tensor:
-        if owner.dims is None:
+        if owner.dims is None:  # the leaf has its parameter's shape
             return take(owner.name, leaf)
-        return taker(_own_axes(axes, owner, size_of), {"leaf": leaf}, kept)("leaf", leaf)
+        take_declared = taker(_declared_axes(axes, owner, size_of), {"leaf": leaf}, kept)
+        return take_declared("leaf", leaf)
 
     state = rewritten(state, without_dead, donate)
-    sliced = {
-        axis: u._replace(original=u.original[kept[axis]])
-        for axis, u in masks.units(state.masks).items()
-        if axis in kept
-    }
+    units_of = masks.units(state.masks)
+    sliced = {axis: units_of[axis]._replace(original=units_of[axis].original[places]) for axis, places in kept.items()}
     return state._replace(masks={**state.masks, **sliced})
 
 
-def _marked(known: dict[str, Units], units: Sequence[tuple[str, int]]) -> dict[str, Units]:
-    originals = {axis: mask.original.tolist() for axis, mask in known.items()}
-    orders = {axis: mask.removed_at.tolist() for axis, mask in known.items()}
-    first = 1 + max(max(order) for order in orders.values())
-    for rank, (axis, place) in enumerate(units, first):
-        if not 0 <= place < len(originals.get(axis, ())) or orders[axis][originals[axis][place]] >= 0:
+def _with_removed(units_of: Mapping[str, Units], removed: Sequence[tuple[str, int]]) -> dict[str, Units]:
+    """Return the masks of one kind of axis, with these units added to its order of removal."""
+    originals = {axis: units.original.tolist() for axis, units in units_of.items()}
+    removed_at = {axis: units.removed_at.tolist() for axis, units in units_of.items()}
+    next_turn = 1 + max(max(turns) for turns in removed_at.values())
+    for turn, (axis, place) in enumerate(removed, next_turn):
+        is_stored = 0 <= place < len(originals.get(axis, ()))
+        if not is_stored or removed_at[axis][originals[axis][place]] >= 0:
             raise InputError(f"{axis} has no live unit at place {place}.")
-        orders[axis][originals[axis][place]] = rank
-    if emptied := [axis for axis, order in orders.items() if min(order) >= 0]:
-        raise InputError(f"That would remove every unit of {emptied[0]}. Keep at least one.")
-    return {axis: mask._replace(removed_at=mask.removed_at.new_tensor(orders[axis])) for axis, mask in known.items()}
+        removed_at[axis][originals[axis][place]] = turn
+    for axis, turns in removed_at.items():
+        if min(turns) >= 0:
+            raise InputError(f"That would remove every unit of {axis}. Keep at least one.")
+    return {
+        axis: units._replace(removed_at=units.removed_at.new_tensor(removed_at[axis]))
+        for axis, units in units_of.items()
+    }
 
 
-def _own_axes(axes: Axes, owner: Owner, size_of: dict[str, int]) -> Axes:
-    """Of a leaf whose state declares which of its parameter's dimensions it has."""
-    dims = axes.dims.get(owner.name)
-    names = ["_" if dim is None or dims is None else f"({' '.join(dims[dim])})" for dim in owner.dims or ()]
-    return Axes({"leaf": " ".join(names)}, size_of)
+def _declared_axes(axes: Axes, owner: Owner, size_of: dict[str, int]) -> Axes:
+    """Return the axes, under the name `leaf`, of state that declares which of its parameter's dimensions it has."""
+    parameter_dims = axes.dims.get(owner.name)
+    pattern = []
+    for dim in owner.dims or ():
+        if dim is None or parameter_dims is None:
+            pattern.append("_")
+        else:
+            pattern.append(f"({' '.join(parameter_dims[dim])})")
+    return Axes({"leaf": " ".join(pattern)}, size_of)

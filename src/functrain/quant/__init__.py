@@ -1,9 +1,13 @@
-"""Number formats: symmetric fake quantization with static ranges, and a straight-through gradient.
+"""Number formats: grids, their scales, and fake quantization with a straight-through gradient.
 
-A `Quantizer` is an overlay whose scale is a frozen leaf of the params. A `Format` names a preset of them.
+A `Quantizer` is an overlay whose scale is a frozen leaf of the params. `FORMATS` lists the quantizers of every named
+format, and a `Format` puts one of Model Optimizer's on all matrices of the blocks.
 
+>>> FORMATS["w8a16"].family, format_names("server")
+('server', ['w4a16', 'w8a16', 'fp8-dynamic', 'w8a8-dynamic'])
 >>> base, batch = ft.load("tiny-llama"), ft.losses.token_batch(torch.arange(66).view(2, 33))
->>> model, params, _, _ = ft.compress(base.model, base.params, [batch], method="dense", format="INT4_AWQ_CFG")
+>>> small = ft.compress(base, [batch], method="dense", format="INT4_AWQ_CFG")
+>>> model, params = small.model, small.params
 >>> format_of(model).name, "blocks.0.up.int4_step" in step_names(params)
 ('INT4_AWQ_CFG', True)
 >>> on_grid = rounded(model, params)["blocks.0.up.weight"]
@@ -15,15 +19,18 @@ A `Quantizer` is an overlay whose scale is a frozen leaf of the params. A `Forma
 from functrain.models._overlay import step_names
 from functrain.quant._blocks import BlockQuantizer
 from functrain.quant._folding import dithered, rounded, unquantized
-from functrain.quant._format import FORMATS, Format, format_of
+from functrain.quant._format import Format, format_of
 from functrain.quant._quantizer import Quantizer
+from functrain.quant._table import FORMATS, NumberFormat, format_names
 
 __all__ = [
     "FORMATS",
     "BlockQuantizer",
     "Format",
+    "NumberFormat",
     "Quantizer",
     "dithered",
+    "format_names",
     "format_of",
     "rounded",
     "step_names",

@@ -84,6 +84,13 @@ def unquantized(model: Decoder, params: Params) -> tuple[Decoder, Params]:
     return with_overlays(model, {}), _folded_in(params, model.overlaid(params))
 
 
+def without_overlays(bundle: Bundle) -> Bundle:
+    """Return the bundle with all its overlays folded into its weights, as in `unquantized`."""
+    model, params = unquantized(bundle.decoder, bundle.params)
+    frozen = tuple(name for name in bundle.frozen if name in params)
+    return replace(bundle, model=model, params=params, frozen=frozen)
+
+
 def dithered(model: LanguageModel, params: Params, key: Key) -> Params:
     """The same function, with each matrix that lies on its grid moved to random places that round back to it.
 

@@ -4,7 +4,7 @@
 >>> wiring.params
 {'w': tensor([[ 0.0200,  0.0000,  0.0000, -0.0200]])}
 >>> controls = [control(wiring, ft.random.key(0)) for control in (random_wiring, shuffled_signs)]
->>> [ft.tree.nonzeros(found.masks) for found in (from_values(wiring.params), *controls)]
+>>> [ft.tree.nonzeros(each.masks) for each in (from_values(wiring.params), *controls)]
 [2, 2, 2]
 >>> Pattern.parse("1:2").choose(torch.tensor([[3.0, 1.0, 0.5, 4.0]]))
 tensor([[ True, False, False,  True]])

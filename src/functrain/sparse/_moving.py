@@ -21,90 +21,113 @@ from functrain.tree import Params, Tree
 
 
 def with_masks(state: TrainState, masks: Mapping[str, Tensor]) -> TrainState:
-    """With these weight-level masks in place of those of their names.
+    """Return the state with these weight-level masks, in place of any that have their names.
 
     Wherever a mask changes, the weight and all state of its shape are set to zero, or to the fill that the state
-    declares. So what regrows starts afresh.
+    declares. So a weight that regrows starts afresh.
     """
-    named, old = tree.named(state.params), masking.weights(state.masks)
+    params = tree.named(state.params)
     for name, live in masks.items():
-        if name not in named or live.shape != named[name].shape or live.dtype != torch.bool:
+        if name not in params or live.shape != params[name].shape or live.dtype != torch.bool:
             raise InputError(f"The mask of {name!r} must be a boolean tensor in the shape of that parameter.")
-    new = {name: parallel.like(live, named[name]) for name, live in masks.items()}
-    steady = {name: live & old[name] if name in old else live for name, live in new.items()}
+    old_masks = masking.weights(state.masks)
+    new_masks = {name: parallel.like(live, params[name]) for name, live in masks.items()}
+    stays_live = {name: live & old_masks[name] if name in old_masks else live for name, live in new_masks.items()}
 
     def reset(owner: Owner, leaf: Tensor) -> Tensor:
-        return owner.filled(leaf, steady[owner.name]) if owner.name in steady and owner.dims is None else leaf
+        has_parameter_shape = owner.dims is None
+        if owner.name in stays_live and has_parameter_shape:
+            return owner.filled(leaf, stays_live[owner.name])
+        return leaf
 
-    return rewritten(state._replace(masks={}), reset, donate=False)._replace(masks={**state.masks, **new})
+    # The masks are taken out first, since they too stand under the parameters' names.
+    reset_state = rewritten(state._replace(masks={}), reset, donate=False)
+    return reset_state._replace(masks={**state.masks, **new_masks})
 
 
 def random_masks(params: Tree, sparsity: float, key: Key | int = 0, *, where: LeafChoice = matrices) -> Params:
-    """For each leaf that `where` chooses, a mask without exactly the share `sparsity` of its weights."""
+    """Return a random mask for each leaf that `where` chooses. It removes exactly the share `sparsity`."""
     _require_share(sparsity)
-    chosen = _chosen(params, where)
-    draws = (
-        (name, random.uniform(random.fold_in(random.key(key, x.device), name), x.shape)) for name, x in chosen.items()
-    )
-    return {name: parallel.like(~smallest(x, share_of(sparsity, x.numel())), chosen[name]) for name, x in draws}
+    masks = {}
+    for name, leaf in _maskable_leaves(params, where).items():
+        draws = random.uniform(random.fold_in(random.key(key, leaf.device), name), leaf.shape)
+        removed = smallest(draws, share_of(sparsity, leaf.numel()))
+        masks[name] = parallel.like(~removed, leaf)
+    return masks
 
 
 def gradual_magnitude(
     sparsity: float, *, end: int, start: int = 0, every: int = 100, where: LeafChoice = matrices
 ) -> Edit:
-    """The edit that masks each chosen leaf's smallest weights, once in `every` steps after `start`, and at `end`.
+    """Return the edit that masks the smallest weights of each leaf that `where` chooses.
 
-    With d the share of the way from `start` to `end`, the sparsity is `sparsity` (1 - (1 - d)^3).
+    It does so once in `every` steps after `start`, and at `end`. With d the share of the way from `start` to `end`, the
+    sparsity is then `sparsity` (1 - (1 - d)^3).
     """
     _require_share(sparsity)
     if not 0 <= start < end or every < 1:
         raise InputError(f"Pruning needs 0 <= start < end and every >= 1, and has {start}, {end} and {every}.")
 
+    def is_due(step: int) -> bool:
+        return step == end or (start < step < end and (step - start) % every == 0)
+
     def edit(state: TrainState) -> TrainState:
-        left = 1 - (int(state.step) - start) / (end - start)
-        now, old = sparsity * (1 - left**3), masking.weights(state.masks)
+        way_left = 1 - (int(state.step) - start) / (end - start)
+        sparsity_now = sparsity * (1 - way_left**3)
 
-        def pruned(x: Tensor, live: Tensor | bool) -> Tensor:
-            return ~smallest(torch.where(torch.as_tensor(live), x.abs(), -1), share_of(now, x.numel())) & live
+        def pruned(weight: Tensor, live: Tensor | bool) -> Tensor:
+            # The weights that are masked already rank lowest, and so count toward the sparsity.
+            magnitudes = torch.where(torch.as_tensor(live), weight.abs(), -1)
+            return ~smallest(magnitudes, share_of(sparsity_now, weight.numel())) & live
 
-        chosen = _chosen(state.params, where)
-        return with_masks(state, {k: parallel.on_whole(pruned, x, old.get(k, True)) for k, x in chosen.items()})
+        old_masks = masking.weights(state.masks)
+        leaves = _maskable_leaves(state.params, where)
+        masks = {name: parallel.on_whole(pruned, leaf, old_masks.get(name, True)) for name, leaf in leaves.items()}
+        return with_masks(state, masks)
 
-    return TimedEdit(lambda step: step == end or (start < step < end and (step - start) % every == 0), edit)
+    return TimedEdit(is_due, edit)
 
 
 def rigl(*, end: int, every: int = 100, drop: float = 0.3) -> Edit:
-    """The edit that, once in `every` steps until `end`, swaps some live weights of each masked leaf for others.
+    """Return the edit that swaps some live weights of each masked leaf for others, once in `every` steps until `end`.
 
-    The smallest go, and those with the largest gradient grow. Their share falls from `drop` to 0 on a cosine. The step
-    needs `probes={"unmasked": probes.unmasked_grads().every(every)}`.
+    The smallest weights go, and those with the largest gradient grow. Their share falls from `drop` to 0 on a cosine.
+    The step needs `probes={"unmasked": probes.unmasked_grads().every(every)}`.
     """
     _require_share(drop)
     if every < 1:
         raise InputError(f"every must be at least 1, not {every}.")
 
+    def is_due(step: int) -> bool:
+        # At the first step the edit only checks that it has what it needs, so that a mistake shows at once.
+        return step == 1 or step % every == 0
+
     def edit(state: TrainState) -> TrainState:
-        if "unmasked" not in state.probes or not masking.weights(state.masks):
+        old_masks = masking.weights(state.masks)
+        if "unmasked" not in state.probes or not old_masks:
             raise InputError('RigL needs masks, and probes={"unmasked": probes.unmasked_grads().every(every)}.')
-        if (step := int(state.step)) % every or step >= end:
+        step = int(state.step)
+        if step % every or step >= end:
             return state
-        share, grads = drop * (1 + math.cos(math.pi * step / end)) / 2, tree.named(state.probes["unmasked"])
+        share = drop * (1 + math.cos(math.pi * step / end)) / 2
 
-        def swapped(x: Tensor, live: Tensor, grad: Tensor) -> Tensor:
+        def swapped(weight: Tensor, live: Tensor, grad: Tensor) -> Tensor:
             count = share_of(share, int(live.sum()))
-            kept = live & ~smallest(torch.where(live, x.abs(), torch.inf), count)
-            return kept | smallest(torch.where(kept, torch.inf, -grad.abs()), count)
+            kept = live & ~smallest(torch.where(live, weight.abs(), torch.inf), count)
+            grown = smallest(torch.where(kept, torch.inf, -grad.abs()), count)
+            return kept | grown
 
-        old = masking.weights(state.masks)
-        moving = _chosen(state.params, lambda name, _: name in old and name in grads)
-        return with_masks(state, {k: parallel.on_whole(swapped, x, old[k], grads[k]) for k, x in moving.items()})
+        grads = tree.named(state.probes["unmasked"])
+        leaves = _maskable_leaves(state.params, lambda name, _: name in old_masks and name in grads)
+        masks = {name: parallel.on_whole(swapped, leaf, old_masks[name], grads[name]) for name, leaf in leaves.items()}
+        return with_masks(state, masks)
 
-    return TimedEdit(lambda step: step == 1 or step % every == 0, edit)  # the first step checks what it needs
+    return TimedEdit(is_due, edit)
 
 
-def _chosen(params: Tree, where: LeafChoice) -> Params:
-    """Routers stay dense."""
-    return {name: x for name, x in tree.named(params).items() if where(name, x) and not is_router(name)}
+def _maskable_leaves(params: Tree, where: LeafChoice) -> Params:
+    """Return the leaves that `where` chooses, without the routers, which stay dense."""
+    return {name: leaf for name, leaf in tree.named(params).items() if where(name, leaf) and not is_router(name)}
 
 
 def _require_share(share: float) -> None:

@@ -13,12 +13,13 @@ from functrain.masks import Masks
 from functrain.sparse._select import share_of, smallest
 
 _LONGEST_GROUP = 16
-_LEAST_SHARE, _MOST_BY_ROUNDING = 0.02, 0.3  # rounding to int4 alone leaves up to a quarter of the weights at zero
+_LEAST_SPARSITY = 0.02
+_MOST_SPARSITY_BY_ROUNDING = 0.3  # rounding to int4 alone leaves up to a quarter of the weights at zero
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """Keep `keep` of each `of` inputs of a row; or, if `of` is 0, remove the share `remove`."""
+    """A pattern keeps `keep` of each `of` inputs of a row. If `of` is 0, it removes the share `remove` anywhere."""
 
     keep: int = 0
     of: int = 0
@@ -26,13 +27,14 @@ class Pattern:
 
     @classmethod
     def parse(cls, text: "str | float | Pattern") -> Self:
-        """From `"2:4"`, or from a share such as `0.7`."""
+        """Read a pattern from `"2:4"`, or from a share such as `0.7`."""
         if isinstance(text, cls):
             return text
-        if found := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(text)):
-            if not 0 < int(found[1]) < int(found[2]):
+        if match := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(text)):
+            keep, of = map(int, match.groups())
+            if not 0 < keep < of:
                 raise InputError(f"The pattern {text} is impossible: N:M keeps N of each M, so it needs 0 < N < M.")
-            return cls(int(found[1]), int(found[2]))
+            return cls(keep, of)
         if not re.fullmatch(r"0?\.\d*[1-9]\d*", str(text).strip()):
             raise InputError(f"The pattern {text} is neither N:M, as in 2:4, nor a share to remove, as in 0.7.")
         return cls(remove=float(str(text)))
@@ -41,47 +43,69 @@ class Pattern:
         return f"{self.keep}:{self.of}" if self.of else f"{self.remove:.0%} unstructured"
 
     def choose(self, scores: Tensor, *, by_row: bool = False) -> Tensor:
-        """Flags for the entries that stay. Of equal scores the earlier goes, and a score of -inf goes in any case.
+        """Flag the entries that stay. Of equal scores the earlier goes, and a score of -inf goes in any case.
 
         An unstructured share is taken of the whole matrix, or with `by_row` of each row.
         """
         if not self.of and not by_row:
             return ~smallest(scores, share_of(self.remove, scores.numel())) & (scores > -torch.inf)
-        size = self.of or scores.shape[1]
-        going = size - self.keep if self.of else share_of(self.remove, size)
-        groups = torch.nn.functional.pad(scores, (0, -scores.shape[1] % size), value=-torch.inf).unflatten(
-            1, (-1, size)
-        )
-        stays: Tensor = (groups > -torch.inf).scatter_(2, groups.argsort(stable=True)[..., :going], False)
-        return stays.flatten(1)[:, : scores.shape[1]].contiguous()
+        width = scores.shape[1]
+        group_size = self.of or width
+        removed_in_group = group_size - self.keep if self.of else share_of(self.remove, group_size)
+        # A short last group is filled up with scores that go first.
+        padded = torch.nn.functional.pad(scores, (0, -width % group_size), value=-torch.inf)
+        groups = padded.unflatten(1, (-1, group_size))
+        lowest = groups.argsort(stable=True)[..., :removed_in_group]
+        stays: Tensor = (groups > -torch.inf).scatter_(2, lowest, False)
+        return stays.flatten(1)[:, :width].contiguous()
 
 
 def is_sparse(masks: Masks, matrix: str) -> bool:
-    """Whether a mask holds any of the weights of `matrix` at zero."""
+    """Tell whether a mask holds any of the weights of `matrix` at zero."""
     live = parallel.whole(masks.get(f"{matrix}.weight"))
     return isinstance(live, Tensor) and (live.is_meta or not live.all())
 
 
 def find_pattern(matrix: Tensor) -> Pattern | None:
-    """The pattern of a matrix's zeros; None if they are few, come from rounding, or are whole rows and columns."""
-    if matrix.is_meta or matrix.count_nonzero() > (1 - _LEAST_SHARE) * matrix.numel():
+    """Return the pattern of a matrix's zeros.
+
+    It is None if the zeros are few, come from rounding, or are whole rows and columns.
+    """
+    if matrix.is_meta or matrix.count_nonzero() > (1 - _LEAST_SPARSITY) * matrix.numel():
         return None
     live = matrix != 0
-    live = live[live.any(1)]
-    if not len(live) or (in_use := live[:, live.any(0)]).all():
+    live_rows = live[live.any(1)]
+    in_use = live_rows[:, live_rows.any(0)]
+    if in_use.all():
         return None
-    for size in range(2, min(_LONGEST_GROUP, live.shape[1]) + 1):
-        counts = live[:, : live.shape[1] // size * size].unflatten(1, (-1, size)).sum(2, dtype=torch.uint8)
+    if pattern := _find_n_of_m(live_rows):
+        return pattern
+    sparsity = 1 - int(in_use.count_nonzero()) / in_use.numel()
+    if sparsity >= _MOST_SPARSITY_BY_ROUNDING or (sparsity >= _LEAST_SPARSITY and not _is_on_a_grid(matrix)):
+        return Pattern(remove=sparsity)
+    return None
+
+
+def _find_n_of_m(live: Tensor) -> Pattern | None:
+    """Return the N:M pattern with the shortest groups that these flags follow, if there is one."""
+    rows, width = live.shape
+    for group_size in range(2, min(_LONGEST_GROUP, width) + 1):
+        whole_groups = live[:, : width - width % group_size].unflatten(1, (-1, group_size))
+        counts = whole_groups.sum(2, dtype=torch.uint8)
         most = int(counts.max())
+        if not 0 < most < group_size:
+            continue
         # Most groups must be full, or 1:4 would pass for 1:2.
-        if 0 < most < size and (counts == most).sum() > 0.6 * len(counts) * counts.any(0).sum():
-            return Pattern(most, size)
-    share = 1 - int(in_use.count_nonzero()) / in_use.numel()
-    meant = share >= _MOST_BY_ROUNDING or (share >= _LEAST_SHARE and not _is_on_a_grid(matrix))
-    return Pattern(remove=share) if meant else None
+        groups_in_use = rows * counts.any(0).sum()
+        if (counts == most).sum() > 0.6 * groups_in_use:
+            return Pattern(most, group_size)
+    return None
 
 
 def _is_on_a_grid(matrix: Tensor) -> bool:
-    """Whether neighbours in a row share few magnitudes, as those of a dequantized matrix do."""
-    sizes = matrix[:: max(1, len(matrix) // 64), :128].abs().sort().values
-    return bool((sizes.diff() != 0).sum() < 0.7 * (sizes[:, 1:] != 0).sum())
+    """Tell whether neighbours in a row share few magnitudes, as those of a dequantized matrix do."""
+    sample = matrix[:: max(1, len(matrix) // 64), :128]
+    magnitudes = sample.abs().sort().values
+    distinct = (magnitudes.diff() != 0).sum()
+    nonzero = (magnitudes[:, 1:] != 0).sum()
+    return bool(distinct < 0.7 * nonzero)

@@ -1,0 +1,85 @@
+"""The choice of a type for each matrix, from a format or a size."""
+
+from collections.abc import Mapping, Sequence
+
+from functrain.errors import InputError
+from functrain.io._gguf.shape import shaped
+from functrain.io._gguf.write import usual_dtype
+from functrain.losses import Batch
+from functrain.methods._gguf_types import choose_gguf_types, in_megabytes
+from functrain.methods._llama_cpp_types import MIXED_PRECISIONS
+from functrain.methods._server_types import choose_server_types
+from functrain.methods._types import DTYPE_OF_FLOAT_TYPE, ChosenTypes
+from functrain.models import Bundle
+from functrain.quant import format_names
+from functrain.quant._folding import without_overlays
+
+
+def choose_types(
+    bundle: Bundle,
+    format: str | None = None,
+    *,
+    max_size: int | None = None,
+    keep_precision: Mapping[str, str] | None = None,
+    dtype: str | None = None,
+    windows: Sequence[Batch] = (),
+    progress: bool = False,
+) -> ChosenTypes:
+    """Choose the type of each matrix, and work out the size of the result.
+
+    `format` is one of llama.cpp's or a server's from `quant.FORMATS`. By default it is the best GGUF type of 4 bits
+    that the model's widths allow.
+
+    With `max_size`, in bytes, each matrix gets the GGUF type that loses least within that size. The name of one of
+    llama.cpp's mixed precisions, such as `Q4_K_M`, asks for the same within the size of llama.cpp's file. The first few
+    `windows` tell how much each matrix matters. Without any, the choice is a guess.
+
+    `keep_precision` maps globs of matrices to their own types, or to f16, bf16 or f32. `dtype` is the type of a matrix
+    that is not quantized.
+    """
+    format = format and format.lower()
+    keep_precision = {glob: type.lower() for glob, type in (keep_precision or {}).items()}
+    _require_known(format, keep_precision)
+    dtype = _unquantized_dtype(keep_precision, dtype)
+    bundle = without_overlays(bundle)
+
+    if format in format_names("server"):
+        if max_size is not None:
+            raise InputError(f"`max_size` chooses among GGUF types, and {format} has one size. Leave one of them out.")
+        chosen = choose_server_types(bundle, format, keep_precision, dtype or bundle.stored_dtype)
+    else:
+        dtype = dtype or usual_dtype(bundle)
+        chosen = choose_gguf_types(shaped(bundle), format, max_size, keep_precision, dtype, windows, progress)
+
+    if not chosen.types:
+        raise InputError("No matrix is left to quantize. `functrain export` stores a model as it is.")
+    if max_size is not None and chosen.bytes > max_size:
+        raise InputError(
+            f"In {format} this model takes {in_megabytes(chosen.bytes)}, which is above `max_size`. Without `format`, "
+            "each matrix gets a GGUF type that fits."
+        )
+    return chosen
+
+
+def _require_known(format: str | None, keep_precision: Mapping[str, str]) -> None:
+    formats = [*format_names("llama.cpp"), *MIXED_PRECISIONS, *format_names("server")]
+    if format is not None and format not in formats:
+        message = f"No format is called {format!r}. There are: {', '.join(formats)}."
+        if format in DTYPE_OF_FLOAT_TYPE:
+            message += " `functrain export` writes a GGUF that is not quantized."
+        raise InputError(message)
+
+    types = [*format_names("server" if format in format_names("server") else "llama.cpp"), *DTYPE_OF_FLOAT_TYPE]
+    for type in keep_precision.values():
+        if type not in types:
+            raise InputError(f"`keep_precision` has {type!r}, and this format goes with: {', '.join(types)}.")
+
+
+def _unquantized_dtype(keep_precision: Mapping[str, str], dtype: str | None) -> str | None:
+    """Return the one float type that `keep_precision` and `dtype` ask for, or None if they ask for none."""
+    dtypes = {DTYPE_OF_FLOAT_TYPE[type] for type in keep_precision.values() if type in DTYPE_OF_FLOAT_TYPE}
+    if dtype is not None:
+        dtypes.add(dtype)
+    if len(dtypes) > 1:
+        raise InputError(f"The matrices that are not quantized need one type, and not {sorted(dtypes)}.")
+    return dtypes.pop() if dtypes else None

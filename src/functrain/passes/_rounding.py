@@ -1,0 +1,96 @@
+"""The two ways to run GPTQ. They differ in the order of the columns, and in the scales that a group may choose from.
+
+| `rounding` | Order | Candidates of a group |
+|---|---|---|
+| `gptq` | From left to right, as published | The one scale that `fit` gives for its weights by then |
+| `search` | The largest inputs first | All of the quantizer's `candidates` |
+"""
+
+import torch
+from torch import Tensor
+
+from functrain.passes._obs import Candidates, Feedback, as_feedback, gptq
+from functrain.passes._solver import factored
+from functrain.passes._statistics import Statistics
+from functrain.quant import Quantizer
+from functrain.quant._quantizer import in_bfloat16
+
+_SEARCH_DAMPING = 0.3  # a tenth of it, or three times it, gave 2% more error on other text
+_ROWS_AT_ONCE = 4096
+
+
+def round_left_to_right(
+    weight: Tensor, gram: Tensor, quantizer: Quantizer, scales: Tensor, live: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the rounded weights, which are zero outside of `live`, and their scales as (rows, groups).
+
+    A quantizer without groups keeps the given `scales`, which are (rows, 1).
+    """
+
+    def fitted(values: Tensor, group: int) -> tuple[Tensor, Tensor]:
+        scale = quantizer.fit(values).T
+        return scale, torch.zeros_like(scale)
+
+    candidates = fitted if quantizer.group else _fixed(scales)
+    rounded, scales, _ = gptq(weight, as_feedback(factored(gram).factor), quantizer, candidates, live=live)
+    return rounded, scales
+
+
+def round_with_search(
+    weight: Tensor, statistics: Statistics, quantizer: Quantizer, live: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return the rounded weights, which are zero outside of `live`, and the quantizer's leaf."""
+    order, factor = _largest_inputs_first(statistics, quantizer.group or weight.shape[1])
+    feedback = as_feedback(factor.to(weight.dtype))
+    if not quantizer.group:
+        scale = in_bfloat16(quantizer.fit(weight))
+        candidates = _fixed(scale.expand(len(weight), 1))
+        return gptq(weight, feedback, quantizer, candidates, order=order, live=live)[0], scale
+
+    rounded, leaves = [], []
+    for start in range(0, len(weight), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        part, leaf = _search_rows(weight[rows], feedback, quantizer, order, None if live is None else live[rows])
+        rounded.append(part)
+        leaves.append(leaf)
+    return torch.cat(rounded), torch.cat(leaves)
+
+
+def share_left_by_gptq(statistics: Statistics) -> Tensor:
+    """Return, for each column, the share of its rounding error's cost that the later columns cannot make up for."""
+    order, factor = _largest_inputs_first(statistics, len(statistics.squares))
+    cost_with_gptq = factor.diagonal()[order.argsort()] ** -2
+    cost_without = statistics.squares + _SEARCH_DAMPING * statistics.typical
+    return (cost_with_gptq / cost_without).nan_to_num(0, 0, 0)
+
+
+def _search_rows(
+    weight: Tensor, feedback: Feedback, quantizer: Quantizer, order: Tensor, live: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    units = quantizer.units(weight)
+
+    def candidates(values: Tensor, group: int) -> tuple[Tensor, Tensor]:
+        return quantizer.candidates(values, units[..., group])
+
+    rounded, scales, offsets = gptq(weight, feedback, quantizer, candidates, order=order, live=live)
+    return rounded, quantizer.assembled(scales, offsets, units)
+
+
+def _fixed(scales: Tensor) -> Candidates:
+    """Make these (rows, 1) scales the only candidate."""
+    offsets = torch.zeros_like(scales)
+    return lambda values, group: (scales.T, offsets.T)
+
+
+def _largest_inputs_first(statistics: Statistics, group_size: int) -> tuple[Tensor, Tensor]:
+    """Return the columns by falling H_jj, with each group kept together, and U in that order.
+
+    The columns that matter most then have the most others left to make up for them.
+    """
+    gram = statistics.gram
+    assert gram is not None
+    energies = gram.diagonal().view(-1, group_size)
+    groups = energies.sum(1).argsort(descending=True, stable=True)
+    within_groups = energies.argsort(descending=True, stable=True)[groups]
+    order = (group_size * groups[:, None] + within_groups).flatten()
+    return order, factored(gram[order].index_select(1, order), _SEARCH_DAMPING, statistics.typical).factor
