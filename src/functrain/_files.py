@@ -1,4 +1,4 @@
-"""JSON with a format version, and writes that are whole or absent."""
+"""These functions read small files, and write files and folders so that they appear whole or not at all."""
 
 import filecmp
 import json
@@ -17,8 +17,9 @@ from functrain.errors import InputError
 
 def read_json(file: Path) -> dict[str, Any]:
     try:
+        size = min(limits.JSON_BYTES, file.stat().st_size)
         with file.open("rb") as stream:
-            content = limits.parse_json(file, stream.read(min(limits.JSON_BYTES, file.stat().st_size) + 1))
+            content = limits.parse_json(file, stream.read(size + 1))
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     if not isinstance(content, dict):
@@ -34,7 +35,7 @@ def require_format(file: Path, content: Mapping[str, Any], newest: int) -> None:
 
 
 def strict(value: Any) -> Any:
-    """`value` as strict JSON holds it: null for NaN and the infinities, lists for tuples, strings for paths."""
+    """Return `value` as strict JSON holds it: NaN and infinities become null, tuples lists, and paths strings."""
     if isinstance(value, Mapping):
         return {str(key): strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -48,10 +49,10 @@ def strict(value: Any) -> Any:
 
 @contextmanager
 def replacing_file(file: Path) -> Iterator[Path]:
-    """A scratch file that takes the place of `file` if the block succeeds."""
+    """Give a scratch file that takes the place of `file` if the block succeeds."""
     partial = file.with_name(f".{file.name}.partial")
     partial.touch()
-    with _alone(partial, file):
+    with _locked(partial, file):
         try:
             yield partial
             flush(partial)
@@ -61,8 +62,8 @@ def replacing_file(file: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _alone(scratch: Path, target: Path) -> Iterator[None]:
-    """Hold the scratch file or folder against a second process. The lock is on itself, and so leaves no file."""
+def _locked(scratch: Path, target: Path) -> Iterator[None]:
+    """Keep a second process from the scratch file or folder. It is locked itself, so no lock file is left behind."""
     if sys.platform == "win32":
         yield
         return
@@ -102,53 +103,74 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 @contextmanager
 def replacing(folder: Path, *, overwrite: bool = True) -> Iterator[Path]:
-    """A scratch folder, which all ranks share, that takes the place of `folder` if the block succeeds.
+    """Give a scratch folder, which all ranks share, that takes the place of `folder` if the block succeeds.
 
     Without `overwrite`, a folder that has files must have these very ones, as when a killed command is run again.
     """
-    given, folder = folder, folder.resolve()
-    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
+    target = folder.resolve()
+    scratch = target.with_name(f".{target.name}.partial")
+    backup = _backup_of(target)
 
     @parallel.once
     def begin() -> None:
-        if os.path.ismount(folder) or folder == Path.cwd():
-            raise InputError(f"{given} is a mount point or the current folder, and cannot be replaced. Name one in it.")
-        partial.mkdir(parents=True, exist_ok=True)
-        held.enter_context(_alone(partial, given))
-        recover(folder)
-        shutil.rmtree(old, ignore_errors=True)
-        for leftover in partial.iterdir():
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        if os.path.ismount(target) or target == Path.cwd():
+            raise InputError(
+                f"{folder} is a mount point or the current folder, and cannot be replaced. Name one in it."
+            )
+        scratch.mkdir(parents=True, exist_ok=True)
+        lock.enter_context(_locked(scratch, folder))
+        recover(target)
+        shutil.rmtree(backup, ignore_errors=True)
+        _empty(scratch)
 
     @parallel.once
     def finish() -> None:
-        if not overwrite and is_taken(folder):
-            names = [path.relative_to(partial) for path in partial.rglob("*") if path.is_file()]
-            if len(filecmp.cmpfiles(partial, folder, names, shallow=False)[0]) < len(names):
-                raise taken(given)
+        if not overwrite and is_taken(target):
+            if not _has_files_of(target, scratch):
+                raise taken(folder)
             return
-        for path in (*partial.rglob("*"), partial):
+        for path in (*scratch.rglob("*"), scratch):
             flush(path)
-        if folder.exists():
-            folder.rename(old)
-        partial.rename(folder)
-        flush(folder.parent)
-        shutil.rmtree(old, ignore_errors=True)
+        if target.exists():
+            target.rename(backup)
+        scratch.rename(target)
+        flush(target.parent)
+        shutil.rmtree(backup, ignore_errors=True)
 
-    with ExitStack() as held:
+    with ExitStack() as lock:
         begin()
         try:
-            yield partial
+            yield scratch
             finish()
         finally:
             if parallel.rank() == 0:
-                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _backup_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.old")
+
+
+def _empty(folder: Path) -> None:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
+
+
+def _has_files_of(folder: Path, other: Path) -> bool:
+    """Tell whether `folder` has each file of the `other`, with the same bytes."""
+    names = [path.relative_to(other) for path in other.rglob("*") if path.is_file()]
+    equal, _, _ = filecmp.cmpfiles(other, folder, names, shallow=False)
+    return len(equal) == len(names)
 
 
 def recover(folder: Path) -> None:
     """Put the old folder back if a kill came between the two renames of `replacing`."""
-    if (old := folder.with_name(f".{folder.name}.old")).exists() and not folder.exists():
-        old.rename(folder)
+    backup = _backup_of(folder)
+    if backup.exists() and not folder.exists():
+        backup.rename(folder)
 
 
 def is_taken(folder: Path) -> bool:
@@ -160,7 +182,7 @@ def taken(folder: Path) -> InputError:
 
 
 def flush(path: Path) -> None:
-    """To the disk. Some file systems tell only now that they are full, and an older copy may be about to go."""
+    """Write the file or folder through to the disk, before an older copy goes. A full disk may show only now."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""How large an input may be, or claim to be. Each limit is well above real use, and what passes one is refused."""
+"""How large an input may be, or claim to be. Each limit is well above real use, and a larger input is refused."""
 
 import json
 from typing import Any
@@ -6,20 +6,21 @@ from typing import Any
 from functrain.errors import InputError, first_line
 
 RECORD = 1 << 25
-"""Characters in one row of a table or one record."""
+"""One record, or one row of a table, may have this many characters."""
 JSON_DEPTH = 100
-"""Arrays and objects inside one another."""
+"""Arrays and objects may nest this deep."""
 JSON_BYTES = 1 << 26
-"""A JSON file that is read whole, such as a config, an index of weights or a manifest."""
+"""A JSON file that is read whole may be this large. Configs, indexes of weights and manifests are such files."""
 GGUF_ITEMS = 1 << 20
-"""In one list of a GGUF header. The longest in use hold a tokenizer's merges, about half as many."""
+"""One list in a GGUF header may be this long. The longest in use hold a tokenizer's merges, and are half as long."""
 LAYERS = 1024
-"""Llama 3.1 405B has 126."""
+"""A model may have this many layers. Llama 3.1 405B has 126."""
 DIMENSION = 1 << 27
-"""Any other size in a model's config. The largest in use is a number of positions, at about ten million."""
+"""Any other size in a config may be this large. The largest in use is a number of positions, at about ten million."""
 PARAMETERS = 4 * 10**12
+"""A model may have this many parameters."""
 SHARD_TOKENS = 1 << 30
-"""In a shard that we write, whose header counts in int32. One that we read must hold just what its header claims."""
+"""A shard that functrain writes may have this many tokens, since its header counts them in an int32."""
 
 
 def record_too_long(place: object) -> InputError:
@@ -31,7 +32,7 @@ def nested_too_deeply(place: object) -> InputError:
 
 
 def require_shallow(place: object, value: Any) -> None:
-    """Raise if a parsed JSON value passes `JSON_DEPTH`."""
+    """Raise if a parsed JSON value nests deeper than `JSON_DEPTH`."""
     level = [value]
     for _ in range(JSON_DEPTH + 1):
         containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
@@ -42,7 +43,9 @@ def require_shallow(place: object, value: Any) -> None:
 
 
 def parse_json(name: object, content: bytes) -> Any:
-    """The value of a whole JSON file, or an `InputError` that names it. `JSON_BYTES + 1` bytes of it are enough.
+    """Return the value of a whole JSON file, or raise an `InputError` that has the file's `name`.
+
+    A caller need not read more than `JSON_BYTES + 1` bytes of `content`, since a longer file is refused.
 
     >>> parse_json("config.json", b'{"layers": [2]}')
     {'layers': [2]}

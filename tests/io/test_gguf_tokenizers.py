@@ -15,7 +15,7 @@ from transformers import GemmaTokenizer, PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
 import functrain as ft
-from functrain.io._gguf.vocabulary import _SPLITS
+from functrain.io._gguf.vocabulary import PRE_TOKENIZERS
 from helpers import CONFIGS
 from llama_cpp import needs_llama_cpp, run, token_ids
 
@@ -73,7 +73,7 @@ def test_real_tokenizers(name, tmp_path):
 @needs_llama_cpp
 @pytest.mark.parametrize("name", ["llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o"])
 def test_each_pre_tokenizers_name(name, tmp_path):
-    (regex,), whole_pieces = _SPLITS[name]
+    (regex,), whole_pieces = PRE_TOKENIZERS[name]
     backend = byte_level(pre_tokenizers.Split(Regex(regex), "isolated"), whole_pieces=whole_pieces)
     assert_tokenizes_alike(saved(backend, tmp_path / "t"), backend.encode(TEXT).ids, tmp_path)
 
@@ -131,7 +131,7 @@ def test_a_tokenizer_that_appends_eos_gives_a_file_that_runs(tmp_path):
 
 @needs_llama_cpp
 def test_an_added_token_with_an_accent_is_read_back_as_text(tmp_path):
-    backend = byte_level(pre_tokenizers.Split(Regex(_SPLITS["qwen2"][0][0]), "isolated"))
+    backend = byte_level(pre_tokenizers.Split(Regex(PRE_TOKENIZERS["qwen2"].splits[0]), "isolated"))
     backend.decoder = decoders.ByteLevel()
     bundle = saved(backend, tmp_path / "t").with_tokens(["naïve"])
     ids = bundle.tokenizer.encode(TEXT)
@@ -155,7 +155,7 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path):
         with pytest.raises(ft.InputError, match=cause):
             ft.save(tmp_path / "m.gguf", saved(backend, tmp_path / str(place)))
     with pytest.raises(ft.InputError, match="its settings give other ids"):
-        backend = byte_level(pre_tokenizers.Split(Regex(_SPLITS["qwen2"][0][0]), "isolated"))
+        backend = byte_level(pre_tokenizers.Split(Regex(PRE_TOKENIZERS["qwen2"].splits[0]), "isolated"))
         ft.save(tmp_path / "m.gguf", saved(backend, tmp_path / "split", split_special_tokens=True))
     assert not (tmp_path / "m.gguf").exists()
 

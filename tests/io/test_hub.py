@@ -33,6 +33,8 @@ class Hub(BaseHTTPRequestHandler):
             status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
         elif kind == "resolve" and name == "gated":
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif kind == "resolve" and file not in files:
+            status, headers["X-Error-Code"] = 404, "EntryNotFound"
         elif kind == "resolve":
             body, headers["ETag"] = files[file], hashlib.sha1(files[file]).hexdigest()
         elif kind == "tree":
@@ -92,17 +94,28 @@ def test_a_run_records_its_commit_and_resumes_from_it(model, hub, cli, corpus, t
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "message"),
     [
-        ("--model me/gated", "is gated. Accept its terms"),
-        ("--model me/none", "the Hub has none"),
-        ("--model me/open --revision lost", "no --revision called 'lost'"),
+        ("--model me/gated", "Cannot access gated repo"),
+        ("--model me/none", "Repository Not Found"),
+        ("--model me/open --revision lost", r"Revision Not Found for url: \S+/lost"),
         ("--model tiny-llama --revision main", "--revision is for what is on the Hub"),
         ("--model tiny-llama --data-revision main", "is no Hub data set"),
     ],
 )
-def test_the_hubs_errors_are_told_apart(flags, said, hub, refused):
-    assert said in refused("eval", flags)
+def test_the_hubs_errors_are_told_apart(flags, message, hub, refused):
+    assert re.search(message, refused("eval", flags))
+
+
+def test_a_chat_template_comes_from_a_hub_model_or_from_any_tokenizer(hub, tmp_path):
+    base, chatty = ft.load("tiny-llama"), ft.load("tiny-llama").with_chat_template("chatml")
+    ft.save(tmp_path / "chatty", chatty)
+    ft.save(tmp_path / "chatty.gguf", chatty)
+    hub.commits[FIRST] = {file.name: file.read_bytes() for file in (tmp_path / "chatty").iterdir()}
+    for template in ("me/open", "chatty", ft.io.load_tokenizer("chatty.gguf")):
+        assert base.with_chat_template(template).tokenizer.stock.chat_template == chatty.tokenizer.stock.chat_template
+    with pytest.raises(ft.InputError, match="no chat template 'me/none' on disk, and the Hub does not give it"):
+        base.with_chat_template("me/none")
 
 
 def test_offline_a_model_loads_from_what_transformers_has_cached(hub, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Flags at one bit each."""
+"""A boolean tensor, such as a mask, is stored with one bit for each entry."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def pack(flags: Tensor) -> Tensor:
-    """In row-major order, the first flag in the highest bit."""
+    """Pack the flags in row-major order, with the first in the highest bit of a byte."""
     return torch.from_numpy(np.packbits(flags.cpu().numpy()))
 
 

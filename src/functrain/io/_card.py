@@ -1,4 +1,4 @@
-"""A model's card: its front matter, the runs that made the model, and below them the original model's text.
+"""A model's card has its front matter, the runs that made the model, and below them the original model's text.
 
 A card is meant to be published. So it lists only what is known to be safe, and only what is still true.
 """
@@ -34,8 +34,20 @@ _LOCAL_PATH = re.compile(r"""(?:^|[\s"'`(\[=,])(?:~?/[\w.-]+/|~/|\.\./|[A-Za-z]:
 
 _KEPT_METADATA = ("license", "license_name", "license_link", "language", "pipeline_tag", "library_name", "tags")
 _FORMAT_TAGS = {
-    *("gguf", "llama.cpp", "transformers", "transformers.js", "safetensors", "pytorch", "onnx", "mlx", "peft"),
-    *("gptq", "awq", "compressed-tensors", "4-bit", "8-bit"),
+    "gguf",
+    "llama.cpp",
+    "transformers",
+    "transformers.js",
+    "safetensors",
+    "pytorch",
+    "onnx",
+    "mlx",
+    "peft",
+    "gptq",
+    "awq",
+    "compressed-tensors",
+    "4-bit",
+    "8-bit",
 }
 
 _WORD = r"[\w-]+"
@@ -50,17 +62,17 @@ _SAFE_TEXT = {
     **dict.fromkeys(("lora_matrices", "keep_precision"), _MATRICES),
     **dict.fromkeys(("model", "base model", "teacher", "tokenizer", "chat_template", "data", "eval_data"), _BUILT_IN),
 }
-"""The options whose text a card may show, each with the form that it must have. Numbers and flags are always shown."""
+"""A card may show the text of these options, if it has the form given here. Numbers and flags are always shown."""
 
 
 @dataclass(frozen=True)
 class Card:
     metadata: dict[str, Any] = field(default_factory=dict)
-    """The front matter."""
+    """This is the front matter."""
     history: str = ""
-    """Our part, between its two markers."""
+    """functrain writes this part, between two markers."""
     text: str = ""
-    """All the rest."""
+    """This is all the rest."""
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -86,7 +98,7 @@ class Card:
 
     @property
     def base_models(self) -> list[str]:
-        """The models on the Hub that the front matter names as this one's base."""
+        """Return the models on the Hub that the front matter names as this one's base."""
         return [name for name in texts_in(self.metadata.get("base_model")) if is_hub_id(name)]
 
     def with_base_model(self, name: object) -> Self:
@@ -149,7 +161,8 @@ def _is_kept(key: str, value: Any) -> bool:
     if key == "license_link":
         return value in LICENCES or str(value).startswith(("https://", "http://"))
     texts = texts_in(value)
-    return key in _KEPT_METADATA and value in (texts, *texts) and not any(map(_LOCAL_PATH.search, texts))
+    is_text_alone = isinstance(value, str) or value == texts
+    return key in _KEPT_METADATA and is_text_alone and not any(map(_LOCAL_PATH.search, texts))
 
 
 def _shareable_history(card: Card) -> str:
@@ -218,7 +231,7 @@ def _for_format(card: Card, gguf: bool) -> Card:
 
 
 def write_card(file: Path, card: Card, *, gguf: bool, edited: Path | None) -> None:
-    """Write `card`. If the file `edited` exists, that card stays as its owner left it, but for our history."""
+    """Write `card`. If the file `edited` exists, that card stays as its owner left it, but for the history."""
     if edited and edited.is_file():
         existing = upgraded(Card.parse(edited.read_bytes()))
         if not existing.history:  # Then its scores are those of the weights that are being replaced.

@@ -1,4 +1,4 @@
-"""The files that go from a model to its export: its card, its licence and its generation settings."""
+"""A model's card, its licence and its generation settings go along to its export. They are its companions."""
 
 import logging
 from collections.abc import Mapping
@@ -33,8 +33,8 @@ def companions(folder: Path, repository: str | None = None) -> dict[str, bytes]:
     return shareable(files)
 
 
-def tell_of_other_files(folder: Path) -> None:
-    """One of them may be a licence under an unusual name, which its owner will want to copy."""
+def log_other_files(folder: Path) -> None:
+    """Name the files that an export will leave out. One may be a licence under an unusual name, and be needed."""
     names = sorted(file.name for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
     if others := [name for name in names if not is_model_file(name)]:
         more = f" and {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""

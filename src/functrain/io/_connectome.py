@@ -1,4 +1,4 @@
-"""A connectome in one safetensors file: a bit for each weight's place, and one more for each live weight's sign."""
+"""A connectome is one safetensors file. A bit says whether each weight is live, and another gives its sign."""
 
 import json
 import math
@@ -35,19 +35,20 @@ def save_connectome(file: str | Path, bundle: Bundle) -> None:
         raise InputError(
             f"A connectome's file holds no overlays, and {min(overlaid)} has one. Use `quant.unquantized`."
         )
-    file, hf, tensors = Path(file), to_hf(bundle.decoder, bundle.params, bundle.masks), {}
-    live = axes.pad(hf.model.axes, hf.masks, fresh_sizes(hf.model.config))
+    hf = to_hf(bundle.decoder, bundle.params, bundle.masks)
+    masks = axes.pad(hf.model.axes, hf.masks, fresh_sizes(hf.model.config))
+    tensors = {}
     for name in hf.params:
-        leaf, places = parallel.whole((hf.params[name], live.get(name)))
-        values = leaf.flatten() if places is None else leaf[places]
-        if places is not None:
-            tensors[f"mask/{name}"] = pack(places)
+        leaf, mask = parallel.whole((hf.params[name], masks.get(name)))
+        values = leaf.flatten() if mask is None else leaf[mask]
+        if mask is not None:
+            tensors[f"mask/{name}"] = pack(mask)
         if (values.abs() == sparse.MAGNITUDE).all():
             tensors[f"negative/{name}"] = pack(values < 0)
         elif parallel.rank() == 0:
             tensors[f"values/{name}"] = values.cpu()
     header = {"format": FORMAT, "config": checked_config(hf.model, bundle.config)}
-    _write(file, tensors, {_HEADER: json.dumps(header)})
+    _write(Path(file), tensors, {_HEADER: json.dumps(header)})
 
 
 @parallel.once
@@ -57,27 +58,33 @@ def _write(file: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> 
 
 
 def read_connectome(file: Path) -> Bundle | None:
-    """None for a safetensors file of another kind."""
+    """Return the connectome in this file, or None if it is a safetensors file of another kind."""
     try:
         with safe_open(file, "pt") as opened:
-            if (written := (opened.metadata() or {}).get(_HEADER)) is None:
-                return None
-        config = _config(file, written)
-        try:
-            model = models.decoder(config)
-        except InputError as error:
-            raise InputError(f"{file}: {error}") from None
-        unread, params, live, size_of = load_file(file), {}, dict[str, Tensor](), fresh_sizes(model.config)
-        for name in model.axes.patterns:
-            params[name], places = _leaf(unread, name, axes.shape(model.axes, name, size_of))
-            live |= {} if places is None else {name: places}
-        if unread:
-            raise ValueError(f"its config has no place for {min(unread)}")
+            metadata = opened.metadata() or {}
+        return _bundle(file, _config(file, metadata[_HEADER])) if _HEADER in metadata else None
     except InputError:
         raise
     except (SafetensorError, ValueError) as error:
         raise InputError(f"{file} is cut short or damaged: {first_line(error)}.") from error
-    return Bundle(model, params, config, masks=live)
+
+
+def _bundle(file: Path, config: dict[str, Any]) -> Bundle:
+    try:
+        model = models.decoder(config)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    size_of = fresh_sizes(model.config)
+    unread = load_file(file)
+    params = {}
+    masks = {}
+    for name in model.axes.patterns:
+        params[name], mask = _leaf(unread, name, axes.shape(model.axes, name, size_of))
+        if mask is not None:
+            masks[name] = mask
+    if unread:
+        raise ValueError(f"its config has no place for {min(unread)}")
+    return Bundle(model, params, config, masks=masks)
 
 
 def _config(file: Path, written: str) -> dict[str, Any]:
@@ -90,21 +97,26 @@ def _config(file: Path, written: str) -> dict[str, Any]:
 
 
 def _leaf(unread: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
-    """A leaf and its mask. The config may claim any shape, so nothing is allocated that the file has no bits for."""
+    """Take a leaf and its mask out of the `unread` tensors.
+
+    The config may claim any shape, so nothing is allocated that the file has no bits for.
+    """
 
     def taken(kind: str, count: int, dtype_fits: Callable[[torch.dtype], bool]) -> Tensor:
-        found = unread.pop(f"{kind}/{name}", None)
-        if found is None or found.shape != (count,) or not dtype_fits(found.dtype):
+        tensor = unread.pop(f"{kind}/{name}", None)
+        if tensor is None or tensor.shape != (count,) or not dtype_fits(tensor.dtype):
             raise ValueError(f"its config gives {name} the shape {shape}, which the file's tensors do not fill")
-        return found
+        return tensor
 
     def flags(kind: str, shape: tuple[int, ...]) -> Tensor:
         return unpack(taken(kind, (math.prod(shape) + 7) // 8, lambda dtype: dtype == torch.uint8), shape)
 
-    places = flags("mask", shape) if f"mask/{name}" in unread else None
-    count = math.prod(shape) if places is None else int(places.count_nonzero())
+    mask = flags("mask", shape) if f"mask/{name}" in unread else None
+    count = math.prod(shape) if mask is None else int(mask.count_nonzero())
     if f"values/{name}" in unread:
         values = taken("values", count, lambda dtype: dtype.is_floating_point).to(torch.float32, copy=True)
     else:
         values = torch.where(flags("negative", (count,)), -sparse.MAGNITUDE, sparse.MAGNITUDE).float()
-    return (values.view(shape) if places is None else values.new_zeros(shape).masked_scatter_(places, values)), places
+    if mask is None:
+        return values.view(shape), None
+    return values.new_zeros(shape).masked_scatter_(mask, values), mask

@@ -1,4 +1,4 @@
-"""Loading a model: a built-in size, a folder, a Hub id or a single file."""
+"""`load` finds out what a name stands for, and hands it to the reader of that format."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,10 +10,10 @@ import torch
 from functrain import models, random
 from functrain._files import read_json
 from functrain.errors import InputError
-from functrain.io import _folder, _peft, _wrapped
+from functrain.io import _folder, _wrapped
 from functrain.io import _state_dict as state_dict
 from functrain.io._companions import companions as companions
-from functrain.io._companions import tell_of_other_files
+from functrain.io._companions import log_other_files
 from functrain.io._connectome import read_connectome
 from functrain.io._gguf.metadata import companions_in
 from functrain.io._gguf.read import GGUFFile
@@ -23,10 +23,14 @@ from functrain.io._hub import (
     adapter_file,
     find_folder,
     gguf_file,
+    is_on_hub,
     refuse_revision,
     weight_files,
 )
 from functrain.io._load_tokenizer import load_tokenizer
+from functrain.io._peft.config import BASE, read_adapter_config
+from functrain.io._peft.read import merged
+from functrain.io._state_dict import StateDict
 from functrain.models import Decoder
 from functrain.models._bundle import Bundle, Placer, placer
 from functrain.models._decoder.families import is_implemented
@@ -81,7 +85,7 @@ def load(
     paged: bool = False,
     revision: str | None = None,
 ) -> Bundle:
-    """A model with fp32 parameters, from a Hub id, a model or run folder, a GGUF file or a connectome's file.
+    """Load a model with fp32 parameters, from a Hub id, a model or run folder, a GGUF file or a connectome's file.
 
     A PEFT adapter is merged into the weights beside it, or into the base model that it names.
 
@@ -112,28 +116,43 @@ def load(
             paged=paged,
         )
     place = placer(device, shard, paged)
-    if not isinstance(model, Mapping) and (file := gguf_file(model)):
-        refuse_revision(file, revision)
+    gguf = None if isinstance(model, Mapping) else gguf_file(model)
+    if gguf:
+        refuse_revision(gguf, revision)
         if weights == "fresh" or init_from is not None or vocab:
-            raise InputError(f"{file} gives its own weights only. For others, name the model that it was made from.")
-        return _load_gguf(file, tokenizer, weights, place)
+            raise InputError(f"{gguf} gives its own weights only. For others, name the model that it was made from.")
+        return _load_gguf(gguf, tokenizer, weights, place)
     if init_from is None and not isinstance(model, Mapping) and Path(model).suffix in _SINGLE_FILES:
         init_from = model
         model = {}
-    whole, found = _read_file(Path(init_from), place) if init_from is not None else (None, None)
-    config, folder = (dict(whole.config), None) if whole else _config(model, init_from, revision)
-    refuse_revision(model, None if folder else revision)
+
+    in_file = None if init_from is None else _read_file(Path(init_from), place)
+    if isinstance(in_file, Bundle):  # The file tells its own sizes, so `model` has no say.
+        refuse_revision(model, revision)
+        model = in_file.config
+    config, folder = _config(model, init_from, revision)
+    if folder is None:
+        refuse_revision(model, revision)
+
     adapter = adapter_file(str(model), folder) if folder else None
-    bundle: Bundle
-    if adapter and not config:
-        base, at = _base_of(adapter.parent)
-        bundle = load(
-            base, tokenizer=tokenizer, key=key, init_from=init_from, weights=weights, vocab=vocab, revision=at
+    if adapter and not config:  # The adapter has no base beside it.
+        base, base_revision = _base_of(adapter.parent)
+        bundle: Bundle = load(
+            base,
+            tokenizer=tokenizer,
+            key=key,
+            init_from=init_from,
+            weights=weights,
+            vocab=vocab,
+            revision=base_revision,
         )
         if weights != "meta" and not tokenizer:
             bundle = replace(bundle, tokenizer=tokenizer_in(adapter.parent) or bundle.tokenizer)
-        return _adapted(bundle, adapter, weights, device, shard)
-    place = placer("cpu", False) if adapter else place
+        return _finished(bundle, adapter, weights, device, shard)
+    if adapter:  # It is merged into the whole model on the CPU, and the sum is then moved.
+        place = placer("cpu", False)
+        paged = False
+
     if not isinstance(config.get("model_type", ""), str):
         raise InputError(f"The model's config has model_type = {config['model_type']!r}, which is not a name.")
     config = _folder.plain_config(config, folder)
@@ -143,50 +162,73 @@ def load(
         raise InputError("Only fresh weights can be given another vocabulary size.")
 
     # The config and the tokenizer go first, so that a mistake in them shows before a long download.
-    wrapped = wrap and init_from is None and "model_type" in config and not is_implemented(config)
-    decoder = None if wrapped else models.decoder(config | ({"vocab_size": vocab} if vocab else {}))
-    reader = None if weights == "meta" else _tokenizer(tokenizer, None if whole else model, folder, decoder)
+    is_wrapped = wrap and init_from is None and "model_type" in config and not is_implemented(config)
+    decoder = None if is_wrapped else models.decoder(config | {"vocab_size": vocab} if vocab else config)
+    loaded_tokenizer = None if weights == "meta" else _tokenizer(tokenizer, model, folder, decoder)
 
     if weights in ("meta", "shapes"):
         bundle = _folder.shapes(decoder, config, folder) if decoder else _wrapped.shapes(config)
-    elif weights == "fresh" and wrapped:
-        size = vocab or max(_wrapped.shapes(config).model.vocab, reader.size if reader else 0)
-        bundle = _wrapped.fresh(config | {"vocab_size": size}, key)
     elif weights == "fresh":
-        size = vocab or max(models.decoder(config).vocab, reader.size if reader else 0)
-        fresh = models.decoder(config := config | {"vocab_size": size})
-        bundle = Bundle(fresh, fresh.init(random.fold_in(random.key(key), "params"), place), config)
-    elif whole or found:
-        bundle = whole or state_dict.to_bundle(found, config, place, model)  # type: ignore[arg-type]
+        bundle = _fresh(config, is_wrapped, vocab, loaded_tokenizer, key, place)
+    elif isinstance(in_file, Bundle):
+        bundle = in_file
+    elif isinstance(in_file, StateDict):
+        bundle = state_dict.to_bundle(in_file, config, place, model)
     else:
         assert folder
-        files = weight_files(folder if Path(str(model)).expanduser().is_dir() else str(model), folder)
+        files = weight_files(str(model) if is_on_hub(str(model)) else folder, folder)
         bundle = (
-            _folder.read(decoder, config, folder, files, place, paged and not adapter)
-            if decoder
-            else _wrapped.load(folder, config)
+            _folder.read(decoder, config, folder, files, place, paged) if decoder else _wrapped.load(folder, config)
         )
-    bundle = replace(bundle, tokenizer=reader)
+
+    bundle = replace(bundle, tokenizer=loaded_tokenizer)
     if folder and weights != "fresh":
-        on_hub = not Path(str(model)).expanduser().is_dir()
-        bundle = replace(bundle, files=companions(folder, str(model) if on_hub else None))
-        if not on_hub and weights == "stored":
-            tell_of_other_files(folder)
-    return _adapted(bundle, adapter, weights, device, shard)
+        repository = str(model) if is_on_hub(str(model)) else None
+        bundle = replace(bundle, files=companions(folder, repository))
+        if repository is None and weights == "stored":
+            log_other_files(folder)
+    return _finished(bundle, adapter, weights, device, shard)
 
 
-def _adapted(bundle: Bundle, adapter: Path | None, weights: Weights, device: torch.device | str, shard: bool) -> Bundle:
+def _fresh(
+    config: dict[str, Any],
+    is_wrapped: bool,
+    vocab: int | None,
+    tokenizer: Tokenizer | None,
+    key: Key | int,
+    place: Placer,
+) -> Bundle:
+    """Draw new weights. Unless `vocab` is given, the config's vocabulary grows to fit the tokenizer."""
+    if not vocab:
+        model = _wrapped.shapes(config).model if is_wrapped else models.decoder(config)
+        vocab = max(model.vocab, tokenizer.size if tokenizer else 0)
+    config = config | {"vocab_size": vocab}
+    if is_wrapped:
+        return _wrapped.fresh(config, key)
+    decoder = models.decoder(config)
+    return Bundle(decoder, decoder.init(random.fold_in(random.key(key), "params"), place), config)
+
+
+def _finished(
+    bundle: Bundle, adapter: Path | None, weights: Weights, device: torch.device | str, shard: bool
+) -> Bundle:
+    """Merge the adapter, if there is one, and put the leaves where they will stay."""
+    if weights in ("meta", "shapes"):
+        return bundle
     if adapter and weights == "stored":
-        bundle = _peft.merged(bundle, _peft.read_adapter_config(adapter.parent), adapter)
-    return bundle if weights in ("meta", "shapes") else bundle.to(device, shard=shard)
+        bundle = merged(bundle, read_adapter_config(adapter.parent), adapter)
+    return bundle.to(device, shard=shard)
 
 
 def _base_of(adapter: Path) -> tuple[str, str | None]:
-    """The model that it adapts, with its revision if that is on the Hub."""
-    base, revision = map(_peft.read_adapter_config(adapter).get, ("base_model_name_or_path", "revision"))
-    revision = revision if isinstance(revision, str) and not Path(str(base)).exists() else None
+    """Return the model that the adapter in this folder adapts, with its revision if that model is on the Hub."""
+    config = read_adapter_config(adapter)
+    base = config.get(BASE)
+    revision = config.get("revision")
+    if not isinstance(revision, str) or Path(str(base)).exists():
+        revision = None
     try:
-        if isinstance(base, str) and (gguf_file(base) or _config(base, None, revision)[0]):
+        if isinstance(base, str) and _is_whole_model(base, revision):
             return base, revision
         reason = "It is no model with weights of its own."
     except InputError as error:
@@ -194,68 +236,80 @@ def _base_of(adapter: Path) -> tuple[str, str | None]:
     raise InputError(f"{adapter} is an adapter for {base!r}. {reason} Put the base model's files beside the adapter's.")
 
 
+def _is_whole_model(name: str, revision: str | None) -> bool:
+    if gguf_file(name):
+        return True
+    config, _ = _config(name, None, revision)
+    return bool(config)
+
+
 def weight_bytes(model: str | Path, revision: str | None = None) -> int | None:
-    """The size of the files that `load` reads the weights from; None if they are fresh."""
-    if file := gguf_file(model):
-        return file.stat().st_size
+    """Return the size of the files that `load` reads the weights of `model` from. It is None if they are fresh."""
+    if gguf := gguf_file(model):
+        return gguf.stat().st_size
     if Path(model).suffix in _SINGLE_FILES and Path(model).is_file():
         return Path(model).stat().st_size
     config, folder = _config(model, None, revision)
     if folder is None:
         return None
-    adapter = file.stat().st_size if (file := adapter_file(folder, folder)) else 0
+    adapter = adapter_file(folder, folder)
+    adapter_bytes = adapter.stat().st_size if adapter else 0
     if adapter and not config:
-        return adapter + (weight_bytes(*_base_of(folder)) or 0)
-    return adapter + sum(file.stat().st_size for file in weight_files(folder, folder))
+        return adapter_bytes + (weight_bytes(*_base_of(folder)) or 0)
+    return adapter_bytes + sum(file.stat().st_size for file in weight_files(folder, folder))
 
 
-def _load_gguf(file: Path, tokenizer: str | Path | None, weights: Weights, place: Placer) -> Bundle:
+def _load_gguf(file: Path, tokenizer_name: str | Path | None, weights: Weights, place: Placer) -> Bundle:
     opened = GGUFFile(file)
-    reader = None
+    tokenizer = None
     if weights != "meta":
-        reader = load_tokenizer(tokenizer) if tokenizer else opened.tokenizer()
+        tokenizer = load_tokenizer(tokenizer_name) if tokenizer_name else opened.tokenizer()
     files = companions_in(opened.fields, opened.config)
     if file.name == RUN_GGUF and file.with_name("metrics.jsonl").exists():
         files |= companions(file.parent)  # The run's card lists the runs so far, which the file does not.
-    return replace(opened.bundle(place if weights == "stored" else None), tokenizer=reader, files=files)
+    return replace(opened.bundle(place if weights == "stored" else None), tokenizer=tokenizer, files=files)
 
 
-def _read_file(file: Path, place: Placer) -> tuple[Bundle | None, state_dict.StateDict | None]:
-    """The model if the file tells its sizes, and otherwise the bare weights."""
-    if file.suffix == ".safetensors" and file.is_file() and (packed := read_connectome(file)):
-        return packed, None
-    found = state_dict.read_state_dict(file)
-    config = state_dict.connectome_config(found)
-    return (state_dict.to_bundle(found, config, place), None) if config else (None, found)
+def _read_file(file: Path, place: Placer) -> Bundle | StateDict:
+    """Return the model if the file tells its sizes, and otherwise the bare weights."""
+    connectome = read_connectome(file) if file.suffix == ".safetensors" and file.is_file() else None
+    if connectome:
+        return connectome
+    state = state_dict.read_state_dict(file)
+    config = state_dict.connectome_config(state)
+    return state_dict.to_bundle(state, config, place) if config else state
 
 
 def _config(
     model: str | Path | Mapping[str, Any], file: str | Path | None, revision: str | None = None
 ) -> tuple[dict[str, Any], Path | None]:
-    """The Hugging Face config, and the folder if the model has one."""
+    """Return the Hugging Face config, and the folder if there is one. An adapter alone has an empty config."""
     if not model and file:
         raise InputError(f"{file} does not tell the model's sizes. Name its folder, or a `model` and `init_from` it.")
     if isinstance(model, Mapping):
         return dict(model), None
-    if model in models.SIZES and not Path(model, "config.json").exists():
+    path = Path(model)
+    if model in models.SIZES and not (path / "config.json").exists():
         return dict(models.SIZES[str(model)]), None
-    if Path(model).suffix == ".json" and not Path(model).is_dir():
-        if any(Path(model).parent.glob("*.safetensors")) and Path(model).name == "config.json":
+    if path.suffix == ".json" and not path.is_dir():
+        if path.name == "config.json" and any(path.parent.glob("*.safetensors")):
             raise InputError(f"{model} has weights beside it. Name their folder, or for fresh ones a copy of the file.")
-        return read_json(Path(model)), None
+        return read_json(path), None
     folder = _model_folder(model, revision)
-    alone = not (folder / "config.json").exists()  # an adapter, with no base beside it
-    return {} if alone else read_json(folder / "config.json"), folder
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    return config, folder
 
 
 def _model_folder(model: str | Path, revision: str | None) -> Path:
     folder = find_folder(model, "model", models.SIZES, revision)
-    if (folder / "metrics.jsonl").exists() and (folder / "model").is_dir():
+    is_run = (folder / "metrics.jsonl").exists()
+    if is_run and (folder / "model").is_dir():
         return folder / "model"
-    if (folder / "metrics.jsonl").exists() and (stages := [*folder.glob("stages/[0-9]*")]):
+    stages = list(folder.glob("stages/[0-9]*"))
+    if is_run and stages:
         newest = max(stages, key=lambda stage: (len(stage.name), stage.name))
         raise InputError(f"{model} has not finished. Resume it, or name its newest stage, {newest}.")
-    if (folder / "metrics.jsonl").exists() or (folder / "manifest.json").exists():
+    if is_run or (folder / "manifest.json").exists():
         raise InputError(
             f"{model} holds checkpoints but no finished model. Make one with `functrain export`, or `load_checkpoint`."
         )
@@ -267,8 +321,15 @@ def _model_folder(model: str | Path, revision: str | None) -> Path:
 def _tokenizer(
     name: str | Path | None, model: object, folder: Path | None, decoder: Decoder | None
 ) -> Tokenizer | None:
-    if name or model == "base-gpt2":
-        return load_tokenizer(name or "openai-community/gpt2")
-    own = tokenizer_in(folder) if folder else None
-    usual = models.SIZES.get(str(model), {}).get("vocab_size") if decoder and decoder.vocab > 256 else None
-    return ByteTokenizer() if own is None and decoder and 256 in (decoder.vocab, usual) else own
+    """Return the tokenizer that is named, or else the model's. A model that is made for bytes needs no files."""
+    if name:
+        return load_tokenizer(name)
+    if model == "base-gpt2":
+        return load_tokenizer("openai-community/gpt2")
+    tokenizer = tokenizer_in(folder) if folder else None
+    if tokenizer or decoder is None:
+        return tokenizer
+    is_size_for_bytes = models.SIZES.get(str(model), {}).get("vocab_size") == ByteTokenizer.size
+    if decoder.vocab == ByteTokenizer.size or (is_size_for_bytes and decoder.vocab > ByteTokenizer.size):
+        return ByteTokenizer()
+    return None

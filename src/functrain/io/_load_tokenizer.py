@@ -1,4 +1,4 @@
-"""Finding a tokenizer by a model's name."""
+"""A tokenizer is found by the name of its model."""
 
 from pathlib import Path
 
@@ -10,9 +10,11 @@ from functrain.text._tokenizer import ByteTokenizer, HFTokenizer, Tokenizer, tok
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """The tokenizer of `name`: a Hub model, a model or run folder, a GGUF file, a built-in size, or `bytes`."""
-    if name == "bytes" or (name in SIZES and not Path(name).is_dir()):
-        reads_bytes = name == "bytes" or SIZES[str(name)].get("vocab_size") == ByteTokenizer.size
+    """Load the tokenizer of `name`: a Hub model, a model or run folder, a GGUF file, a built-in size, or `bytes`."""
+    if name == "bytes":
+        return ByteTokenizer()
+    if name in SIZES and not Path(name).is_dir():
+        reads_bytes = SIZES[str(name)].get("vocab_size") == ByteTokenizer.size
         return ByteTokenizer() if reads_bytes else load_tokenizer("openai-community/gpt2")
     file = gguf_file(name)
     tokenizer = GGUFFile(file).tokenizer() if file else None

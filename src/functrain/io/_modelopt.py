@@ -1,4 +1,4 @@
-"""The state file of NVIDIA's Model Optimizer: dense weights, with a mask beside each sparse one."""
+"""The state file of NVIDIA's Model Optimizer has dense weights, with a mask beside each sparse one."""
 
 from pathlib import Path
 from typing import Any
@@ -17,27 +17,32 @@ from functrain.models._decoder.weights import stored_tensors
 
 
 def save_modelopt(file: str | Path, bundle: Bundle, *, like: str | Path, dtype: str | None = None) -> None:
-    """The weights and masks in the layout of the state file `like`, whose `modelopt_state` is passed through.
+    """Write the weights and masks to `file`, in the layout of the state file `like` and with its `modelopt_state`.
 
-    The weights are stored in `dtype`, by default that of their source.
+    The weights are stored in `dtype`, by default that of the original model.
     """
-    file, source, alive = Path(file), _read(like), masks.weights(bundle.masks)
+    original = _read(like)
     checked_config(bundle.decoder, bundle.config)
     hf = to_hf(*quant.unquantized(bundle.decoder, bundle.params), bundle.masks)
-    kind = STORED_TYPES[dtype or bundle.stored_dtype]
-    stored = {name: parallel.whole(leaf).to("cpu", kind) for name, leaf in hf.params.items()}
-    state = models.to_stock_weights(hf.model, stored)
-    flags = {
-        name: parallel.whole(alive[name]).cpu() if name in alive else torch.tensor(True).expand(x.shape)
-        for name, x in stored.items()
-    }
+    stored_type = STORED_TYPES[dtype or bundle.stored_dtype]
+    params = {name: parallel.whole(leaf).to("cpu", stored_type) for name, leaf in hf.params.items()}
+    state = models.to_stock_weights(hf.model, params)
+
+    weight_masks = masks.weights(bundle.masks)
+    flags = {}
+    for name, leaf in params.items():
+        is_masked = name in weight_masks
+        flags[name] = parallel.whole(weight_masks[name]).cpu() if is_masked else torch.tensor(True).expand(leaf.shape)
     hf_flags = models.to_stock_weights(hf.model, flags)
     for tensor in stored_tensors(hf.model):
-        if (name := tensor.name.replace(".weight", MODELOPT_MASK)) != tensor.name and name in source.weights:
-            state[name] = hf_flags[tensor.name].contiguous()
-    for head in {"lm_head.weight", "embed_out.weight"} & source.weights.keys() if hf.model.config.tied else ():
-        state[head] = stored["embed.weight"]
-    _write(file, {"modelopt_state": source.beside["modelopt_state"], "model_state_dict": state})
+        mask_name = tensor.name.replace(".weight", MODELOPT_MASK)
+        if mask_name != tensor.name and mask_name in original.weights:
+            state[mask_name] = hf_flags[tensor.name].contiguous()
+
+    if hf.model.config.tied:  # A state dict has a tied matrix under both of its names.
+        for head in {"lm_head.weight", "embed_out.weight"} & original.weights.keys():
+            state[head] = params["embed.weight"]
+    _write(Path(file), {"modelopt_state": original.beside["modelopt_state"], "model_state_dict": state})
 
 
 @parallel.once
@@ -47,15 +52,15 @@ def _write(file: Path, content: dict[str, Any]) -> None:
 
 
 def load_modelopt(file: str | Path, model: str | Path, **settings: Any) -> Bundle:
-    """`model` with the file's weights and masks. An added row for `[PAD]` is kept. `settings` go to `load`."""
+    """Load `model` with the weights and masks of `file`. An added row for `[PAD]` is kept. `settings` go to `load`."""
     _read(file)
     return load(model, init_from=file, **settings)
 
 
 def _read(file: str | Path) -> StateDict:
-    found = read_state_dict(Path(file))
-    if "modelopt_state" not in found.beside or "model_state_dict" not in found.beside:
+    state_dict = read_state_dict(Path(file))
+    if "modelopt_state" not in state_dict.beside or "model_state_dict" not in state_dict.beside:
         raise InputError(
             f"{file} lacks modelopt_state or model_state_dict, so Model Optimizer's save did not write it."
         )
-    return found
+    return state_dict

@@ -1,13 +1,16 @@
-"""Uploading a model to the Hub. Only the model's own files go, whatever else lies beside them."""
+"""A model is uploaded to the Hub. Only the model's own files go, whatever else lies beside them."""
 
 import json
 import logging
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from functrain._files import read_json
-from functrain.errors import InputError, first_line
+from functrain.errors import InputError
 from functrain.io._card import Card, is_hub_id, upgraded
+from functrain.io._hub import hub_errors
 from functrain.io._sharing import (
     ADAPTER_CONFIG,
     BESIDE_WEIGHTS,
@@ -31,20 +34,21 @@ def check_push(repository: str) -> None:
     from huggingface_hub import HfApi, get_token
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-    try:
+    with hub_errors(f"{repository!r} is not a Hub repository's name, which has the form owner/name"):
         validate_repo_id(repository)
-    except ValueError:
-        raise InputError(f"{repository!r} is not a Hub repository's name, which has the form owner/name.") from None
     if not get_token():
         raise InputError("Pushing to the Hub needs a token. Run `hf auth login`, or set HF_TOKEN.")
-    try:
+    with hub_errors("The Hub does not accept the token"):
         token = HfApi().whoami().get("auth", {}).get("accessToken", {})
-    except Exception as error:
-        raise InputError(f"The Hub does not accept the token: {first_line(error)}.") from error
-    scopes = token.get("fineGrained", {}).get("scoped", ())
-    writes = any("repo.write" in scope.get("permissions", ()) for scope in scopes)
-    if token.get("role") == "read" or (token.get("role") == "fineGrained" and not writes):
+    if _may_only_read(token):
         raise InputError("The Hub token may only read, so it cannot push. Run `hf auth login` with one that may write.")
+
+
+def _may_only_read(token: Mapping[str, Any]) -> bool:
+    if token.get("role") == "fineGrained":
+        scopes = token.get("fineGrained", {}).get("scoped", ())
+        return not any("repo.write" in scope.get("permissions", ()) for scope in scopes)
+    return token.get("role") == "read"
 
 
 def push(folder: str | Path, repository: str) -> str:
@@ -56,28 +60,26 @@ def push(folder: str | Path, repository: str) -> str:
 
     path = Path(folder)
     files = _files_of_gguf(path) if path.is_file() else _files_of_folder(path)
-    # The folder may come from another tool, or from a release that left local paths in it.
+    contents = {name: _content(file) for name, file in files.items()}
+    # The folder may come from another tool, with local paths in its tokenizer's files. Loading them removes those.
     tokenizer = tokenizer_in(path) if path.is_dir() else None
-    contents = {name: _content(file) for name, file in files.items()} | dict(tokenizer.files if tokenizer else {})
+    if tokenizer:
+        contents.update(tokenizer.files)
     additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
     api = HfApi()
-    try:
+    with hub_errors(f"Cannot push to {repository}", f"The model is safe in {folder}; the same command tries again."):
         url = api.create_repo(repository, private=True, exist_ok=True)
         earlier = api.list_repo_files(url.repo_id) if path.is_dir() else []
         deletions = [CommitOperationDelete(name) for name in earlier if _would_be_stale(name) and name not in files]
         api.create_commit(url.repo_id, [*deletions, *additions], commit_message="Upload with functrain")
-    except Exception as error:
-        raise InputError(
-            f"Cannot push to {repository}: {first_line(error)}. The model is safe in {folder}; "
-            "the same command tries again."
-        ) from error
     return str(url)
 
 
 def _files_of_gguf(file: Path) -> dict[str, Path]:
-    # Only in a run's folder are the file's neighbours known to be its own.
-    neighbours = _BESIDE_A_GGUF if file.with_name("metrics.jsonl").exists() else ()
-    return {x.name: x for x in sorted(file.parent.iterdir()) if x.name in (file.name, *neighbours) and x.is_file()}
+    """Only in a run's folder are the file's neighbours known to belong to it."""
+    is_in_run = file.with_name("metrics.jsonl").exists()
+    names = (file.name, *_BESIDE_A_GGUF) if is_in_run else (file.name,)
+    return {path.name: path for path in sorted(file.parent.iterdir()) if path.name in names and path.is_file()}
 
 
 def _files_of_folder(folder: Path) -> dict[str, Path]:
@@ -107,5 +109,5 @@ def _content(file: Path) -> Path | bytes:
 
 def _would_be_stale(name: str) -> bool:
     """Weights that are left from a push in another layout would be loaded in place of the new ones."""
-    is_our_layout = is_weight_file(name) and name.startswith("model")
-    return is_our_layout or name in (SIDE_FILE, *BESIDE_WEIGHTS)
+    is_model_weights = is_weight_file(name) and name.startswith("model")
+    return is_model_weights or name in (SIDE_FILE, *BESIDE_WEIGHTS)

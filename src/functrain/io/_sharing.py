@@ -1,4 +1,4 @@
-"""The one rule for what may leave with a model: files of known names, and settings that name no path.
+"""One rule says what may leave with a model: files of known names, and settings that name no path.
 
 Loading takes only these files from a model's folder, the Hub is asked only for them, and a push sends only them.
 `_card.py` applies the rule to the text of a card, and `_tokenizer_files.py` to what a tokenizer's files say.
@@ -31,10 +31,10 @@ LICENCES = tuple(
 """These are whole names, since a pattern such as LICENSE* would take LICENSE_KEY too."""
 
 COMPANIONS = (CARD, GENERATION_CONFIG, *LICENCES)
-"""The files of the original model that a bundle carries to its export, beside the tokenizer's."""
+"""A bundle carries these files of the original model to its export, beside the tokenizer's."""
 
 SMALL_FILES = ("config.json", ADAPTER_CONFIG, SIDE_FILE, *TOKENIZER_FILES, *COMPANIONS)
-"""All that a model has but for its tensors, as patterns."""
+"""These patterns match all of a model's files but its tensors."""
 
 _WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _KEY_OF_A_PATH = re.compile(r"(.*_)?(path|dir|file|folder)s?")

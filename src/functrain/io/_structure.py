@@ -1,4 +1,4 @@
-"""A pytree as JSON and named tensors, so that it loads with no template and no pickle."""
+"""A pytree is stored as JSON and named tensors, so that it loads with no template and no pickle."""
 
 from collections import namedtuple
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import optree
 from torch import Tensor
 
-import functrain.probes  # noqa: F401  (defines the probes' state types, so that they are found below)
+import functrain.probes  # noqa: F401  (It defines the probes' state types, which `_named_tuple` looks for.)
 from functrain.errors import InputError
 from functrain.masks import Units
 from functrain.train import TrainState
@@ -15,7 +15,7 @@ from functrain.tree import Params, Tree
 
 
 def describe(tree: Tree, tensors: Params, path: str = "") -> Any:
-    """The structure of `tree`, with names in place of its leaves, which are added to `tensors`."""
+    """Return the structure of `tree` with names in place of its leaves, and add the leaves to `tensors`."""
     if tree is None:
         return None
     if optree.tree_is_leaf(tree):
@@ -25,10 +25,12 @@ def describe(tree: Tree, tensors: Params, path: str = "") -> Any:
         tensors[name] = tree
         return name
     if isinstance(tree, Mapping):
-        kind, items = "dict", list(tree.items())
+        kind = "dict"
+        items = list(tree.items())
     elif optree.is_namedtuple(tree):
-        kind, items = type(tree).__name__, list(tree._asdict().items())
-    else:  # a node type of the user's own is stored as a dict of its children
+        kind = type(tree).__name__
+        items = list(tree._asdict().items())
+    else:  # A node type that a user has registered is stored as a dict of its children.
         children, _, entries, _ = optree.tree_flatten_one_level(tree)
         kind = type(tree).__name__ if type(tree) in (list, tuple) else "dict"
         items = list(zip(entries, children, strict=True))
@@ -37,17 +39,21 @@ def describe(tree: Tree, tensors: Params, path: str = "") -> Any:
 
 
 def leaf_names(structure: Any) -> list[str]:
-    if structure is None or isinstance(structure, str):
-        return [structure] if structure else []
+    if not structure:
+        return []
+    if isinstance(structure, str):
+        return [structure]
     return [name for _, child in structure["items"] for name in leaf_names(child)]
 
 
 def rebuild(structure: Any, tensors: Params) -> Tree:
-    if structure is None or isinstance(structure, str):
-        return structure and tensors[structure]
-    items: dict[Any, Tree] = {
-        tuple(key) if isinstance(key, list) else key: rebuild(child, tensors) for key, child in structure["items"]
-    }
+    if not structure:
+        return structure
+    if isinstance(structure, str):
+        return tensors[structure]
+    items: dict[Any, Tree] = {}
+    for key, child in structure["items"]:
+        items[tuple(key) if isinstance(key, list) else key] = rebuild(child, tensors)  # JSON has no tuples.
     match structure["type"]:
         case "dict":
             return items
@@ -60,7 +66,7 @@ def rebuild(structure: Any, tensors: Params) -> Tree:
 
 
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    """A class with this name and these fields: one that is already defined if possible. Nothing is imported."""
+    """Return a class with this name and these fields, if possible one that is defined already. Nothing is imported."""
     for known in (TrainState, Units, *reversed(tuple.__subclasses__())):
         if known.__name__ == name and getattr(known, "_fields", None) == fields:
             return known

@@ -1,4 +1,4 @@
-"""Tensors in safetensors files: a model's weights in shards, and a state that many ranks write and read."""
+"""Tensors are stored in safetensors files: a model's weights in shards, and a state in a part for each rank."""
 
 import errno
 import json
@@ -34,8 +34,11 @@ def write_tensors(file: Path, tensors: Params, metadata: dict[str, str] | None =
     try:
         save_file({name: leaf.detach().cpu().contiguous() for name, leaf in tensors.items()}, file, metadata)
     except SafetensorError as error:
-        number = int(found[1]) if (found := re.search(r"os error (\d+)", str(error))) else errno.EIO
-        raise OSError(number, os.strerror(number) if found else first_line(error), str(file)) from error
+        # safetensors has the system's error number only in its message, and a full disk is known by that number.
+        if match := re.search(r"os error (\d+)", str(error)):
+            number = int(match[1])
+            raise OSError(number, os.strerror(number), str(file)) from error
+        raise OSError(errno.EIO, first_line(error), str(file)) from error
 
 
 def _write_one_by_one(file: Path, tensors: Params, metadata: dict[str, str] | None) -> None:
@@ -43,11 +46,13 @@ def _write_one_by_one(file: Path, tensors: Params, metadata: dict[str, str] | No
     types = {dtype: name for name, dtype in TYPES.items()}
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     bounds = pairwise(accumulate((leaf.nbytes for _, leaf in ordered), initial=0))
-    entries = {
-        name: {"dtype": types[leaf.dtype], "shape": leaf.shape, "data_offsets": own}
-        for (name, leaf), own in zip(ordered, bounds, strict=True)
+    entries: dict[str, Any] = {
+        name: {"dtype": types[leaf.dtype], "shape": leaf.shape, "data_offsets": offsets}
+        for (name, leaf), offsets in zip(ordered, bounds, strict=True)
     }
-    header = json.dumps(entries | ({"__metadata__": metadata} if metadata else {})).encode()
+    if metadata:
+        entries["__metadata__"] = metadata
+    header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with file.open("wb") as stream:
         stream.write(len(header).to_bytes(8, "little") + header)
@@ -56,21 +61,24 @@ def _write_one_by_one(file: Path, tensors: Params, metadata: dict[str, str] | No
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
-    """`model.safetensors`, or shards with their index. Only the first rank holds tensors, and only one shard's."""
-    shards: list[dict[str, int]] = [{}]
+    """Write `model.safetensors`, or shards with their index. Only the first rank holds tensors, one shard's at most."""
+    shards: list[dict[str, int]] = [{}]  # Each has the size of each of its tensors.
     held: Params = {}
     for name, tensor in tensors:
         if shards[-1] and sum(shards[-1].values()) + tensor.nbytes > shard_bytes:
             write_tensors(folder / f".{len(shards)}", held, {"format": "pt"})
-            shards, held = [*shards, {}], {}
+            shards.append({})
+            held = {}
         shards[-1][name] = tensor.nbytes
-        held |= {name: tensor} if parallel.rank() == 0 else {}
+        if parallel.rank() == 0:
+            held[name] = tensor
     write_tensors(folder / f".{len(shards)}", held, {"format": "pt"})
     _name_shards(folder, shards)
 
 
 @parallel.once
 def _name_shards(folder: Path, shards: list[dict[str, int]]) -> None:
+    """A shard's name has the number of shards in it, which is known only once all are written."""
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
@@ -93,20 +101,22 @@ def write_state(folder: Path, tensors: Params) -> None:
     writer = checkpoint.HuggingFaceStorageWriter(str(folder), parts, save_distributed=True)
     try:
         checkpoint.save({name: leaf.detach().contiguous() for name, leaf in tensors.items()}, storage_writer=writer)
-    except checkpoint.CheckpointException as error:  # no `Exception`, and it wraps the cause that each rank met
-        raise next(iter(error.failures.values()))[0] from None
+    except checkpoint.CheckpointException as error:  # It is no `Exception`, and wraps the cause on each rank.
+        cause, _ = next(iter(error.failures.values()))
+        raise cause from None
 
 
 def read_state(
     folder: Path, names: Collection[str], device: torch.device | str, shard: bool, paged: bool = False
 ) -> Params:
-    """These tensors, however many ranks wrote them. With `shard`, each rank reads only its own rows."""
+    """Read these tensors, however many ranks wrote them. With `shard`, each rank reads only its own rows."""
     if paged and (folder / STATE).exists():
-        found = paged_file(folder / STATE, device)
-        return {name: found[name] for name in names}
+        on_disk = paged_file(folder / STATE, device)
+        return {name: on_disk[name] for name in names}
     if (folder / STATE).exists():
-        # Copies, since a tensor mapped from the file may be aligned another way, and that changes a matmul's last bits.
-        mapped, place = load_file(folder / STATE), placer(device, shard)
+        mapped = load_file(folder / STATE)
+        place = placer(device, shard)
+        # Each is copied. A mapped tensor may be aligned another way, and that changes a matmul's last bits.
         return {name: place(mapped[name]).clone() for name in names}
     from torch.distributed import checkpoint
 

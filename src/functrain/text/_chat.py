@@ -1,4 +1,4 @@
-"""The one way from a conversation to tokens, for training, scoring and chatting.
+"""Every conversation becomes tokens here, for training, scoring and chatting alike.
 
 Each answer stands behind the tokens of its generation prompt, which are those that a server would give the model.
 """
@@ -19,14 +19,14 @@ from functrain.text._turns import has_answer as has_answer
 
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _OPENS_REASONING = re.compile(r"<([\w:]*think\w*)>\s*$")
-_FEW_ANSWERS = 8  # up to which rendering each prompt in full is no slower than the shortcut
+_FEW_ANSWERS = 8  # For up to so many answers, rendering each prompt in full is no slower than the shortcut.
 
 
 class Answer(NamedTuple):
     prompt: list[int]
-    """The generation prompt."""
+    """These are the tokens of the generation prompt."""
     targets: list[int]
-    """What the model must write behind it, through one end token."""
+    """The model must write these behind it. The last is an end token."""
 
     @property
     def ids(self) -> list[int]:
@@ -39,10 +39,12 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class Chat:
+    """It renders conversations in a tokenizer's chat template, and finds the answers among their tokens."""
+
     hf: Any
-    """transformers' tokenizer, which renders in its sandbox."""
+    """This is transformers' tokenizer, which renders in its sandbox."""
     day: date | None = None
-    """What the template takes for today."""
+    """The template takes this for today."""
 
     def rows(self, turns: Turns, variables: Variables) -> list[Encoded]:
         """Return the whole conversation, with the answers as targets, but for those of `weight` 0.
@@ -80,15 +82,15 @@ class Chat:
 
     @cached_property
     def end_of_turn(self) -> int | None:
-        """The token that ends a plain answer."""
+        """Return the token that ends a plain answer."""
         try:
             return self._answer([{"role": role, "content": "a"} for role in ("user", "assistant")], {}).targets[-1]
-        except InputError:  # the template wants other turns, and each record will say so
+        except InputError:  # The template wants other turns. That is reported once a record is rendered.
             return None
 
     @property
     def own_tokens(self) -> set[int]:
-        """The control tokens that the template writes."""
+        """Return the control tokens that the template writes."""
         template = str(self.hf.chat_template)
         added = self.hf.added_tokens_decoder
         return {token for token in added if added[token].content.strip() and added[token].content in template}
@@ -109,7 +111,7 @@ class Chat:
     def rendered(self, turns: Turns, variables: Variables, prompt: bool = False) -> str:
         try:
             template = self.hf.get_chat_template(None, variables.get("tools"))
-            if day := self.day:  # transformers lets no function into the sandbox, so the date goes in as text
+            if day := self.day:  # transformers lets no function into the sandbox, so the date goes in as text.
                 template = _NOW.sub(lambda call: json.dumps(day.strftime(call[2])), template)
             settings = {"chat_template": template, "tokenize": False, "add_generation_prompt": prompt}
             return str(self.hf.apply_chat_template(list(turns), **{**variables, **settings}))
@@ -149,7 +151,8 @@ class Chat:
     ) -> range | None:
         """Find the answer at `place` in the `whole` conversation, where the one at `previous` ends at `start`.
 
-        It renders only the opening turns and those from the one answer to the other. None says that this does not tell.
+        It renders only the opening turns and those from the one answer to the other. It returns None if the whole
+        conversation does not go on with those tokens.
         """
         first_turns = opening(turns)
         try:
@@ -223,9 +226,9 @@ def _start_of_body(turns: Turns, text: str, body_start: int, prompt: str) -> int
             )
         return body_start
     opening_tag, closing_tag = f"<{tag[1]}>", f"</{tag[1]}>"
-    if text.startswith(opening_tag, body_start):  # the prompt has it already
+    if text.startswith(opening_tag, body_start):  # The prompt has it already.
         return body_start + len(opening_tag)
-    if text[:body_start].rstrip().endswith(closing_tag):  # the template's own way to skip the reasoning
+    if text[:body_start].rstrip().endswith(closing_tag):  # This is how the template skips the reasoning.
         return text.rindex(closing_tag, 0, body_start)
     return body_start
 

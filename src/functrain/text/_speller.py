@@ -1,4 +1,4 @@
-"""The tokens of a conversation's text, in which only the template may write control tokens."""
+"""In a conversation, only the template may write control tokens. Where a user typed one, it is spelled as text."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +15,11 @@ _ANCHORS = ("\n", "0", "\ue000")
 class Encoded(NamedTuple):
     ids: list[int]
     answers: list[range]
-    """The places of the targets."""
+    """The ids at these places are targets."""
 
 
 class Speller:
-    """Tokenizes with transformers' tokenizer, and spells out the control tokens of text that went through `literal`.
+    """It tokenizes with transformers, and spells out the control tokens of text that went through `literal`.
 
     A control token is a special token, or an added token that the chat template writes.
     """
@@ -85,15 +85,15 @@ class Speller:
         for number, (prompt, answer) in enumerate(pairs):
             # The text behind an EOS is tokenized without regard to what stands before that.
             context = eos if number else ""
-            known = len(self.ids(context)) if context else 0
+            context_length = len(self.ids(context)) if context else 0
             prompt_text = context + self.literal(prompt)
             answer_text = self.literal(self.without_end(answer)) + eos
             prompt_ids = self.ids(prompt_text)
             answer_ids = self.answer_ids(prompt_text, prompt_ids, answer_text)
 
-            as_answered = prompt_ids[known:] + answer_ids
+            as_answered = prompt_ids[context_length:] + answer_ids
             is_last = number == len(pairs) - 1
-            as_history = as_answered if is_last else self.ids(prompt_text + answer_text)[known:]
+            as_history = as_answered if is_last else self.ids(prompt_text + answer_text)[context_length:]
             end = len(whole.ids) + len(as_answered)
             targets = [range(end - len(answer_ids), end)] if answer.strip() else []
             if as_history == as_answered:

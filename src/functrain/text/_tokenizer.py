@@ -1,4 +1,4 @@
-"""Tokenizers: raw bytes, or any that transformers loads."""
+"""A tokenizer reads raw bytes, or is any that transformers loads."""
 
 import copy
 import json
@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,27 +14,29 @@ from functrain._files import read_json, small_files, write_files
 from functrain.errors import InputError, first_line
 from functrain.text._byte_level import decode_verbatim
 from functrain.text._chat import Chat
+from functrain.text._speller import Speller
 from functrain.text._tokenizer_files import CONFIG, GENERIC_CLASS, RULES, portable
 from functrain.text._tokenizer_files import is_tokenizer_file as is_tokenizer_file
 
-_BYTES_MARK = b'"eos_token": "<0x00>"'
+_BYTES_MARK = b'"eos_token": "<0x00>"'  # Only the config that `ByteTokenizer` writes has this.
+_TEST_SENTENCE = "The 12 lazy dogs don't sleep.\n\n\tnaïve  café 日本語"
 NO_TEMPLATE = "A conversation needs a chat template, and the model has none. Name a `chat_template`, such as chatml."
 
 
 class Tokenizer(Protocol):
-    """What functrain needs of a tokenizer."""
+    """functrain needs no more of a tokenizer than this."""
 
     @property
     def eos(self) -> int | None:
-        """The id that ends a document, or None."""
+        """This id ends a document. A tokenizer may have none."""
 
     @property
     def size(self) -> int:
-        """One more than the largest id."""
+        """The size is one more than the largest id."""
 
     @property
     def files(self) -> Mapping[str, bytes]:
-        """What any folder needs so that `AutoTokenizer` loads this tokenizer. They hold no local path."""
+        """With these files in any folder, `AutoTokenizer` loads this tokenizer. They hold no local path."""
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """With `special`, the tokens that a prompt starts with are added, such as Llama's BOS. No EOS is."""
@@ -43,13 +44,14 @@ class Tokenizer(Protocol):
     def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[range]]:
-        """The whole conversation in the chat template, and the places of each answer with its end token."""
+        """Return the conversation's ids in the chat template, and the places of each answer with its end token."""
 
 
 class ByteTokenizer:
     """Ids 0 to 255 are UTF-8 bytes, and 0 is also EOS."""
 
-    eos, size = 0, 256
+    eos = 0
+    size = 256
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         return list(text.encode())
@@ -58,7 +60,7 @@ class ByteTokenizer:
         return [memoryview(text.encode()) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return bytes(i for i in ids if 0 < i < 256).decode(errors="replace")
+        return bytes(byte for byte in ids if 0 < byte < 256).decode(errors="replace")
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> tuple[list[int], list[range]]:
         raise InputError(NO_TEMPLATE)
@@ -76,7 +78,7 @@ class ByteTokenizer:
 
 
 class HFTokenizer:
-    """The tokenizer that transformers loads from `folder`, in which `files` are the tokenizer's."""
+    """transformers loads this tokenizer from `folder`. `files` are those of the folder's files that belong to it."""
 
     def __init__(self, folder: Path, files: Mapping[str, bytes]) -> None:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -91,12 +93,12 @@ class HFTokenizer:
             raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}.") from error
         model_config = folder / "config.json"
         self._model_type = read_json(model_config).get("model_type") if model_config.is_file() else None
-        self._has_own_decoder = False
+        self._has_changed_decoder = False
         self._chat = Chat(self.stock)
         self.eos: int | None = self.stock.eos_token_id
-        self._describe(files)
+        self._refresh(files)
 
-    def _describe(self, files: Mapping[str, bytes]) -> None:
+    def _refresh(self, files: Mapping[str, bytes]) -> None:
         """Set `size` and `files` from the tokens that `stock` has now, and the files that it was stored in."""
         from transformers import PreTrainedTokenizerFast
 
@@ -105,19 +107,19 @@ class HFTokenizer:
             added = [token.content for token in self.stock.added_tokens_decoder.values()]
             # A token that the merges can produce too is spelled in bytes already.
             plain_text = [token for token in added if backend.model.token_to_id(token) is None]
-            self._has_own_decoder |= decode_verbatim(backend, plain_text)
+            self._has_changed_decoder |= decode_verbatim(backend, plain_text)
         # Without tokenizer.json, the vocabulary may lie in a file whose name is not on the list.
-        if self._has_own_decoder or RULES not in files:
+        if self._has_changed_decoder or RULES not in files:
             files = {**files, **self.as_loaded}
         # Any other class builds its decoder anew when it is loaded.
-        is_generic = self._has_own_decoder or type(self.stock) is PreTrainedTokenizerFast
+        is_generic = self._has_changed_decoder or type(self.stock) is PreTrainedTokenizerFast
         class_name = GENERIC_CLASS if is_generic else type(self.stock).__name__
         self.files: Mapping[str, bytes] = portable(files, self.stock, class_name)
         self.size: int = max(self.stock.get_vocab().values()) + 1
 
     @property
     def as_loaded(self) -> dict[str, bytes]:
-        """`tokenizer.json` as this tokenizer really works: its class may have put rules of its own in place."""
+        """Return a `tokenizer.json` with the rules that are in effect. The class may have replaced the file's."""
         backend = getattr(self.stock, "backend_tokenizer", None)
         return {RULES: backend.to_str().encode()} if backend else {}
 
@@ -128,7 +130,7 @@ class HFTokenizer:
     def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
         # The backend skips the offsets and masks, and unlike its wrapper takes calls from several threads.
         if backend := getattr(self.stock, "backend_tokenizer", None):
-            return [found.ids for found in backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+            return [encoding.ids for encoding in backend.encode_batch_fast(list(texts), add_special_tokens=False)]
         return list(self.stock(list(texts), add_special_tokens=False, verbose=False)["input_ids"])
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -143,12 +145,21 @@ class HFTokenizer:
     def chat(self) -> Chat | None:
         return self._chat if self.stock.chat_template else None
 
+    @property
+    def speller(self) -> Speller:
+        """It keeps control tokens out of a user's text, also if there is no chat template."""
+        return self._chat.speller
+
 
 def _prompt_start(stock: Any) -> list[int]:
     """Return the ids that go before a text. Some tokenizers put an EOS after it too, which would end a prompt."""
     encoded = stock("a", return_special_tokens_mask=True, verbose=False)
-    pairs = zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
-    return [token for token, _ in takewhile(lambda pair: pair[1], pairs)]
+    start = []
+    for token, is_special in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True):
+        if not is_special:
+            break
+        start.append(token)
+    return start
 
 
 def chat_of(tokenizer: object) -> Chat | None:
@@ -156,7 +167,7 @@ def chat_of(tokenizer: object) -> Chat | None:
 
 
 def on_day(tokenizer: Tokenizer, day: date | None) -> Tokenizer:
-    """The same tokenizer, whose chat template takes `day` for today."""
+    """Return a copy of the tokenizer whose chat template takes `day` for today."""
     if not isinstance(tokenizer, HFTokenizer):
         return tokenizer
     dated = copy.copy(tokenizer)
@@ -164,27 +175,27 @@ def on_day(tokenizer: Tokenizer, day: date | None) -> Tokenizer:
     return dated
 
 
-def changed_copy(tokenizer: Tokenizer) -> HFTokenizer:
-    """One that may be changed. Its files alone may not tell its class, so it is not loaded again."""
+def editable_copy(tokenizer: Tokenizer) -> HFTokenizer:
+    """Return a copy that may be changed. The files alone may not tell the class, so they are not loaded again."""
     if not isinstance(tokenizer, HFTokenizer):
         with tempfile.TemporaryDirectory() as scratch:
             write_files(Path(scratch), tokenizer.files)
             return HFTokenizer(Path(scratch), tokenizer.files)
-    found = copy.copy(tokenizer)
-    found.stock = copy.deepcopy(tokenizer.stock)
-    found._chat = Chat(found.stock, tokenizer._chat.day)
-    return found
+    duplicate = copy.copy(tokenizer)
+    duplicate.stock = copy.deepcopy(tokenizer.stock)
+    duplicate._chat = Chat(duplicate.stock, tokenizer._chat.day)
+    return duplicate
 
 
 def with_tokens(tokenizer: Tokenizer, tokens: Sequence[str], *, special: bool = False) -> HFTokenizer:
-    """A new tokenizer that also has these."""
-    grown = changed_copy(tokenizer)
+    """Return a new tokenizer that also has these tokens."""
+    grown = editable_copy(tokenizer)
     if known := [token for token in tokens if not token or token in grown.stock.get_vocab()]:
         raise InputError(f"The token {known[0]!r} cannot be added: the tokenizer has it already, or it is empty.")
     grown.stock.add_tokens(list(tokens), special_tokens=special)
     with tempfile.TemporaryDirectory() as scratch:
         grown.stock.save_pretrained(scratch)
-        grown._describe(_tokenizer_files(Path(scratch)))
+        grown._refresh(_tokenizer_files(Path(scratch)))
     if grown._model_type == "qwen2":
         _require_decodable_as_qwen2(tokens)
     return grown
@@ -204,28 +215,36 @@ def _require_decodable_as_qwen2(tokens: Sequence[str]) -> None:
 
 
 def same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
-    """Whether each id that both have stands for the same token in `one` as in the `other`. Either may have more."""
-    if not (isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer)):
-        return type(one) is type(other) or tokenizer_difference(one, other) is None
-    return not _first_odd_token(one, other)
-
-
-def _first_odd_token(one: HFTokenizer, other: HFTokenizer) -> tuple[int, str, str] | None:
-    names = (own.stock.convert_ids_to_tokens(list(range(min(one.size, other.size)))) for own in (one, other))
-    return next(((place, a, b) for place, (a, b) in enumerate(zip(*names, strict=True)) if a != b), None)
+    """Tell whether each id that `one` and the `other` both have stands for the same token. Either may have more."""
+    if isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer):
+        return _differing_token(one, other) is None
+    return type(one) is type(other) or tokenizer_difference(one, other) is None
 
 
 def tokenizer_difference(one: Tokenizer, other: Tokenizer) -> str | None:
-    """Why their ids mean different things, if they do. Tokens that only one has at its end are no difference."""
-    if isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer) and (odd := _first_odd_token(one, other)):
-        return f"the id {odd[0]} is {odd[1]!r} in the first and {odd[2]!r} in the second"
-    sample = "The 12 lazy dogs don't sleep.\n\n\tnaïve  café 日本語"
-    if (ids := [own.encode(sample) for own in (one, other)])[0] != ids[1]:
-        first, second = (
-            f"{own.size:,} tokens and makes {len(x)} of a test sentence"
-            for own, x in zip((one, other), ids, strict=True)
-        )
-        return f"they split text differently: the first has {first}, and the second has {second}"
+    """Say why their ids mean different things, if they do. Tokens that only one has at its end are no difference."""
+    if isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer):
+        difference = _differing_token(one, other)
+        if difference:
+            return difference
+    first_ids = one.encode(_TEST_SENTENCE)
+    second_ids = other.encode(_TEST_SENTENCE)
+    if first_ids == second_ids:
+        return None
+    return (
+        f"they split text differently: the first has {one.size:,} tokens and makes {len(first_ids)} of a test "
+        f"sentence, and the second has {other.size:,} tokens and makes {len(second_ids)} of a test sentence"
+    )
+
+
+def _differing_token(one: HFTokenizer, other: HFTokenizer) -> str | None:
+    """Name the first id that stands for different tokens in the two."""
+    shared_ids = list(range(min(one.size, other.size)))
+    first_tokens = one.stock.convert_ids_to_tokens(shared_ids)
+    second_tokens = other.stock.convert_ids_to_tokens(shared_ids)
+    for token_id, first, second in zip(shared_ids, first_tokens, second_tokens, strict=True):
+        if first != second:
+            return f"the id {token_id} is {first!r} in the first and {second!r} in the second"
     return None
 
 
@@ -234,11 +253,12 @@ def _tokenizer_files(folder: Path) -> dict[str, bytes]:
 
 
 def tokenizer_in(folder: Path) -> Tokenizer | None:
+    """Load the tokenizer whose files lie in `folder`, if there are any."""
     files = _tokenizer_files(folder)
     if not files:
         return None
     config = files.get(CONFIG, b"")
-    has_added_tokens = re.search(rb'"id": ?256', files.get(RULES, b""))
+    has_added_tokens = re.search(rb'"id": ?256', files.get(RULES, b""))  # The bytes end at 255.
     is_extended = len(files) > 2 or b"chat_template" in config or has_added_tokens
     if _BYTES_MARK in config and not is_extended:
         return ByteTokenizer()

@@ -1,8 +1,8 @@
-"""What a tokenizer's files must say, and must not, once they leave with a model."""
+"""A tokenizer's files leave with a model. They must then load alike in any folder, and name no local path."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -28,16 +28,13 @@ TOKENIZER_FILES = (
 CONFIG = "tokenizer_config.json"
 RULES = "tokenizer.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"
-"""The class that follows `tokenizer.json` to the letter. transformers 4 and 5 both know it by this name."""
+"""This class follows `tokenizer.json` to the letter. transformers 4 and 5 both know it by this name."""
 
 _SENTENCEPIECE_MODEL = re.compile(r".*\.model(\.v\d)?")
 
-# Where the files once lay, how they were fetched, and code that is not copied with them.
+# These settings say where the files once lay or how they were fetched, or name code that is not copied with them.
 _PRIVATE_SETTING = re.compile(r".*_(file|files|path|dir)|token|use_auth_token|proxies|is_local|auto_map")
 _LOCAL_PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\)\S")
-
-# By field number: the trainer's `input` and `model_prefix`, and the rule file of the normalizer and the denormalizer.
-_SENTENCEPIECE_PATHS = {2: (1, 2), 3: (6,), 5: (6,)}
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -57,13 +54,13 @@ def portable(files: Mapping[str, bytes], stock: Any, class_name: str) -> dict[st
     for name, token in stock.special_tokens_map.items():
         config.setdefault(name, token)
 
-    result = dict(files)
+    cleaned = dict(files)
     if config != stored:
-        result[CONFIG] = (json.dumps(config, indent=2) + "\n").encode()
+        cleaned[CONFIG] = (json.dumps(config, indent=2) + "\n").encode()
     for name, content in files.items():
         if _SENTENCEPIECE_MODEL.fullmatch(name):
-            result[name] = _without_training_paths(content)
-    return result
+            cleaned[name] = _without_training_paths(content)
+    return cleaned
 
 
 def _is_private(name: str, value: Any) -> bool:
@@ -73,53 +70,22 @@ def _is_private(name: str, value: Any) -> bool:
     return isinstance(value, str) and not is_text and _LOCAL_PATH.match(value) is not None
 
 
-def _without_training_paths(model: bytes) -> bytes:
+def _without_training_paths(content: bytes) -> bytes:
     """A SentencePiece model is a protobuf message, and records which files it was trained on."""
-    parts = []
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from transformers.convert_slow_tokenizer import import_protobuf
+
     try:
-        for number, field, content in _fields(model):
-            if number not in _SENTENCEPIECE_PATHS:
-                parts.append(field)
-                continue
-            kept = b"".join(inner for key, inner, _ in _fields(content) if key not in _SENTENCEPIECE_PATHS[number])
-            parts.append(field[:1] + _varint(len(kept)) + kept)
-    except ValueError:  # tiktoken's vocabularies are plain text, and go by the same name
-        return model
-    return b"".join(parts)
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, bytes, bytes]]:
-    """Yield the number of each field in a protobuf message, all of the field's bytes, and those of its content."""
-    end = 0
-    while end < len(message):
-        start = end
-        tag, position = _read_varint(message, start)
-        match tag & 7:
-            case 0:
-                _, end = _read_varint(message, position)
-            case 2:
-                size, position = _read_varint(message, position)
-                end = position + size
-            case 5:
-                end = position + 4
-            case _:
-                raise ValueError("SentencePiece has no field of this kind")
-        if end > len(message):
-            raise ValueError("the message is cut short")
-        yield tag >> 3, message[start:end], message[position:end]
-
-
-def _read_varint(message: bytes, start: int) -> tuple[int, int]:
-    """Return the number that begins at `start`, and the position after it."""
-    value = 0
-    for index, byte in enumerate(message[start : start + 10]):
-        value |= (byte & 127) << 7 * index
-        if byte < 128:
-            return value, start + index + 1
-    raise ValueError("the number does not end")
-
-
-def _varint(value: int) -> bytes:
-    if value < 128:
-        return bytes([value])
-    return bytes([value & 127 | 128]) + _varint(value >> 7)
+        model = import_protobuf().ModelProto.FromString(content)
+    except DecodeError:  # tiktoken's vocabularies are plain text, and go by the same name.
+        return content
+    path_fields = [
+        (model.trainer_spec, "input"),
+        (model.trainer_spec, "model_prefix"),
+        (model.normalizer_spec, "normalization_rule_tsv"),
+        (model.denormalizer_spec, "normalization_rule_tsv"),
+    ]
+    filled = [(spec, name) for spec, name in path_fields if getattr(spec, name)]
+    for spec, name in filled:
+        spec.ClearField(name)
+    return bytes(model.SerializeToString()) if filled else content

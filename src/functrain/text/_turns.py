@@ -1,4 +1,4 @@
-"""The turns of a conversation, and the check that a chat template leaves out no part of them."""
+"""A chat template may silently leave out a part of a conversation. The checks here find that, and name the part."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,12 +9,15 @@ from functrain.errors import InputError
 Turn: TypeAlias = Mapping[str, Any]
 Turns: TypeAlias = Sequence[Turn]
 Variables: TypeAlias = Mapping[str, Any]
-"""What a template gets beside the turns, such as `tools`."""
+"""A template gets these beside the turns. `tools` is one."""
 
 STAND_IN = "\ud801"
 """It takes the place of a content, to see where that goes. As half of a character, it is in no valid text."""
 
 _NUMBERED = "functrainturn{}x"
+
+_View: TypeAlias = tuple[int, bool]
+"""A view renders so many leading turns, with a generation prompt or without."""
 
 
 class Renderer(Protocol):
@@ -22,7 +25,7 @@ class Renderer(Protocol):
 
 
 def has_answer(turn: Turn) -> bool:
-    """Whether this turn is a target."""
+    """Tell whether this turn is a target."""
     has_content = turn["content"].strip() or turn.get("tool_calls") or turn.get("reasoning_content")
     return turn["role"] == "assistant" and bool(has_content) and turn.get("weight") != 0
 
@@ -62,14 +65,14 @@ def require_shown(render: Renderer, turns: Turns, variables: Variables, *, promp
             previous = place
 
 
-def _require_variables(render: Renderer, turns: Turns, variables: Variables, views: list[tuple[int, bool]]) -> None:
+def _require_variables(render: Renderer, turns: Turns, variables: Variables, views: list[_View]) -> None:
     for name in sorted(variables.keys() & {"tools", "documents"}):
         without = {**variables, name: None}
         if all(render(turns[:end], without, prompt) == render(turns[:end], variables, prompt) for end, prompt in views):
             raise not_shown(f"its {name}")
 
 
-def _require_contents(render: Renderer, turns: Turns, variables: Variables, views: list[tuple[int, bool]]) -> None:
+def _require_contents(render: Renderer, turns: Turns, variables: Variables, views: list[_View]) -> None:
     """Each turn but the assistant's gets its number as its content, so that one rendering checks them all."""
     missing = {place for place, turn in enumerate(turns) if turn["role"] != "assistant" and turn["content"].strip()}
     numbered = list(turns)

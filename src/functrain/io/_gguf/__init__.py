@@ -1,1 +1,1 @@
-"""GGUF, the format of llama.cpp, Ollama and LM Studio."""
+"""GGUF is the format of llama.cpp, Ollama and LM Studio."""

@@ -1,4 +1,4 @@
-"""What a GGUF file says about its model: a name, the base model, the licence and the sampling settings.
+"""A GGUF file describes its model with a name, the base model, the licence and the sampling settings.
 
 None of it comes from a path, and no run changes it, so a file's size is known before the run that makes it.
 """
@@ -11,6 +11,7 @@ import gguf
 
 from functrain.io._card import Card, inherited, texts_in
 from functrain.io._companions import generation_settings, shareable
+from functrain.io._gguf.read_settings import as_written
 from functrain.io._sharing import CARD, GENERATION_CONFIG, LICENCES
 from functrain.models._bundle import Bundle
 
@@ -77,7 +78,8 @@ def add_metadata(writer: gguf.GGUFWriter, bundle: Bundle, parameters: int) -> No
 
 def companions_in(fields: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, bytes]:
     """Return the card, the licence and the generation settings that a file's `fields` hold, as a bundle's files."""
-    files = {name: text.encode() for name in LICENCES if isinstance(text := fields.get(_LICENCE_TEXT + name), str)}
+    licences = {name: fields.get(_LICENCE_TEXT + name) for name in LICENCES}
+    files = {name: text.encode() for name, text in licences.items() if isinstance(text, str)}
 
     metadata = {name: fields[key] for name, key in _LICENCE_KEYS.items() if key in fields}
     if languages := texts_in(fields.get(_GENERAL.LANGUAGES)):
@@ -94,8 +96,7 @@ def companions_in(fields: Mapping[str, Any], config: Mapping[str, Any]) -> dict[
 
 
 def _for_transformers(sampling: Mapping[str, float]) -> dict[str, Any]:
-    # Seven digits leave out those that fp32 has added.
-    settings = {name: int(value) if name == "top_k" else float(f"{value:.7g}") for name, value in sampling.items()}
+    settings = {name: int(value) if name == "top_k" else as_written(value) for name, value in sampling.items()}
     if settings.get("temperature") == 0:
         del settings["temperature"]
         return settings | {"do_sample": False}

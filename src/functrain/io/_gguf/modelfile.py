@@ -1,4 +1,4 @@
-"""Ollama's `Modelfile`, for `ollama create NAME -f Modelfile`."""
+"""A `Modelfile` is written beside each GGUF file, for `ollama create NAME -f Modelfile`."""
 
 import hashlib
 import logging
@@ -16,7 +16,7 @@ log = logging.getLogger("functrain")
 
 _FROM = re.compile(r'FROM "?\./([^"\n]+)"?\n')
 _SEAL = "# functrain replaces this file with the model, unless it is edited. Checksum: "
-_CONTENT = "\ue000"  # from the private use area, so that no template has it
+_CONTENT = "\ue000"  # It is from the private use area, so no template has it.
 
 
 def require_nameable(file: Path) -> None:
@@ -26,27 +26,37 @@ def require_nameable(file: Path) -> None:
 
 
 def write_modelfile(file: Path, bundle: Bundle) -> None:
-    """Write `Modelfile` beside `file`. If that was edited, or serves another model, ours is `NAME.Modelfile`."""
-    lines = _lines(file, bundle)
-    usual, named = file.with_name("Modelfile"), file.with_suffix(".Modelfile")
-    free = [path for path in (usual, named) if _may_replace(path, file)]
-    # One that was only added to is still right.
-    if usual not in free and usual.is_file() and set("\n".join(lines).splitlines()) <= set(_read(usual).splitlines()):
-        free = [path for path in free if path.exists()]
-    elif usual not in free:
-        ours = f"That of {file.name} is {named.name}." if free else f"So does {named.name}, and none is written."
-        log.info(f"{usual} stays, since it was edited or serves another model. {ours}")
-    for path in free:
-        if path == free[0] or path.exists():
-            write_text(path, _sealed("".join(f"{line}\n" for line in lines)))
+    """Write `Modelfile` beside `file`. If that was edited, or serves another model, the new one is `NAME.Modelfile`."""
+    text = "".join(f"{line}\n" for line in _lines(file, bundle))
+    usual = file.with_name("Modelfile")
+    named = file.with_suffix(".Modelfile")
+    may_write_named = _may_replace(named, file)
+    needs_named = False
+    if _may_replace(usual, file):
+        write_text(usual, _sealed(text))
+    elif not _has_every_line(usual, text):  # One that was only added to is still right.
+        needs_named = True
+        outcome = f"That of {file.name} is {named.name}."
+        if not may_write_named:
+            outcome = f"So does {named.name}, and none is written."
+        log.info(f"{usual} stays, since it was edited or serves another model. {outcome}")
+    if may_write_named and (needs_named or named.exists()):  # One from an earlier export must not go stale.
+        write_text(named, _sealed(text))
+
+
+def _has_every_line(modelfile: Path, text: str) -> bool:
+    return modelfile.is_file() and set(text.splitlines()) <= set(_read(modelfile).splitlines())
 
 
 def _lines(file: Path, bundle: Bundle) -> list[str]:
     lines = [f"FROM ./{file.name}" if re.fullmatch(r"[\w.+-]+", file.name) else f'FROM "./{file.name}"']
-    if isinstance(tokenizer := bundle.tokenizer, HFTokenizer):
-        stops = tokenizer.stock.convert_ids_to_tokens([x for x in stop_tokens(bundle) if x < tokenizer.size])
-        if tokenizer.chat and (template := _go_template(tokenizer.chat)):
+    tokenizer = bundle.tokenizer
+    if isinstance(tokenizer, HFTokenizer):
+        template = _go_template(tokenizer.chat) if tokenizer.chat else None
+        if template:
             lines.append(f'TEMPLATE """{template}"""')
+        stop_ids = [token_id for token_id in stop_tokens(bundle) if token_id < tokenizer.size]
+        stops = tokenizer.stock.convert_ids_to_tokens(stop_ids)
         lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
     for name, value in sampling_settings(bundle).items():
         parameter = "repeat_penalty" if name == "repetition_penalty" else name
@@ -66,7 +76,7 @@ def _read(modelfile: Path) -> str:
 
 
 def _may_replace(modelfile: Path, file: Path) -> bool:
-    """Tell whether there is none, or one that we wrote and nobody edited, for `file` or for a model that is gone."""
+    """Tell whether there is none, or one as functrain wrote it, for `file` or for a model that is gone."""
     if not modelfile.is_file():
         return not modelfile.exists()
     text = _read(modelfile)
@@ -77,23 +87,30 @@ def _may_replace(modelfile: Path, file: Path) -> bool:
 
 
 def _go_template(chat: Chat) -> str | None:
-    """From what the chat template puts between the turns. With None, Ollama looks for a template that it knows."""
+    """Return a template for Ollama, made of what the chat template puts between the turns.
+
+    If that cannot be done it returns None, and Ollama then looks for a template that it knows.
+    """
 
     def between(*roles: str) -> list[str]:
         turns = [{"role": role, "content": _CONTENT} for role in roles]
         try:
             text = chat.rendered(turns, {}, prompt=True)
-        except InputError:  # it rejects these roles
+        except InputError:  # The template rejects these roles.
             return []
-        # Ollama adds the BOS itself.
-        return list(text.removeprefix(chat.hf.decode(chat.hf("")["input_ids"][:1])).split(_CONTENT))
+        bos = chat.hf.decode(chat.hf("")["input_ids"][:1])  # Ollama adds it itself.
+        return list(text.removeprefix(bos).split(_CONTENT))
 
-    plain, with_system = between("user", "assistant", "user"), between("system", "user")
-    if len(plain) != 4 or re.search(r'\{\{|"""', "".join(plain + with_system)) or plain[1] != plain[3]:
+    plain = between("user", "assistant", "user")
+    with_system = between("system", "user")
+    if len(plain) != 4:
         return None
-    if any(part.endswith("{") for part in plain + with_system):  # It would run into the braces that follow it.
+    opening, after_user, after_answer, after_last_user = plain
+    parts = plain + with_system
+    has_go_syntax = re.search(r'\{\{|"""', "".join(parts))
+    runs_into_braces = any(part.endswith("{") for part in parts)
+    if after_user != after_last_user or has_go_syntax or runs_into_braces:
         return None
-    opening, after_user, after_answer, _ = plain
     before_system, after_system = with_system[:2] if len(with_system) == 3 else (opening, "\n\n")
     return (
         "{{ range $i, $_ := .Messages }}"

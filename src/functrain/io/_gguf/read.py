@@ -1,8 +1,9 @@
-"""Reading a GGUF file. A matrix in a type that we can write keeps its quantizer, and any other is dequantized."""
+"""A GGUF file is read as a bundle. A matrix keeps its quantizer if functrain can write that type, or is dequantized."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import gguf
 import torch
@@ -16,12 +17,12 @@ from functrain.io._gguf.architecture import (
     Architecture,
     file_shape,
     interleave,
+    interleaved_modules,
     tensor_names,
-    turned_rows,
 )
-from functrain.io._gguf.header import Reader, UnknownFormatError
-from functrain.io._gguf.settings import BY_LAYER, Settings
-from functrain.io._gguf.vocabulary import read_vocabulary, special_ids
+from functrain.io._gguf.header import StoredTensor, UnknownFormatError, read_header
+from functrain.io._gguf.read_settings import Settings
+from functrain.io._gguf.read_vocabulary import read_vocabulary, special_ids
 from functrain.io._gguf.write import FLOAT_TYPES, SPARSE_KEY
 from functrain.models import Decoder
 from functrain.models._bundle import Bundle, Placer
@@ -36,36 +37,33 @@ from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
-_ROPE_TABLES = {f"rope_{name}.weight" for name in ("freqs", "factors_long", "factors_short")}
+
+class _Module(NamedTuple):
+    """This is one of the decoder's modules, such as `blocks.0.q`."""
+
+    name: str
+    leaves: Params
+    type_name: str
+    """The file has its weight in this type."""
 
 
 class GGUFFile:
+    """Opening a file reads its header, and gives its `fields` and its Hugging Face `config`."""
+
     def __init__(self, file: Path) -> None:
-        if not file.is_file():
-            raise InputError(f"There is no file {file}.")
-        try:
-            reader = Reader(file)
-            self.fields = {name: field.contents() for name, field in reader.fields.items()}
-        except UnknownFormatError as error:
-            raise InputError(f"{file} has {error}, which functrain cannot read. Name the model's source.") from error
-        except OSError as error:
-            raise InputError(f"Cannot read {file}: {error.strerror}.") from error
-        except Exception as error:
-            raise InputError(f"{file} is not a whole GGUF file: {first_line(error)}.") from error
-        self._file, self._tensors = file, {tensor.name: tensor for tensor in reader.tensors}
-        name = self.fields.get("general.architecture")
-        if self.fields.get("split.count", 1) > 1:
-            raise InputError(f"{file} is one part of a split model. Join them with `llama-gguf-split --merge`.")
-        if not isinstance(name, str) or name not in ARCHITECTURES:
-            raise InputError(f"{file} has the architecture {name!r}, and functrain reads {', '.join(ARCHITECTURES)}.")
-        self._architecture: Architecture = ARCHITECTURES[name]
-        own = {key.removeprefix(f"{name}."): value for key, value in self.fields.items()}
-        self._settings = Settings(name, own, self._tensors.__contains__, self._values, self._unknown)
-        if isinstance(layers := own.get("block_count"), int) and layers > limits.LAYERS:
+        self._file = file
+        self.fields, self._tensors = _header_of(file)
+        self._architecture = _architecture_in(file, self.fields)
+
+        name = self._architecture.name
+        settings = {key.removeprefix(f"{name}."): value for key, value in self.fields.items()}
+        self._settings = Settings(name, settings, self._tensors.__contains__, self._values, self._not_implemented)
+        layers = settings.get("block_count")
+        if isinstance(layers, int) and layers > limits.LAYERS:
             raise InputError(f"{file} claims {layers:,} layers, and the limit is {limits.LAYERS:,}.")
         try:
-            vocabulary = special_ids(self.fields) | {"vocab_size": int(self._tensors["token_embd.weight"].shape[-1])}
-            self.config = vocabulary | self._settings.config()
+            vocab = self._tensors["token_embd.weight"].shape[0]
+            self.config = special_ids(self.fields) | {"vocab_size": vocab} | self._settings.config()
         except (KeyError, TypeError, ZeroDivisionError) as error:
             raise InputError(f"{file} is damaged: it lacks a sound value for {error}.") from error
 
@@ -78,83 +76,146 @@ class GGUFFile:
             raise InputError(f"The tokenizer in {self._file} is damaged: {first_line(error)}.") from error
 
     def bundle(self, place: Placer | None) -> Bundle:
-        """With no `place`, the shapes alone."""
-        model, params, masks, stacks = models.decoder(self.config), Params(), Params(), {}
-        size_of, in_blocks = fresh_sizes(model.config), set(model.in_blocks)
-        for i, (mlp, heads, kv_heads) in enumerate(zip(*map(self._settings.by_layer, BY_LAYER), strict=False)):
-            size_of |= {} if model.routers else {f"mlp.{i}": mlp}
-            size_of |= {f"kv_heads.{i}": kv_heads, f"group.{i}": heads // kv_heads}
-        for module, leaves, type in self._modules(model, size_of, meta=place is None):
-            if type in TYPES and module in model.overlayable:
-                stacks[module] = (BlockQuantizer(type),)
-            weight = leaves["weight"]
-            visible = module in in_blocks and type in FLOAT_TYPES.values() and find_pattern(weight)
-            if visible or module in self.fields.get(SPARSE_KEY, ()):
-                masks[f"{module}.weight"] = place(weight != 0) if place else weight != 0
-            params |= {f"{module}.{name}": place(leaf) if place else leaf for name, leaf in leaves.items()}
-        types = {tensor.tensor_type.name.lower() for tensor in self._tensors.values()}
-        if place and (others := sorted(types - {*TYPES, *FLOAT_TYPES.values()})):
+        """Return the model without its tokenizer. With no `place` for the leaves, they have shapes alone."""
+        model = models.decoder(self.config)
+        params = Params()
+        masks = Params()
+        stacks = {}
+        for module in self._modules(model, meta=place is None):
+            if module.type_name in TYPES and module.name in model.overlayable:
+                stacks[module.name] = (BlockQuantizer(module.type_name),)
+            if self._is_sparse(model, module):
+                mask = module.leaves["weight"] != 0
+                masks[f"{module.name}.weight"] = place(mask) if place else mask
+            for name, leaf in module.leaves.items():
+                params[f"{module.name}.{name}"] = place(leaf) if place else leaf
+
+        type_names = {_type_name(tensor) for tensor in self._tensors.values()}
+        dequantized = sorted(type_names - {*TYPES, *FLOAT_TYPES.values()})
+        if dequantized and place:
             log.info(
-                f"The matrices of {self._file} in {', '.join(others)} are dequantized, and stay so if it is saved."
+                f"The matrices of {self._file} in {', '.join(dequantized)} are dequantized, and stay so if it is saved."
             )
         ordered = {name: params[name] for name in model.axes.patterns} | params
-        stored = "bfloat16" if "bf16" in types else "float32" if types == {"f32"} else "float16"
-        return Bundle(with_overlays(model, stacks), ordered, self.config, masks=masks, stored_dtype=stored)
+        return Bundle(
+            with_overlays(model, stacks), ordered, self.config, masks=masks, stored_dtype=_stored_dtype(type_names)
+        )
 
-    def _modules(self, model: Decoder, size_of: Mapping[str, int], meta: bool) -> Iterator[tuple[str, Params, str]]:
-        """Each of ours, with its leaves and its weight's type."""
-        unread, turned = set(self._tensors) - _ROPE_TABLES, turned_rows(model, self._architecture)
-        if not (model.config.rotary and model.config.rotary.long):
-            unread |= self._tensors.keys() & _ROPE_TABLES - {"rope_freqs.weight"}
-        for name, parts in tensor_names(model, self._architecture).items():
-            shapes, leaves = [axes.shape(model.axes, f"{part}.weight", size_of) for part in parts], Params()
-            shape = (sum(own[0] for own in shapes), *shapes[0][1:])
-            leaves["weight"] = self._values(f"{name}.weight", file_shape(model.config, name, shapes), meta).view(shape)
-            if f"{parts[0]}.bias" in model.axes.patterns:
-                there = f"{name}.bias" in unread
-                leaves["bias"] = (
-                    self._values(f"{name}.bias", shape[:1], meta) if there else leaves["weight"].new_zeros(shape[0])
-                )
-                unread.discard(f"{name}.bias")
-            tensor = self._tensors[f"{name}.weight"]
-            if (type := tensor.tensor_type.name.lower()) in TYPES and parts[0] in model.overlayable:
-                quantizer = BlockQuantizer(type)
-                data = (
-                    torch.empty(tensor.data.shape, dtype=torch.uint8, device="meta")
-                    if meta
-                    else torch.tensor(tensor.data)
-                )
-                leaves[quantizer.leaf] = unpacked_scales(quantizer, data.flatten(0, -2))
-            unread.discard(f"{name}.weight")
+    def _is_sparse(self, model: Decoder, module: _Module) -> bool:
+        """A quantized matrix has zeros by chance, so it is sparse only if the file says so. Others show a pattern."""
+        if module.name in self.fields.get(SPARSE_KEY, ()):
+            return True
+        is_float_matrix = module.name in model.in_blocks and module.type_name in FLOAT_TYPES.values()
+        return is_float_matrix and bool(find_pattern(module.leaves["weight"]))
+
+    def _axis_sizes(self, model: Decoder) -> dict[str, int]:
+        size_of = fresh_sizes(model.config)
+        for layer, (mlp, heads, kv_heads) in enumerate(zip(*self._settings.layer_sizes(), strict=False)):
+            if not model.routers:
+                size_of[f"mlp.{layer}"] = mlp
+            size_of[f"kv_heads.{layer}"] = kv_heads
+            size_of[f"group.{layer}"] = heads // kv_heads
+        return size_of
+
+    def _modules(self, model: Decoder, meta: bool) -> Iterator[_Module]:
+        """Yield each of the decoder's modules, and then raise if the file has a tensor that none of them took."""
+        size_of = self._axis_sizes(model)
+        interleaved = interleaved_modules(model, self._architecture)
+        unread = self._tensors.keys() - {"rope_freqs.weight"}  # The config was made from the tables of RoPE.
+        if model.config.rotary and model.config.rotary.long:
+            unread -= {"rope_factors_long.weight", "rope_factors_short.weight"}
+
+        for name, modules in tensor_names(model, self._architecture).items():
+            shapes = [axes.shape(model.axes, f"{module}.weight", size_of) for module in modules]
+            stacked = self._stacked_leaves(model, name, modules[0], shapes, meta)
+            unread -= {f"{name}.{leaf}" for leaf in stacked}
             if self._architecture.name == "mpt" and name.endswith("ffn_up"):
-                if (self._values(act := f"{name.removesuffix('_up')}.act.scales", shape[:1]) != RELU_SHARPNESS).any():
-                    raise self._unknown(act)
-                leaves = {leaf: value / RELU_SHARPNESS for leaf, value in leaves.items()}
-                unread.discard(act)
-            split = {leaf: value.split([own[0] for own in shapes]) for leaf, value in leaves.items()}
-            for place, part in enumerate(parts):
-                own = {leaf: pieces[place].clone() for leaf, pieces in split.items()}
-                yield (
-                    part,
-                    {k: interleave(x, model.config.head_dim, undo=True) for k, x in own.items()}
-                    if part in turned
-                    else own,
-                    type,
-                )
+                sharpness = f"{name.removesuffix('_up')}.act.scales"
+                stacked = self._without_relu_sharpness(stacked, sharpness)
+                unread.discard(sharpness)
+
+            type_name = _type_name(self._tensors[f"{name}.weight"])
+            rows = [shape[0] for shape in shapes]
+            for index, module in enumerate(modules):
+                leaves = {leaf: value.split(rows)[index].clone() for leaf, value in stacked.items()}
+                if module in interleaved:
+                    head_dim = model.config.head_dim
+                    leaves = {leaf: interleave(value, head_dim, undo=True) for leaf, value in leaves.items()}
+                yield _Module(module, leaves, type_name)
         if unread:
-            raise self._unknown(f"the tensor {min(unread)}")
+            raise self._not_implemented(f"the tensor {min(unread)}")
+
+    def _stacked_leaves(
+        self, model: Decoder, name: str, first_module: str, shapes: Sequence[Sequence[int]], meta: bool
+    ) -> Params:
+        """Return the weight, bias and scales of the tensor `name`, which stacks modules of these shapes."""
+        rows = sum(shape[0] for shape in shapes)
+        weight = self._values(f"{name}.weight", file_shape(model.config, name, shapes), meta)
+        leaves = {"weight": weight.view(rows, *shapes[0][1:])}
+        if f"{first_module}.bias" in model.axes.patterns:
+            is_stored = f"{name}.bias" in self._tensors
+            leaves["bias"] = self._values(f"{name}.bias", (rows,), meta) if is_stored else weight.new_zeros(rows)
+
+        tensor = self._tensors[f"{name}.weight"]
+        if _type_name(tensor) in TYPES and first_module in model.overlayable:
+            quantizer = BlockQuantizer(_type_name(tensor))
+            data = (
+                torch.empty(tensor.data.shape, dtype=torch.uint8, device="meta") if meta else torch.tensor(tensor.data)
+            )
+            leaves[quantizer.leaf] = unpacked_scales(quantizer, data.flatten(0, -2))
+        return leaves
+
+    def _without_relu_sharpness(self, leaves: Params, sharpness: str) -> Params:
+        """Undo the factor by which `mpt` stands in for ReLU. The tensor `sharpness` must hold just that factor."""
+        if (self._values(sharpness, (len(leaves["weight"]),)) != RELU_SHARPNESS).any():
+            raise self._not_implemented(sharpness)
+        return {name: leaf / RELU_SHARPNESS for name, leaf in leaves.items()}
 
     def _values(self, name: str, shape: tuple[int, ...], meta: bool = False) -> Tensor:
-        if (tensor := self._tensors.get(name)) is None:
+        """Return a tensor in fp32. It must have this shape."""
+        tensor = self._tensors.get(name)
+        if tensor is None:
             raise InputError(f"{self._file} lacks the tensor {name}.")
-        if (found := tuple(tensor.shape.tolist()[::-1])) != shape:
-            raise InputError(f"{name} has shape {found} in {self._file}, whose sizes call for {shape}.")
+        if tensor.shape != shape:
+            raise InputError(f"{name} has shape {tensor.shape} in {self._file}, whose sizes call for {shape}.")
         if meta:
             return torch.empty(shape, device="meta")
         try:
-            return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)).view(shape)
+            return torch.tensor(gguf.dequantize(tensor.data, tensor.type)).view(shape)
         except NotImplementedError:
-            raise self._unknown(f"{name} in {tensor.tensor_type.name}") from None
+            raise self._not_implemented(f"{name} in {tensor.type.name}") from None
 
-    def _unknown(self, what: str) -> InputError:
-        return InputError(f"{self._file} has {what}, which functrain does not implement.")
+    def _not_implemented(self, feature: str) -> InputError:
+        return InputError(f"{self._file} has {feature}, which functrain does not implement.")
+
+
+def _header_of(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    if not file.is_file():
+        raise InputError(f"There is no file {file}.")
+    try:
+        return read_header(file)
+    except UnknownFormatError as error:
+        raise InputError(f"{file} has {error}, which functrain cannot read. Name the original model.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+    except ValueError as error:
+        raise InputError(f"{file} is not a whole GGUF file: {first_line(error)}.") from error
+
+
+def _architecture_in(file: Path, fields: Mapping[str, Any]) -> Architecture:
+    if fields.get("split.count", 1) > 1:
+        raise InputError(f"{file} is one part of a split model. Join them with `llama-gguf-split --merge`.")
+    name = fields.get("general.architecture")
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        raise InputError(f"{file} has the architecture {name!r}, and functrain reads {', '.join(ARCHITECTURES)}.")
+    return ARCHITECTURES[name]
+
+
+def _type_name(tensor: StoredTensor) -> str:
+    return str(tensor.type.name.lower())
+
+
+def _stored_dtype(type_names: set[str]) -> str:
+    if "bf16" in type_names:
+        return "bfloat16"
+    return "float32" if type_names == {"f32"} else "float16"

@@ -1,8 +1,10 @@
-"""A model with the shapes that its GGUF file will have. It computes the same, and is what gets quantized."""
+"""Before it is quantized or written, a model gets the shapes that its GGUF file will have. It computes the same."""
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from functrain import axes, masks, models, parallel, quant
 from functrain.axes import Axes, kind_of
 from functrain.errors import InputError
 from functrain.io._described import checked_config, require_declared_biases
-from functrain.io._gguf.architecture import allows_widths_by_layer, require_computable
+from functrain.io._gguf.architecture import allows_widths_by_layer, require_computable, rotated_modules
 from functrain.models import Config, Decoder
 from functrain.models._bundle import Bundle
 from functrain.models._decoder.config import fresh_sizes
@@ -24,37 +26,47 @@ from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
-_BLOCK = 32  # llama.cpp quantizes no row that is not a multiple of this
+_BLOCK = 32  # llama.cpp quantizes no row whose length is not a multiple of this.
 
 
 def quantizers_of(model: object, params: Params) -> dict[str, BlockQuantizer]:
-    """Those of llama.cpp's types, by matrix."""
+    """Return the quantizer of each matrix that is in one of llama.cpp's types."""
     stacks = model.overlaid(params) if isinstance(model, Decoder) else {}
-    return {name: own for name, (*_, own) in stacks.items() if isinstance(own, BlockQuantizer)}
+    return {name: last for name, (*_, last) in stacks.items() if isinstance(last, BlockQuantizer)}
 
 
 def shaped(bundle: Bundle) -> Bundle:
-    """Dead units are sliced out, and zeros pad each width to a multiple of 32 that the architecture allows."""
+    """Slice out dead units, and pad each width with zeros to a multiple of 32 that the architecture allows."""
     require_computable(bundle.decoder.config)
     checked_config(bundle.decoder, bundle.config)
     require_declared_biases(bundle.decoder, bundle.params)
     bundle = _with_block_types_only(fold(bundle))
-    model, quantizers = bundle.decoder, quantizers_of(bundle.model, bundle.params)
-    params, alive = sliced(model, bundle.params, bundle.masks)
-    config, size_of = _sizes(model.config, now := axes.sizes(model.axes, params))
-    if empty := [axis for axis, size in now.items() if not size]:
+    model = bundle.decoder
+    quantizers = quantizers_of(model, bundle.params)
+
+    params, weight_masks = sliced(model, bundle.params, bundle.masks)
+    sizes = axes.sizes(model.axes, params)
+    config, padded_sizes = _padded_sizes(model.config, sizes)
+    if empty := [axis for axis, size in sizes.items() if not size]:
         raise InputError(f"The axis {empty[0]} has no units, and llama.cpp cannot run such a layer. Keep at least one.")
-    moved = config.width != model.config.width or config.width != now["residual"]
-    if quantizers and (moved or masks.live_indices(bundle.masks)):
+    changes_width = config.width != model.config.width or config.width != sizes["residual"]
+    if quantizers and (changes_width or masks.live_indices(bundle.masks)):
         raise InputError("This model was pruned and then given llama.cpp's types. Use `quantize`, which pads it first.")
-    if moved and config.gains:
+
+    has_norm_weights = config.gains
+    if changes_width and has_norm_weights:  # RMSNorm will divide by the new width, and its weights make up for that.
         params = rescaled(model, params, math.sqrt(model.config.width / config.width))
     scales = {
-        f"{name}.{own.leaf}": _padded_scales(model, name, own, params, now, size_of) for name, own in quantizers.items()
+        f"{name}.{quantizer.leaf}": _padded_scales(model, name, quantizer, params, sizes, padded_sizes)
+        for name, quantizer in quantizers.items()
     }
-    params, alive = axes.pad(model.axes, params, size_of) | scales, padded_masks(model, alive, now, size_of)
-    bundle = replace(bundle, model=replace(model, config=config), params=params, masks=alive)
-    return bundle if config.gains else _as_gpt_neox(bundle, model.config.width)
+    padded = replace(
+        bundle,
+        model=replace(model, config=config),
+        params=axes.pad(model.axes, params, padded_sizes) | scales,
+        masks=padded_masks(model, weight_masks, sizes, padded_sizes),
+    )
+    return padded if has_norm_weights else _as_gpt_neox(padded, model.config.width)
 
 
 def warn_of_lost_zeros(bundle: Bundle) -> None:
@@ -63,95 +75,137 @@ def warn_of_lost_zeros(bundle: Bundle) -> None:
 
 
 def _with_block_types_only(bundle: Bundle) -> Bundle:
-    """Any other quantizer of the weights is folded into them."""
-    stacks, params = bundle.decoder.overlaid(bundle.params), bundle.params
-    others = {name: own for name, own in stacks.items() if len(own) > 1 or not isinstance(own[0], BlockQuantizer)}
-    mend = "Run `functrain quantize` on this model, or better on its source"
-    if rounding := [name for name, stack in others.items() if of_inputs(stack)]:
-        raise InputError(f"This model rounds the inputs of {rounding[0]}, which llama.cpp would not. {mend}.")
-    if others:
-        params = quant.rounded(with_overlays(bundle.decoder, others), params)
-    model = with_overlays(bundle.decoder, {name: own for name, own in stacks.items() if name not in others})
-    return replace(bundle, model=model, params=params)
+    """Keep the quantizers that are one of llama.cpp's types. Any other quantizer of weights is folded into them."""
+    stacks = bundle.decoder.overlaid(bundle.params)
+    kept = {name: stack for name, stack in stacks.items() if len(stack) == 1 and isinstance(stack[0], BlockQuantizer)}
+    others = {name: stack for name, stack in stacks.items() if name not in kept}
+    for name, stack in others.items():
+        if of_inputs(stack):
+            raise InputError(
+                f"This model rounds the inputs of {name}, which llama.cpp would not. "
+                "Run `functrain quantize` on this model, or better on its original."
+            )
+    params = quant.rounded(with_overlays(bundle.decoder, others), bundle.params) if others else bundle.params
+    return replace(bundle, model=with_overlays(bundle.decoder, kept), params=params)
 
 
-def _sizes(config: Config, size_of: dict[str, int]) -> tuple[Config, dict[str, int]]:
-    def padded(size: int, multiple: int = _BLOCK) -> int:
-        return size + -size % multiple
+def _rounded_up(size: int, multiple: int = _BLOCK) -> int:
+    return size + -size % multiple
 
-    widest = replace(widest_config(config, size_of), family=config.family)
-    width = padded(size_of["residual"]) if config.norm == "rms" else config.width
-    if not config.gains:  # see `_as_gpt_neox`, whose heads make up its width
-        width = padded(max(size_of["residual"] + 1, widest.heads * config.head_dim), math.lcm(_BLOCK, config.head_dim))
+
+def _padded_sizes(config: Config, sizes: dict[str, int]) -> tuple[Config, dict[str, int]]:
+    """Return the file's config, and the size of each axis there, for a model whose axes have these `sizes`."""
+    widest = replace(widest_config(config, sizes), family=config.family)
+    width_of_heads = widest.heads * config.head_dim
+    width = _rounded_up(sizes["residual"]) if config.norm == "rms" else config.width
+    if not config.gains:  # `_as_gpt_neox` needs a spare dimension, and heads that make up the width.
+        width = _rounded_up(max(sizes["residual"] + 1, width_of_heads), math.lcm(_BLOCK, config.head_dim))
         widest = replace(widest, heads=width // config.head_dim, kv_heads=width // config.head_dim)
-    if config.family == "olmo2" or (config.family == "phi3" and config.rotary and config.rotary.share != 1):
-        width = max(width, widest.heads * config.head_dim)
-    mixture = widest.mixture and replace(widest.mixture, mlp=padded(widest.mixture.mlp))
-    widest = replace(widest, width=width, mlp=padded(widest.mlp), mixture=mixture)
-    own = {axis: padded(size) if kind_of(axis) == "mlp" else size for axis, size in size_of.items() if "." in axis}
-    return widest, fresh_sizes(widest) | (own if allows_widths_by_layer(config) else {})
+    has_partial_rope = config.rotary and config.rotary.share != 1
+    if config.family == "olmo2" or (config.family == "phi3" and has_partial_rope):
+        width = max(width, width_of_heads)  # llama.cpp needs their heads to make up the width.
+    moe = replace(widest.mixture, mlp=_rounded_up(widest.mixture.mlp)) if widest.mixture else None
+    widest = replace(widest, width=width, mlp=_rounded_up(widest.mlp), mixture=moe)
+
+    padded_sizes = fresh_sizes(widest)
+    if allows_widths_by_layer(config):
+        for axis, size in sizes.items():
+            if "." in axis:  # The axis belongs to one layer, as `mlp.3` does.
+                padded_sizes[axis] = _rounded_up(size) if kind_of(axis) == "mlp" else size
+    return widest, padded_sizes
 
 
 def _padded_scales(
-    model: Decoder, name: str, quantizer: BlockQuantizer, params: Params, now: dict[str, int], size_of: dict[str, int]
+    model: Decoder,
+    name: str,
+    quantizer: BlockQuantizer,
+    params: Params,
+    sizes: dict[str, int],
+    padded_sizes: dict[str, int],
 ) -> Tensor:
-    """A scale of zero makes a block of zeros in every type, so padding must come in whole blocks."""
-    step, places = params[f"{name}.{quantizer.leaf}"], list[Tensor]()
-    for dim, size in zip(model.axes.dims[f"{name}.weight"], params[f"{name}.weight"].shape, strict=True):
-        along = Axes({"places": f"({' '.join(dim)})"}, now)
-        places.append(axes.pad(along, {"places": torch.arange(1, size + 1)}, size_of)["places"])
-    if all(own.all() for own in places):
-        return step
-    rows, columns, span = *places, quantizer.type.span
-    if len(columns) % span or not ((spans := (columns + span - 1).view(-1, span) // span) == spans[:, :1]).all():
+    """Return a matrix's scales, padded as it will be.
+
+    A scale of zero makes a block of zeros in every type. So padding is possible if it comes in whole blocks.
+    """
+    scales = params[f"{name}.{quantizer.leaf}"]
+    row_axes, column_axes = model.axes.dims[f"{name}.weight"]
+    row_count, column_count = params[f"{name}.weight"].shape
+    rows = _numbers_after_padding(row_axes, row_count, sizes, padded_sizes)
+    columns = _numbers_after_padding(column_axes, column_count, sizes, padded_sizes)
+    if rows.all() and columns.all():
+        return scales
+
+    span = quantizer.type.span
+    span_of_column = (columns + span - 1) // span  # Spans too are numbered from 1, with 0 for padding.
+    spans = span_of_column[::span]
+    if not torch.equal(span_of_column, spans.repeat_interleave(span)):
         raise InputError(
             f"llama.cpp needs {name} padded, which would split its blocks. Use `quantize`, which pads first."
         )
-    by_span = parallel.whole(step).unflatten(1, (-1, sum(quantizer.type.counts)))
-    grown = torch.nn.functional.pad(by_span, (0, 0, 1, 0, 1, 0))[rows][:, spans[:, 0]].flatten(1)
-    found: Tensor = parallel.like(grown, step)
-    return found
+    by_span = parallel.whole(scales).unflatten(1, (-1, sum(quantizer.type.counts)))
+    zeros_first = torch.nn.functional.pad(by_span, (0, 0, 1, 0, 1, 0))  # Row 0 and span 0 are now zeros.
+    padded: Tensor = parallel.like(zeros_first[rows][:, spans].flatten(1), scales)
+    return padded
+
+
+def _numbers_after_padding(
+    dimension: Sequence[str], count: int, sizes: dict[str, int], padded_sizes: dict[str, int]
+) -> Tensor:
+    """Number the entries of a dimension, which is made of these axes, from 1. Then pad it, so that padding is 0."""
+    layout = Axes({"numbers": f"({' '.join(dimension)})"}, sizes)
+    return axes.pad(layout, {"numbers": torch.arange(1, count + 1)}, padded_sizes)["numbers"]
 
 
 def _as_gpt_neox(bundle: Bundle, divisor: int) -> Bundle:
-    """No architecture has the connectome GPT's RMSNorm with a plain GELU.
+    """Return a GPT-NeoX that computes what this connectome GPT does, whose RMSNorm divides by `divisor`.
 
-    But LayerNorm is RMSNorm on a stream whose mean is zero. A reflection turns a spare dimension into that mean.
+    No architecture has RMSNorm with a plain GELU. But LayerNorm is RMSNorm on a stream whose mean is zero. The last
+    dimension of the stream is spare, and so always zero, and a reflection turns that dimension into the mean.
     """
-    model, old = bundle.decoder, bundle.decoder.config
+    model = bundle.decoder
+    width = model.config.width
     params: Params = parallel.whole(quant.rounded(model, bundle.params))
-    config = {name: bundle.config[name] for name in ("bos_token_id", "eos_token_id") if name in bundle.config} | {
-        "model_type": "gpt_neox",
-        "vocab_size": old.vocab,
-        "max_position_embeddings": old.positions,
-        "num_hidden_layers": old.layers,
-        "hidden_size": old.width,
-        "num_attention_heads": old.heads,
-        "intermediate_size": old.mlp,
-        "rotary_pct": 1.0,
-        "use_parallel_residual": False,
-        "layer_norm_eps": old.eps * divisor / old.width,
-    }
-    neox, like = replace(model, config=models.decoder(config).config), params["embed.weight"]
-    normal: Tensor = like.new_full((old.width, 1), old.width**-0.5) - (torch.arange(old.width) == old.width - 1)[
-        :, None
-    ].to(like)
-    normal = normal * (2 / normal.square().sum()).sqrt()
-    writers = {branch.writer: branch.scale for block in model.layout for branch in block.branches}
-    turning = {name for block in model.layout for name in block.branches[0].readers[:2]}
+    config = _gpt_neox_config(bundle, divisor)
+    neox = replace(model, config=models.decoder(config).config)
+
+    embedding = params["embed.weight"]
+    normal = embedding.new_full((width, 1), width**-0.5)
+    normal[-1] -= 1
+    normal = normal * (2 / normal.square().sum()).sqrt()  # The reflection is I - normal normal'.
+    branch_scales = {branch.writer: branch.scale for block in model.layout for branch in block.branches}
+    rotated = rotated_modules(model)
 
     def leaf(name: str) -> Tensor:
-        module, weight = name.rpartition(".")[0], params.get(name)
-        if weight is None:
-            gain = math.sqrt(divisor / old.width) * name.endswith(".weight")
-            return like.new_full(axes.shape(neox.axes, name, fresh_sizes(neox.config)), gain)
-        if module in turning:  # its RoPE turns the other way, which a sign on half of each head undoes
-            weight = (
-                weight.unflatten(0, (-1, 2, old.head_dim // 2)) * like.new_tensor([1, -1])[:, None, None]
-            ).flatten(0, 2)
-        if module in writers:
-            return (weight - normal @ (normal.T @ weight)) * writers[module]
+        if name not in params:  # Only GPT-NeoX has this norm weight or bias.
+            value = math.sqrt(divisor / width) if name.endswith(".weight") else 0.0
+            return embedding.new_full(axes.shape(neox.axes, name, fresh_sizes(neox.config)), value)
+        module = name.rpartition(".")[0]
+        weight = params[name]
+        if (
+            module in rotated
+        ):  # GPT-NeoX's RoPE turns the other way. A sign on the second half of each head undoes that.
+            by_half = weight.unflatten(0, (-1, 2, model.config.head_dim // 2))
+            weight = (by_half * embedding.new_tensor([1, -1])[:, None, None]).flatten(0, 2)
+        if module in branch_scales:  # It writes to the stream, and every other matrix reads from it.
+            return (weight - normal @ (normal.T @ weight)) * branch_scales[module]
         return weight - (weight @ normal) @ normal.T
 
-    turned = parallel.like({name: leaf(name) for name in neox.axes.patterns}, bundle.params["embed.weight"])
-    return replace(bundle, model=neox, params=turned, config=config, masks={}, frozen=())
+    reflected = parallel.like({name: leaf(name) for name in neox.axes.patterns}, bundle.params["embed.weight"])
+    return replace(bundle, model=neox, params=reflected, config=config, masks={}, frozen=())
+
+
+def _gpt_neox_config(bundle: Bundle, divisor: int) -> dict[str, Any]:
+    config = bundle.decoder.config
+    token_ids = {name: bundle.config[name] for name in ("bos_token_id", "eos_token_id") if name in bundle.config}
+    return token_ids | {
+        "model_type": "gpt_neox",
+        "vocab_size": config.vocab,
+        "max_position_embeddings": config.positions,
+        "num_hidden_layers": config.layers,
+        "hidden_size": config.width,
+        "num_attention_heads": config.heads,
+        "intermediate_size": config.mlp,
+        "rotary_pct": 1.0,
+        "use_parallel_residual": False,
+        "layer_norm_eps": config.eps * divisor / config.width,
+    }

@@ -1,4 +1,4 @@
-"""Which weights a PEFT adapter's config says that it changes."""
+"""An adapter's config says which weights it changes. These functions read that as PEFT does."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -6,8 +6,8 @@ from typing import Any
 
 
 def is_lora_target(config: Mapping[str, Any], weight: str) -> bool:
-    """Whether PEFT gives LoRA factors to the matrix that has this name in transformers' model."""
-    if _ends_in_any(weight, config.get("target_parameters") or ()):
+    """Tell whether PEFT gives LoRA factors to the matrix that has this name in transformers' model."""
+    if ends_in_any(weight, config.get("target_parameters") or ()):
         return True
     if not weight.endswith(".weight"):
         return False
@@ -27,18 +27,18 @@ def is_lora_target(config: Mapping[str, Any], weight: str) -> bool:
 
 
 def is_saved_whole(config: Mapping[str, Any], weight: str) -> bool:
-    """Whether PEFT takes this weight from the adapter, in place of the base model's."""
-    return _ends_in_any(weight.removesuffix(".weight"), config.get("modules_to_save") or ())
+    """Tell whether PEFT takes this weight from the adapter, in place of the base model's."""
+    return ends_in_any(weight.removesuffix(".weight"), config.get("modules_to_save") or ())
 
 
 def _matches(module: str, targets: str | Collection[str]) -> bool:
     """A string is a regular expression, and a list holds the ends of names."""
     if isinstance(targets, str):
         return re.fullmatch(targets, module) is not None
-    return _ends_in_any(module, targets)
+    return ends_in_any(module, targets)
 
 
-def _ends_in_any(name: str, ends: Collection[str]) -> bool:
+def ends_in_any(name: str, ends: Collection[str]) -> bool:
     return any(f".{name}".endswith(f".{end}") for end in ends)
 
 

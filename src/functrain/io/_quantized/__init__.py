@@ -1,0 +1,4 @@
+"""Quantized model folders are written as compressed-tensors. They are read in that format, and as GPTQ and AWQ."""
+
+from functrain.io._quantized.scales import SCALES_FILE as SCALES_FILE
+from functrain.io._quantized.write import Packed as Packed
