@@ -1,4 +1,4 @@
-"""The tokens that a tokenizer puts before a text, such as Llama's BOS, and how documents and windows get them."""
+"""Some tokenizers put tokens before a text, such as Llama's BOS. Each document and each window then gets them too."""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,7 +12,8 @@ def bos_of(tokenizer: Encoder | None) -> list[int]:
     """Return the ids that the tokenizer adds before a text. Many tokenizers add none, and a few add several."""
     if tokenizer is None:
         return []
-    plain, marked = tokenizer.encode("a"), tokenizer.encode("a", special=True)
+    plain = tokenizer.encode("a")
+    marked = tokenizer.encode("a", special=True)
     # Some tokenizers append EOS too, so the text has to be found between the two.
     starts = [start for start in range(len(marked)) if marked[start : start + len(plain)] == plain]
     return marked[: max(starts, default=0)] if plain else []
@@ -32,13 +33,16 @@ def with_bos(pieces: Iterable[Piece], bos: list[int], eos: int | None, *, packed
 
     Where BOS and EOS are one token, as in OPT, the EOS of one `packed` document also starts the next.
     """
-    has_bos = not bos
-    for piece in pieces:
-        if has_bos or piece.continues or starts_with(piece.tokens, bos):
+    if not bos:
+        yield from pieces
+        return
+    eos_starts_next = packed and bos == [eos]
+    for number, piece in enumerate(pieces):
+        follows_bos = eos_starts_next and number > 0
+        if follows_bos or piece.continues or starts_with(piece.tokens, bos):
             yield piece
         else:
             yield piece._replace(tokens=np.concatenate([untargeted(bos), piece.tokens]))
-        has_bos = not bos or (packed and bos == [eos])
 
 
 def started(window: Tokens, bos: list[int], eos: int | None) -> Tokens:

@@ -1,4 +1,4 @@
-"""The rows of a CSV file. Every cell is a string, so `NA` and `007` stay as they are."""
+"""A CSV file is read one row at a time. Every cell is a string, so `NA` and `007` stay as they are."""
 
 import csv
 import logging
@@ -14,26 +14,26 @@ from functrain.errors import InputError
 
 log = logging.getLogger("functrain")
 
-HEADER_WITHIN, _LONGEST_HEADER = 50, 100_000
+HEADER_WITHIN = 50  # lines
+_LONGEST_HEADER = 100_000  # characters
 
 
-def csv_rows(file: Path, encoding: str, wanted: Sequence[str], mend: str) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each with its place, without the blank ones. The header is the first line with one of the `wanted` columns."""
+def csv_rows(file: Path, encoding: str, wanted: Sequence[str], advice: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each row that is not blank, with its place. The header is the first line with a `wanted` column."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD))
     with opened(file, encoding) as stream:
-        leading = [line[:_LONGEST_HEADER] for line in islice(_Lines(file, stream).each_a_row(), HEADER_WITHIN)]
-    if not any(line.strip() for line in leading) and len(leading) < HEADER_WITHIN:
+        leading = _Lines(file, stream).take(HEADER_WITHIN)
+    is_blank = len(leading) < HEADER_WITHIN and not any(line.strip() for line in leading)
+    if is_blank:
         return
-    skip, separator = _header(file, leading, wanted, mend)
-    if skip:
-        log.info(f"{file}: line {skip + 1} is the header, and what stands above it is left out.")
+    header_index, separator = _find_header(file, leading, wanted, advice)
+    if header_index:
+        log.info(f"{file}: line {header_index + 1} is the header, and what stands above it is left out.")
+    spaced = _has_space_after_separators(leading[header_index:], separator)
+
     with opened(file, encoding) as stream:
         lines = _Lines(file, stream)
-        for _ in islice(lines.each_a_row(), skip):
-            pass
-        # A space after the separators of every line, the header too, was typed there and starts no text.
-        spaced = leading[skip].count(separator) == leading[skip].count(separator + " ") > 0
-        spaced &= all(separator + " " in line for line in leading[skip:] if separator in line)
+        lines.take(header_index)
         rows = _cells(lines, separator, spaced)
         header = next(rows)
         for cells in rows:
@@ -45,32 +45,49 @@ def csv_rows(file: Path, encoding: str, wanted: Sequence[str], mend: str) -> Ite
             yield lines.place, dict(zip(header, cells, strict=True))
 
 
+def _has_space_after_separators(lines: list[str], separator: str) -> bool:
+    """If the header and every other line have such a space, it was typed for looks and belongs to no cell."""
+    header = lines[0]
+    with_space = separator + " "
+    if separator not in header or header.count(separator) != header.count(with_space):
+        return False
+    return all(with_space in line for line in lines if separator in line)
+
+
 class _Lines:
-    """A file's lines, of which those of one row may not pass the limit together."""
+    """It gives a file's lines, and raises once those of one row are longer together than a record may be."""
 
     def __init__(self, file: Path, stream: TextIO) -> None:
-        self._file, self._stream, self._read = file, stream, 0
+        self._file = file
+        self._stream = stream
+        self._lines_read = 0
         self.start_row()
 
     def start_row(self) -> None:
-        self._first, self._room = self._read + 1, limits.RECORD + 1  # and the line end
+        self._first_line = self._lines_read + 1
+        self._room = limits.RECORD + 1  # The line end does not count.
 
     @property
     def place(self) -> str:
-        return f"{self._file}, line {self._first}"
+        return f"{self._file}, line {self._first_line}"
 
     def __iter__(self) -> Iterator[str]:
         while line := self._stream.readline(self._room + 1):
-            self._read, self._room = self._read + 1, self._room - len(line)
+            self._lines_read += 1
+            self._room -= len(line)
             if self._room < 0:
-                open_quote = ", where a double quote may be left open," * (self._read > self._first)
-                raise limits.record_too_long(f"The row at {self.place}{open_quote}")
+                has_several_lines = self._lines_read > self._first_line
+                hint = ", where a double quote may be left open," if has_several_lines else ""
+                raise limits.record_too_long(f"The row at {self.place}{hint}")
             yield line
 
-    def each_a_row(self) -> Iterator[str]:
-        for line in self:
+    def take(self, count: int) -> list[str]:
+        """Read the next `count` lines, each as a row, and return as much of each as a header could need."""
+        starts = []
+        for line in islice(self, count):
+            starts.append(line[:_LONGEST_HEADER])
             self.start_row()
-            yield line
+        return starts
 
 
 def _cells(lines: _Lines, separator: str, spaced: bool) -> Iterator[list[str]]:
@@ -88,43 +105,51 @@ def _cells(lines: _Lines, separator: str, spaced: bool) -> Iterator[list[str]]:
 
 
 def require_distinct(file: Path, wanted: Sequence[str], header: list[str]) -> None:
-    if (column := match_column(wanted, header)) and header.count(column) > 1:
+    column = match_column(wanted, header)
+    if column and header.count(column) > 1:
         raise InputError(f"{file} has two columns called {column!r}. Rename one of them.")
 
 
 def require_header(place: str, header: list[str], above: list[list[str]]) -> None:
     """Raise if this may be a row of a table that has no header: it has a number, or two full rows stand above it."""
-    alike = [row for row in above if len(row) == len(header) and any(row)]
-    numbered = alike and any(cell.strip().isdecimal() for cell in header)
-    if numbered or sum(len(row) == len(header) and all(row) for row in above[-2:]) == 2:
+    has_number = any(cell.strip().isdecimal() for cell in header)
+    follows_a_row = any(len(row) == len(header) and any(row) for row in above)
+    follows_two_full_rows = len(above) >= 2 and all(len(row) == len(header) and all(row) for row in above[-2:])
+    if (has_number and follows_a_row) or follows_two_full_rows:
         raise InputError(
             f"{place} could be the header, but rows like it come before. Start the table with a line that names its "
             "columns, or put an empty line between it and the notes above."
         )
 
 
-def _header(file: Path, lines: list[str], wanted: Sequence[str], mend: str) -> tuple[int, str]:
-    """The line that holds a wanted column tells where the table starts, and what separates its cells."""
+def _find_header(file: Path, lines: list[str], wanted: Sequence[str], advice: str) -> tuple[int, str]:
+    """Return the index of the first line that has a wanted column, and the separator that sets that column apart."""
     separators = "\t,;|" if ".tsv" in file.name.lower() else ",;\t|"
 
-    def split(line: str, separator: str) -> list[str]:
-        return next(csv.reader([line], delimiter=separator), [])
+    def likeliest_separators(line: str) -> list[str]:
+        return sorted(separators, key=lambda separator: -len(_split(line, separator)))
 
-    def readings(line: str) -> list[tuple[str, list[str]]]:
-        return sorted(((sep, split(line, sep)) for sep in separators), key=lambda reading: -len(reading[1]))
-
-    def is_title(number: int, separator: str, cells: list[str]) -> bool:
-        """A spreadsheet pads a title such as `Text` with empty cells, to the width of the true header below it."""
-        rows = (split(line, separator) for line in lines[number + 1 :])
-        below = next((row for row in rows if any(row)), [])
-        padded = not any(cells[1:]) and len(below) == len(cells)
-        return padded and any(below[1:]) and match_column(wanted, below) is not None
-
-    for number, line in enumerate(lines):
-        for separator, cells in readings(line):
-            if match_column(wanted, cells) and not is_title(number, separator, cells):
+    for index, line in enumerate(lines):
+        for separator in likeliest_separators(line):
+            cells = _split(line, separator)
+            if match_column(wanted, cells) and not _is_title(cells, lines[index + 1 :], separator, wanted):
                 require_distinct(file, wanted, cells)
-                require_header(f"{file}, line {number + 1}", cells, [split(own, separator) for own in lines[:number]])
-                return number, separator
-    first = next((line for line in lines if line.strip()), "")
-    raise missing_column(str(file), wanted, [cell[:40] for cell in readings(first)[0][1][:40]], mend)
+                above = [_split(earlier, separator) for earlier in lines[:index]]
+                require_header(f"{file}, line {index + 1}", cells, above)
+                return index, separator
+
+    first_line = next((line for line in lines if line.strip()), "")
+    columns = _split(first_line, likeliest_separators(first_line)[0])
+    raise missing_column(str(file), wanted, [name[:40] for name in columns[:40]], advice)
+
+
+def _is_title(cells: list[str], later_lines: list[str], separator: str, wanted: Sequence[str]) -> bool:
+    """A spreadsheet pads a title such as `Text` with empty cells, to the width of the true header below it."""
+    later_rows = (_split(line, separator) for line in later_lines)
+    below = next(filter(any, later_rows), [])
+    is_padded = not any(cells[1:]) and len(below) == len(cells)
+    return is_padded and any(below[1:]) and match_column(wanted, below) is not None
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator), [])

@@ -1,4 +1,4 @@
-"""From documents to the rows that a model reads."""
+"""Documents are cut into the rows that a model reads."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,13 +8,16 @@ from functrain.data._tokens import Encoder, Piece, Tokens, cut_windows, separate
 
 
 class Cutter:
-    """Tokenizes documents, with EOS after each, and cuts them into rows of `length` inputs.
+    """It tokenizes documents, with EOS after each, and cuts them into rows of `length` inputs.
 
     If the tokenizer adds BOS, each document and each row starts with it. Without `pack`, a document is one row.
     """
 
     def __init__(self, tokenizer: Encoder | None, vocab: int | None, length: int, pack: bool = True) -> None:
-        self.tokenizer, self.vocab, self.length, self.pack = tokenizer, vocab, length, pack
+        self.tokenizer = tokenizer
+        self.vocab = vocab
+        self.length = length
+        self.pack = pack
         self._bos = bos_of(tokenizer)
         self._eos = tokenizer.eos if tokenizer else None
 

@@ -1,10 +1,12 @@
-"""From the rows of a table to documents."""
+"""Each row of a table gives one document, from its column of text or of token ids."""
 
 import logging
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -21,13 +23,13 @@ _COLUMNS_WITHIN = 1000  # rows
 class Document(NamedTuple):
     content: str | list[int] | NDArray[Any]
     labels: list[int] | None = None
-    """Unshifted, with -100 where there is no target."""
+    """They are not shifted, and are -100 where there is no target."""
     continues: bool = False
-    """Whether this is a further piece of the document before it, as in a very large file."""
+    """It is true for a further piece of the document before, as in a very large file."""
 
 
 class Unreadable(NamedTuple):
-    """A workbook's cell that shows no text. It is an error only in a column that is read."""
+    """This stands for a workbook's cell that shows no text. It is an error only in a column that is read."""
 
     reason: str
 
@@ -42,68 +44,103 @@ def wanted_columns(column: str | None) -> tuple[str, ...]:
 
 
 def match_column(wanted: Sequence[str], columns: Iterable[str]) -> str | None:
-    """The first wanted column that is there, whatever its case and the spaces around it."""
+    """Return the first wanted column that is there, whatever its case and the spaces around it."""
     columns = list(columns)
-    loose = {column.strip().casefold(): column for column in reversed(columns)}
-    return next(
-        (n if n in columns else loose[n.casefold()] for n in wanted if n in columns or n.casefold() in loose), None
-    )
+    by_plain_name = {column.strip().casefold(): column for column in reversed(columns)}
+    for name in wanted:
+        if name in columns:
+            return name
+        if name.casefold() in by_plain_name:
+            return by_plain_name[name.casefold()]
+    return None
 
 
 def cell(row: Mapping[str, Any], column: str) -> Any:
-    """None if the row has no such column, in any letter case."""
-    return row[column] if column in row else row.get(match_column([column], row) or column)
+    """Return the row's value in this column, whose case does not matter. It is None if there is no such column."""
+    if column in row:
+        return row[column]
+    return row.get(match_column([column], row) or column)
+
+
+def is_nan(value: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return isinstance(value, float) and math.isnan(value)
 
 
 def require_text(place: str, text: str) -> None:
     if len(text) > limits.RECORD:
         raise limits.record_too_long(place)
-    if not text.isascii() and (half := re.search("[\\ud800-\\udfff]", text)):
-        raise InputError(f"{place}: {half[0]!a} is half of a character, as when an emoji is cut. Remove it.")
+    if text.isascii():
+        return
+    if surrogate := re.search("[\\ud800-\\udfff]", text):
+        raise InputError(f"{place}: {surrogate[0]!a} is half of a character, as when an emoji is cut. Remove it.")
 
 
-def missing_column(name: str, wanted: Sequence[str], columns: Iterable[str], mend: str) -> InputError:
+def missing_column(name: str, wanted: Sequence[str], columns: Iterable[str], advice: str) -> InputError:
     return InputError(
-        f"{name} has no column {' or '.join(map(repr, wanted))}. It has {', '.join(map(repr, columns))}. {mend}."
+        f"{name} has no column {' or '.join(map(repr, wanted))}. It has {', '.join(map(repr, columns))}. {advice}."
     )
 
 
 def from_rows(
     name: str, rows: Iterable[Mapping[str, Any]], column: str | None, where: Mapping[str, str]
 ) -> Iterator[Document]:
-    needed = [(wanted_columns(column), "`column`"), *(([other], "`where`") for other in where)]
-    seen: dict[str, None] = {}
-    chosen, number, empty = None, 0, 0
+    """Yield a document for each row that matches `where` and has something in its column of text."""
+    columns: dict[str, None] = {}
+    text_column = None
+    number = 0
+    empty_rows = 0
     for number, row in enumerate(rows, 1):
-        if chosen is None:
-            # A row of JSON may leave out a column, so the first need not tell them all.
-            seen |= dict.fromkeys(row)
-            if all(match_column(wanted, seen) for wanted, _ in needed):
-                chosen = match_column(wanted_columns(column), seen)
+        if text_column is None:
+            # A row of JSON may leave out a column, so the first row need not have them all.
+            columns |= dict.fromkeys(row)
+            if _column_error(name, columns, column, where) is None:
+                text_column = match_column(wanted_columns(column), columns)
             elif number == _COLUMNS_WITHIN:
                 break
-        if not all(matches(cell(row, other), value) for other, value in where.items()):
+        if not row_matches(row, where):
             continue
-        content = cell(row, chosen) if chosen else None
-        if chosen is None or content in (None, "", []) or content != content:  # pandas writes NaN for an empty cell
-            empty += 1
+        if text_column is None or _is_empty(cell(row, text_column)):
+            empty_rows += 1
         else:
-            yield document_of(row, chosen, f"{name}, row {number}")
-    for wanted, option in needed if number else ():
-        if not match_column(wanted, seen):
-            raise missing_column(name, wanted, list(seen)[:40], f"Name one of them with {option}")
-    if empty:
-        log.info(f"{name}: left out {empty:,} rows with nothing in the column {chosen!r}.")
+            yield document_of(row, text_column, f"{name}, row {number}")
+
+    error = _column_error(name, columns, column, where)
+    if error and number > 0:
+        raise error
+    if empty_rows:
+        log.info(f"{name}: left out {empty_rows:,} rows with nothing in the column {text_column!r}.")
 
 
-def matches(value: Any, wanted: str) -> bool:
+def _column_error(name: str, columns: Collection[str], column: str | None, where: Iterable[str]) -> InputError | None:
+    """Return the error to raise if the column of text, or one that `where` names, is not among the `columns`."""
+    if not match_column(wanted_columns(column), columns):
+        return missing_column(name, wanted_columns(column), islice(columns, 40), "Name one of them with `column`")
+    for filtered in where:
+        if not match_column([filtered], columns):
+            return missing_column(name, [filtered], islice(columns, 40), "Name one of them with `where`")
+    return None
+
+
+def _is_empty(content: Any) -> bool:
+    return content in (None, "", []) or is_nan(content)
+
+
+def row_matches(row: Mapping[str, Any], where: Mapping[str, str]) -> bool:
+    return all(_matches(cell(row, column), pattern) for column, pattern in where.items())
+
+
+def _matches(value: Any, pattern: str) -> bool:
+    if value is None:
+        return False
     if isinstance(value, bool):
-        return str(value).lower() == wanted.lower()
-    if isinstance(value, datetime):  # on the Hub, JSON's date strings arrive as timestamps
-        return any(matches(text, wanted) for text in (value.isoformat(), str(value), str(value.date())))
-    if isinstance(value, float) and value.is_integer() and str(int(value)) == wanted:
+        return str(value).lower() == pattern.lower()
+    if isinstance(value, datetime):  # On the Hub, JSON's date strings arrive as timestamps.
+        return any(_matches(text, pattern) for text in (value.isoformat(), str(value), str(value.date())))
+    if isinstance(value, float) and value.is_integer() and str(int(value)) == pattern:
         return True
-    return value is not None and (str(value) == wanted or fnmatchcase(str(value), wanted.replace("[", "[[]")))
+    with_literal_brackets = pattern.replace("[", "[[]")
+    return str(value) == pattern or fnmatchcase(str(value), with_literal_brackets)
 
 
 def document_of(row: Mapping[str, Any], column: str, place: str) -> Document:
@@ -119,15 +156,16 @@ def document_of(row: Mapping[str, Any], column: str, place: str) -> Document:
             f"{place}: the column {column!r} was read as {type(content).__name__}, not as text or token ids. "
             "Name another with `column`, or save this one as strings in CSV or parquet."
         )
-    labels, mask = cell(row, "labels"), cell(row, "attention_mask")
+    labels = cell(row, "labels")
+    mask = cell(row, "attention_mask")
     for other, values in (("labels", labels), ("attention_mask", mask)):
         if values is not None and not (_are_ids(values) and len(values) == len(content)):
             raise InputError(f"{place}: {other} must be a list of {len(content)} integers, one for each of {column}.")
 
     def unpadded(values: list[int]) -> list[int]:
-        return values if mask is None else [value for value, real in zip(values, mask, strict=True) if real]
+        return values if mask is None else [value for value, is_real in zip(values, mask, strict=True) if is_real]
 
-    return Document(unpadded(content), labels and unpadded(labels))
+    return Document(unpadded(content), None if labels is None else unpadded(labels))
 
 
 def _are_ids(values: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A small, varied text that comes with the library. It shows what a model has lost outside the domain of its data."""
+"""A small, varied text comes with the library. It shows what a model has lost outside the domain of its data."""
 
 from importlib.resources import files
 
@@ -27,7 +27,8 @@ def general_windows(bundle: Bundle, *, batch_size: int = 8) -> list[Batch]:
     >>> [batch["inputs"].shape for batch in general_windows(ft.load("tiny-llama"), batch_size=16)]
     [torch.Size([16, 63]), torch.Size([16, 63])]
     """
-    tokenizer, model = bundle.tokenizer, bundle.model
+    tokenizer = bundle.tokenizer
+    model = bundle.model
     if tokenizer is None:
         return []
     bos = untargeted(bos_of(tokenizer))

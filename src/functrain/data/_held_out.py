@@ -1,4 +1,4 @@
-"""What is held out, and the hashes by which training knows it wherever it occurs."""
+"""Held-out data is known by hashes, so that training leaves it out wherever it occurs."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -13,15 +13,15 @@ ONE_IN = 20
 
 
 class HeldOut(NamedTuple):
-    """The rows to evaluate on, and the hashes of all that is held out, which may be more than those rows."""
+    """It has the rows to evaluate on, and the hashes of all that is held out, which may be more than those rows."""
 
     rows: Sequence[Tokens] = ()
     spans: Mapping[int, range] = MappingProxyType({})
-    """For the hash of a document or a shard, the characters or tokens of it that are held out."""
+    """The hash of a document or a shard leads to its held-out characters or tokens."""
     prompts: frozenset[int] = frozenset()
-    """The hashes of the held-out records' first prompts."""
+    """These are the hashes of the held-out records' first prompts."""
     records: frozenset[int] = frozenset()
-    """The hashes of those records' rows."""
+    """These are the hashes of those records' rows."""
 
     def joined(self, other: "HeldOut") -> "HeldOut":
         """Return these rows, with all that either holds out."""
@@ -33,17 +33,17 @@ class HeldOut(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The rows to train on."""
+    """These are the rows to train on."""
 
     at: RowAt
-    """In the order of the data; a stream's, in the order of training."""
+    """It gives them in the order of the data, or for a stream in the order of training."""
     size: int
-    """For a stream, only as many as make one batch."""
+    """A stream counts only as many as make one batch."""
     fingerprint: str
 
 
 class Splittable(Protocol):
-    """Records, documents or shards, before they are split."""
+    """Records, documents and shards are each split into a training part and a held-out one through these methods."""
 
     def hold_out(self, count: int | None) -> HeldOut:
         """Choose the held-out part from the data alone, and give the leading `count` of its rows."""

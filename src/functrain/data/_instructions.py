@@ -1,4 +1,4 @@
-"""From records to rows whose targets are the answers alone, and to the prompts that ask for those answers."""
+"""Records become rows whose targets are the answers alone, or the prompts that ask for those answers."""
 
 import hashlib
 import logging
@@ -14,8 +14,7 @@ from functrain import limits
 from functrain.data._documents import IGNORED
 from functrain.data._record_tokens import Question as Question
 from functrain.data._record_tokens import RecordEncoder as RecordEncoder
-from functrain.data._record_tokens import clipped, question_of, with_input
-from functrain.data._record_tokens import encoded as encoded
+from functrain.data._record_tokens import clipped, encoded, question_of, with_input
 from functrain.data._record_tokens import prompt_of as prompt_of
 from functrain.data._shapes import Record
 from functrain.data._spool import Spool
@@ -26,23 +25,23 @@ from functrain.text._chat import Encoded, has_answer
 
 log = logging.getLogger("functrain")
 
-_MOST_TOO_LONG = 1 / 20  # the share of the records that may be cut or dropped when no length was asked for
-_MOST_DROPPED = 1 / 2  # the share that may be dropped at any length
-_LONGEST_REFERENCE = 4096  # tokens of an answer that are always kept for scoring
+_MOST_TOO_LONG = 1 / 20  # This share of the records may be cut or dropped when no length was asked for.
+_MOST_DROPPED = 1 / 2  # This share may be dropped at any length.
+_LONGEST_REFERENCE = 4096  # So many tokens of an answer are always kept for scoring.
 
 
 class Examples(NamedTuple):
-    """Tokenized records, and how many were truncated and dropped."""
+    """These are tokenized records, with the counts of those that were truncated and dropped."""
 
     rows: Sequence[Tokens]
-    """A list, unless the records are on disk."""
+    """They are a list, unless the records are on disk."""
     truncated: int
     dropped: int
     groups: Sequence[int] | None = None
-    """For each row, a 63-bit hash of its record's first prompt. Rows with the same one are held out together."""
+    """Each row has a 63-bit hash of its record's first prompt. Rows with the same one are held out together."""
 
     def batches(self, size: int) -> list[Batch]:
-        """One record a row. The losses do no work on the padding."""
+        """Return batches of `size` rows, with one record in each. The losses do no work on the padding."""
         return in_batches(self.rows, size)
 
 
@@ -63,24 +62,25 @@ def tokenize_records(
     end. One with no target left is dropped, and it is an error if most are. Both kinds are counted and logged.
     """
     limit = length or positions or limits.RECORD
-    losses, groups = _Losses(), array("q")
+    tally = _Tally()
+    groups = array("q")
 
     def each_row() -> Iterator[Tokens]:
         for record in records:
             rows, too_long = _rows(record, tokenizer, limit, vocab)
-            losses.count(record, kept=bool(rows), too_long=too_long)
+            tally.count(record, kept=bool(rows), too_long=too_long)
             if rows:
                 groups.extend([_group(record)] * len(rows))
             yield from rows
 
     rows = Spool(each_row()) if isinstance(records, Spool) else list(each_row())
     source = records[0].place.rpartition(",")[0] if records else "The data"
-    losses.judge(source, len(records), limit, cuts_asked_for=length is not None)
-    return Examples(rows, losses.truncated, losses.dropped, groups)
+    tally.judge(source, len(records), limit, cuts_asked_for=length is not None)
+    return Examples(rows, tally.truncated, tally.dropped, groups)
 
 
-class _Losses:
-    """Counts the records that are cut or dropped, and holds the rule for how many may be."""
+class _Tally:
+    """It counts the records that are cut or dropped, and holds the rule for how many may be."""
 
     def __init__(self) -> None:
         self.truncated = 0
@@ -192,12 +192,13 @@ def _with_fitting_input(record: Record, fits: Callable[[Record], bool]) -> Recor
 
 
 def questions(records: Sequence[Record], tokenizer: RecordEncoder, *, room: int) -> list[Question]:
-    """Each record's prompt in at most `room` tokens, whatever its answer's length. A conversation asks for its last."""
+    """Return each record's prompt in at most `room` tokens, with its last answer, however long that is."""
 
     def fits(record: Record) -> bool:
         return len(question_of(record, tokenizer).prompt) <= room
 
-    asked, shortened = [], 0
+    asked = []
+    shortened = 0
     for record in records:
         if not any(map(has_answer, record.messages)):
             continue
@@ -205,7 +206,7 @@ def questions(records: Sequence[Record], tokenizer: RecordEncoder, *, room: int)
         question = question_of(record, tokenizer)
         if len(question.prompt) <= room:
             asked.append(question)
-        elif record.input and (shorter := _with_fitting_input(record, fits)):
+        elif shorter := _with_fitting_input(record, fits):
             asked.append(question_of(shorter, tokenizer))
             shortened += 1
     if not asked:
@@ -219,7 +220,7 @@ def questions(records: Sequence[Record], tokenizer: RecordEncoder, *, room: int)
 
 
 def shown(record: Record, tokenizer: RecordEncoder, *, length: int) -> list[list[tuple[str, bool]]]:
-    """Each row of a record as the model sees it: runs of text, special tokens too, and whether each is a target."""
+    """Return a record's rows as the model sees them: runs of text with special tokens, and whether each is a target."""
     hf = getattr(tokenizer, "stock", None)
 
     def decoded(run: Tokens) -> tuple[str, bool]:
@@ -227,8 +228,9 @@ def shown(record: Record, tokenizer: RecordEncoder, *, length: int) -> list[list
         text = str(hf.decode(ids)) if hf else bytes(ids).decode(errors="replace")
         return text, bool(run[0, 1] != IGNORED)
 
-    rows = []
-    for row in _rows(record, tokenizer, length, None)[0]:
+    rows, _ = _rows(record, tokenizer, length, None)
+    runs_by_row = []
+    for row in rows:
         changes = np.flatnonzero(np.diff(row[:, 1] != IGNORED)) + 1
-        rows.append([decoded(run) for run in np.split(row, changes)])
-    return rows
+        runs_by_row.append([decoded(run) for run in np.split(row, changes)])
+    return runs_by_row

@@ -1,6 +1,8 @@
-"""The rows of a JSON file, one at a time: those of an array, or values one after another.
+"""A JSON file is read one row at a time. It holds an array of rows, or rows one after another, as JSON lines do.
 
-Not through `datasets`, which holds an array or a line whole however long, tells no lines, and reads dates as times.
+The standard library's decoder parses each row, and this module only feeds it text. The streaming parsers do not read
+what Python and pandas write: `ijson` refuses NaN, and silently changes half of a character. `datasets` holds an array
+whole, and reads dates as times.
 """
 
 import json
@@ -13,95 +15,113 @@ from functrain import limits
 from functrain.data._local import opened
 from functrain.errors import InputError
 
-_BLOCK = 1 << 20
-_LONGEST_WORD = 16  # a cut in `-Infinity` or in a pair of \u escapes is reported this far before the cut, at most
+_BLOCK = 1 << 20  # characters
+_LONGEST_WORD = 16  # If the text ends within `-Infinity` or a pair of \u escapes, the error is at most this far back.
 _NOT_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder()
 
 
 class NotJson(InputError):
     start = ""
-    """How the value begins."""
+    """The row that could not be parsed begins with this text."""
 
 
 def json_rows(file: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    """Each row with its place."""
+    """Yield each row with its place in the file."""
     with opened(file, encoding) as stream:
-        window = _Window(file, stream)
-        while first := window.peek():
-            if first == "[":
-                yield from _elements(file, window)
+        buffer = _Buffer(file, stream)
+        while character := buffer.peek():
+            if character == "[":
+                yield from _rows_of_array(file, buffer)
             else:
-                place = f"{file}, line {window.line}"
-                yield place, window.value(place)
+                place = f"{file}, line {buffer.line}"
+                yield place, buffer.row(place, in_array=False)
 
 
-def _elements(file: Path, window: "_Window") -> Iterator[tuple[str, Any]]:
-    window.take("[")
+def _rows_of_array(file: Path, buffer: "_Buffer") -> Iterator[tuple[str, Any]]:
+    buffer.skip("[")
     index = 0
-    while not window.take("]"):
-        if index and not window.take(","):
-            raise window.not_json("Expecting ',' or ']'", window.line)
-        place, index = f"{file}, index {index}", index + 1
-        yield place, window.value(place, in_array=True)
+    while not buffer.skip("]"):
+        if index > 0 and not buffer.skip(","):
+            raise buffer.not_json("Expecting ',' or ']'", buffer.line)
+        buffer.peek()
+        place = f"{file}, index {index}"
+        yield place, buffer.row(place, in_array=True)
+        index += 1
 
 
-class _Window:
-    """The part of a file that holds the next value."""
+class _Buffer:
+    """It holds the part of a file that has the next row, and counts the lines before that."""
 
     def __init__(self, file: Path, stream: TextIO) -> None:
-        self._file, self._stream = file, stream
-        self._text, self._at, self.line = "", 0, 1
+        self._file = file
+        self._stream = stream
+        self._text = ""
+        self._position = 0
+        self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not a space; none at the end of the file."""
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
+        """Move to the next character that is not a space, and return it. At the end of the file it is empty."""
+        while True:
+            if match := _NOT_SPACE.search(self._text, self._position):
+                self._move_to(match.start())
+                return match[0]
             self._move_to(len(self._text))
             if not self._read_more():
                 return ""
-        self._move_to(found.start())
-        return found[0]
 
-    def take(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self._at += 1
-        return found
+    def skip(self, character: str) -> bool:
+        """Move past this character if it comes next, and tell whether it did."""
+        if self.peek() != character:
+            return False
+        self._position += 1
+        return True
 
-    def value(self, place: str, *, in_array: bool = False) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                break
-            except RecursionError:
-                raise limits.nested_too_deeply(place) from None
-            except json.JSONDecodeError as error:
-                cut = error.msg.startswith("Unterminated string") or error.pos + _LONGEST_WORD >= len(self._text)
-                if cut and len(self._text) - self._at > limits.RECORD:
-                    raise limits.record_too_long(place) from None
-                if not (cut and self._read_more()):
-                    # A line that is cut short only shows on the next one.
-                    further = self._text.count("\n", self._at, error.pos) if in_array else 0
-                    raise self.not_json(error.msg, self.line + further) from None
-        if end - self._at > limits.RECORD:
+    def row(self, place: str, *, in_array: bool) -> Any:
+        """Parse the row that starts here, and move past it."""
+        row, end = self._decode(place, in_array)
+        if end - self._position > limits.RECORD:
             raise limits.record_too_long(place)
-        if sum(self._text.count(bracket, self._at, end) for bracket in "[{") > limits.JSON_DEPTH:
-            limits.require_shallow(place, value)
+        brackets = self._text.count("[", self._position, end) + self._text.count("{", self._position, end)
+        if brackets > limits.JSON_DEPTH:  # Counting them is much faster than walking every row.
+            limits.require_shallow(place, row)
         self._move_to(end)
-        return value
+        return row
 
     def not_json(self, reason: str, line: int) -> NotJson:
         error = NotJson(f"{self._file}, line {line}: this is not valid JSON ({reason}).")
-        error.start = self._text[self._at : self._at + 1000]
+        error.start = self._text[self._position : self._position + 1000]
         return error
 
-    def _move_to(self, end: int) -> None:
-        self.line += self._text.count("\n", self._at, end)
-        self._at = end
+    def _decode(self, place: str, in_array: bool) -> tuple[Any, int]:
+        """Return the row and where it ends. While an error may come from the end of the buffer, more is read."""
+        while True:
+            try:
+                return _DECODER.raw_decode(self._text, self._position)
+            except RecursionError:
+                raise limits.nested_too_deeply(place) from None
+            except json.JSONDecodeError as error:
+                if error.msg.startswith("Unterminated string") or error.pos + _LONGEST_WORD >= len(self._text):
+                    if len(self._text) - self._position > limits.RECORD:
+                        raise limits.record_too_long(place) from None
+                    if self._read_more():
+                        continue
+                # A JSON line that is cut short fails only on the next line, so the line where it starts is named.
+                further_lines = self._text.count("\n", self._position, error.pos) if in_array else 0
+                raise self.not_json(error.msg, self.line + further_lines) from None
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
 
     def _read_more(self) -> bool:
-        # Doubling keeps the time of a long value linear, though it is parsed anew after each read.
-        held = len(self._text) - self._at
-        if more := self._stream.read(max(_BLOCK, min(held, limits.RECORD + 1 - held))):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+        """Drop what has been parsed, and append more of the file. Tell whether there was any."""
+        # A long row is parsed anew after each read. Doubling the buffer keeps the time for that linear.
+        unparsed = len(self._text) - self._position
+        up_to_limit = limits.RECORD + 1 - unparsed
+        more = self._stream.read(max(_BLOCK, min(unparsed, up_to_limit)))
+        if not more:
+            return False
+        self._text = self._text[self._position :] + more
+        self._position = 0
+        return True

@@ -1,4 +1,4 @@
-"""Opening a local file as text, and naming it in whatever goes wrong."""
+"""A local file's name tells its format and its compression. Whatever goes wrong in reading it is told by that name."""
 
 import bz2
 import codecs
@@ -54,13 +54,18 @@ def _plain_name(name: str) -> PurePath:
     return PurePath(name.lower().replace(" ", ""))
 
 
-def _inner_suffix(name: str) -> str:
+def _format_suffix(name: str) -> str:
+    """Return the ending that tells the format, such as .csv for `a.CSV.gz`."""
     path = _plain_name(name)
     return (path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix
 
 
 def format_of(name: str) -> str | None:
-    return _FORMATS.get(_inner_suffix(name))
+    return _FORMATS.get(_format_suffix(name))
+
+
+def is_table(file: Path) -> bool:
+    return format_of(file.name) not in (None, "text")
 
 
 @contextmanager
@@ -80,6 +85,7 @@ def blaming(name: object) -> Iterator[None]:
 
 
 def codec(encoding: str) -> str:
+    """Return the codec that reads this encoding. That for UTF-8 also drops a byte-order mark."""
     try:
         return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     except LookupError:
@@ -88,8 +94,8 @@ def codec(encoding: str) -> str:
 
 @contextmanager
 def opened(file: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
-    """As text with `\\n` for each line end, decompressed if its name says so."""
-    if kind := _NOT_READ.get(_inner_suffix(file.name)):
+    """Open the file as text, with `\\n` for each line end. It is decompressed if its name says so."""
+    if kind := _NOT_READ.get(_format_suffix(file.name)):
         raise InputError(f"{file} is not read, since it is {kind}.")
     open_bytes = _COMPRESSED.get(_plain_name(file.name).suffix, open)
     with blaming(file), open_bytes(file, "rb") as raw, io.TextIOWrapper(raw, codec(encoding)) as stream:

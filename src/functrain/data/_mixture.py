@@ -1,9 +1,10 @@
-"""Several sources of data as one."""
+"""A data mixture interleaves the rows of several sources."""
 
 import hashlib
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import cast
 
 from functrain.data._held_out import HeldOut
 from functrain.data._prepare import Data, Split
@@ -14,7 +15,7 @@ from functrain.losses import Batch
 
 
 def mix(parts: Sequence[Data], weights: Sequence[float] | None = None) -> Data:
-    """Rows from each of the `parts`, which `prepare` made, in proportion to `weights` and evenly interleaved.
+    """Take rows from each of the `parts`, which `prepare` made, in proportion to `weights` and evenly interleaved.
 
     By default each counts by its size. The batch size and the held-out rows are the first part's, and so is the epoch:
     it ends when that part has been seen once. What the first part holds out, the others leave out too. The row at a
@@ -27,19 +28,27 @@ def mix(parts: Sequence[Data], weights: Sequence[float] | None = None) -> Data:
 
 
 def _apart_from(part: Data, held: HeldOut) -> Data:
-    return (part.split.apart_from(held) if part.split else None) or part
+    reduced = part.split.apart_from(held) if part.split else None
+    return part if reduced is None else reduced
 
 
-def _interleaved(parts: Sequence[Data], given: Sequence[float] | None) -> Data:
-    sources = [part.source for part in parts if isinstance(part.source, Batched)]
-    if given is None and any(part.rows is None for part in parts):
-        raise InputError("A stream has no size to weigh it by. Give each source a weight.")
-    weights = [part.rows or 0 for part in parts] if given is None else given
-    if not (0 < len(parts) == len(sources) == len(weights) and all(0 < weight < math.inf for weight in weights)):
+def _shares(parts: Sequence[Data], weights: Sequence[float] | None) -> list[Fraction]:
+    """Return each part's share of the positions that the parts before it leave. The last part's is therefore 1."""
+    if weights is None:
+        if any(part.rows is None for part in parts):
+            raise InputError("A stream has no size to weigh it by. Give each source a weight.")
+        weights = [part.rows or 0 for part in parts]
+    are_prepared = len(parts) > 0 and all(isinstance(part.source, Batched) for part in parts)
+    are_weighted = len(weights) == len(parts) and all(0 < weight < math.inf for weight in weights)
+    if not (are_prepared and are_weighted):
         raise InputError(f"A mixture needs prepared data, and a positive weight for each part. It has {list(weights)}.")
-    exact, first = [Fraction(str(weight)) for weight in weights], sources[0]
-    # Each part takes its share of the positions that those before it leave.
-    shares = [weight / sum(exact[place:]) for place, weight in enumerate(exact)]
+    fractions = [Fraction(str(weight)) for weight in weights]
+    return [weight / sum(fractions[place:]) for place, weight in enumerate(fractions)]
+
+
+def _interleaved(parts: Sequence[Data], weights: Sequence[float] | None) -> Data:
+    shares = _shares(parts, weights)
+    sources = [cast(Batched, part.source) for part in parts]
 
     def row_at(position: int) -> Tokens:
         for source, share in zip(sources, shares, strict=True):
@@ -59,17 +68,19 @@ def _interleaved(parts: Sequence[Data], given: Sequence[float] | None) -> Data:
         return batches
 
     def apart_from(held: HeldOut) -> Data:
-        return _interleaved([_apart_from(part, held) for part in parts], given)
+        return _interleaved([_apart_from(part, held) for part in parts], weights)
 
-    known_by = " ".join(f"{part.fingerprint} {share}" for part, share in zip(parts, shares, strict=True))
-    at_once = len(parts[0].held_out[0]["inputs"]) if parts[0].held_out else first.batch_size
+    first = parts[0]
+    description = " ".join(f"{part.fingerprint} {share}" for part, share in zip(parts, shares, strict=True))
+    held_out_fingerprint = first.fingerprint[-16:]  # Every fingerprint ends with that of the held-out rows.
+    eval_batch_size = len(first.held_out[0]["inputs"]) if first.held_out else sources[0].batch_size
     return Data(
-        Batched(row_at, first.batch_size, first.max_token_share),
-        parts[0].held_out,
-        hashlib.sha256(known_by.encode()).hexdigest()[:16] + parts[0].fingerprint[-16:],  # ends with the held-out rows'
-        parts[0].rows and round(parts[0].rows / shares[0]),
-        lambda count: in_batches([row_at(place) for place in range(count)], at_once),
-        calibration,
-        parts[0].on_records,
-        Split(parts[0].split.held if parts[0].split else HeldOut(), apart_from),
+        source=Batched(row_at, sources[0].batch_size, sources[0].max_token_share),
+        held_out=first.held_out,
+        fingerprint=hashlib.sha256(description.encode()).hexdigest()[:16] + held_out_fingerprint,
+        rows=None if first.rows is None else round(first.rows / shares[0]),
+        leading=lambda count: in_batches([row_at(place) for place in range(count)], eval_batch_size),
+        calibration=calibration,
+        on_records=first.on_records,
+        split=Split(first.split.held if first.split else HeldOut(), apart_from),
     )

@@ -1,4 +1,4 @@
-"""How the texts that a model samples begin. Left to itself, a model that is tuned for one job samples only that."""
+"""Each sampled text begins with a given opening. Without one, a model that is tuned for one job samples only that."""
 
 from collections import deque
 from importlib.resources import files
@@ -6,20 +6,21 @@ from itertools import takewhile
 
 from functrain.data._bos import bos_of
 from functrain.errors import InputError
-from functrain.io import stop_tokens
-from functrain.models import Bundle
+from functrain.models._bundle import Bundle, stop_tokens
 from functrain.text._tokenizer import Tokenizer
 
 
 class Openings:
-    """The tokens that start a document or a conversation, in windows of `length` tokens."""
+    """It chooses the tokens that start a document or a conversation, in windows of `length` tokens."""
 
     def __init__(self, bundle: Bundle, length: int) -> None:
-        tokenizer, vocab = bundle.tokenizer, bundle.model.vocab
-        self._length, self._bos = length, bos_of(tokenizer)
+        tokenizer = bundle.tokenizer
+        vocab = bundle.model.vocab
+        self._length = length
+        self._bos = bos_of(tokenizer)
         self._words: list[list[int]] = []
         self.template: list[int] = []
-        """What the chat template puts before the user's first words, if that leaves room in a window."""
+        """The chat template puts these before the user's first words. It is empty if they leave no room in a window."""
         self.ends: set[int] = set()
         if tokenizer:
             lines = files("functrain.data").joinpath("_openings.txt").read_text(encoding="utf-8").splitlines()
@@ -45,14 +46,16 @@ class Openings:
 
 
 class Row:
-    """A window as it is sampled. It starts with an opening, and gets another whenever its text ends."""
+    """A row is a window while it is sampled. It starts with an opening, and gets another whenever its text ends."""
 
     def __init__(self, openings: Openings, draws: list[float]) -> None:
         """There is a uniform draw for each position, and one more that chooses the kind of the first text."""
-        self._openings, self._draws = openings, draws
+        self._openings = openings
+        self._draws = draws
         is_conversation = bool(openings.template) and draws[-1] < 0.5
         first, *rest = openings.of_conversation(draws[0]) if is_conversation else openings.of_document(draws[0])
-        self.ids, self.is_sampled = [first], [False]
+        self.ids = [first]
+        self.is_sampled = [False]
         self._waiting = deque(rest)
         self._turns_left = 2 if is_conversation else 1
 

@@ -1,4 +1,4 @@
-"""Text or records to a training source and a held-out part, or to the windows of an evaluation."""
+"""Text and records become a training source and a held-out part, or the windows of an evaluation."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ EVAL_SPLITS = ("test", "validation", "train")
 
 
 class Split(NamedTuple):
-    """What `mix` needs to keep the held-out part of one source out of the others."""
+    """`mix` needs this to keep the held-out part of one source out of the others."""
 
     held: HeldOut
     apart_from: Callable[[HeldOut], "Data | None"]
@@ -34,22 +34,22 @@ class Split(NamedTuple):
 
 
 class Data(NamedTuple):
-    """What a run trains, evaluates and calibrates on."""
+    """A run trains, evaluates and calibrates on this."""
 
     source: Source
     held_out: list[Batch]
     fingerprint: str
-    """A hash of the tokens; for a stream or shards, of a sample of them."""
+    """It is a hash of the tokens, or for a stream or shards of a sample of them."""
     rows: int | None
-    """Training rows in one epoch; None for a stream."""
+    """One epoch has so many training rows. It is None for a stream."""
     leading: Callable[[int], list[Batch]]
-    """The first n rows that training sees, in batches like the held-out ones."""
+    """It gives the first n rows that training sees, in batches like the held-out ones."""
     calibration: Callable[[int], list[Batch]]
-    """n evenly spaced windows of the training part, or a fixed sample of n records; of a stream, its seeded first n."""
+    """It gives n evenly spaced training windows, a fixed sample of n records, or a stream's first n rows."""
     on_records: bool = False
-    """Whether the held-out rows are records, and not windows of text."""
+    """It is true if the held-out rows are records, and not windows of text."""
     split: Split | None = None
-    """For `mix`, which keeps the held-out part out of its other sources."""
+    """With this, `mix` keeps the held-out part out of its other sources."""
 
 
 class _Batching(NamedTuple):
@@ -82,9 +82,9 @@ def prepare(
     tokenizer adds BOS, each document and each row starts with it. Records give a row each, as in `prepare_records`.
 
     A twentieth of the text is held out: whole documents, which their content chooses, and the ends of long ones. That
-    part depends on the data alone. With `eval_windows=0` nothing is held out. If
-    `eval_text` is given, that is held out instead, and training leaves out its files, documents and records. If it is
-    the same data as `text`, that is split as usual.
+    part depends on the data alone. With `eval_windows=0` nothing is held out. If `eval_text` is given, that is held
+    out instead, and training leaves out its files, documents and records. If it is the same data as `text`, that is
+    split as usual.
 
     The rows come in an order that `seed` fixes, or without `shuffle` in sequence; a stream is shuffled within
     `shuffle_buffer` rows. A batch in which one token makes up more than `max_token_share` is skipped. Held-out rows
@@ -93,7 +93,10 @@ def prepare(
     text = text if isinstance(text, Text | Examples) else Text(text)
     eval_text = eval_text if isinstance(eval_text, Text | Examples | None) else Text(eval_text)
     if isinstance(text, Text) and isinstance(eval_text, Text):
-        text, eval_text = (text, None) if text.is_same_as(eval_text) else (text.apart_from(eval_text), eval_text)
+        if text.is_same_as(eval_text):
+            eval_text = None
+        else:
+            text = text.apart_from(eval_text)
     cutter = Cutter(tokenizer, vocab, length, pack)
     batching = _Batching(batch_size, eval_batch_size or batch_size, seed if shuffle else None, max_token_share)
 
@@ -168,7 +171,8 @@ def windows(
         yield from data.batches(batch_size)
         return
     pieces = cutter.pieces(str(data.path), data.documents(EVAL_SPLITS), eos_at_end=False)
-    rows, count = islice(cutter.windows(pieces), limit), 0
+    rows = islice(cutter.windows(pieces), limit)
+    count = 0
     while batch := list(islice(rows, batch_size)):
         count += len(batch)
         yield collate(batch)
@@ -213,7 +217,8 @@ def _held_out(data: Splittable, given: HeldOut | None, count: int | None) -> Hel
 
 
 def _of_text(name: str, data: Splittable, held: HeldOut, length: int, batching: _Batching) -> Data:
-    rows, streaming = data.rows_apart_from(held), isinstance(data, Stream)
+    rows = data.rows_apart_from(held)
+    streaming = isinstance(data, Stream)
     if rows.size < batching.batch_size:
         raise InputError(
             f"{name} has too little text: apart from what is held out, it gives {rows.size} training rows of {length} "
@@ -234,12 +239,12 @@ def _of_text(name: str, data: Splittable, held: HeldOut, length: int, batching: 
         return _of_text(name, data, held.joined(other), length, batching) if data.overlaps(other) else None
 
     return Data(
-        Batched(row_at, batching.batch_size, batching.max_token_share),
-        in_batches(held.rows, batching.eval_batch_size),
-        rows.fingerprint + fingerprint(held.rows),
-        None if streaming else rows.size,
-        lambda count: in_batches([row_at(place) for place in range(count)], batching.eval_batch_size),
-        calibration,
+        source=Batched(row_at, batching.batch_size, batching.max_token_share),
+        held_out=in_batches(held.rows, batching.eval_batch_size),
+        fingerprint=rows.fingerprint + fingerprint(held.rows),
+        rows=None if streaming else rows.size,
+        leading=lambda count: in_batches([row_at(place) for place in range(count)], batching.eval_batch_size),
+        calibration=calibration,
         on_records=bool(held.records),
         split=Split(held, apart_from),
     )
@@ -258,12 +263,12 @@ def _of_records(records: Records, held: HeldOut, batching: _Batching) -> Data:
         return _of_records(records, held.joined(other), batching) if records.overlaps(other) else None
 
     return Data(
-        Batched(row_at, batching.batch_size, None),
-        in_batches(held.rows, batching.eval_batch_size),
-        rows.fingerprint + fingerprint(held.rows),
-        rows.size,
-        lambda count: in_batches([row_at(place) for place in range(count)], batching.eval_batch_size),
-        calibration,
+        source=Batched(row_at, batching.batch_size, None),
+        held_out=in_batches(held.rows, batching.eval_batch_size),
+        fingerprint=rows.fingerprint + fingerprint(held.rows),
+        rows=rows.size,
+        leading=lambda count: in_batches([row_at(place) for place in range(count)], batching.eval_batch_size),
+        calibration=calibration,
         on_records=bool(held.records),
         split=Split(held, apart_from),
     )

@@ -1,17 +1,17 @@
-"""The tokens of one record: in the model's chat template, or else in the record's own prompt."""
+"""A record is tokenized in the model's chat template, or else in the prompt that its shape implies."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from functrain.data._shapes import Record
+from functrain.data._shapes import Record, exchanges
 from functrain.errors import InputError
 from functrain.text._chat import Encoded, has_answer
 from functrain.text._templates import remembered_prompt
-from functrain.text._tokenizer import chat_of
+from functrain.text._tokenizer import HFTokenizer, chat_of
 
-_CHARACTERS_A_TOKEN = 8  # more than ordinary text has
-_SPARE_TOKENS = 64  # a cut changes the few tokens before it
+_CHARACTERS_A_TOKEN = 8  # Ordinary text has fewer.
+_SPARE_TOKENS = 64  # A cut changes the few tokens before it.
 
 
 class RecordEncoder(Protocol):
@@ -22,16 +22,16 @@ class RecordEncoder(Protocol):
 
 
 class Question(NamedTuple):
-    """A record's prompt, and the answer to compare a model's with."""
+    """A question holds a record's prompt, and the answer to compare a model's with."""
 
     prompt: list[int]
     answer: str
     end: int | None
-    """The token that ends an answer."""
+    """This token ends an answer."""
 
 
 def prompt_of(record: Record, tokenizer: RecordEncoder) -> str:
-    """How the model is shown this record: in its `chat` template, or in the record's own `alpaca` or `plain` prompt.
+    """Say how the model is shown this record: in its `chat` template, or in the record's `alpaca` or `plain` prompt.
 
     A model that has a chat template is served in it, so that is used, unless it is this very prompt. A record
     that is tokenized already is shown as its `tokens`.
@@ -46,7 +46,7 @@ def prompt_of(record: Record, tokenizer: RecordEncoder) -> str:
 def encoded(record: Record, tokenizer: RecordEncoder) -> list[Encoded]:
     """Return the whole record as a row, and a further row for each answer that the first cannot hold as a target."""
     if prompt_of(record, tokenizer) != "chat":
-        return _in_own_prompt(record, tokenizer)
+        return _without_template(record, tokenizer)
     chat = chat_of(tokenizer)
     with _naming(record):
         if chat is None:
@@ -54,13 +54,12 @@ def encoded(record: Record, tokenizer: RecordEncoder) -> list[Encoded]:
         return chat.rows(record.messages, record.variables)
 
 
-def _in_own_prompt(record: Record, tokenizer: RecordEncoder) -> list[Encoded]:
+def _without_template(record: Record, tokenizer: RecordEncoder) -> list[Encoded]:
     start = tokenizer.encode("", special=True)
-    chat = getattr(tokenizer, "_chat", None)  # a tokenizer of transformers has one, with a template or without
-    if chat is not None:
-        return list(chat.speller.exchanges(start, record._exchanges()))
+    if isinstance(tokenizer, HFTokenizer):
+        return tokenizer.speller.exchanges(start, exchanges(record))
     row = Encoded(start, [])
-    for prompt, answer in record._exchanges():
+    for prompt, answer in exchanges(record):
         row.ids.extend(tokenizer.encode(prompt))
         targets = tokenizer.encode(answer)
         if tokenizer.eos is not None and targets[-1:] != [tokenizer.eos]:
@@ -84,7 +83,8 @@ def question_of(record: Record, tokenizer: RecordEncoder) -> Question:
     else:
         answers = [(row.ids, span) for row in encoded(record, tokenizer) for span in row.answers]
         ids, span = max(answers, key=lambda answer: answer[1].start)
-        prompt, targets = ids[: span.start], ids[span.start : span.stop]
+        prompt = ids[: span.start]
+        targets = ids[span.start : span.stop]
         ends_with_its_text = tokenizer.encode(content.strip())[-1:] == targets[-1:]
         end = targets[-1] if targets[-1] == tokenizer.eos or not ends_with_its_text else None
 

@@ -1,13 +1,13 @@
-"""Reading records from files and data sets. A malformed one is named by its file and place."""
+"""Records are read from files and data sets. A malformed one is named by its file and place."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
 
 from functrain.data import _readers as readers
-from functrain.data._documents import cell, match_column, matches, missing_column, wanted_columns
+from functrain.data._documents import cell, match_column, missing_column, row_matches, wanted_columns
 from functrain.data._json import NotJson, json_rows
-from functrain.data._local import format_of
+from functrain.data._local import format_of, is_table
 from functrain.data._shapes import FIELDS, LEADING, SHAPES, Record, is_preference_pair, is_tokenized, record_of
 from functrain.data._spool import Spool
 from functrain.data._text import Text
@@ -23,12 +23,12 @@ def read_records(text: Text | str, splits: tuple[str, ...] = ..., *, on_disk: Li
 @overload
 def read_records(text: Text | str, splits: tuple[str, ...] = ..., *, on_disk: bool) -> Sequence[Record]: ...
 def read_records(text: Text | str, splits: tuple[str, ...] = ("train",), *, on_disk: bool = False) -> Sequence[Record]:
-    """The records of JSON, JSONL, CSV, parquet or xlsx files, or of a data set. `splits` are tried in turn.
+    """Read the records of JSON, JSONL, CSV, parquet or xlsx files, or of a data set. `splits` are tried in turn.
 
     They come as a list, or with `on_disk` as a sequence in a temporary file, which then holds their tokens too.
     """
-    found = _checked(text if isinstance(text, Text) else Text(text), splits)
-    return Spool(found) if on_disk else list(found)
+    records = _checked(text if isinstance(text, Text) else Text(text), splits)
+    return Spool(records) if on_disk else list(records)
 
 
 def _checked(text: Text, splits: tuple[str, ...]) -> Iterator[Record]:
@@ -39,12 +39,14 @@ def _checked(text: Text, splits: tuple[str, ...]) -> Iterator[Record]:
     roles = set[str]()
     has_reasoning_column = False
     for place, row in _rows(text, splits):
-        if not _wanted(place, row, text.where):
+        if not _is_wanted(place, row, text.where):
             continue
         row = _renamed(place, row, text.columns)
         record = record_of(place, row)
         has_reasoning_column = has_reasoning_column or bool(cell(row, "reasoning"))
-        roles |= {turn["role"] for turn in record.messages} or {"assistant"}  # labels stand for its turns
+        roles.update(turn["role"] for turn in record.messages)
+        if record.tokens:  # Its labels stand for the assistant's turns.
+            roles.add("assistant")
         yield record
     if not roles:
         matching = "".join(f" with {column}={value}" for column, value in text.where.items())
@@ -58,7 +60,7 @@ def _checked(text: Text, splits: tuple[str, ...]) -> Iterator[Record]:
 def holds_records(
     text: Text, splits: tuple[str, ...] = ("train",), *, beside_text: tuple[str, ...] = ("instruction", "messages")
 ) -> bool:
-    """Whether the first row is a record. Naming a text column says that the data is text.
+    """Tell whether the first row is a record. Naming a text column says that the data is text.
 
     `splits` are tried in turn. A row that has a column of text is a record only if it also has one of the columns in
     `beside_text`. With `labels` among those, a row of `input_ids` and `labels` is a record too.
@@ -66,7 +68,7 @@ def holds_records(
     if text.columns or text.column:
         return bool(text.columns)
     try:
-        row = next(_rows(text, splits, _TEXT_COLUMNS))[1]
+        _, row = next(_rows(text, splits, _TEXT_COLUMNS))
     except NotJson as error:
         return any(f'"{column}"' in error.start.lower() for column in LEADING)
     except (InputError, StopIteration):
@@ -80,28 +82,31 @@ def holds_records(
 
 
 def _has_shape(row: Mapping[str, Any], column: str) -> bool:
-    """Whether the row has this column, and the one that goes with it. A text may have a `prompt` and no completion."""
+    """Tell whether the row has this column and its answer's. A row of text may have a `prompt` and no completion."""
     if column == "labels":
         return is_tokenized(row)
     return all(match_column([name], row) for name in (column, LEADING.get(column) or column))
 
 
 def holds_records_alone(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
-    """Whether the first row is a record that has no column of text."""
+    """Tell whether the first row is a record that has no column of text."""
     return holds_records(text, splits, beside_text=())
 
 
-def _rows(text: Text, splits: tuple[str, ...], also: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    if not (files := text.files()):
-        rows = enumerate(text.remote_rows(splits), 1)
-        yield from ((f"{text.path}, record {number}", _without_nulls(row)) for number, row in rows)
+def _rows(text: Text, splits: tuple[str, ...], other_columns: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield each row with its place. A table's header is known by a record's column, or one of the `other_columns`."""
+    files = text.files()
+    if not files:
+        for number, row in enumerate(text.remote_rows(splits), 1):
+            yield f"{text.path}, record {number}", _without_nulls(row)
     for file in files:
-        if (kind := format_of(file.name)) in (None, "text"):
+        if not is_table(file):
             raise InputError(f"{file} is not a table of records. Give JSON, JSONL, CSV, parquet or xlsx. {SHAPES}.")
+        kind = format_of(file.name)
         if kind == "json":
             yield from json_rows(file, text.encoding)
         else:
-            wanted = tuple(text.columns.values()) or (*LEADING, "chosen", *also)
+            wanted = tuple(text.columns.values()) or (*LEADING, "chosen", *other_columns)
             for place, row in readers.placed_rows(file, text.encoding, wanted, SHAPES):
                 yield place, _without_nulls(row) if kind in ("parquet", "arrow") else row
 
@@ -113,22 +118,26 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
-def _wanted(place: str, row: Any, where: Mapping[str, str]) -> bool:
+def _is_wanted(place: str, row: Any, where: Mapping[str, str]) -> bool:
     if not isinstance(row, Mapping):
         raise InputError(f"{place}: this is {type(row).__name__}, not a record. {SHAPES}.")
-    blank = row and all(isinstance(text, str) and not text.strip() for text in row.values())  # as spreadsheets leave
-    return not blank and all(matches(cell(row, column), value) for column, value in where.items())
+    # A spreadsheet leaves rows whose cells are all blank.
+    is_blank = bool(row) and all(isinstance(value, str) and not value.strip() for value in row.values())
+    return not is_blank and row_matches(row, where)
 
 
 def _renamed(place: str, row: Mapping[str, Any], columns: Mapping[str, str]) -> Mapping[str, Any]:
+    """Return the row with the fields of a record in place of the `columns` that hold them."""
     if not columns:
         return row
-    for field, theirs in columns.items():
-        if field in (*LEADING, *LEADING.values()) and not match_column([theirs], row):
-            raise missing_column(place, [theirs], row, "Name one of them in `columns`")
-    # A shape that was named wins over one that the row has by chance.
-    hidden = {*columns, *columns.values(), *(LEADING if columns.keys() & LEADING else ())}
+    for field, column in columns.items():
+        is_required = field in LEADING or field in LEADING.values()
+        if is_required and not match_column([column], row):
+            raise missing_column(place, [column], row, "Name one of them in `columns`")
+    hidden = [*columns, *columns.values()]
+    if columns.keys() & LEADING:  # A shape that was named wins over one that the row has by chance.
+        hidden.extend(LEADING)
     if "input" in columns:
-        hidden.add("context")
-    others = {name: value for name, value in row.items() if not match_column(list(hidden), [name])}
-    return others | {field: cell(row, theirs) for field, theirs in columns.items()}
+        hidden.append("context")
+    others = {name: value for name, value in row.items() if not match_column(hidden, [name])}
+    return others | {field: cell(row, column) for field, column in columns.items()}

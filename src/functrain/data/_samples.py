@@ -1,4 +1,4 @@
-"""Text that a model samples itself. It calibrates any model, with no data at hand."""
+"""A model can sample its own calibration data, so that any model can be calibrated with no data at hand."""
 
 import json
 import math
@@ -23,7 +23,8 @@ from functrain.random import Key
 from functrain.text._tokenizer import Tokenizer
 from functrain.tree import Params, checksum
 
-_ROWS_AT_ONCE, _LARGEST_CACHE = 64, 1 << 31  # bytes
+_ROWS_AT_ONCE = 64
+_LARGEST_CACHE = 1 << 31  # bytes
 
 
 def own_windows(
@@ -52,10 +53,12 @@ def own_windows(
     if most_written:
         length = min(length, max(1, len(Openings(bundle, length).template)) + most_written)
     sampler = _Sampler(bundle, count, length, key, room)
-    ids, is_sampled = (torch.cat(parts) for parts in zip(*sampler.sample(sampler.parts, progress), strict=True))
-    batch = token_batch(ids)
-    batch["weights"] *= is_sampled[:, 1:]
-    return [{name: x[start : start + batch_size] for name, x in batch.items()} for start in range(0, count, batch_size)]
+    id_parts, flag_parts = zip(*sampler.sample(sampler.parts, progress), strict=True)
+    is_sampled = torch.cat(flag_parts)
+    windows = token_batch(torch.cat(id_parts))
+    windows["weights"] *= is_sampled[:, 1:]
+    starts = range(0, count, batch_size)
+    return [{name: leaf[start : start + batch_size] for name, leaf in windows.items()} for start in starts]
 
 
 def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *, key: Key | int = 0) -> None:
@@ -64,7 +67,8 @@ def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *,
     The rows that are sampled together, at most 64, are saved as soon as they are done. After a kill the same call goes
     on from there, and gives the same file. The file appears only when it is whole, and is then not made again.
     """
-    file, sampler = Path(file), _Sampler(bundle, count, length, key)
+    file = Path(file)
+    sampler = _Sampler(bundle, count, length, key)
     folder = file.with_name(f".{file.name}.parts")
     job = content_hash(repr((length, random.key(key).tolist(), checksum(bundle.params))).encode())
     receipt = file.with_name(f".{file.name}.done")
@@ -81,7 +85,7 @@ def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *,
 
 
 def _cached_bytes(config: Config, length: int) -> int:
-    """Of one row's keys and values."""
+    """Return the size of one row's keys and values, in fp32."""
     return 8 * config.layers * config.kv_heads * config.head_dim * length
 
 
@@ -90,10 +94,12 @@ def _rows_at_once(config: Config, length: int, room: float = math.inf) -> int:
 
 
 class _Sampler:
-    """Samples rows in parts. A part depends on the key and its own rows alone, so any of them can be made again."""
+    """It samples rows in parts. A part depends on the key and its own rows alone, so any can be made again."""
 
     def __init__(self, bundle: Bundle, count: int, length: int, key: Key | int, room: float = math.inf) -> None:
-        self._bundle, self._length, self._openings = bundle, length, Openings(bundle, length)
+        self._bundle = bundle
+        self._length = length
+        self._openings = Openings(bundle, length)
         self._token_draws = random.uniform(random.key(key), (count, length - 1))
         self._opening_draws = random.uniform(random.fold_in(random.key(key), "openings"), (count, length + 1))
         at_once = min(count, _rows_at_once(bundle.decoder.config, length, room))
@@ -109,15 +115,14 @@ class _Sampler:
             for part in parts:
                 rows = [Row(self._openings, self._opening_draws[place].tolist()) for place in part]
                 self._fill(rows, params, self._token_draws[part.start : part.stop], advance)
-                ids, is_sampled = (
-                    torch.tensor([row.ids for row in rows]),
-                    torch.tensor([row.is_sampled for row in rows]),
-                )
+                ids = torch.tensor([row.ids for row in rows])
+                is_sampled = torch.tensor([row.is_sampled for row in rows])
                 yield parallel.from_first(ids), parallel.from_first(is_sampled)
 
     @torch.no_grad()
     def _fill(self, rows: list[Row], params: Params, draws: Tensor, advance: Callable[[], object]) -> None:
-        model, device = self._bundle.decoder, params["embed.weight"].device
+        model = self._bundle.decoder
+        device = params["embed.weight"].device
         cache = Cache(torch.zeros(len(rows), dtype=torch.int64, device=device), self._length)
         with kept_heap(params):
             for draw in draws.to(device).T:
@@ -129,10 +134,12 @@ class _Sampler:
 
 
 def _line(tokens: Tensor, is_sampled: Tensor, tokenizer: Tokenizer | None) -> str:
-    ids, labels = tokens.tolist(), tokens.masked_fill(~is_sampled, IGNORED).tolist()
+    ids = tokens.tolist()
+    labels = tokens.masked_fill(~is_sampled, IGNORED).tolist()
     text = tokenizer.decode(ids) if tokenizer else None
-    if tokenizer and tokenizer.eos is not None:  # or packing would add one, and shift every later window
-        ids[-1], labels[-1] = tokenizer.eos, IGNORED
+    if tokenizer and tokenizer.eos is not None:  # Packing would otherwise add an EOS, and shift every later window.
+        ids[-1] = tokenizer.eos
+        labels[-1] = IGNORED
     return json.dumps({"input_ids": ids, "labels": labels, "text": text}) + "\n"
 
 
@@ -154,4 +161,5 @@ def _is_done(file: Path, receipt: Path, job: str) -> bool:
 
 
 def _receipt(file: Path, job: str) -> str:
+    """A receipt says which job wrote the file, and shows whether the file has changed since."""
     return f"{job} {content_hash(file.read_bytes()):x}"

@@ -1,11 +1,11 @@
-"""The shapes of record that trainers take, each as one kind of conversation."""
+"""Trainers take records in many shapes. Each of them is read here into one kind of conversation."""
 
 import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from functrain import limits
-from functrain.data._documents import Document, cell, document_of, match_column, require_readable, require_text
+from functrain.data._documents import Document, cell, document_of, is_nan, match_column, require_readable, require_text
 from functrain.errors import InputError
 from functrain.text._templates import ALPACA, ALPACA_WITH_INPUT
 
@@ -14,7 +14,7 @@ SHAPES = (
     "output and perhaps an input. Map other names to these with `columns`"
 )
 LEADING = {"messages": "", "instruction": "output", "conversations": "", "prompt": "completion", "question": "answer"}
-"""The column that tells each shape, and the one with its answer. The first that a row has decides."""
+"""Each key is a column that tells a shape, and its value is the answer's column. The first that a row has decides."""
 FIELDS = (*LEADING, "output", "completion", "answer", "input", "system", "history", "tools", "documents")
 
 _OTHER_NAMES = {
@@ -23,7 +23,7 @@ _OTHER_NAMES = {
     "system": ("developer",),
     "tool": ("observation", "function", "function_response", "ipython"),
 }
-"""The roles that chat templates know, and their names in other formats."""
+"""Other formats have these names for the roles that chat templates know."""
 _ROLES = {name: role for role, names in _OTHER_NAMES.items() for name in names} | {role: role for role in _OTHER_NAMES}
 _WEIGHTS = ("weight", "train", "training")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -31,50 +31,52 @@ Row = Mapping[str, Any]
 
 
 class Record(NamedTuple):
-    """A conversation, whatever shape it was read from."""
+    """A record is a conversation, whatever shape it was read from."""
 
     place: str
     messages: list[dict[str, Any]]
-    """As transformers' chat templates take them. An answer with `weight` 0 is context alone."""
+    """They are as transformers' chat templates take them. An answer with `weight` 0 is context alone."""
     variables: Mapping[str, Any] = {}
-    """What else the template gets, such as `tools`."""
+    """The template also gets these, such as `tools`."""
     own_prompt: Literal["alpaca", "plain"] | None = None
-    """How it can be shown with no chat template."""
+    """The record is shown in this prompt if there is no chat template."""
     input: str = ""
-    """What follows the instruction in the last user's turn, and is the first to go if the record is too long."""
+    """It follows the instruction in the last user's turn, and is the first to go if the record is too long."""
     tokens: Document | None = None
-    """The `input_ids` and `labels` of a record that is tokenized already. It has no messages."""
+    """A record that is tokenized already has its `input_ids` and `labels` here, and no messages."""
 
     @property
     def instruction(self) -> str:
-        """The last user's turn, without the `input`."""
-        said = next((turn["content"] for turn in reversed(self.messages) if turn["role"] == "user"), "")
-        return str(said).removesuffix("\n\n" + self.input if self.input.strip() else "")
+        """Return the last user's turn, without the `input`."""
+        question = str(next((turn["content"] for turn in reversed(self.messages) if turn["role"] == "user"), ""))
+        return question.removesuffix(f"\n\n{self.input}") if self.input.strip() else question
 
     @property
     def output(self) -> str:
-        """The text of the last turn."""
+        """Return the text of the last turn."""
         return str(self.messages[-1]["content"])
 
     def prompt(self, kept: int | None = None) -> str:
-        """Its own prompt for the last answer, with the first `kept` characters of the input."""
-        *earlier, (last_prompt, _) = self._exchanges(kept)
+        """Return the text before the last answer, with no chat template and `kept` characters of the input."""
+        *earlier, (last_prompt, _) = exchanges(self, kept)
         return "".join(prompt + answer for prompt, answer in earlier) + last_prompt
 
-    def _exchanges(self, kept: int | None = None) -> list[tuple[str, str]]:
-        """Return each prompt with its answer. With one exchange and no system prompt, it is Stanford Alpaca's."""
-        turns = [turn["content"] for turn in self.messages]
-        opening = f"{turns.pop(0)}\n\n" if self.messages[0]["role"] == "system" else ""
-        prompts, answers = [*turns[:-2:2], self.instruction], turns[1::2]
-        context = self.input[:kept]
-        is_alpaca = self.own_prompt == "alpaca"
-        if context.strip():
-            prompts[-1] += f"\n\n### Input:\n{context}" if is_alpaca else f"\n\n{context}"
-        if is_alpaca:
-            prompts = [f"### Instruction:\n{prompt}\n\n### Response:" for prompt in prompts]
-            opening += ALPACA_WITH_INPUT if context.strip() else ALPACA
-        prompts[0] = opening + prompts[0]
-        return list(zip(prompts, answers, strict=True))
+
+def exchanges(record: Record, kept: int | None = None) -> list[tuple[str, str]]:
+    """Return each prompt with its answer. With one exchange and no system prompt, the text is Stanford Alpaca's."""
+    contents = [turn["content"] for turn in record.messages]
+    opening = f"{contents.pop(0)}\n\n" if record.messages[0]["role"] == "system" else ""
+    prompts = [*contents[:-2:2], record.instruction]
+    answers = contents[1::2]
+    context = record.input[:kept]
+    is_alpaca = record.own_prompt == "alpaca"
+    if context.strip():
+        prompts[-1] += f"\n\n### Input:\n{context}" if is_alpaca else f"\n\n{context}"
+    if is_alpaca:
+        prompts = [f"### Instruction:\n{prompt}\n\n### Response:" for prompt in prompts]
+        opening += ALPACA_WITH_INPUT if context.strip() else ALPACA
+    prompts[0] = opening + prompts[0]
+    return list(zip(prompts, answers, strict=True))
 
 
 def shape_of(row: Row) -> str | None:
@@ -91,22 +93,23 @@ def is_tokenized(row: Row) -> bool:
 
 
 def record_of(place: str, row: Row) -> Record:
-    lead = shape_of(row)
-    if lead is None and is_tokenized(row):
+    shape = shape_of(row)
+    if shape is None and is_tokenized(row):
         return Record(place, [], tokens=document_of(row, "input_ids", place))
-    _require_supervised(place, row, lead)
-    if lead is None:
+    _require_supervised(place, row, shape)
+    if shape is None:
         raise _lacking(place, row, "messages, prompt or instruction")
 
     own_prompt: Literal["alpaca", "plain"] | None = None
     context = ""
-    if not LEADING[lead]:
-        turns = _turns(place, lead, cell(row, lead))
-    elif isinstance(cell(row, lead), list):
-        turns = _conversational_prompt(place, row, lead)
+    if not LEADING[shape]:
+        turns = _turns(place, shape, cell(row, shape))
+    elif isinstance(cell(row, shape), list):
+        turns = _conversational_prompt(place, row, shape)
     else:
-        own_prompt = "alpaca" if lead == "instruction" else "plain"
-        question, answer = _text(place, row, lead), _text(place, row, LEADING[lead])
+        own_prompt = "alpaca" if shape == "instruction" else "plain"
+        question = _text(place, row, shape)
+        answer = _text(place, row, LEADING[shape])
         context = _text(place, row, "input", "") or _text(place, row, "context", "")  # as Dolly and SQuAD call it
         if context.strip():
             question += f"\n\n{context}"
@@ -115,23 +118,23 @@ def record_of(place: str, row: Row) -> Record:
         raise _preference_tuning(place)
 
     turns = _with_system(turns, _text(place, row, "system", ""))
-    variables = _variables(place, row, bare_tools=lead == "conversations")
+    variables = _variables(place, row, bare_tools=shape == "conversations")
     for turn in turns:
         require_text(place, turn["content"])
     require_text(place, json.dumps([turns, variables], ensure_ascii=False, default=str))
     return Record(place, turns, variables, None if variables else own_prompt, context)
 
 
-def _conversational_prompt(place: str, row: Row, lead: str) -> list[dict[str, Any]]:
+def _conversational_prompt(place: str, row: Row, shape: str) -> list[dict[str, Any]]:
     """Read TRL's prompt that is a list of turns, whose own answers are no targets, and its completion."""
-    prompt = _turns(place, lead, cell(row, lead))
+    prompt = _turns(place, shape, cell(row, shape))
     prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
-    answer = cell(row, LEADING[lead])
+    answer = cell(row, LEADING[shape])
     if answer is None:
-        raise _lacking(place, row, LEADING[lead])
+        raise _lacking(place, row, LEADING[shape])
     if isinstance(answer, str):
         return [*prompt, _message("assistant", answer)]
-    return prompt + _turns(place, LEADING[lead], answer)
+    return prompt + _turns(place, LEADING[shape], answer)
 
 
 def _with_system(turns: list[dict[str, Any]], system: str) -> list[dict[str, Any]]:
@@ -147,11 +150,12 @@ def _message(role: str, content: str) -> dict[str, Any]:
 
 
 def _given(value: Any) -> Any:
-    return None if isinstance(value, float) and value != value else value  # pandas writes NaN for an empty cell
+    return None if is_nan(value) else value
 
 
 def _lacking(place: str, row: Row, name: str) -> InputError:
-    return InputError(f"{place}: it has no {name}, only {', '.join(k for k in row if row[k] is not None)}. {SHAPES}.")
+    filled = [column for column, value in row.items() if value is not None]
+    return InputError(f"{place}: it has no {name}, only {', '.join(filled)}. {SHAPES}.")
 
 
 def _text(place: str, row: Row, name: str, default: str | None = None) -> str:
@@ -177,10 +181,11 @@ def _parsed(place: str, name: str, value: Any) -> Any:
 
 
 def _listed(place: str, row: Row, name: str) -> Any:
-    """An optional list. Plain text under that name is some other column."""
+    """Return an optional list. If the cell holds plain text, the column means something else, and is passed over."""
     value = cell(row, name)
-    plain = isinstance(value, str) and not value.lstrip().startswith(("[", "{"))
-    return [] if plain else _parsed(place, name, value) or []
+    if isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
+        return []
+    return _parsed(place, name, value) or []
 
 
 def _preference_tuning(place: str) -> InputError:
@@ -190,48 +195,66 @@ def _preference_tuning(place: str) -> InputError:
     )
 
 
-def _require_supervised(place: str, row: Row, lead: str | None) -> None:
-    lacks_answer = lead is None or (LEADING[lead] and _given(cell(row, LEADING[lead])) is None)
+def _require_supervised(place: str, row: Row, shape: str | None) -> None:
+    lacks_answer = shape is None or (LEADING[shape] and _given(cell(row, LEADING[shape])) is None)
     if lacks_answer and is_preference_pair(row):
         raise _preference_tuning(place)
     if media := match_column([name for name in ("images", "videos", "audios") if cell(row, name)], row):
         raise InputError(f"{place}: it has {media}, and these models read text alone. Leave such records out.")
-    for name in ("kto_tag", "label") if cell(row, "completion") else ("kto_tag",):
+    verdict_columns = ("kto_tag", "label") if cell(row, "completion") else ("kto_tag",)
+    for name in verdict_columns:
         if cell(row, name) is False:
             raise InputError(f"{place}: its {name} marks a bad answer. Keep the good ones, with `where` {name}=true.")
 
 
 def _history(place: str, row: Row) -> list[dict[str, Any]]:
     pairs = _listed(place, row, "history")
-    if not isinstance(pairs, list) or any(type(x) is not list or [*map(type, x)] != [str, str] for x in pairs):
+    if not isinstance(pairs, list) or not all(map(_is_pair_of_texts, pairs)):
         raise InputError(f"{place}: history must be a list of pairs, each a question and its answer.")
-    return [_message(role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
+    turns = []
+    for question, answer in pairs:
+        turns += [_message("user", question), _message("assistant", answer)]
+    return turns
+
+
+def _is_pair_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value)
 
 
 def _variables(place: str, row: Row, bare_tools: bool) -> dict[str, Any]:
-    found = _parsed(place, "chat_template_kwargs", cell(row, "chat_template_kwargs")) or {}
-    if not isinstance(found, dict):
+    """Return what the template gets beside the turns. With `bare_tools`, a tool may be its function alone."""
+    given = _parsed(place, "chat_template_kwargs", cell(row, "chat_template_kwargs")) or {}
+    if not isinstance(given, dict):
         raise InputError(f"{place}: chat_template_kwargs must be an object.")
+    variables = dict(given)
     for name in ("tools", "documents", "functions"):
-        if listed := _listed(place, row, name):
-            if not isinstance(listed, list):
+        if entries := _listed(place, row, name):
+            if not isinstance(entries, list):
                 raise InputError(f"{place}: {name} must be a list of objects.")
-            found = found | {name: [_object(place, name, entry) for entry in listed]}
-    if "functions" in found:  # OpenAI's older name
-        found["tools"], bare_tools = found.get("tools", []) + found.pop("functions"), True
-    if bare_tools and "tools" in found:  # LLaMA-Factory lists the functions, and wraps them itself
-        found["tools"] = [x if "function" in x else {"type": "function", "function": x} for x in found["tools"]]
-    return found
+            variables[name] = [_object(place, name, entry) for entry in entries]
+    if "functions" in variables:  # This is OpenAI's older name.
+        variables["tools"] = variables.get("tools", []) + variables.pop("functions")
+        bare_tools = True
+    if bare_tools and "tools" in variables:  # LLaMA-Factory lists the functions, and wraps them itself.
+        variables["tools"] = [_wrapped(tool) for tool in variables["tools"]]
+    return variables
+
+
+def _wrapped(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool or a call in OpenAI's form, which has the function one level down."""
+    return entry if "function" in entry else {"type": "function", "function": entry}
 
 
 def _object(place: str, name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value := _parsed(place, name, value), dict):
-        raise InputError(f"{place}: {name} holds {type(value).__name__} where an object belongs.")
-    return value
+    parsed = _parsed(place, name, value)
+    if not isinstance(parsed, dict):
+        raise InputError(f"{place}: {name} holds {type(parsed).__name__} where an object belongs.")
+    return parsed
 
 
 def _turns(place: str, name: str, value: Any) -> list[dict[str, Any]]:
-    if not isinstance(turns := _parsed(place, name, value), list) or not turns:
+    turns = _parsed(place, name, value)
+    if not isinstance(turns, list) or not turns:
         raise InputError(f"{place}: {name} must be a list of turns, each with a role and a content.")
     return [_turn(place, f"{name}[{number}]", turn) for number, turn in enumerate(turns)]
 
@@ -252,7 +275,8 @@ def _turn(place: str, name: str, given: Any) -> dict[str, Any]:
     content = turn.pop("content", turn.pop("value", None))
     calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
     if speaker.strip().lower() == "function_call":
-        calls, content = content, None
+        calls = content
+        content = None
     calls = _parsed(place, name, calls)
     if calls:
         turn["tool_calls"] = [_call(place, name, call) for call in (calls if isinstance(calls, list) else [calls])]
@@ -282,10 +306,10 @@ def _text_part(place: str, name: str, part: Any) -> str:
 
 
 def _call(place: str, name: str, given: Any) -> dict[str, Any]:
-    """As transformers documents it, with the arguments as an object."""
-    call = _object(place, name, given)
-    call = call if "function" in call else {"type": "function", "function": call}
-    if not isinstance((function := _object(place, name, call["function"])).get("name"), str):
+    """Return a tool call as transformers documents it, with the arguments as an object."""
+    call = _wrapped(_object(place, name, given))
+    function = _object(place, name, call["function"])
+    if not isinstance(function.get("name"), str):
         raise InputError(f"{place}: a tool call in {name} has no name.")
     arguments = _parsed(place, f"the arguments of {name}", function.get("arguments", function.get("parameters")))
     return call | {"function": {"name": function["name"], "arguments": {} if arguments is None else arguments}}

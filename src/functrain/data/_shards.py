@@ -1,4 +1,4 @@
-"""Token shards: the two headed formats of llm.c, and nanoGPT's bare uint16. They are memory-mapped."""
+"""A token shard is in one of llm.c's two formats, with a header, or is nanoGPT's bare uint16. It is mapped."""
 
 import bisect
 import re
@@ -16,10 +16,13 @@ from functrain.errors import InputError
 
 HEADER_WORDS = 256
 FORMATS: dict[tuple[int, int], np.dtype[Any]] = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
-"""The type of the tokens, for each magic number and version."""
+"""A header's magic number and version tell the type of the tokens."""
 
 _OTHER_FILES = {b"PK\x03\x04": "a zip archive or a PyTorch file", b"\x93NUMPY": "a .npy file", b"\x1f\x8b\x08": "gzip"}
-_CHECKED_AT_ONCE, _PIECE, _OPEN_AT_ONCE = 1 << 24, 1 << 20, 128
+_VALIDATION = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])")
+_CHECKED_AT_ONCE = 1 << 24  # tokens
+_PIECE = 1 << 20  # tokens
+_OPEN_AT_ONCE = 128  # shards
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,14 @@ class Shard:
     count: int
 
     def tokens(self, start: int, end: int, vocab: int | None) -> NDArray[Any]:
-        found = _mapped(self)[start:end]
-        if len(found) and (largest := int(found.max())) >= (vocab or 2**31):
+        ids = _mapped(self)[start:end]
+        largest = int(ids.max(initial=0))
+        if largest >= (vocab or 2**31):
             raise InputError(
                 f"{self.file} has the token id {largest}, outside the model's vocabulary of {vocab}. Use the model "
                 "or the `vocab` that its tokenizer needs."
             )
-        return found
+        return ids
 
     def part(self, span: range) -> "Shard":
         return replace(self, offset=self.offset + span.start * self.dtype.itemsize, count=len(span))
@@ -64,7 +68,8 @@ def _open(file: Path) -> Shard:
         shard = Shard(file, FORMATS[magic, version], 4 * HEADER_WORDS, count)
         if count < 0:
             raise InputError(f"{file} is damaged: its header claims {count:,} tokens. Make it again.")
-        if size != (expected := shard.offset + count * shard.dtype.itemsize):
+        expected = shard.offset + count * shard.dtype.itemsize
+        if size != expected:
             fault = "is cut short" if size < expected else "is too long"
             raise InputError(f"{file} {fault}: its header's {count:,} tokens take {expected:,} bytes, not {size:,}.")
     elif foreign := _other_kind(start, magic, version, rest):
@@ -79,14 +84,18 @@ def _open(file: Path) -> Shard:
 
 
 def _other_kind(start: bytes, magic: int, version: int, rest: list[int]) -> str | None:
-    """What a file with no known header is, unless it can be nanoGPT's. Read as uint16, anything would train."""
-    if kind := next((kind for signature, kind in _OTHER_FILES.items() if start.startswith(signature)), None):
-        return f"it is {kind}"
+    """Say what a file with no known header is, unless it can be nanoGPT's. Read as uint16, anything would train."""
+    for signature, kind in _OTHER_FILES.items():
+        if start.startswith(signature):
+            return f"it is {kind}"
     if len(start) < 4 * HEADER_WORDS:
         return None
-    if magic and (not any(rest[len(rest) // 2 :]) or any(magic == known for known, _ in FORMATS)):
+    ends_in_zeros = not any(rest[len(rest) // 2 :])  # A header does, and tokens do not.
+    has_known_magic = any(magic == known for known, _ in FORMATS)
+    if magic and (ends_in_zeros or has_known_magic):
         return f"its header has the magic number {magic} and version {version}"
-    if not re.search(rb"[\0-\x08\x0e-\x1f]", start):
+    has_control_bytes = re.search(rb"[\0-\x08\x0e-\x1f]", start)
+    if not has_control_bytes:
         return "it holds text"
     if any(rest) and all(0 <= word < 1 << 18 for word in rest):
         return "it holds 32-bit ids with no header"
@@ -94,9 +103,10 @@ def _other_kind(start: bytes, magic: int, version: int, rest: list[int]) -> str 
 
 
 def validation_apart(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
-    """The training shards, and those that are named for validation, as in `val.bin` or `fineweb_val_000000.bin`."""
-    held = [shard for shard in shards if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", shard.file.stem.lower())]
-    return ([shard for shard in shards if shard not in held], held) if len(held) < len(shards) else (shards, [])
+    """Return the training shards, and those that are named for validation, such as `fineweb_val_000000.bin`."""
+    validation = [shard for shard in shards if _VALIDATION.search(shard.file.stem.lower())]
+    training = [shard for shard in shards if shard not in validation]
+    return (training, validation) if training else (shards, [])
 
 
 def shards_to_evaluate(shards: list[Shard]) -> list[Shard]:
@@ -112,10 +122,12 @@ def require_usable(shard: Shard, length: int, vocab: int | None) -> None:
 
 
 class Windows:
-    """Rows of `length` inputs and one more token, none of which crosses from one shard to the next."""
+    """It gives rows of `length` inputs and one more token. No row crosses from one shard to the next."""
 
     def __init__(self, shards: Sequence[Shard], length: int, vocab: int | None) -> None:
-        self._shards, self._length, self._vocab = shards, length, vocab
+        self._shards = shards
+        self._length = length
+        self._vocab = vocab
         self._starts = [0, *accumulate(max(0, shard.count - 1) // length for shard in shards)]
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Sources: `cursor -> (batch, cursor)`, over rows that are stored or streamed."""
+"""A source is a function `cursor -> (batch, cursor)`. Those here read rows that are stored or streamed."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -15,13 +15,16 @@ from functrain.train import Cursor, Source
 from functrain.tree import Tree
 
 RowAt: TypeAlias = Callable[[int], Tokens]
-"""The row at a position in the endless sequence of epochs."""
+"""It gives the row at a position in the endless sequence of epochs."""
 
-_FILTER_TRIAL, _FILTER_LEAST_KEPT, _FILTER_LONGEST_GAP = 200, 0.05, 2000
+# The token-share filter gives up if it has kept too small a share after its trial, or none for a long time.
+_FILTER_TRIAL = 200  # batches
+_FILTER_LEAST_KEPT = 0.05
+_FILTER_LONGEST_GAP = 2000  # batches
 
 
 def from_batches(batches: Sequence[Tree]) -> Source:
-    """The source that gives these batches in order, over and over."""
+    """Return a source that gives these batches in order, over and over."""
     if not len(batches):
         raise InputError("A source needs at least one batch.")
 
@@ -33,41 +36,48 @@ def from_batches(batches: Sequence[Tree]) -> Source:
 
 
 def stored_rows(row: RowAt, rows: int, seed: int | None) -> RowAt:
-    """Each epoch in its own order, which the seed fixes; with no seed, in the order of the data."""
+    """Repeat the rows, each epoch in another order that the seed fixes. With no seed, they keep the data's order."""
     if seed is None:
         return lambda position: row(position % rows)
     return lambda position: row(permuted(position % rows, rows, f"{seed} {position // rows}"))
 
 
 def permuted(index: int, size: int, salt: str) -> int:
-    """One entry of a random permutation, with no table: a Feistel cipher, repeated until it lands below `size`."""
+    """Return one entry of a random permutation, with no table. A Feistel cipher repeats until it is below `size`."""
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     while True:
         left, right = divmod(index, 1 << half)
         for turn in range(6):
             noise = hashlib.blake2b(f"{salt} {turn} {right}".encode(), digest_size=8).digest()
             left, right = right, (left ^ int.from_bytes(noise)) % (1 << half)
-        if (index := left << half | right) < size:
+        index = left << half | right
+        if index < size:
             return index
 
 
 class StreamedRows:
-    """Rows from a stream that starts anew for each epoch. To go back it replays, which unlike saved state is exact."""
+    """It gives the rows of a stream that starts anew for each epoch. To go back it replays, which is exact."""
 
     def __init__(self, one_pass: Callable[[], Iterator[Tokens]], seed: int | None, buffer: int) -> None:
-        self._one_pass, self._seed, self._buffer = one_pass, seed, buffer
-        self._rows, self._position = self._endless(), 0
+        self._one_pass = one_pass
+        self._seed = seed
+        self._buffer_size = buffer
+        self._rewind()
 
     def __call__(self, position: int) -> Tokens:
         if position < self._position:
-            self._rows, self._position = self._endless(), 0
+            self._rewind()
         try:
             row = next(islice(self._rows, position - self._position, None))
         except BaseException:
-            self._rows, self._position = self._endless(), 0  # a generator that has raised is finished
+            self._rewind()  # A generator that has raised is finished.
             raise
         self._position = position + 1
         return row
+
+    def _rewind(self) -> None:
+        self._rows = self._endless()
+        self._position = 0
 
     def _endless(self) -> Iterator[Tokens]:
         for epoch in count():
@@ -75,40 +85,47 @@ class StreamedRows:
 
     def _shuffled(self, seed: list[int]) -> Iterator[Tokens]:
         # numpy promises that a bit generator's raw stream never changes; it does not promise that of `integers`.
-        bits, rows = np.random.PCG64(seed), (row.copy() for row in self._one_pass())
-        held = list(islice(rows, self._buffer))
-        while held:
-            place = int(bits.random_raw()) % len(held)
-            held[place], held[-1] = held[-1], held[place]
-            yield held.pop()
-            held.extend(islice(rows, 1))
+        bits = np.random.PCG64(seed)
+        rows = (row.copy() for row in self._one_pass())
+        buffer = list(islice(rows, self._buffer_size))
+        while buffer:
+            place = int(bits.random_raw()) % len(buffer)
+            buffer[place], buffer[-1] = buffer[-1], buffer[place]
+            yield buffer.pop()
+            buffer.extend(islice(rows, 1))
 
 
 class Batched:
-    """Consecutive rows as batches. A batch that the filter rejects moves the cursor, and is not returned."""
+    """This source gives consecutive rows as batches. It passes over a batch that the token-share filter rejects."""
 
     def __init__(self, row_at: RowAt, batch_size: int, max_token_share: float | None) -> None:
-        self.row_at, self.batch_size, self.max_token_share = row_at, batch_size, max_token_share
-        # A run looks at its next batch before it trains on it, and a stream would start again.
-        self._remembered = lru_cache(maxsize=1)(self._accepted)
+        self.row_at = row_at
+        self.batch_size = batch_size
+        self.max_token_share = max_token_share
+        # A run looks at its next batch before it trains on it. Without the cache, a stream would then start again.
+        self._cached_next = lru_cache(maxsize=1)(self._next_accepted)
 
     def __call__(self, cursor: Cursor) -> tuple[Batch, Cursor]:
-        start, kept = (cursor["batches"], cursor["kept"]) if cursor else (0, 0)
-        rows, drawn = self._remembered(start, kept)
-        return collate(rows), {"batches": drawn, "kept": kept + 1}
+        cursor = cursor or {"batches": 0, "kept": 0}
+        rows, drawn = self._cached_next(cursor["batches"], cursor["kept"])
+        return collate(rows), {"batches": drawn, "kept": cursor["kept"] + 1}
 
-    def _accepted(self, start: int, kept: int) -> tuple[list[Tokens], int]:
-        for drawn in count(start + 1):
-            rows = [self.row_at((drawn - 1) * self.batch_size + place) for place in range(self.batch_size)]
+    def _next_accepted(self, start: int, kept: int) -> tuple[list[Tokens], int]:
+        """Return the first batch from `start` on that the filter accepts, and how many have then been drawn."""
+        drawn = start
+        while True:
+            rows = [self.row_at(drawn * self.batch_size + place) for place in range(self.batch_size)]
+            drawn += 1
             if self.max_token_share is None:
-                break
+                return rows, drawn
             ids, counts = np.unique(np.concatenate(rows)[:, 0], return_counts=True)
-            if (share := counts.max() / counts.sum()) <= self.max_token_share:
-                break
-            if (drawn >= _FILTER_TRIAL and kept < _FILTER_LEAST_KEPT * drawn) or drawn - start >= _FILTER_LONGEST_GAP:
+            share = counts.max() / counts.sum()
+            if share <= self.max_token_share:
+                return rows, drawn
+            keeps_too_few = drawn >= _FILTER_TRIAL and kept < _FILTER_LEAST_KEPT * drawn
+            if keeps_too_few or drawn - start >= _FILTER_LONGEST_GAP:
                 raise InputError(
                     f"The token-share filter rejects nearly every batch: it kept {kept:,} of {drawn:,}. In the last "
                     f"one, token {ids[counts.argmax()]} made up {share:.0%}, and the limit is "
                     f"{self.max_token_share:.0%}. Raise `max_token_share`, or leave it out."
                 )
-        return rows, drawn

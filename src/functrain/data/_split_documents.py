@@ -1,7 +1,7 @@
-"""Which documents are held out. The choice goes by their text, before any tokenizer sees it.
+"""The held-out documents are chosen by their text, before any tokenizer sees it.
 
-So it does not depend on their order or their repeats, nor on the model. Sizes are in characters, or in tokens for
-tokenized data.
+So the choice does not depend on their order or their repeats, nor on the model. Sizes are in characters, or in tokens
+for tokenized data.
 """
 
 import logging
@@ -28,15 +28,20 @@ WHOLE = range(sys.maxsize)
 
 _MOST_HELD_OUT = 4_000_000
 _START_OF_STREAM = 16_000_000
-_ALWAYS_SHORT, _ALWAYS_LONG = 4096, 1_000_000  # the sizes of a document
+# Between these two sizes, a document counts as long if it is over a quarter of the data.
+_ALWAYS_SHORT = 4096
+_ALWAYS_LONG = 1_000_000
 
 
 class Documents:
-    """Documents in a temporary file, each known by the hash of its text."""
+    """It keeps documents in a temporary file, and knows each by the hash of its text."""
 
     def __init__(self, name: str, documents: Iterable[Document], cutter: Cutter) -> None:
-        self._name, self._cutter = name, cutter
-        keys, sizes, first_pieces = array("q"), array("q"), array("q")
+        self._name = name
+        self._cutter = cutter
+        keys = array("q")
+        sizes = array("q")
+        first_pieces = array("q")
 
         def measured() -> Iterator[Document]:
             for place, piece in enumerate(documents):
@@ -98,11 +103,14 @@ class Documents:
 
 
 class Stream:
-    """Documents that are read as training goes. Those to hold out are chosen among the leading ones."""
+    """A stream's documents are read as training goes. Those to hold out are chosen among the leading ones."""
 
     def __init__(self, text: Text, cutter: Cutter, batch_size: int, seed: int | None, buffer: int) -> None:
-        self._text, self._cutter = text, cutter
-        self._batch_size, self._seed, self._buffer = batch_size, seed, buffer
+        self._text = text
+        self._cutter = cutter
+        self._batch_size = batch_size
+        self._seed = seed
+        self._buffer = buffer
 
     @cached_property
     def _start(self) -> Documents:
@@ -125,8 +133,8 @@ class Stream:
         first = list(islice(one_pass(), self._batch_size))
         # Only the stream's start has been read, so its files' sizes stand for the rest.
         sizes = np.array([file.stat().st_size for file in self._text.files()], np.int64)
-        known_by = fingerprint(first) + fingerprint([sizes])
-        return Rows(StreamedRows(one_pass, self._seed, self._buffer), len(first), known_by)
+        digest = fingerprint(first) + fingerprint([sizes])
+        return Rows(StreamedRows(one_pass, self._seed, self._buffer), len(first), digest)
 
 
 def hold_out_text(text: Text, splits: tuple[str, ...], cutter: Cutter, count: int) -> HeldOut:
@@ -141,9 +149,9 @@ def hold_out_text(text: Text, splits: tuple[str, ...], cutter: Cutter, count: in
 
     documents = noted(text.documents(splits))
     rows = list(islice(cutter.windows(cutter.pieces(str(text.path), documents)), count))
-    if text.streaming:  # anew, so that the same stream as training data has the same start
+    if text.streaming:  # It is read anew, so that its start is the same as when it is the training data.
         documents = noted(_start_of(text.documents(splits)))
-    for _ in documents:
+    for _ in documents:  # Reading them notes their hashes.
         pass
     return HeldOut(rows, spans)
 
@@ -158,10 +166,12 @@ def document_hash(first_piece: Document) -> int:
 
 def outside(documents: Iterable[Document], spans: Mapping[int, range]) -> Iterator[Document]:
     """Give the documents without what the spans hold out. What follows a span is a document of its own."""
-    span, offset = None, 0
+    span = None
+    offset = 0
     for piece in documents:
         if spans and not piece.continues:
-            span, offset = spans.get(document_hash(piece)), 0
+            span = spans.get(document_hash(piece))
+            offset = 0
         if span is None:
             yield piece
             continue
@@ -198,8 +208,10 @@ def _packed(corpus: Corpus, cutter: Cutter) -> Rows:
 
 
 def _unpacked(corpus: Corpus, cutter: Cutter) -> Rows:
-    size, lengths = cutter.length + 1, np.diff(corpus.bounds)
-    starts, lengths = corpus.bounds[:-1][lengths > 1], lengths[lengths > 1]
+    size = cutter.length + 1
+    has_target = np.diff(corpus.bounds) > 1
+    starts = corpus.bounds[:-1][has_target]
+    lengths = np.diff(corpus.bounds)[has_target]
     cut_short = int((lengths > size).sum())
     if cut_short:
         log.info(f"{cut_short:,} of {len(lengths):,} documents are longer than a row, and lose their ends.")

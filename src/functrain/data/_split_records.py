@@ -1,4 +1,4 @@
-"""Which records are held out. The choice goes by their content, so their order and their repeats do not matter."""
+"""The held-out records are chosen by their content, so their order and their repeats do not matter."""
 
 import hashlib
 import math
@@ -15,7 +15,7 @@ _MOST_WITH_ONE_PROMPT = 20  # different records
 
 
 class Records:
-    """Tokenized records, in groups that fall on one side of the split."""
+    """It puts tokenized records into groups, each of which falls on one side of the split."""
 
     def __init__(self, examples: Examples) -> None:
         self._rows = examples.rows
@@ -36,13 +36,15 @@ class Records:
         distinct = places[first_copies]
         in_order = distinct[np.argsort(self._groups[distinct], kind="stable")]
         rows = [self._rows[place] for place in in_order[:count].tolist()]
-        prompts, contents = self._prompts[places].tolist(), self._contents[places].tolist()
-        return HeldOut(rows, prompts=frozenset(prompts), records=frozenset(contents))
+        prompts = frozenset(self._prompts[places].tolist())
+        records = frozenset(self._contents[places].tolist())
+        return HeldOut(rows, prompts=prompts, records=records)
 
     def hold_out_all(self, count: int | None) -> HeldOut:
         """Hold out every record, and give the leading `count` rows."""
-        prompts, contents = self._prompts.tolist(), self._contents.tolist()
-        return HeldOut(self._rows[:count], prompts=frozenset(prompts), records=frozenset(contents))
+        prompts = frozenset(self._prompts.tolist())
+        records = frozenset(self._contents.tolist())
+        return HeldOut(self._rows[:count], prompts=prompts, records=records)
 
     def overlaps(self, held: HeldOut) -> bool:
         return not self._kept(held).all()

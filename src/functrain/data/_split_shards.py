@@ -1,4 +1,4 @@
-"""Which tokens of some shards are held out: the shards that are named for validation, or else the last tokens."""
+"""The shards that are named for validation are held out. If there are none, the last tokens are."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ _HASHED = 4096  # tokens at each end of a shard
 
 
 class Shards:
-    """Token shards. They are too large to search for repeats, so only a copy of a whole shard is recognized."""
+    """Token shards are too large to search for repeats, so only a copy of a whole shard is recognized."""
 
     def __init__(self, shards: list[Shard], cutter: Cutter) -> None:
         self._training, self._validation = validation_apart(shards)
@@ -58,8 +58,8 @@ class Shards:
             for key, shard in zip(self._keys, self._training, strict=True)
         ]
         windows = self._windows(parts)
-        known_by = fingerprint([np.array([*self._keys, *(part.count for part in parts)], np.int64)])
-        return Rows(lambda place: self._cutter.started(windows(place)), len(windows), known_by)
+        digest = fingerprint([np.array([*self._keys, *(part.count for part in parts)], np.int64)])
+        return Rows(lambda place: self._cutter.started(windows(place)), len(windows), digest)
 
     def _windows(self, shards: Sequence[Shard]) -> Windows:
         return Windows(shards, self._cutter.length, self._cutter.vocab)

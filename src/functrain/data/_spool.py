@@ -1,4 +1,4 @@
-"""Sequences that live in a temporary file, so that memory stays flat however long they are."""
+"""These sequences live in a temporary file, so that memory stays flat however long they are."""
 
 import mmap
 import pickle
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Scratch:
-    """Bytes end to end. Each read maps them anew, since pages that stay mapped count towards a job's memory."""
+    """It stores bytes end to end. Each read maps them anew, since mapped pages count towards a job's memory."""
 
     def __init__(self, parts: Iterable[bytes | memoryview]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -32,12 +32,12 @@ class Spool(Sequence[T]):
     def __init__(self, items: Iterable[T]) -> None:
         self._bounds = array("q", [0])
 
-        def placed(item: T) -> bytes:
+        def pickled(item: T) -> bytes:
             content = pickle.dumps(item)
             self._bounds.append(self._bounds[-1] + len(content))
             return content
 
-        self._scratch = Scratch(map(placed, items))
+        self._scratch = Scratch(map(pickled, items))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -47,7 +47,8 @@ class Spool(Sequence[T]):
     @overload
     def __getitem__(self, place: slice) -> list[T]: ...
     def __getitem__(self, place: int | slice) -> T | list[T]:
-        if isinstance(found := range(len(self))[place], range):
-            return [self[own] for own in found]
-        item: T = pickle.loads(self._scratch.read(*self._bounds[found : found + 2]))
+        index = range(len(self))[place]  # A range resolves slices and negative indices, and checks the bounds.
+        if isinstance(index, range):
+            return [self[each] for each in index]
+        item: T = pickle.loads(self._scratch.read(self._bounds[index], self._bounds[index + 1]))
         return item

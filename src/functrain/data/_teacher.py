@@ -1,4 +1,4 @@
-"""A teacher's likeliest tokens, computed once and kept on disk, so that training holds one model."""
+"""A teacher's likeliest tokens are computed once and kept on disk, so that training holds one model."""
 
 import hashlib
 import sqlite3
@@ -20,7 +20,7 @@ from functrain.train import Cursor, Source
 
 
 def with_top_logits(source: Source, teacher: Bundle, file: str | Path, *, batches: int, top: int = 32) -> Source:
-    """`source`, whose first `batches` also carry the teacher's `top` likeliest tokens, for `losses.kept_distillation`.
+    """Add the teacher's `top` likeliest tokens to the first `batches` of `source`, for `losses.kept_distillation`.
 
     They are computed now, for the rows that `file` does not hold yet, at 6 bytes for each token and place.
     The file belongs to one teacher and one `top`.
@@ -36,28 +36,41 @@ def with_top_logits(source: Source, teacher: Bundle, file: str | Path, *, batche
     with bar("Teacher", batches) as advance:
         for _ in range(batches):
             batch, cursor = source(cursor)
-            for row, name in _names(batch):
-                if parallel.once(_stored)(file, name) is None:
-                    own = {key: leaf[row : row + 1] for key, leaf in batch.items()}
-                    ids, shares = top_logits(teacher.model, teacher.params | teacher.buffers, own, top)
-                    parallel.once(_store)(file, name, save({"ids": ids.int().cpu(), "shares": shares.half().cpu()}))
+            _store_missing_rows(file, teacher, batch, top)
             advance()
 
     def taught(cursor: Cursor) -> tuple[Batch, Cursor]:
         batch, cursor = source(cursor)
-        ids, shares = (torch.zeros(*batch["inputs"].shape, top, dtype=own) for own in (torch.int64, torch.float32))
-        for row, name in _names(batch):
-            if (stored := _stored(file, name)) is None:
-                raise InputError(f"{file} lacks the teacher's tokens for a row. It was made for other batches.")
-            found, targets = load(stored), batch["weights"][row] != 0
-            ids[row, targets], shares[row, targets] = found["ids"].long(), found["shares"].float()
-        return batch | dict(zip(TAUGHT, (ids, shares), strict=True)), cursor
+        return _with_stored_rows(file, batch, top), cursor
 
     return taught
 
 
-def _names(batch: Batch) -> Iterator[tuple[int, bytes]]:
-    """For each row with a target, a hash of what the teacher sees of it. A later epoch finds it again."""
+def _store_missing_rows(file: str | Path, teacher: Bundle, batch: Batch, top: int) -> None:
+    for row, row_hash in _row_hashes(batch):
+        if parallel.once(_stored)(file, row_hash) is None:
+            one_row = {name: leaf[row : row + 1] for name, leaf in batch.items()}
+            ids, shares = top_logits(teacher.model, teacher.params | teacher.buffers, one_row, top)
+            parallel.once(_store)(file, row_hash, save({"ids": ids.int().cpu(), "shares": shares.half().cpu()}))
+
+
+def _with_stored_rows(file: str | Path, batch: Batch, top: int) -> Batch:
+    shape = (*batch["inputs"].shape, top)
+    ids = torch.zeros(shape, dtype=torch.int64)
+    shares = torch.zeros(shape, dtype=torch.float32)
+    for row, row_hash in _row_hashes(batch):
+        content = _stored(file, row_hash)
+        if content is None:
+            raise InputError(f"{file} lacks the teacher's tokens for a row. It was made for other batches.")
+        tensors = load(content)
+        targets = batch["weights"][row] != 0
+        ids[row, targets] = tensors["ids"].long()
+        shares[row, targets] = tensors["shares"].float()
+    return batch | dict(zip(TAUGHT, (ids, shares), strict=True))
+
+
+def _row_hashes(batch: Batch) -> Iterator[tuple[int, bytes]]:
+    """Yield each row that has a target, with a hash of what the teacher sees of it. A later epoch finds it by that."""
     for row, real in enumerate(before_padding(batch)):
         if real.any():
             parts = [batch[name][row, real].tolist() for name in ("inputs", "weights", "segments") if name in batch]
@@ -74,12 +87,12 @@ def _opened(file: str | Path) -> Iterator[sqlite3.Connection]:
         raise InputError(f"Cannot use {file}: {error}. If it is damaged, delete it, and it is made again.") from error
 
 
-def _stored(file: str | Path, name: bytes) -> bytes | None:
+def _stored(file: str | Path, row_hash: bytes) -> bytes | None:
     with _opened(file) as table:
-        found = table.execute("SELECT top FROM rows WHERE name = ?", (name,)).fetchone()
-    return bytes(found[0]) if found else None
+        match = table.execute("SELECT top FROM rows WHERE name = ?", (row_hash,)).fetchone()
+    return bytes(match[0]) if match else None
 
 
-def _store(file: str | Path, name: bytes, top: bytes) -> None:
+def _store(file: str | Path, row_hash: bytes, top: bytes) -> None:
     with _opened(file) as table:
-        table.execute("INSERT OR REPLACE INTO rows VALUES (?, ?)", (name, top))
+        table.execute("INSERT OR REPLACE INTO rows VALUES (?, ?)", (row_hash, top))

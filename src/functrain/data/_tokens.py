@@ -1,4 +1,4 @@
-"""From documents to tokens, and from tokens to the rows of a batch."""
+"""Documents become tokens, and tokens become the rows of a batch."""
 
 import hashlib
 from collections import deque
@@ -18,9 +18,14 @@ from functrain.errors import InputError
 from functrain.losses import Batch
 
 Tokens: TypeAlias = NDArray[np.int32]
-"""(count, 2): each token's id, and its label when it is a target."""
+"""The shape is (count, 2). Each token has its id and its label, which is `IGNORED` unless it is a target."""
 
-_TOKENIZE_AT_ONCE, _PART, _CONTEXT, _SEAM_WITHIN = 1 << 19, 1 << 16, 256, 64  # characters
+# These four count characters.
+_TOKENIZE_AT_ONCE = 1 << 19
+_PART = 1 << 16  # A text that is longer than `_TOKENIZE_AT_ONCE` is tokenized in parts of about this size.
+_CONTEXT = 256  # So much of the text before a part is tokenized with it.
+_SEAM_WITHIN = 64  # The search for a place to end a part goes this far.
+
 _TOKEN_BYTES = 8
 
 
@@ -41,7 +46,7 @@ class Piece(NamedTuple):
 def tokenized(
     name: str, documents: Iterable[Document], tokenizer: Encoder | None, vocab: int | None, workers: int = 1
 ) -> Iterator[Piece]:
-    """Each document's tokens, with no special ones added. Several `workers` read a little ahead, and keep the order."""
+    """Yield each document's tokens, with no special ones added. Several `workers` read ahead, and keep the order."""
     encode = partial(_encoded, name, tokenizer=tokenizer, vocab=vocab)
     if workers == 1:
         yield from chain.from_iterable(map(encode, _groups(documents)))
@@ -60,62 +65,87 @@ def _encoded(name: str, group: list[Document], tokenizer: Encoder | None, vocab:
     texts = [document.content for document in group if isinstance(document.content, str)]
     if texts and tokenizer is None:
         raise InputError("The model comes with no tokenizer. Name one with `tokenizer`, or give tokenized data.")
-    encoded, pieces = iter(_ids(texts, tokenizer) if tokenizer and texts else ()), []
+    ids_of_texts = iter(_ids(texts, tokenizer) if tokenizer and texts else ())
+    pieces = []
     for document in group:
-        ids = np.asarray(next(encoded) if isinstance(document.content, str) else document.content, np.int64)
+        is_text = isinstance(document.content, str)
+        ids = np.asarray(next(ids_of_texts) if is_text else document.content, np.int64)
         if not len(ids):
             continue
-        labels = ids if document.labels is None else np.asarray(document.labels, np.int64)
-        used = ids if labels is ids else np.concatenate([ids, labels[labels != IGNORED]])
-        if (bad := used.min()) < 0 or (bad := used.max()) >= (vocab or 2**31):
-            raise InputError(
-                f"{name} has the token id {bad}, outside the model's vocabulary of {vocab}. "
-                "Use the tokenizer that the model was made for."
-            )
+        if document.labels is None:
+            labels = ids
+            _require_in_vocabulary(name, ids, vocab)
+        else:
+            labels = np.asarray(document.labels, np.int64)
+            _require_in_vocabulary(name, np.concatenate([ids, labels[labels != IGNORED]]), vocab)
         tokens = np.empty((len(ids), 2), np.int32)
-        tokens[:, 0], tokens[:, 1] = ids, labels
+        tokens[:, 0] = ids
+        tokens[:, 1] = labels
         pieces.append(Piece(tokens, document.continues))
     return pieces
 
 
+def _require_in_vocabulary(name: str, ids: NDArray[np.int64], vocab: int | None) -> None:
+    for token in (ids.min(), ids.max()):
+        if not 0 <= token < (vocab or 2**31):
+            raise InputError(
+                f"{name} has the token id {token}, outside the model's vocabulary of {vocab}. "
+                "Use the tokenizer that the model was made for."
+            )
+
+
 def _ids(texts: list[str], tokenizer: Encoder) -> Sequence[ArrayLike]:
+    """Tokenize the texts of one group. Only the last can be long, since a long text fills its group."""
+    *others, last = texts
+    if len(last) <= _TOKENIZE_AT_ONCE:
+        return tokenizer.encode_each(texts)
+    return [*tokenizer.encode_each(others), _ids_in_parts(last, tokenizer)]
+
+
+def _ids_in_parts(text: str, tokenizer: Encoder) -> NDArray[np.int32]:
     """A tokenizer needs about a hundred times its input in memory, so a long text goes in parts.
 
-    Each part follows the end of the one before, which makes the ids those of the whole text.
+    Each part is tokenized behind the end of the one before, which makes the ids those of the whole text.
     """
-    *others, text = texts  # a long one has filled its group
-    if len(text) <= _TOKENIZE_AT_ONCE:
-        return tokenizer.encode_each(texts)
-    parts, start = [], 0
+    parts = []
+    start = 0
     while start < len(text):
-        near = range(start + _PART, len(text))[:_SEAM_WITHIN]
-        end = next((at for at in near if _is_seam(text, at, tokenizer)), len(text))
-        known, ids = tokenizer.encode_each([text[max(0, start - _CONTEXT) : at] for at in (start, end)])
-        parts.append(np.asarray(ids[len(known) :], np.int32))
+        candidates = range(start + _PART, len(text))[:_SEAM_WITHIN]
+        end = next((position for position in candidates if _is_seam(text, position, tokenizer)), len(text))
+        context = text[max(0, start - _CONTEXT) : start]
+        context_ids, ids = tokenizer.encode_each([context, context + text[start:end]])
+        parts.append(np.asarray(ids[len(context_ids) :], np.int32))
         start = end
-    return [*tokenizer.encode_each(others), np.concatenate(parts)]
+    return np.concatenate(parts)
 
 
-def _is_seam(text: str, at: int, tokenizer: Encoder) -> bool:
-    """Whether a token ends here whatever follows. Two starts tell a run whose tokens depend on where it began."""
-    spans = [text[at - back : end] for back in (_CONTEXT, _CONTEXT - 1) for end in (at, at + _CONTEXT)]
-    ids = [list(own) for own in tokenizer.encode_each(spans)]
-    return all(before == across[: len(before)] for before, across in (ids[:2], ids[2:]))
+def _is_seam(text: str, position: int, tokenizer: Encoder) -> bool:
+    """Tell whether a token ends at this position, whatever follows.
+
+    The tokens of a run, such as one of digits, depend on where it began. So the test is made from two starts.
+    """
+    for start in (position - _CONTEXT, position - _CONTEXT + 1):
+        before, across = tokenizer.encode_each([text[start:position], text[start : position + _CONTEXT]])
+        if list(before) != list(across[: len(before)]):
+            return False
+    return True
 
 
 def _groups(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    group, size = [], 0
+    group = []
+    size = 0
     for document in documents:
         group.append(document)
         size += len(document.content)
         if size >= _TOKENIZE_AT_ONCE:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     yield group
 
 
 def separated(pieces: Iterable[Piece], eos: int | None, *, at_end: bool = True) -> Iterator[Piece]:
-    """The pieces, with EOS after each document that does not end in one; after the last only if `at_end`."""
+    """Put EOS after each document that does not end in one. The last document gets it only if `at_end`."""
 
     def closed(piece: Piece) -> Piece:
         last_id, last_label = piece.tokens[-1]
@@ -134,19 +164,21 @@ def separated(pieces: Iterable[Piece], eos: int | None, *, at_end: bool = True) 
 
 
 class Corpus:
-    """Documents end to end, in a temporary file, so that memory stays flat however large they are."""
+    """It stores documents end to end in a temporary file, so that memory stays flat however large they are."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
-        digest, starts, self.size = hashlib.sha256(), [], 0
+        digest = hashlib.sha256()
+        starts = []
+        self.size = 0
 
-        def placed(piece: Piece) -> memoryview:
+        def counted(piece: Piece) -> memoryview:
             if not piece.continues:
                 starts.append(self.size)
             self.size += len(piece.tokens)
             digest.update(piece.tokens.data)
             return piece.tokens.data
 
-        self._scratch = Scratch(map(placed, pieces))
+        self._scratch = Scratch(map(counted, pieces))
         self.bounds = np.array([*starts, self.size])
         self.fingerprint = digest.hexdigest()[:16]
 
@@ -155,7 +187,7 @@ class Corpus:
 
 
 def cut_windows(pieces: Iterable[Piece], size: int, stride: int) -> Iterator[Tokens]:
-    """Full windows over the pieces laid end to end. What is left at the end is dropped."""
+    """Yield full windows over the pieces laid end to end. What is left at the end is dropped."""
     rest: Tokens = np.empty((0, 2), np.int32)
     for piece in pieces:
         rest = np.concatenate([rest, piece.tokens]) if len(rest) else piece.tokens
@@ -165,7 +197,7 @@ def cut_windows(pieces: Iterable[Piece], size: int, stride: int) -> Iterator[Tok
 
 
 def truncated(pieces: Iterable[Piece], size: int) -> Iterator[Tokens]:
-    """The start of each document that has a target."""
+    """Yield the start of each document that has a target."""
     return (tokens[:size] for tokens, continues in pieces if not continues and len(tokens) > 1)
 
 
@@ -174,7 +206,8 @@ def collate(rows: Sequence[Tokens]) -> Batch:
     padded = np.full((len(rows), max(map(len, rows)), 2), (0, IGNORED), np.int64)
     for place, row in enumerate(rows):
         padded[place, : len(row)] = row
-    inputs, labels = torch.from_numpy(padded[:, :-1, 0].copy()), torch.from_numpy(padded[:, 1:, 1].copy())
+    inputs = torch.from_numpy(padded[:, :-1, 0].copy())
+    labels = torch.from_numpy(padded[:, 1:, 1].copy())
     return {"inputs": inputs, "targets": labels.clamp(min=0), "weights": (labels != IGNORED).float()}
 
 

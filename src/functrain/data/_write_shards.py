@@ -1,9 +1,10 @@
-"""Any text to token shards."""
+"""Any text can be tokenized into shards, in llm.c's formats."""
 
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from functrain import limits
 from functrain._files import is_taken, replacing, taken
 from functrain.data._bos import bos_of, with_bos
 from functrain.data._documents import IGNORED, Document
-from functrain.data._instructions import encoded
+from functrain.data._record_tokens import encoded
 from functrain.data._records import holds_records_alone, read_records
 from functrain.data._shards import FORMATS, HEADER_WORDS
 from functrain.data._text import Text
@@ -23,7 +24,7 @@ from functrain.errors import InputError
 
 log = logging.getLogger("functrain")
 
-_SHORTEST_TAIL = 1 << 16
+_SHORTEST_TAIL = 1 << 16  # Fewer tokens than these go into the shard before.
 
 
 def write_shards(
@@ -43,10 +44,12 @@ def write_shards(
     threads tokenize, by default one a core and at most 8; the files are the same for any number. It writes to `out`,
     calls `on_tokens(count)` as it goes, and returns the shards' paths.
     """
-    text, out = text if isinstance(text, Text) else Text(text), Path(out)
+    text = text if isinstance(text, Text) else Text(text)
+    out = Path(out)
     if not 0 < shard_tokens <= limits.SHARD_TOKENS:
         raise InputError(f"`shard_tokens` is {shard_tokens:,}. Give a number from 1 to {limits.SHARD_TOKENS:,}.")
-    (magic, version), dtype = next(item for item in FORMATS.items() if tokenizer.size <= np.iinfo(item[1]).max + 1)
+    signature = next(key for key, dtype in FORMATS.items() if tokenizer.size <= np.iinfo(dtype).max + 1)
+    dtype = FORMATS[signature]  # It is the narrowest that holds every id.
     documents = _whole_records(text, tokenizer) if holds_records_alone(text) else text.documents()
     pieces = tokenized(str(text.path), documents, tokenizer, tokenizer.size, workers or min(8, os.cpu_count() or 1))
     pieces = separated((_with_every_target(piece, text) for piece in pieces), tokenizer.eos)
@@ -56,18 +59,27 @@ def write_shards(
     if is_taken(out) and not _starts_with(out / "shard_000000.bin", first[:shard_tokens]):
         raise taken(out)
     with replacing(out, overwrite=False) as scratch:
-        for number, parts in groupby(_by_shard(chain([first], ids), shard_tokens), lambda part: part[0]):
-            with (scratch / f"shard_{number:06d}.bin").open("wb") as stream:
-                header = np.zeros(HEADER_WORDS, "<i4")
-                stream.seek(header.nbytes)
-                for _, tokens in parts:
-                    stream.write(tokens.data)
-                    header[2] += len(tokens)
-                    on_tokens(len(tokens))
-                header[:2] = magic, version
-                stream.seek(0)
-                stream.write(header.data)
+        for number, parts in groupby(_by_shard(chain([first], ids), shard_tokens), itemgetter(0)):
+            arrays = (tokens for _, tokens in parts)
+            _write_shard(scratch / f"shard_{number:06d}.bin", signature, arrays, on_tokens)
     return sorted(out.glob("shard_*.bin"))
+
+
+def _write_shard(
+    file: Path, signature: tuple[int, int], arrays: Iterable[NDArray[Any]], on_tokens: Callable[[int], object]
+) -> None:
+    """Write the tokens, and then the header, which has the magic number and version of `signature` and their count."""
+    header = np.zeros(HEADER_WORDS, "<i4")
+    count = 0
+    with file.open("wb") as stream:
+        stream.seek(header.nbytes)
+        for tokens in arrays:
+            stream.write(tokens.data)
+            count += len(tokens)
+            on_tokens(len(tokens))
+        header[:3] = (*signature, count)
+        stream.seek(0)
+        stream.write(header.data)
 
 
 def _whole_records(text: Text, tokenizer: Any) -> Iterator[Document]:
@@ -76,7 +88,7 @@ def _whole_records(text: Text, tokenizer: Any) -> Iterator[Document]:
 
 
 def _starts_with(shard: Path, ids: NDArray[Any]) -> bool:
-    """Whether this may be the same job's result. If not, that shows before the long work."""
+    """Tell whether this shard may be the same job's result. If not, that shows before the long work."""
     return shard.is_file() and np.array_equal(np.fromfile(shard, ids.dtype, len(ids), offset=4 * HEADER_WORDS), ids)
 
 
@@ -87,22 +99,32 @@ def _with_every_target(piece: Piece, text: Text) -> Piece:
 
 
 def _by_shard(arrays: Iterable[NDArray[Any]], size: int) -> Iterator[tuple[int, NDArray[Any]]]:
-    """The same tokens, each part with its shard's number. A shard starts only once there is enough to be worth it."""
-    least, written = min(size, _SHORTEST_TAIL), 0
-    waiting, count = list[NDArray[Any]](), 0
+    """Yield the tokens in parts, each with the number of its shard.
+
+    The last tokens are always held back, so that a new shard starts only if there are enough to be worth it.
+    """
+    held_back = min(size, _SHORTEST_TAIL)
+    written = 0
+    waiting: list[NDArray[Any]] = []
+    waiting_count = 0
     for array in arrays:
         waiting.append(array)
-        count += len(array)
-        if count >= 2 * least:
-            tokens = np.concatenate(waiting)
-            while len(tokens) >= 2 * least:
-                part, tokens = np.split(tokens, [min(size - written % size, len(tokens) - least)])
-                yield written // size, part
-                written += len(part)
-            waiting, count = [tokens], len(tokens)
+        waiting_count += len(array)
+        if waiting_count < 2 * held_back:
+            continue
+        tokens = np.concatenate(waiting)
+        while len(tokens) >= 2 * held_back:
+            room = size - written % size
+            part, tokens = np.split(tokens, [min(room, len(tokens) - held_back)])
+            yield written // size, part
+            written += len(part)
+        waiting = [tokens]
+        waiting_count = len(tokens)
+
     tokens = np.concatenate(waiting)
     room = size - written % size
-    if len(tokens) - room >= least:
+    if len(tokens) - room >= held_back:
         yield written // size, tokens[:room]
-        tokens, written = tokens[room:], written + room
+        tokens = tokens[room:]
+        written += room
     yield written // size, tokens

@@ -1,4 +1,4 @@
-"""The rows of an Excel workbook."""
+"""An Excel workbook is read one row at a time, with the text that Excel shows in each cell."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ from functrain.errors import InputError
 log = logging.getLogger("functrain")
 
 Rows: TypeAlias = Iterator[tuple[int, list[Any]]]
-"""The rows of a sheet that are not blank, each with its number."""
+"""It yields the rows of a sheet that are not blank, each with its number."""
 
 _BLOCK = 1 << 20  # bytes
 _NEVER_CALCULATED = re.compile(rb'fullCalcOnLoad="(1|true)"')
