@@ -1,4 +1,4 @@
-"""Keys, and draws that are pure functions of a key.
+"""Every random draw is a pure function of a key.
 
 A draw hashes the key with each entry's coordinates (SplitMix64, in int64 tensor operations), so it works under `vmap`
 and `torch.compile`, and a smaller draw is a corner of a larger one:
@@ -34,94 +34,124 @@ __all__ = [
 
 Key: TypeAlias = Tensor
 
-_AT_ONCE = 1 << 17  # entries
+_AT_ONCE = 1 << 17
+"""A CPU draws about this many entries at a time. They then stay in cache during the hash's dozen passes."""
 
 
-def _signed(number: int) -> int:
+def _as_int64(number: int) -> int:
+    """Wrap an integer around into the range of int64."""
     return (number + 2**63) % 2**64 - 2**63
 
 
-_GOLDEN, _FIRST, _SECOND = _signed(0x9E3779B97F4A7C15), _signed(0xBF58476D1CE4E5B9), _signed(0x94D049BB133111EB)
+# These are SplitMix64's constants.
+_INCREMENT = _as_int64(0x9E3779B97F4A7C15)
+_FIRST_MULTIPLIER = _as_int64(0xBF58476D1CE4E5B9)
+_SECOND_MULTIPLIER = _as_int64(0x94D049BB133111EB)
 
 
-def _shift(z: Tensor, bits: int) -> Tensor:
-    """A right shift that brings in zeros, which int64's own does not."""
+def _shift_right(z: Tensor, bits: int) -> Tensor:
+    """Shift right and bring in zeros. The `>>` of int64 brings in the sign bit."""
     return (z >> bits) & ((1 << (64 - bits)) - 1)
 
 
 def _mix(z: Tensor) -> Tensor:
-    z = (z ^ _shift(z, 30)) * _FIRST
-    z = (z ^ _shift(z, 27)) * _SECOND
-    return z ^ _shift(z, 31)
+    """Apply SplitMix64's hash to each entry."""
+    z = (z ^ _shift_right(z, 30)) * _FIRST_MULTIPLIER
+    z = (z ^ _shift_right(z, 27)) * _SECOND_MULTIPLIER
+    return z ^ _shift_right(z, 31)
 
 
 def key(seed: int | Key, device: torch.device | str | None = None) -> Key:
-    """The key for a seed. A key passes through."""
+    """Return the key for a seed. If `seed` is already a key, it is only moved to `device`."""
     if not isinstance(seed, Tensor):
-        return torch.tensor([_signed(int(seed)), 0], device=device)
+        return torch.tensor([_as_int64(int(seed)), 0], device=device)
     seed = seed.to(device)
-    return seed if seed.ndim else torch.stack([seed.long(), torch.zeros_like(seed).long()])
+    if seed.ndim == 0:
+        return torch.stack([seed.long(), torch.zeros_like(seed).long()])
+    return seed
 
 
 def fold_in(key: Key, data: int | str | Tensor) -> Key:
-    """A key that is independent of `key`, and of the keys for other `data`."""
-    number = zlib.crc32(data.encode()) + 2**40 if isinstance(data, str) else data
-    offset = (number.long() + 1) * _GOLDEN if isinstance(number, Tensor) else _signed((int(number) + 1) * _GOLDEN)
+    """Return a key that is independent of `key`, and of the keys for other `data`."""
+    if isinstance(data, str):
+        data = zlib.crc32(data.encode()) + 2**40  # The shift keeps names apart from small numbers.
+    offset = (data.long() + 1) * _INCREMENT if isinstance(data, Tensor) else _as_int64((int(data) + 1) * _INCREMENT)
     return torch.stack([_mix(key[0] + offset), key[1]])
 
 
 def split(key: Key, count: int) -> Key:
-    """`count` independent keys, stacked."""
+    """Return `count` independent keys, stacked."""
     return torch.stack([fold_in(key, index) for index in range(count)])
 
 
 def skip_rows(key: Key, rows: int) -> Key:
-    """The key whose draws start `rows` further along their first axis."""
+    """Return the key whose draws start `rows` further along their first axis."""
     return torch.stack([key[0], key[1] + rows])
 
 
 def for_whole_batch(key: Key) -> Key:
-    """The same key in every micro-batch and on every rank, for a draw that has no batch axis, such as weight noise."""
+    """Return a key that is the same in every micro-batch and on every rank.
+
+    Use it for a draw that has no batch axis, such as weight noise.
+    """
     return torch.stack([key[0], torch.zeros_like(key[1])])
 
 
 def uniform(key: Key, shape: Sequence[int] = ()) -> Tensor:
-    """fp32 draws strictly between 0 and 1."""
-    return _by_rows(_uniform, key, shape)
+    """Draw fp32 values that lie strictly between 0 and 1."""
+    return _in_chunks(_uniform, key, shape)
 
 
 def normal(key: Key, shape: Sequence[int] = ()) -> Tensor:
-    """fp32 draws with mean 0 and variance 1."""
-    return _by_rows(lambda *own: torch.erfinv(2 * _uniform(*own) - 1) * math.sqrt(2), key, shape)
-
-
-def _by_rows(draw: Callable[[Key, Sequence[int]], Tensor], key: Key, shape: Sequence[int]) -> Tensor:
-    """The hash makes a dozen passes over int64s, so a CPU takes as many rows at a time as stay in its cache."""
-    if not key.is_cpu or torch.compiler.is_compiling() or math.prod(shape) <= _AT_ONCE:
-        return draw(key, shape)
-    step, (rows, *rest) = max(1, _AT_ONCE // math.prod(shape[1:])), shape
-    return torch.cat([draw(skip_rows(key, row), (min(step, rows - row), *rest)) for row in range(0, rows, step)])
-
-
-def _uniform(key: Key, shape: Sequence[int]) -> Tensor:
-    bits = _mix(key[0] + _SECOND)
-    for axis, size in enumerate(shape):
-        counter = torch.arange(1, size + 1, device=key.device)
-        bits = _mix(bits.unsqueeze(-1) + (counter + key[1] if axis == 0 else counter) * _GOLDEN)
-    return (_shift(bits, 41).float() + 0.5) * 2.0**-23
+    """Draw fp32 values from the normal distribution with mean 0 and variance 1."""
+    return _in_chunks(_normal, key, shape)
 
 
 def exponential(key: Key, shape: Sequence[int] = ()) -> Tensor:
-    """Draws with mean 1."""
+    """Draw fp32 values from the exponential distribution with mean 1."""
     return -uniform(key, shape).log()
 
 
+def _in_chunks(draw: Callable[[Key, Sequence[int]], Tensor], key: Key, shape: Sequence[int]) -> Tensor:
+    """Return `draw(key, shape)`. On a CPU, a large draw is made a few rows at a time."""
+    if not key.is_cpu or torch.compiler.is_compiling() or math.prod(shape) <= _AT_ONCE:
+        return draw(key, shape)
+    rows, *row_shape = shape
+    rows_at_once = max(1, _AT_ONCE // math.prod(row_shape))
+    chunks = []
+    for start in range(0, rows, rows_at_once):
+        chunk_rows = min(rows_at_once, rows - start)
+        chunks.append(draw(skip_rows(key, start), (chunk_rows, *row_shape)))
+    return torch.cat(chunks)
+
+
+def _uniform(key: Key, shape: Sequence[int]) -> Tensor:
+    # The seed is hashed with one coordinate after another, and each round adds an axis.
+    bits = _mix(key[0] + _SECOND_MULTIPLIER)
+    for axis, size in enumerate(shape):
+        coordinates = torch.arange(1, size + 1, device=key.device)
+        bits = bits.unsqueeze(-1)
+        if axis == 0:
+            coordinates = coordinates + key[1]
+        bits = _mix(bits + coordinates * _INCREMENT)
+    # The top 23 bits choose one of 2^23 equal intervals, and the draw is its midpoint.
+    return (_shift_right(bits, 41).float() + 0.5) * 2.0**-23
+
+
+def _normal(key: Key, shape: Sequence[int]) -> Tensor:
+    return torch.erfinv(2 * _uniform(key, shape) - 1) * math.sqrt(2)
+
+
 def choice(chances: Tensor, draws: Tensor) -> Tensor:
-    """For each row of `chances`, the place that its uniform draw picks."""
-    sums = chances.cumsum(-1)
-    return torch.searchsorted(sums, draws[..., None].to(sums) * sums[..., -1:])[..., 0].clamp(max=sums.shape[-1] - 1)
+    """Return, for each row of `chances`, the index that its uniform draw picks. A row need not add up to 1."""
+    cumulative = chances.cumsum(-1)
+    thresholds = draws[..., None].to(cumulative) * cumulative[..., -1:]
+    indices = torch.searchsorted(cumulative, thresholds)[..., 0]
+    return indices.clamp(max=cumulative.shape[-1] - 1)
 
 
 def dropout(key: Key, x: Tensor, rate: float) -> Tensor:
     """Zero each entry with probability `rate`, and scale the others to keep the mean."""
-    return x * (uniform(key, x.shape) >= rate) * (1 / (1 - rate) if rate < 1 else 0.0)
+    kept = uniform(key, x.shape) >= rate
+    scale = 1 / (1 - rate) if rate < 1 else 0.0
+    return x * kept * scale

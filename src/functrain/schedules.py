@@ -1,4 +1,4 @@
-"""Functions from the step, counted from 1, to a value.
+"""A schedule is a function from the step, counted from 1, to a value.
 
 Step t of a warm-up of U steps has t / U of the peak. The decay starts from the peak at step U + 1, and would reach
 `end` one step after the last, so no step has a learning rate of zero.
@@ -22,45 +22,64 @@ Schedule: TypeAlias = Callable[[Tensor], Scalar]
 
 
 def constant(peak: Scalar, *, warmup: Scalar = 0) -> Schedule:
-    """The peak, from the end of the warm-up on."""
-    return _warm_then(torch.ones_like, peak, 1, warmup, 0.0)
+    """Stay at the peak from the end of the warm-up on."""
+    return _warm_up_then(torch.ones_like, peak, steps=1, warmup=warmup, end=0.0)
 
 
 def linear(peak: Scalar, steps: Scalar, *, warmup: Scalar = 0, end: Scalar = 0.0) -> Schedule:
-    """end + (peak - end) (1 - d), where d is the share of the decay that is done."""
-    return _warm_then(lambda done: 1 - done, peak, steps, warmup, end)
+    """Decay along a line: the value is end + (peak - end) (1 - d), where d is the share of the decay that is done."""
+    return _warm_up_then(_linear_decay, peak, steps, warmup, end)
 
 
 def cosine(peak: Scalar, steps: Scalar, *, warmup: Scalar = 0, end: Scalar = 0.0) -> Schedule:
-    """end + (peak - end) (1 + cos(pi d)) / 2, where d is the share of the decay that is done."""
-    return _warm_then(lambda done: (1 + torch.cos(math.pi * done)) / 2, peak, steps, warmup, end)
+    """Decay along half a cosine wave.
+
+    The value is end + (peak - end) (1 + cos(pi d)) / 2, where d is the share of the decay that is done.
+    """
+    return _warm_up_then(_cosine_decay, peak, steps, warmup, end)
 
 
 def hold(peak: Scalar, steps: Scalar, *, warmup: Scalar = 0, warmdown: Scalar, end: Scalar = 0.0) -> Schedule:
-    """The peak until the last `warmdown` steps, and then a line to `end`. Where the two overlap, the warm-up wins."""
-    return _warm_then(lambda done: 1 - done, peak, steps, warmup, end, steps - warmdown)
+    """Stay at the peak until the last `warmdown` steps, and then decay along a line to `end`.
+
+    If the warm-up reaches into those steps, the decay starts after it.
+    """
+    return _warm_up_then(_linear_decay, peak, steps, warmup, end, hold_until=steps - warmdown)
 
 
-def _warm_then(
-    decay: Callable[[Tensor], Tensor], peak: Scalar, steps: Scalar, warmup: Scalar, end: Scalar, held: Scalar = 0
+def _linear_decay(done: Tensor) -> Tensor:
+    return 1 - done
+
+
+def _cosine_decay(done: Tensor) -> Tensor:
+    return (1 + torch.cos(math.pi * done)) / 2
+
+
+def _warm_up_then(
+    decay: Callable[[Tensor], Tensor], peak: Scalar, steps: Scalar, warmup: Scalar, end: Scalar, hold_until: Scalar = 0
 ) -> Schedule:
     def schedule(step: Tensor) -> Tensor:
         t = torch.as_tensor(step).double()
-        start = _larger(warmup, held)
-        done = ((t - 1 - start) / _larger(steps - start, 1)).clamp(0, 1)
-        return (t / _larger(warmup, 1)).clamp(max=1) * (end + (peak - end) * decay(done))
+        decay_start = _larger(warmup, hold_until)
+        decay_done = ((t - 1 - decay_start) / _larger(steps - decay_start, 1)).clamp(0, 1)
+        warmup_done = (t / _larger(warmup, 1)).clamp(max=1)
+        return warmup_done * (end + (peak - end) * decay(decay_done))
 
     return schedule
 
 
 def _larger(a: Scalar, b: Scalar) -> Scalar:
-    """In a sweep, a number of steps may be a tensor."""
-    return a.clamp(min=b) if isinstance(a, Tensor) else b.clamp(min=a) if isinstance(b, Tensor) else max(a, b)
+    """Return `max(a, b)` without branching on a tensor's value. In a sweep, a number of steps may be a tensor."""
+    if isinstance(a, Tensor):
+        return a.clamp(min=b)
+    if isinstance(b, Tensor):
+        return b.clamp(min=a)
+    return max(a, b)
 
 
 def value_at(value: Scalar | Schedule, step: Tensor) -> Tensor:
-    """A number, tensor or schedule at `step`, as an fp64 tensor."""
-    found = value(step) if callable(value) else value
-    if isinstance(found, Tensor):
-        return found.to(step.device, torch.float64)
-    return torch.full_like(step, found, dtype=torch.float64)
+    """Return the value of a number, a tensor or a schedule at `step`, as an fp64 tensor."""
+    current = value(step) if callable(value) else value
+    if isinstance(current, Tensor):
+        return current.to(step.device, torch.float64)
+    return torch.full_like(step, current, dtype=torch.float64)

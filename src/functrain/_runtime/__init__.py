@@ -1,1 +1,1 @@
-"""What the library needs of torch and of the machine: paging, the heap, kernels, and private names."""
+"""This package holds what the library needs of torch and of the machine: paging, the heap, kernels, private names."""

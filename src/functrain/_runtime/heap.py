@@ -1,7 +1,7 @@
-"""When freed memory goes back to the kernel.
+"""This module decides when freed memory goes back to the operating system.
 
-glibc hands large blocks back to the kernel as they are freed. Each step then faults its gradients and logits in again,
-a page at a time, which can be a quarter of a step on a CPU. The peak is the same either way.
+glibc hands large blocks back as they are freed. Each step then faults its gradients and logits in again, a page at a
+time, which can take a quarter of a step on a CPU. Keeping the blocks avoids that, and the peak is the same either way.
 """
 
 import ctypes
@@ -16,71 +16,105 @@ from typing import Any
 
 import optree
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
-_KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
-# glibc cannot go back to adapting its thresholds, so they get the values that they adapt to.
-_USUAL = {_TRIM_THRESHOLD: 1 << 26, _MMAP_THRESHOLD: 1 << 25, _MMAP_MAX: 65536}
-_KEEPING_SMALL = _USUAL | {_TRIM_THRESHOLD: -1}
-_GROWTH = 1 << 25  # bytes
-_holders: list[bool] = []  # the `large` of each, since a loop may call something that keeps the heap too
-_lowest = _furthest = 0
+# These are the numbers of `mallopt`'s parameters in malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+
+# Once tuned, glibc no longer adapts its thresholds. So the usual settings are the values that it would adapt them to.
+_USUAL_SETTINGS = {_M_TRIM_THRESHOLD: 1 << 26, _M_MMAP_THRESHOLD: 1 << 25, _M_MMAP_MAX: 65536}
+_KEEP_SMALL_BLOCKS = _USUAL_SETTINGS | {_M_TRIM_THRESHOLD: -1}
+_KEEP_ALL_BLOCKS = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
+
+_ALLOWED_GROWTH_BYTES = 1 << 25
+
+_open_contexts: list[bool] = []
+"""This lists the `large` argument of each open `kept_heap`. They nest when a loop calls something that has its own."""
+_lowest_resident_bytes = 0
+_heap_end_at_last_trim = 0
 
 
 @contextmanager
 def kept_heap(tensors: Any, *, large: bool = True) -> Iterator[None]:
-    """For work on these `tensors`, if they are on a CPU. Without `large`, blocks of over 32 MB still go back.
+    """Keep freed memory in the process during work on these `tensors`, if they are on a CPU.
 
-    It does nothing if the user has tuned the allocator, through any `MALLOC_` variable or `GLIBC_TUNABLES`.
+    Without `large`, blocks of over 32 MB still go back. Nothing changes if the user has tuned the allocator, through
+    any `MALLOC_` variable or `GLIBC_TUNABLES`.
     """
-    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if tuned or not all(leaf.is_cpu for leaf in optree.tree_leaves(tensors)[:1]) or not (libc := _glibc()):
+    global _heap_end_at_last_trim
+    tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    libc = _glibc()
+    if tuned_by_user or not _is_on_cpu(tensors) or libc is None:
         yield
         return
-    global _furthest
-    _furthest = _furthest if _holders else libc.sbrk(0)
-    _holders.append(large)
-    _tune(libc)
+
+    if not _open_contexts:
+        _heap_end_at_last_trim = libc.sbrk(0)
+    _open_contexts.append(large)
+    _apply_settings(libc)
     try:
         yield
     finally:
-        _holders.remove(large)
-        _tune(libc)
-        if not _holders:
+        _open_contexts.remove(large)
+        _apply_settings(libc)
+        if not _open_contexts:
             libc.malloc_trim(0)
 
 
-def _tune(libc: ctypes.CDLL) -> None:
-    for setting in (_KEEPING if any(_holders) else _KEEPING_SMALL if _holders else _USUAL).items():
-        libc.mallopt(*setting)
+def _is_on_cpu(tensors: Any) -> bool:
+    leaves = optree.tree_leaves(tensors)
+    return not leaves or bool(leaves[0].is_cpu)
+
+
+def _apply_settings(libc: ctypes.CDLL) -> None:
+    """Tune the allocator to keep as much as any open context asks for."""
+    if any(_open_contexts):
+        settings = _KEEP_ALL_BLOCKS
+    elif _open_contexts:
+        settings = _KEEP_SMALL_BLOCKS
+    else:
+        settings = _USUAL_SETTINGS
+    for parameter, value in settings.items():
+        libc.mallopt(parameter, value)
 
 
 def trim_if_grown() -> None:
-    """Hand back the heap's free pages, if the process has grown since its low point, or a kept heap beyond its end.
+    """Hand back the heap's free pages if the process has grown.
 
-    What stays of the work on one leaf is small, but splits the freed block, which the next leaf then cannot use.
+    The work on one leaf leaves small allocations behind. They split the block that it freed, so the next leaf cannot
+    reuse that block, and the process would grow with each leaf.
     """
-    global _lowest, _furthest
-    if not (libc := _glibc()):
+    global _lowest_resident_bytes, _heap_end_at_last_trim
+    libc = _glibc()
+    if libc is None:
         return
-    if _holders:  # pages that the same work faults in again are no growth, so the heap's end counts
-        if (end := libc.sbrk(0)) > _furthest + _GROWTH:
+
+    if _open_contexts:
+        # Resident memory also rises when the same work faults its pages in again, so here only the heap's end counts.
+        heap_end = libc.sbrk(0)
+        if heap_end > _heap_end_at_last_trim + _ALLOWED_GROWTH_BYTES:
             libc.malloc_trim(0)
-            _furthest = end
+            _heap_end_at_last_trim = heap_end
         return
-    if (now := _resident()) > _lowest + _GROWTH:
+
+    resident_bytes = _resident_bytes()
+    if resident_bytes > _lowest_resident_bytes + _ALLOWED_GROWTH_BYTES:
         libc.malloc_trim(0)
-        _lowest = _resident()
-    _lowest = min(_lowest, now)
+        _lowest_resident_bytes = _resident_bytes()
+    _lowest_resident_bytes = min(_lowest_resident_bytes, resident_bytes)
 
 
-def _resident() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+def _resident_bytes() -> int:
+    resident_pages = int(Path("/proc/self/statm").read_bytes().split()[1])
+    return resident_pages * mmap.PAGESIZE
 
 
 @cache
 def _glibc() -> ctypes.CDLL | None:
+    """Return the C library, or None if it is not glibc."""
     if platform.libc_ver()[0] != "glibc":
         return None
     libc = ctypes.CDLL(None)
-    libc.sbrk.argtypes, libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
+    libc.sbrk.argtypes = [ctypes.c_ssize_t]
+    libc.sbrk.restype = ctypes.c_size_t
     return libc

@@ -1,4 +1,4 @@
-"""Paged leaves, which stay on disk. Like a sharded one, each is made `whole` for as long as its block is in use."""
+"""A paged leaf stays on disk, and is read into memory only for as long as its block is in use."""
 
 import json
 import os
@@ -18,9 +18,7 @@ from functrain._runtime import compat
 from functrain._runtime.heap import trim_if_grown
 
 aten = torch.ops.aten
-_DEFERRED = (aten._to_copy.default, aten.index_select.default)
-_SPOOL_BYTES = 1 << 30
-_READ_ONLY = "A paged tensor cannot be written into. Make it whole with functrain.parallel.whole."
+
 TYPES = {
     "F64": torch.float64,
     "I64": torch.int64,
@@ -34,15 +32,25 @@ TYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-"""By their names in safetensors, the widest first."""
+"""This maps safetensors' names of types to torch's types. The widest come first."""
+
+_COPYING_OPERATORS = (aten.detach.default, aten.alias.default, aten.clone.default)
+_DEFERRED_OPERATORS = (aten._to_copy.default, aten.index_select.default)
+_SPOOL_BYTES = 1 << 30
+_HEADER_LENGTH_BYTES = 8
+_READ_ONLY = "A paged tensor cannot be written into. Make it whole with functrain.parallel.whole."
 
 
 class Paged(Tensor):
-    """A matrix that `read` makes anew each time. Entrywise operations wait until then, and any other reads it."""
+    """A `Paged` is a matrix that holds no entries, only a function that makes them anew at each `read`.
+
+    An entrywise operation, a cast or an `index_select` gives another paged matrix. Any other operation reads it.
+    """
 
     alive: ClassVar[int] = 0
+    """This counts the paged matrices that exist, so that a program without any need not search its trees."""
     seconds: ClassVar[float] = 0.0
-    """Spent on reading, which a timing of the model leaves out."""
+    """This is the time spent on reading so far, which a timing of the model leaves out."""
     _make: Callable[[], Tensor]
 
     __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
@@ -50,19 +58,22 @@ class Paged(Tensor):
     @staticmethod
     def __new__(cls, make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: Any) -> "Paged":
         leaf: Paged = compat.wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
-        leaf._make, Paged.alive = make, Paged.alive + 1
-        weakref.finalize(leaf, _forget)
+        leaf._make = make
+        Paged.alive += 1
+        weakref.finalize(leaf, _count_one_less)
         return leaf
 
     def __init__(self, *arguments: Any) -> None:
         pass
 
     def read(self) -> Tensor:
-        start, before = time.perf_counter(), Paged.seconds
+        """Return the matrix as a plain tensor."""
+        start = time.perf_counter()
+        seconds_before = Paged.seconds  # `_make` may read other paged leaves, whose time must not count twice.
         trim_if_grown()
-        found = self._make().to(self.device).to(self.dtype)
-        Paged.seconds = before + time.perf_counter() - start
-        return found
+        matrix = self._make().to(self.device).to(self.dtype)
+        Paged.seconds = seconds_before + time.perf_counter() - start
+        return matrix
 
     def __setitem__(self, *arguments: Any) -> None:
         raise RuntimeError(_READ_ONLY)
@@ -72,104 +83,144 @@ class Paged(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func in (aten.detach.default, aten.alias.default, aten.clone.default):
-            return Paged(args[0]._make, args[0].shape, args[0].dtype, args[0].device)
-        if compat.writes_in_place(func) and isinstance(args[0], Paged):
+        if func in _COPYING_OPERATORS:
+            leaf = args[0]
+            return Paged(leaf._make, leaf.shape, leaf.dtype, leaf.device)
+
+        in_place = compat.writes_in_place(func)
+        if in_place and isinstance(args[0], Paged):
             raise RuntimeError(_READ_ONLY)
-        waits = (torch.Tag.pointwise in func.tags or func in _DEFERRED) and not compat.writes_in_place(func)
-        if waits:  # the other operands may have changed by then
-            args = optree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, args)
 
-        def run() -> Any:
-            own, options = read((args, kwargs or {}))
-            return func(*own, **options)
-
-        return deferred(run) if waits else run()
+        can_wait = torch.Tag.pointwise in func.tags or func in _DEFERRED_OPERATORS
+        if in_place or not can_wait:
+            return _read_and_call(func, args, kwargs or {})
+        # The other operands are copied, since they may have changed by the time that the result is read.
+        args = optree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, args)
+        return deferred(partial(_read_and_call, func, args, kwargs or {}))
 
 
-def _forget() -> None:
+def _count_one_less() -> None:
     Paged.alive -= 1
 
 
+def _read_and_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = read((args, kwargs))
+    return func(*args, **kwargs)
+
+
 def is_paged(tree: Any) -> bool:
-    """Whether any leaf stays on disk."""
-    return bool(Paged.alive) and any(isinstance(leaf, Paged) for leaf in optree.tree_leaves(tree))
+    """Return whether any leaf stays on disk."""
+    return Paged.alive > 0 and any(isinstance(leaf, Paged) for leaf in optree.tree_leaves(tree))
 
 
 def read(tree: Any) -> Any:
+    """Return `tree` with each paged leaf read from disk into a plain tensor."""
+    if not is_paged(tree):
+        return tree
     return optree.tree_map(lambda leaf: leaf.read() if isinstance(leaf, Paged) else leaf, tree)
 
 
 def deferred(make: Callable[[], Any]) -> Any:
-    """`make()`, as a paged leaf if it is a matrix. It runs once now, to tell its shape and to fail early."""
-    found = make()
-    matrix = isinstance(found, Tensor) and found.ndim >= 2 and not found.is_meta
-    return Paged(make, found.shape, found.dtype, found.device) if matrix else found
+    """Return `make()`, as a paged leaf if it is a matrix. It runs once now, to tell its shape and to fail early."""
+    result = make()
+    if isinstance(result, Tensor) and result.ndim >= 2 and not result.is_meta:
+        return Paged(make, result.shape, result.dtype, result.device)
+    return result
+
+
+def as_bytes(tensor: Tensor) -> Any:
+    """Return a tensor's bytes as a flat numpy array, which shares the memory of a contiguous tensor on the CPU."""
+    contiguous = tensor.detach().cpu().contiguous()
+    # A single entry counts as contiguous whatever its stride, and a view as bytes needs a stride of 1.
+    flat = contiguous.as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy()
 
 
 class _File:
-    """Open for as long as a leaf needs it, so that it outlives its name."""
+    """A `_File` stays open for as long as a leaf refers to it, so the leaf can be read even if the file is deleted."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.stream = stream
         weakref.finalize(self, stream.close)
 
-    def tensor(self, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        found = torch.empty(tuple(shape), dtype=dtype)
-        self.stream.seek(start)
-        if self.stream.readinto(as_bytes(found)) != found.nbytes:  # type: ignore[attr-defined]
+    def read_tensor(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(tuple(shape), dtype=dtype)
+        self.stream.seek(offset)
+        if self.stream.readinto(as_bytes(tensor)) != tensor.nbytes:  # type: ignore[attr-defined]
             raise OSError(f"{self.stream.name} was cut short while its weights were in use.")
-        return found
+        return tensor
 
 
-def as_bytes(tensor: Tensor) -> Any:
-    # A single entry counts as contiguous whatever its stride.
-    return tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+_latest_spool: weakref.ref[_File] | None = None
+"""`page` appends to this temporary file. The reference is weak, so that the file goes away with its last leaf."""
 
 
-_spool: Callable[[], _File | None] = lambda: None  # noqa: E731
+def _spool_with_room() -> _File:
+    """Return the latest temporary file, or a new one if that is full or gone."""
+    global _latest_spool
+    spool = _latest_spool() if _latest_spool else None
+    if spool is None or spool.stream.seek(0, os.SEEK_END) > _SPOOL_BYTES:
+        spool = _File(tempfile.TemporaryFile())  # noqa: SIM115
+        _latest_spool = weakref.ref(spool)
+    return spool
 
 
 def page(tree: Any, device: torch.device | str | None = None) -> Any:
-    """With each matrix moved to a nameless file in the temporary folder, and read to `device` when it is needed."""
+    """Move each matrix to a nameless file in the temporary folder. It is read to `device` whenever it is needed."""
 
-    def out(leaf: Tensor) -> Tensor:
-        global _spool
+    def page_leaf(leaf: Tensor) -> Tensor:
         if isinstance(leaf, Paged):
             return Paged(leaf._make, leaf.shape, leaf.dtype, device or leaf.device)
         if leaf.ndim < 2 or leaf.is_meta:
             return leaf.to(device)
-        if (file := _spool()) is None or file.stream.seek(0, os.SEEK_END) > _SPOOL_BYTES:
-            _spool = weakref.ref(file := _File(tempfile.TemporaryFile()))  # noqa: SIM115
-        start = file.stream.seek(0, os.SEEK_END)
-        file.stream.write(as_bytes(leaf))
-        return Paged(partial(file.tensor, start, leaf.shape, leaf.dtype), leaf.shape, leaf.dtype, device or leaf.device)
+        spool = _spool_with_room()
+        offset = spool.stream.seek(0, os.SEEK_END)
+        spool.stream.write(as_bytes(leaf))
+        make = partial(spool.read_tensor, offset, leaf.shape, leaf.dtype)
+        return Paged(make, leaf.shape, leaf.dtype, device or leaf.device)
 
-    return optree.tree_map(out, tree)
+    return optree.tree_map(page_leaf, tree)
 
 
 def paged_file(path: Path, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-    """The tensors of a sound safetensors file. Its own library maps them, and what was read would stay resident."""
+    """Return the tensors of a safetensors file, with its matrices paged. The caller must have validated the file.
+
+    The safetensors library is of no use here: it maps the file into memory, so whatever was read would stay resident.
+    """
     file = _File(path.open("rb"))
-    header = json.loads(file.stream.read(size := int.from_bytes(file.stream.read(8), "little")))
+    header_length = int.from_bytes(file.stream.read(_HEADER_LENGTH_BYTES), "little")
+    header = json.loads(file.stream.read(header_length))
     header.pop("__metadata__", None)
+    data_start = _HEADER_LENGTH_BYTES + header_length
 
-    def leaf(entry: dict[str, Any]) -> Tensor:
-        shape, dtype = entry["shape"], TYPES[entry["dtype"]]
-        make = partial(file.tensor, 8 + size + entry["data_offsets"][0], shape, dtype)
-        return Paged(make, shape, dtype, device) if len(shape) >= 2 else make().to(device)
-
-    return {name: leaf(entry) for name, entry in header.items()}
+    tensors: dict[str, Tensor] = {}
+    for name, entry in header.items():
+        shape = entry["shape"]
+        dtype = TYPES[entry["dtype"]]
+        make = partial(file.read_tensor, data_start + entry["data_offsets"][0], shape, dtype)
+        tensors[name] = Paged(make, shape, dtype, device) if len(shape) >= 2 else make().to(device)
+    return tensors
 
 
 def resident(params: dict[str, Tensor], most_bytes: float, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
-    """With paged leaves read until they take `most_bytes`: in `dtype`, or else in 16 bits where that loses nothing."""
-    found = dict(params)
+    """Return `params` with as many paged leaves read into memory as fit in `most_bytes`.
+
+    They are held in `dtype`. Without one, each is held in bfloat16 if that loses nothing.
+    """
+    result = dict(params)
+    free_bytes = most_bytes
     for name, leaf in params.items():
-        if isinstance(leaf, Paged) and leaf.is_floating_point() and most_bytes >= 2 * leaf.numel():
-            own = leaf.read()
-            narrow = own.to(dtype or torch.bfloat16)
-            own = narrow if dtype or torch.equal(narrow.to(own.dtype), own) else own
-            if own.nbytes <= most_bytes:
-                found[name], most_bytes = own, most_bytes - own.nbytes
-    return found
+        could_fit = free_bytes >= 2 * leaf.numel()
+        if isinstance(leaf, Paged) and leaf.is_floating_point() and could_fit:
+            matrix = _narrowed(leaf.read(), dtype)
+            if matrix.nbytes <= free_bytes:
+                result[name] = matrix
+                free_bytes -= matrix.nbytes
+    return result
+
+
+def _narrowed(matrix: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype is not None:
+        return matrix.to(dtype)
+    narrow = matrix.to(torch.bfloat16)
+    return narrow if torch.equal(narrow.to(matrix.dtype), matrix) else matrix

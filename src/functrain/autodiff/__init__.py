@@ -1,4 +1,4 @@
-"""All differentiation: gradients, Hessian-vector products and rematerialization.
+"""All differentiation goes through this package: gradients, Hessian-vector products and rematerialization.
 
 >>> cube, x = remat(lambda x: (x**3).sum()), torch.tensor([1.0, 2.0])
 >>> value_and_grad(lambda x: (cube(x), ()), x)

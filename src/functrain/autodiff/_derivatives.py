@@ -1,4 +1,4 @@
-"""Gradients and Hessian-vector products."""
+"""This module takes gradients, and products with the Hessian and the Jacobian."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,23 +18,32 @@ from functrain.tree import Tree
 def value_and_grad(
     fn: Callable[[Tree], tuple[Tensor, Any]], params: Tree, *, first_order: bool = False, onto: Tree | None = None
 ) -> tuple[Tensor, Any, Tree]:
-    """`(value, aux, gradient)` of `fn(params) -> (value, aux)`; the gradient is added to `onto` if that is given.
+    """Return `(value, aux, gradient)` for a function `fn(params) -> (value, aux)`.
 
-    By default the result can itself be transformed. With `first_order` it cannot, but `fn` may use the fast kernels,
-    no graph outlives the call, and `onto` is overwritten. Sharded parameters, which `torch.func` cannot gather, are
-    always first-order.
+    If `onto` is given, the gradient is added to it.
+
+    By default the result can itself be transformed by `torch.func`. With `first_order` it cannot, but `fn` may use the
+    fast kernels, no graph outlives the call, and `onto` is overwritten. Sharded parameters are always first-order,
+    since `torch.func` cannot gather them.
     """
     _refuse_inference_mode()
-    leaves, structure = optree.tree_flatten(params)
-    if not (first_order or parallel.is_sharded(params)):
-        grads, (value, aux) = torch.func.grad_and_value(lambda x: fn(structure.unflatten(x)), has_aux=True)(leaves)
-        gradient = structure.unflatten(grads)
-        return value, aux, gradient if onto is None else tree.add(onto, gradient)
+    if first_order or parallel.is_sharded(params):
+        return _by_autograd(fn, params, onto)
 
-    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+    leaves, structure = optree.tree_flatten(params)
+    grad_and_value = torch.func.grad_and_value(lambda leaves: fn(structure.unflatten(leaves)), has_aux=True)
+    grads, (value, aux) = grad_and_value(leaves)
+    gradient = structure.unflatten(grads)
     if onto is not None:
-        for leaf, so_far in zip(leaves, tree.leaves(onto), strict=True):
-            leaf.grad = so_far
+        gradient = tree.add(onto, gradient)
+    return value, aux, gradient
+
+
+def _by_autograd(fn: Callable[[Tree], tuple[Tensor, Any]], params: Tree, onto: Tree | None) -> tuple[Tensor, Any, Tree]:
+    leaves, structure = _fresh_autograd_leaves(params)
+    if onto is not None:
+        for leaf, accumulated in zip(leaves, tree.leaves(onto), strict=True):
+            leaf.grad = accumulated
     with differentiating(1):
         value, aux = fn(structure.unflatten(leaves))
     if value.requires_grad:
@@ -45,77 +54,107 @@ def value_and_grad(
 
 
 def hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
-    """The Hessian of `fn` at `params`, times `vector`. Reverse over reverse, since some operations lack `jvp`."""
+    """Return the Hessian of `fn` at `params`, times `vector`.
+
+    It uses reverse mode twice, since some operations have no forward-mode derivative.
+    """
     if parallel.is_sharded(params):
         return _sharded_hvp(fn, params, vector)
 
-    def slope(x: Tree) -> tuple[Tensor, tuple[()]]:
-        return tree.inner(value_and_grad(lambda y: (fn(y), ()), x)[2], vector), ()
+    def slope_along_vector(point: Tree) -> tuple[Tensor, tuple[()]]:
+        _, _, gradient = value_and_grad(lambda x: (fn(x), ()), point)
+        return tree.inner(gradient, vector), ()
 
-    return value_and_grad(slope, params)[2]
+    _, _, product = value_and_grad(slope_along_vector, params)
+    return product
 
 
 def hvp_at(fn: Callable[[Tree], Tensor], params: Tree, *, tracked: bool) -> Callable[[Tree], Tree]:
-    """`hvp` as a function of the vector. It keeps the gradient's graph, so a product costs only a backward pass.
+    """Return `hvp` as a function of the vector. It keeps the gradient's graph, so a product costs one backward pass.
 
     `tracked` says whether autograd follows `params` or anything else that `fn` reads, and so must follow the products.
     """
     if parallel.is_sharded(params):
         return partial(_sharded_hvp, fn, params)
     _refuse_inference_mode()
+    if not (compat.functorch_active() or tracked):
+        return _untracked_hvp_at(fn, params)
+
     leaves, structure = optree.tree_flatten(params)
-    if compat.functorch_active() or tracked:
-        pull = torch.func.vjp(torch.func.grad(lambda own: fn(structure.unflatten(own))), leaves)[1]
-        return lambda vector: structure.unflatten(pull(tree.leaves(vector))[0])
-    return _pullback_of_gradient(fn, params)
+    gradient = torch.func.grad(lambda leaves: fn(structure.unflatten(leaves)))
+    pullback = torch.func.vjp(gradient, leaves)[1]
+
+    def product(vector: Tree) -> Tree:
+        (product_leaves,) = pullback(tree.leaves(vector))
+        return structure.unflatten(product_leaves)
+
+    return product
 
 
-def _pullback_of_gradient(fn: Callable[[Tree], Tensor], params: Tree) -> Callable[[Tree], Tree]:
-    leaves, structure = optree.tree_flatten(params)
-    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+def _untracked_hvp_at(fn: Callable[[Tree], Tensor], params: Tree) -> Callable[[Tree], Tree]:
+    """Do the job of `hvp_at` with plain autograd, which need not keep the gradient's values."""
+    leaves, structure = _fresh_autograd_leaves(params)
     with differentiating(2):
         grads = torch.autograd.grad(fn(structure.unflatten(leaves)), leaves, create_graph=True, allow_unused=True)
     # An edge holds the graph without the gradient itself, which is as large as the parameters.
     edges = {
-        n: torch.autograd.graph.get_gradient_edge(g) for n, g in enumerate(grads) if g is not None and g.requires_grad
+        index: torch.autograd.graph.get_gradient_edge(grad)
+        for index, grad in enumerate(grads)
+        if grad is not None and grad.requires_grad
     }
 
     def product(vector: Tree) -> Tree:
-        if compat.functorch_active() or not edges or any(leaf.requires_grad for leaf in tree.leaves(vector)):
+        vector_leaves = tree.leaves(vector)
+        if compat.functorch_active() or not edges or any(leaf.requires_grad for leaf in vector_leaves):
             return hvp(fn, params, vector)
-        own = [leaf for place, leaf in enumerate(tree.leaves(vector)) if place in edges]
-        return structure.unflatten(torch.autograd.grad(list(edges.values()), leaves, own, True, materialize_grads=True))
+        cotangents = [vector_leaves[index] for index in edges]
+        product_leaves = torch.autograd.grad(
+            list(edges.values()), leaves, cotangents, retain_graph=True, materialize_grads=True
+        )
+        return structure.unflatten(product_leaves)
 
     return product
+
+
+def _sharded_hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
+    leaves, structure = _fresh_autograd_leaves(params)
+    with differentiating(2):
+        grads = torch.autograd.grad(fn(structure.unflatten(leaves)), leaves, create_graph=True, materialize_grads=True)
+    return structure.unflatten(torch.autograd.grad(grads, leaves, tree.leaves(vector), materialize_grads=True))
 
 
 def jacobian_at(
     fn: Callable[[Tree], Tree], params: Tree
 ) -> tuple[Tree, Callable[[Tree], Tree], Callable[[Tree], Tree]]:
-    """`fn(params)`, and the products with its Jacobian J and with J'. The first is the second's own transpose."""
+    """Return `fn(params)`, a function that multiplies by its Jacobian J, and one that multiplies by J's transpose."""
     _refuse_inference_mode()
-    (leaves, structure), layouts = optree.tree_flatten(params), []
-
-    def flat(own: list[Tensor]) -> list[Tensor]:
-        outputs, layout = optree.tree_flatten(fn(structure.unflatten(own)))
-        layouts.append(layout)
-        return list(outputs)
-
-    outputs, pull = torch.func.vjp(flat, leaves)[:2]
-    push = torch.func.vjp(pull, [torch.zeros_like(x) for x in outputs])[1]
-    return (
-        layouts[0].unflatten(outputs),
-        lambda vector: layouts[0].unflatten(push((tree.leaves(vector),))[0]),
-        lambda cotangent: structure.unflatten(pull(tree.leaves(cotangent))[0]),
-    )
-
-
-def _sharded_hvp(fn: Callable[[Tree], Tensor], params: Tree, vector: Tree) -> Tree:
     leaves, structure = optree.tree_flatten(params)
-    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
-    with differentiating(2):
-        grads = torch.autograd.grad(fn(structure.unflatten(leaves)), leaves, create_graph=True, materialize_grads=True)
-    return structure.unflatten(torch.autograd.grad(grads, leaves, tree.leaves(vector), materialize_grads=True))
+    output_structure: Any = None
+
+    def on_leaves(leaves: list[Tensor]) -> list[Tensor]:
+        nonlocal output_structure
+        output_leaves, output_structure = optree.tree_flatten(fn(structure.unflatten(leaves)))
+        return list(output_leaves)
+
+    outputs, pullback = torch.func.vjp(on_leaves, leaves)[:2]
+    # The pullback is linear, so its own pullback multiplies by J. That needs no forward-mode derivative.
+    pushforward = torch.func.vjp(pullback, [torch.zeros_like(output) for output in outputs])[1]
+
+    def times_jacobian(vector: Tree) -> Tree:
+        (product_leaves,) = pushforward((tree.leaves(vector),))
+        return output_structure.unflatten(product_leaves)
+
+    def times_transpose(cotangent: Tree) -> Tree:
+        (product_leaves,) = pullback(tree.leaves(cotangent))
+        return structure.unflatten(product_leaves)
+
+    return output_structure.unflatten(outputs), times_jacobian, times_transpose
+
+
+def _fresh_autograd_leaves(params: Tree) -> tuple[list[Tensor], optree.PyTreeSpec]:
+    """Flatten `params` into tensors that share their memory, and at which a new graph starts."""
+    leaves, structure = optree.tree_flatten(params)
+    return [leaf.detach().requires_grad_() for leaf in leaves], structure
 
 
 def _refuse_inference_mode() -> None:

@@ -1,4 +1,4 @@
-"""Fast first derivatives that give way to their formula for any other."""
+"""A kernel gives a formula's first derivative quickly, and falls back on the formula for any other derivative."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,13 +9,14 @@ from torch import Tensor
 
 from functrain._runtime.derivative_order import transforms_active
 
-_WORTH_A_KERNEL = 1 << 15  # entries. Below, a backward pass in Python costs more than it saves.
+_WORTH_A_KERNEL = 1 << 15
+"""Below this many entries, a backward pass that is written in Python costs more than it saves."""
 
 
 class Kernel(NamedTuple):
-    """A formula of a few cheap operations, with a faster way there and back that stores only the inputs.
+    """A `Kernel` pairs a formula of a few cheap operations with faster passes that store only the inputs.
 
-    Each function takes `settings` and then the inputs; `backward` takes the output's gradient between them.
+    `formula` and `forward` take `(settings, *inputs)`, and `backward` takes `(settings, grad_of_output, *inputs)`.
     """
 
     formula: Callable[..., Tensor]
@@ -36,13 +37,17 @@ class Kernel(NamedTuple):
 class _ByKernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, settings: Any, *inputs: Tensor) -> Tensor:
-        ctx.kernel, ctx.settings = kernel, settings
+        ctx.kernel = kernel
+        ctx.settings = settings
         ctx.save_for_backward(*inputs)
         return kernel.forward(settings, *inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled():
-            return None, None, *ctx.kernel.backward(ctx.settings, grad, *ctx.saved_tensors)
-        # Under `create_graph`, autograd must see through the result.
-        return None, None, *torch.func.vjp(partial(ctx.kernel.formula, ctx.settings), *ctx.saved_tensors)[1](grad)
+        if torch.is_grad_enabled():
+            # Gradients are on only under `create_graph`, where autograd must see through the result.
+            pullback = torch.func.vjp(partial(ctx.kernel.formula, ctx.settings), *ctx.saved_tensors)[1]
+            input_grads = pullback(grad)
+        else:
+            input_grads = ctx.kernel.backward(ctx.settings, grad, *ctx.saved_tensors)
+        return None, None, *input_grads

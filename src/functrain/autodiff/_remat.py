@@ -1,4 +1,4 @@
-"""Recomputing in the backward pass instead of storing."""
+"""Rematerialization saves memory: the backward pass recomputes activations, so they need not be stored."""
 
 from collections.abc import Callable
 from itertools import compress
@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 def remat(fn: Callable[..., Result]) -> Callable[..., Result]:
-    """`fn`, recomputed in the backward pass instead of stored. Under a `torch.func` transform it is plain `fn`."""
+    """Make the backward pass recompute `fn`'s activations. Under a `torch.func` transform, `fn` runs unchanged."""
 
     def rematerialized(*args: Any) -> Result:
         if transforms_active() or not torch.is_grad_enabled():
@@ -28,24 +28,35 @@ def remat(fn: Callable[..., Result]) -> Callable[..., Result]:
 
 
 def lean_remat(fn: Callable[[Tree], Tensor], inputs: Tree) -> Tensor:
-    """`remat(fn)(inputs)` under `first_order_active`, for an `fn` that closes over no tensor with a gradient.
+    """Return `remat(fn)(inputs)`, without building a graph in the forward pass.
 
-    `checkpoint` builds the graph in the forward pass. Its small nodes pin down the holes that the activations leave in
-    glibc's heap, which nearly doubles the peak. This builds none.
+    `checkpoint` builds one. Its small nodes lie between the holes that freed activations leave in glibc's heap, and
+    keep those from merging, which nearly doubles the peak memory.
+
+    Call this only under `first_order_active`, with an `fn` that closes over no tensor that needs a gradient.
     """
     leaves, structure = optree.tree_flatten(inputs)
-    output: Tensor = _Recomputed.apply(lambda *found: fn(structure.unflatten(found)), *leaves)  # type: ignore[no-untyped-call]
+
+    def on_leaves(*leaves: Tensor) -> Tensor:
+        return fn(structure.unflatten(leaves))
+
+    output: Tensor = _Recomputed.apply(on_leaves, *leaves)  # type: ignore[no-untyped-call]
     return output
 
 
 def reserve_gradients(leaves: list[Tensor]) -> None:
-    """Under `first_order_active`, allocate their gradients now. Made on the way back, they would pin such holes too."""
+    """Allocate the leaves' gradients now. Allocated during the backward pass, they would fragment the heap.
+
+    Call this only under `first_order_active`.
+    """
     for leaf in leaves:
         if leaf.requires_grad and leaf.is_leaf and leaf.grad is None:
             leaf.grad = torch.zeros_like(leaf)
 
 
 class _Recomputed(torch.autograd.Function):
+    """This stores only the inputs of `fn`, and runs `fn` again in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, fn: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         ctx.fn = fn
@@ -54,11 +65,13 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        higher_order, needed = torch.is_grad_enabled(), ctx.needs_input_grad[1:]
+        create_graph = torch.is_grad_enabled()
+        needs_grad = ctx.needs_input_grad[1:]
         with torch.enable_grad():
-            # Views, so that the gradient for one input never flows on to another that it was computed from.
+            # With fresh views, the gradient of one input never flows on to another that it was computed from.
             inputs = [x.view_as(x) for x in ctx.saved_tensors]
             output = ctx.fn(*inputs)
-        wanted = list(compress(inputs, needed))
-        found = iter(torch.autograd.grad(output, wanted, grad, create_graph=higher_order, allow_unused=True))
-        return None, *(next(found) if need else None for need in needed)
+        differentiated = list(compress(inputs, needs_grad))
+        grads = iter(torch.autograd.grad(output, differentiated, grad, create_graph=create_graph, allow_unused=True))
+        input_grads = [next(grads) if needed else None for needed in needs_grad]
+        return None, *input_grads

@@ -1,6 +1,6 @@
-"""The curvature of any objective, from products with vectors alone: eigenpairs, the trace and the spectral density.
+"""This package measures the curvature of any objective: eigenpairs, the trace and the spectral density.
 
-On f(x) = x1^2 + 3 x2^2, whose Hessian has the eigenvalues 2 and 6:
+It needs only products with vectors. This example uses f(x) = x1^2 + 3 x2^2, whose Hessian has the eigenvalues 2 and 6.
 
 >>> bowl = lambda x, batch, key: (x[0] ** 2 + 3 * x[1] ** 2, 1)
 >>> H = hessian(bowl, torch.ones(2), batch={})

@@ -1,4 +1,8 @@
-"""The Lanczos recurrence. It keeps three vectors and no basis, so a Ritz vector takes a second pass."""
+"""The Lanczos recurrence projects a symmetric operator onto a small tridiagonal matrix T.
+
+T's eigenvalues, the Ritz values, approximate the operator's. The recurrence keeps three vectors and no basis, so
+building an eigenvector takes a second pass.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -13,18 +17,20 @@ from functrain.tree import Tree
 
 Product = Callable[[Tree], Tree]
 Start = Callable[[], Tree]
-"""Makes the first vector, so that nobody holds on to it."""
+"""This function makes the first vector. Passing the vector itself would keep it in memory throughout."""
 
 
 class Tridiagonal(NamedTuple):
+    """This is the eigendecomposition of T."""
+
     values: Tensor
-    """The Ritz values, rising. They are NaN if a product was not finite."""
+    """The Ritz values are in rising order. They are NaN if a product was not finite."""
     vectors: Tensor
-    """In the Lanczos basis, as columns."""
+    """Each column is an eigenvector, in the basis of the Lanczos vectors."""
 
 
-class Sum:
-    """A tree that is replaced a leaf at a time, so that two copies of it are never whole."""
+class Accumulator:
+    """An `Accumulator` holds a tree that is updated one leaf at a time, so that memory never holds two copies of it."""
 
     def __init__(self, first: Tree) -> None:
         self._leaves, self._structure = optree.tree_flatten(first)
@@ -33,73 +39,102 @@ class Sum:
     def value(self) -> Tree:
         return self._structure.unflatten(self._leaves)
 
-    def add(self, a: Tensor, x: Tree) -> None:
-        for place, leaf in enumerate(self._structure.flatten_up_to(x)):
-            self._leaves[place] = torch.addcmul(self._leaves[place], leaf, a.to(leaf.dtype))
+    def add(self, factor: Tensor, other: Tree) -> None:
+        """Add `factor` times the tree `other`."""
+        for index, leaf in enumerate(self._structure.flatten_up_to(other)):
+            self._leaves[index] = torch.addcmul(self._leaves[index], leaf, factor.to(leaf.dtype))
 
     def normalize(self) -> Tensor:
-        """Scale it to unit length, and return the length that it had."""
+        """Scale the tree to unit length, and return the length that it had."""
         length = tree.norm(self._leaves)
         factor = 1 / torch.where(length == 0, 1.0, length)
-        for place, leaf in enumerate(self._leaves):
-            self._leaves[place] = leaf * factor.to(leaf.dtype)
+        for index, leaf in enumerate(self._leaves):
+            self._leaves[index] = leaf * factor.to(leaf.dtype)
         return length
 
 
 def tridiagonalized(product: Product, start: Start, iterations: int, tolerance: float | None = None) -> Tridiagonal:
-    """After `iterations` products, or fewer once the top Ritz pair's residual is within `tolerance` of its value."""
-    diagonal, beside, done = list[Tensor](), list[Tensor](), torch.tensor(False)
-    for alpha, beta in islice(_recurrence(product, start, lambda vector: None), iterations):
-        # Under a transform it cannot stop. Repeating the first entry, apart from the others, adds no new extreme.
+    """Run the recurrence for `iterations` products, and return the eigendecomposition of T.
+
+    With a `tolerance`, it stops as soon as the top Ritz pair's residual is within that share of its value.
+    """
+    diagonal: list[Tensor] = []
+    off_diagonal: list[Tensor] = []
+    done = torch.tensor(False)
+    for alpha, beta in islice(_recurrence(product, start), iterations):
+        # Under a transform the loop cannot stop when it is done. It then repeats the first diagonal entry with zeros
+        # beside it, which adds no new extreme eigenvalue.
         diagonal.append(torch.where(done, diagonal[0], alpha) if diagonal else alpha)
         done = done | (beta == 0)
         if tolerance is not None:
-            values, vectors = _solved(diagonal, beside)
-            floor = torch.finfo(beta.dtype).eps * 10 * values.abs().max()
-            done = done | ~(beta * vectors[-1, -1].abs() > (tolerance * values[-1].abs()).maximum(floor))
+            done = done | _has_converged(_decomposed(diagonal, off_diagonal), beta, tolerance)
             if not autodiff.transforms_active() and done:
                 break
-        beside.append(torch.where(done, 0, beta))
-    return _solved(diagonal, beside[: len(diagonal) - 1])
+        off_diagonal.append(torch.where(done, 0, beta))
+    return _decomposed(diagonal, off_diagonal[: len(diagonal) - 1])
+
+
+def _has_converged(ritz: Tridiagonal, beta: Tensor, tolerance: float) -> Tensor:
+    """Return whether the top Ritz pair is accurate enough. A NaN counts too, since more products would not help."""
+    rounding_error = torch.finfo(beta.dtype).eps * 10 * ritz.values.abs().max()
+    residual = beta * ritz.vectors[-1, -1].abs()
+    allowed = (tolerance * ritz.values[-1].abs()).maximum(rounding_error)
+    return ~(residual > allowed)
 
 
 def ritz_vector(product: Product, start: Start, coefficients: Tensor) -> Tree:
-    """The sum of the Lanczos vectors with these coefficients, at unit length."""
-    sums, weights = list[Sum](), iter(coefficients)
+    """Run the recurrence again, and return the sum of its vectors with these coefficients, at unit length."""
+    remaining_coefficients = iter(coefficients)
+    total: Accumulator | None = None
 
-    def add(vector: Tree) -> None:
-        if sums:
-            sums[0].add(next(weights), vector)
+    def add_to_total(vector: Tree) -> None:
+        nonlocal total
+        coefficient = next(remaining_coefficients)
+        if total is None:
+            total = Accumulator(tree.scale(coefficient, vector))
         else:
-            sums.append(Sum(tree.scale(next(weights), vector)))
+            total.add(coefficient, vector)
 
-    for _ in islice(_recurrence(product, start, add, len(coefficients)), len(coefficients)):
+    for _ in _recurrence(product, start, visit=add_to_total, vector_count=len(coefficients)):
         pass
-    sums[0].normalize()
-    return sums[0].value
+    assert total is not None
+    total.normalize()
+    return total.value
 
 
 def _recurrence(
-    product: Product, start: Start, visit: Callable[[Tree], None], last: int = 0
+    product: Product, start: Start, visit: Callable[[Tree], None] | None = None, vector_count: int | None = None
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """T's diagonal entries, each with the one beside it. It ends at the `last` vector, before its product."""
-    image, previous = Sum(start()), None
-    beta = image.normalize()
-    for count in range(1, tree.size(image.value) + 1):
-        visit(vector := image.value)
-        if count == last:
+    """Yield `(alpha, beta)` for each Lanczos vector: T's diagonal entry, and the entry beside it.
+
+    `visit` is called with each vector. With a `vector_count`, the recurrence ends at that vector, before its product.
+    """
+    upcoming = Accumulator(start())
+    previous = None
+    beta = upcoming.normalize()
+    dimension = tree.size(upcoming.value)
+    for count in range(1, dimension + 1):
+        vector = upcoming.value
+        if visit is not None:
+            visit(vector)
+        if count == vector_count:
             return
-        image = Sum(product(vector))
+
+        # The next vector is this one's product, made orthogonal to the last two vectors.
+        upcoming = Accumulator(product(vector))
         if previous is not None:
-            image.add(-beta, previous)
-        previous, alpha = vector, tree.inner(image.value, vector)
-        image.add(-alpha, vector)
-        beta = image.normalize()
+            upcoming.add(-beta, previous)
+        alpha = tree.inner(upcoming.value, vector)
+        previous = vector
+        upcoming.add(-alpha, vector)
+        beta = upcoming.normalize()
         yield alpha, beta
 
 
-def _solved(diagonal: list[Tensor], beside: list[Tensor]) -> Tridiagonal:
+def _decomposed(diagonal: list[Tensor], off_diagonal: list[Tensor]) -> Tridiagonal:
+    # `eigh` reads only the lower triangle, and may raise on entries that are not finite.
     lower = torch.diag_embed(torch.stack(diagonal))
-    lower = lower + torch.diag_embed(torch.stack(beside), -1) if beside else lower
+    if off_diagonal:
+        lower = lower + torch.diag_embed(torch.stack(off_diagonal), -1)
     values, vectors = torch.linalg.eigh(lower.nan_to_num(0.0, 0.0, 0.0))
     return Tridiagonal(torch.where(lower.isfinite().all(), values, torch.nan), vectors)

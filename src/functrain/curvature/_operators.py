@@ -1,4 +1,4 @@
-"""The Hessian and the Gauss-Newton matrix, as functions of a tree."""
+"""The Hessian and the Gauss-Newton matrix are never formed. Each is an operator, which multiplies a tree by it."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -24,30 +24,37 @@ from functrain.tree import Params, Tree
 
 @dataclass(frozen=True, repr=False)
 class Operator:
-    """A symmetric matrix. Call it on a tree like `like` for its product with that."""
+    """An operator stands for a symmetric matrix. Call it on a tree shaped like `like` to get their product."""
 
     product: Callable[[Tree], Tree]
     like: Tree
     mask: Callable[[Tree], Tree] = lambda vector: vector
-    """Zeros the entries that are no part of it."""
+    """This zeros the entries of a vector that the matrix leaves out, such as pruned weights."""
 
     def __call__(self, vector: Tree) -> Tree:
         return self.product(vector)
 
     def preconditioned(self, preconditioner: Tree | Callable[[Tree], Tree]) -> "Operator":
-        """P^-1/2 A P^-1/2, which has the eigenvalues of P^-1 A.
+        """Return P^-1/2 A P^-1/2 for this operator A, which has the eigenvalues of P^-1 A.
 
         Give P's diagonal as a tree, such as Adam's sqrt(v) + eps, or a function that multiplies by P^-1/2.
         """
-        half = preconditioner if callable(preconditioner) else partial(tree.mul, tree.map(torch.rsqrt, preconditioner))
-        return replace(self, product=lambda vector: half(self.product(half(vector))))
+        if callable(preconditioner):
+            times_inverse_root = preconditioner
+        else:
+            times_inverse_root = partial(tree.mul, tree.map(torch.rsqrt, preconditioner))
+
+        def product(vector: Tree) -> Tree:
+            return times_inverse_root(self.product(times_inverse_root(vector)))
+
+        return replace(self, product=product)
 
     def __repr__(self) -> str:
         return f"Operator({tree.size(self.like):,} entries in {len(tree.leaves(self.like))} leaves)"
 
 
 def of_view(view: View) -> Operator:
-    """In a probe, from its `view`: the Hessian of this step's batch. It returns an `Operator`."""
+    """Return the Hessian of this step's batch as an `Operator`, from a probe's `view`."""
     return Operator(view.hvp, view.params, view.masked)
 
 
@@ -63,17 +70,20 @@ def hessian(
     axes: Axes | None = None,
     micro_batch_size: int | None = None,
 ) -> Operator:
-    """Of the batch's mean loss, over the live weights that are not `frozen`. The arguments are as for a step.
+    """Return the Hessian of the batch's mean loss as an `Operator`, over the live weights that are not `frozen`.
 
-    The objective gets `key`, so with None it has no dropout. Without micro-batches, one graph serves all products. It
-    returns an `Operator`.
+    The arguments are as for a step. The objective gets `key`, so with None it has no dropout. Without micro-batches,
+    one graph serves all products.
     """
-    trainable, loss = _bound(objective, params, batch, key, frozen, buffers, masks, axes, micro_batch_size)
+    trainable, loss = _batch_loss(objective, params, batch, key, frozen, buffers, masks, axes, micro_batch_size)
 
-    def of_piece(batch: Tree, key: Key, weight: Tensor, tracked: bool) -> Callable[[Tree], Tree]:
-        return hvp_at(lambda x: loss.call(x, batch, key)[0] / weight, trainable, tracked=tracked)
+    def of_micro_batch(batch: Tree, key: Key, total_weight: Tensor, tracked: bool) -> Callable[[Tree], Tree]:
+        def share_of_loss(params: Tree) -> Tensor:
+            return loss.call(params, batch, key)[0] / total_weight
 
-    return _summed(loss, trainable, of_piece)
+        return hvp_at(share_of_loss, trainable, tracked=tracked)
+
+    return _summed_operator(loss, trainable, of_micro_batch)
 
 
 def gauss_newton(
@@ -88,29 +98,34 @@ def gauss_newton(
     axes: Axes | None = None,
     micro_batch_size: int | None = None,
 ) -> Operator:
-    """J' H J, with J the Jacobian of the model's outputs and H the loss's Hessian in them. Otherwise like `hessian`.
+    """Return the Gauss-Newton matrix J' H J as an `Operator`. The arguments are as for `hessian`.
 
-    The objective must say where its outputs are: it is `losses.next_token`, or a `losses.Composed`. It returns an
-    `Operator`.
+    J is the Jacobian of the model's outputs, and H is the loss's Hessian with respect to those outputs. So the
+    objective must say where its outputs are: it is `losses.next_token`, or a `losses.Composed`.
     """
-    if (parts := composed_of(objective)) is None:
+    composed = composed_of(objective)
+    if composed is None:
         raise InputError("Gauss-Newton needs to know the model's outputs. Write the objective as a losses.Composed.")
     if parallel.is_sharded(params):
         raise InputError("Gauss-Newton products need whole parameters. Gather them with parallel.whole.")
-    trainable, loss = _bound(objective, params, batch, key, frozen, buffers, masks, axes, micro_batch_size)
-    fixed = loss.frozen | loss.buffers
+    trainable, loss = _batch_loss(objective, params, batch, key, frozen, buffers, masks, axes, micro_batch_size)
+    constants = loss.frozen | loss.buffers
 
-    def of_piece(batch: Tree, key: Key, weight: Tensor, tracked: bool) -> Callable[[Tree], Tree]:
-        outputs, forward, backward = jacobian_at(
-            lambda x: parts.outputs(x | fixed if fixed else x, batch, key), trainable
-        )
-        bend = hvp_at(lambda own: parts.loss(own, batch)[0] / weight, outputs, tracked=tracked)
-        return lambda vector: backward(bend(forward(vector)))
+    def of_micro_batch(batch: Tree, key: Key, total_weight: Tensor, tracked: bool) -> Callable[[Tree], Tree]:
+        def model_outputs(params: Tree) -> Tree:
+            return composed.outputs(params | constants if constants else params, batch, key)
 
-    return _summed(loss, trainable, of_piece)
+        def share_of_loss(outputs: Tree) -> Tensor:
+            return composed.loss(outputs, batch)[0] / total_weight
+
+        outputs, times_jacobian, times_transpose = jacobian_at(model_outputs, trainable)
+        times_hessian = hvp_at(share_of_loss, outputs, tracked=tracked)
+        return lambda vector: times_transpose(times_hessian(times_jacobian(vector)))
+
+    return _summed_operator(loss, trainable, of_micro_batch)
 
 
-def _bound(
+def _batch_loss(
     objective: Objective,
     params: Tree,
     batch: Tree,
@@ -121,44 +136,59 @@ def _bound(
     axes: Axes | None,
     micro_batch_size: int | None,
 ) -> tuple[Tree, BatchLoss]:
+    """Return the masked trainable parameters, and the batch's loss as a function of them."""
     if unknown := [name for name in frozen if name not in params]:
         raise InputError(f"frozen names {unknown[0]!r}, which is not a key of the parameters.")
-    params, own_key = (
-        masking.apply(axes, masks or {}, params),
-        None if key is None else random.key(key, tree.leaves(params)[0].device),
+    masks = masks or {}
+    params = masking.apply(axes, masks, params)
+    if key is not None:
+        key = random.key(key, tree.leaves(params)[0].device)
+
+    frozen_params = {name: params[name] for name in frozen}
+    trainable = {name: leaf for name, leaf in params.items() if name not in frozen_params} if frozen_params else params
+    loss = BatchLoss(
+        objective=objective,
+        frozen=frozen_params,
+        buffers=buffers or {},
+        batch=batch,
+        key=cast(Key, key),
+        micro_batch_size=micro_batch_size,
+        mask=partial(masking.apply, axes, masks, params=params),
+        scale=tree.scale,
+        first_order=False,
     )
-    mask, fixed = partial(masking.apply, axes, masks or {}, params=params), {name: params[name] for name in frozen}
-    trainable = {name: leaf for name, leaf in params.items() if name not in fixed} if fixed else params
-    return trainable, BatchLoss(
-        objective, fixed, buffers or {}, batch, cast(Key, own_key), micro_batch_size, mask, tree.scale, False
-    )
+    return trainable, loss
 
 
-def _summed(
-    loss: BatchLoss, params: Tree, of_piece: Callable[[Tree, Key, Tensor, bool], Callable[[Tree], Tree]]
+def _summed_operator(
+    loss: BatchLoss, params: Tree, of_micro_batch: Callable[[Tree, Key, Tensor, bool], Callable[[Tree], Tree]]
 ) -> Operator:
-    """Over the micro-batches and the ranks. Each piece also gets the whole batch's weight, to divide its loss by,
-    and whether autograd follows anything that the loss depends on.
+    """Return the sum of the micro-batches' operators, over all ranks.
+
+    `of_micro_batch(batch, key, total_weight, tracked)` gives one micro-batch's product. It divides its loss by the
+    whole batch's `total_weight`. `tracked` says whether autograd follows anything that the loss depends on.
     """
-    pieces = list(loss.micro_batches())
-    weights, tracked = [], False
-    for batch, key in pieces:
-        loss_sum, piece_weight = loss.call(params, batch, key)[:2]
-        weights.append(piece_weight)
+    micro_batches = list(loss.micro_batches())
+    weights = []
+    tracked = False
+    for batch, key in micro_batches:
+        loss_sum, weight, _ = loss.call(params, batch, key)
+        weights.append(weight)
         tracked |= loss_sum.requires_grad
-    weight: Tensor = parallel.total(sum(weights))
-    if not autodiff.transforms_active() and not weight > 0:
+    total_weight: Tensor = parallel.total(sum(weights))
+    if not autodiff.transforms_active() and not total_weight > 0:
         raise InputError("The batch has no weight, so its mean loss has no curvature. Check its labels.")
 
-    # Several graphs at once would take the memory that micro-batches are meant to save.
-    only = of_piece(*pieces[0], weight, tracked) if len(pieces) == 1 else None
+    # A single micro-batch keeps its graph. Several graphs would take the memory that micro-batches are meant to save.
+    kept_product = of_micro_batch(*micro_batches[0], total_weight, tracked) if len(micro_batches) == 1 else None
 
     def product(vector: Tree) -> Tree:
         vector = loss.mask(vector)
-        if only:
-            total = only(vector)
+        if kept_product is not None:
+            total = kept_product(vector)
         else:
-            total = reduce(tree.add, (of_piece(*piece, weight, tracked)(vector) for piece in pieces))
+            products = (of_micro_batch(batch, key, total_weight, tracked)(vector) for batch, key in micro_batches)
+            total = reduce(tree.add, products)
         return loss.mask(parallel.total(total))
 
     return Operator(product, params, loss.mask)

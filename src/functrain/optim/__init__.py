@@ -1,4 +1,6 @@
-"""Optimizers as chains of pure transforms.
+"""An optimizer is a chain of pure transforms.
+
+In the formulas, x is a parameter, g is its gradient, t counts the updates from 1, and Delta is what is added to x.
 
 >>> optimizer = chain(clip_by_norm(1.0), sgdm(0.5, beta=0.0))
 >>> params, grads = {"w": torch.zeros(2)}, {"w": torch.tensor([30.0, 40.0])}

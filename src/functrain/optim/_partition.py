@@ -1,4 +1,4 @@
-"""Different optimizers for different leaves."""
+"""A partition trains different leaves with different optimizers."""
 
 from collections.abc import Callable, Mapping
 
@@ -12,11 +12,12 @@ from functrain.tree import Tree
 
 
 def is_router(name: str) -> bool:
+    """Return whether this is the name of an MoE router's matrix."""
     return name.startswith("blocks.") and name.endswith(".router.weight")
 
 
 def block_matrices(name: str, leaf: Tensor) -> bool:
-    """Choose the matrices inside the decoder's blocks: no embeddings, head, routers, gains or biases."""
+    """Choose the matrices inside the decoder's blocks, and no embeddings, head, routers, norm weights or biases."""
     return leaf.ndim == 2 and name.startswith("blocks.") and not is_router(name)
 
 
@@ -25,46 +26,57 @@ def partition(
     chosen: Transform | Mapping[str, Transform],
     rest: Transform | None = None,
 ) -> Transform:
-    """`chosen` on the leaves that `where(name, leaf)` chooses, and `rest` on the others, whose `lr` the step reports.
+    """Apply `chosen` to the leaves for which `where(name, leaf)` is true, and `rest` to the others.
 
-    For more parts, `where` returns labels and `chosen` maps them to transforms. The step reports the `lr` of the label
-    that sorts first.
+    The step reports the `lr` of `rest`.
 
     >>> optimizer = partition(block_matrices, ft.optim.muon(0.02), ft.optim.adamw(2e-3))
+
+    For more than two parts, `where` returns a label, and `chosen` maps the labels to transforms. The step then reports
+    the `lr` of the label that sorts first.
+
     >>> by_rank = partition(lambda name, leaf: f"{leaf.ndim}d", {"1d": ft.optim.sgdm(0.1), "2d": ft.optim.lion(1e-4)})
     """
     if isinstance(chosen, Mapping) and rest is None:
-        parts = dict(chosen)
+        transforms = dict(chosen)
     elif not isinstance(chosen, Mapping) and rest is not None:
-        parts = {"rest": rest, "selected": chosen}
+        transforms = {"rest": rest, "selected": chosen}
     else:
         raise InputError("partition takes two transforms, or one mapping from labels to transforms.")
-    for label, transform in parts.items():
+    for label, transform in transforms.items():
         require_transform(transform, f"The part {label!r} of the partition")
 
     def label_of(name: str, leaf: Tensor) -> str:
-        label = where(name, leaf) if rest is None else "selected" if where(name, leaf) else "rest"
-        if not isinstance(label, str) or label not in parts:
-            raise InputError(f"{name} has the label {label!r}, and there are transforms for: {', '.join(parts)}.")
+        label = where(name, leaf)
+        if rest is not None:
+            return "selected" if label else "rest"
+        if not isinstance(label, str) or label not in transforms:
+            raise InputError(f"{name} has the label {label!r}, and there are transforms for: {', '.join(transforms)}.")
         return label
 
-    def part(like_params: Tree, label: str) -> Tree:
-        """In a nested tree, the other leaves are None."""
-        own = tree.map_named(lambda name, leaf: leaf if label_of(name, leaf) == label else None, like_params)
-        flat = type(like_params) is dict and all(isinstance(leaf, Tensor) for leaf in like_params.values())
-        return {name: leaf for name, leaf in own.items() if leaf is not None} if flat else own
+    def part_of(like_params: Tree, label: str) -> Tree:
+        """Return the leaves with this label. A flat dict leaves the others out, and a nested tree has None for them."""
+        part = tree.map_named(lambda name, leaf: leaf if label_of(name, leaf) == label else None, like_params)
+        is_flat = type(like_params) is dict and all(isinstance(leaf, Tensor) for leaf in like_params.values())
+        if is_flat:
+            return {name: leaf for name, leaf in part.items() if leaf is not None}
+        return part
 
     def init(params: Tree) -> Tree:
-        own = {label: found for label in parts if tree.leaves(found := part(params, label))}
-        if rest and "selected" not in own:
-            raise InputError(f"No trainable leaf is chosen for {parts['selected'].name}.")
-        return {label: parts[label].init(found) for label, found in own.items()}
+        parts = {label: part_of(params, label) for label in transforms}
+        if rest is not None and not tree.leaves(parts["selected"]):
+            raise InputError(f"No trainable leaf is chosen for {transforms['selected'].name}.")
+        return {label: transforms[label].init(part) for label, part in parts.items() if tree.leaves(part)}
 
     def update(grads: Tree, state: Tree, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        updates, states = dict[str, Tensor](), {}
-        for label, own in state.items():
-            moves, states[label] = updated(parts[label], part(grads, label), own, part(params, label), step, key)
-            updates |= tree.named(moves)
-        return tree.map_named(lambda name, _: updates[name], grads), states
+        updates_by_name: dict[str, Tensor] = {}
+        new_state = {}
+        for label, part_state in state.items():
+            part_updates, new_state[label] = updated(
+                transforms[label], part_of(grads, label), part_state, part_of(params, label), step, key
+            )
+            updates_by_name |= tree.named(part_updates)
+        return tree.map_named(lambda name, _: updates_by_name[name], grads), new_state
 
-    return Transform(init, update, "partition", all(each.leafwise for each in parts.values()))
+    leafwise = all(transform.leafwise for transform in transforms.values())
+    return Transform(init, update, "partition", leafwise)

@@ -1,4 +1,7 @@
-"""Random scaling (Zhang and Cutkosky, 2024), and the record of the last update that diagnostics read."""
+"""Random scaling (Zhang and Cutkosky, 2024) multiplies each update by a random number.
+
+Its state records the latest update, which the diagnostics read.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,9 +19,9 @@ from functrain.tree import Scalar, Tree
 class ScaleState(NamedTuple):
     inner: Tree
     delta: Tree
-    """The latest update, unscaled; zero at first."""
+    """This is the latest update before scaling. It starts as zero."""
     scalar: Tensor
-    """What it was scaled by; 1 at first."""
+    """This is the number that the latest update was scaled by. It starts as 1."""
 
 
 def _exponential(step: Tensor, key: Key) -> Tensor:
@@ -26,9 +29,17 @@ def _exponential(step: Tensor, key: Key) -> Tensor:
 
 
 def random_scale(inner: Transform, draw: Callable[[Tensor, Key], Scalar] = _exponential) -> Transform:
-    """x <- x + s Delta, where Delta is `inner`'s update and s is one Exponential(1) draw for the whole tree.
+    """Multiply each update by a random number s, which is the same for the whole tree.
 
-    s scales the decay too, and never enters `inner`'s state. Pass `draw(step, key)` to choose s another way.
+        x <- x + s Delta
+
+    - `inner` is the optimizer that gives Delta. s scales its weight decay too, and never enters its state.
+    - `draw(step, key)` returns s. By default it draws from the exponential distribution with mean 1.
+
+    >>> step = ft.make_step(lambda x, batch, key: (x.sum(), 1), random_scale(ft.optim.sgd(1.0)))
+    >>> state, metrics = step(step.init(torch.zeros(2)), {})
+    >>> state.opt.delta, torch.allclose(state.params, state.opt.scalar * state.opt.delta)
+    (tensor([-1., -1.]), True)
     """
     require_transform(inner, "`inner`")
 
@@ -46,15 +57,16 @@ def random_scale(inner: Transform, draw: Callable[[Tensor, Key], Scalar] = _expo
 
     def fused(grads: Tree, state: ScaleState, params: Tree, onto: Tree, *, step: Tensor, key: Key, ok: Tensor) -> None:
         assert inner.fused
-        compat.foreach("mul_", tree.leaves(state.delta), (~ok).float())  # a skipped step keeps the last Delta
+        # The inner kernel adds its update to Delta, so Delta is cleared first. A skipped step keeps the last one.
+        compat.foreach("mul_", tree.leaves(state.delta), (~ok).float())
         inner.fused(grads, state.inner, params, state.delta, step=step, key=key, ok=ok)
-        scalar = state.scalar.copy_(torch.where(ok, scalar_at(step, key), state.scalar)) * ok
-        foreach.add_scaled_(tree.leaves(onto), tree.leaves(state.delta), scalar)
+        state.scalar.copy_(torch.where(ok, scalar_at(step, key), state.scalar))
+        foreach.add_scaled_(tree.leaves(onto), tree.leaves(state.delta), state.scalar * ok)
 
     formula = Transform(init, update, "random_scale", inner.leafwise)
     return with_kernel(formula, fused) if inner.fused else formula
 
 
 def record_update(inner: Transform) -> Transform:
-    """`inner` unchanged, with its latest Delta kept in the state as `random_scale` keeps it, and s = 1."""
+    """Keep the latest update of `inner` in the state, for probes to read. This is `random_scale` with s = 1."""
     return random_scale(inner, lambda step, key: 1.0)

@@ -1,4 +1,4 @@
-"""Transforms that rescale or shift an update: clipping, weight decay and the learning rate."""
+"""These transforms rescale or shift an update: they clip it, add weight decay, and apply the learning rate."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -16,7 +16,7 @@ LeafChoice: TypeAlias = Callable[[str, Tensor], bool]
 
 
 def matrices(name: str, leaf: Tensor) -> bool:
-    """Choose the leaves of rank 2 and more: no gains and no biases."""
+    """Choose the leaves of rank 2 and more, which leaves out norm weights and biases."""
     return leaf.ndim >= 2
 
 
@@ -26,9 +26,9 @@ def every_leaf(name: str, leaf: Tensor) -> bool:
 
 
 def clip_factor(norm: Tensor, limit: Scalar) -> Tensor:
-    """min(1, limit / norm)"""
-    over = norm > limit
-    return torch.where(over, limit / torch.where(over, norm, 1.0), 1.0)
+    """Return min(1, limit / norm), with a finite derivative even where the norm is zero."""
+    too_long = norm > limit
+    return torch.where(too_long, limit / torch.where(too_long, norm, 1.0), 1.0)
 
 
 def clip_by_norm(limit: Scalar) -> Transform:
@@ -41,25 +41,27 @@ def clip_by_norm(limit: Scalar) -> Transform:
 
 
 def add_decay(rate: Scalar, where: LeafChoice = matrices) -> Transform:
-    """u + rate x, on the leaves that `where(name, leaf)` chooses."""
+    """Add `rate` times the parameter to the update, for the leaves that `where(name, leaf)` chooses."""
 
     def update(grads: Tree, state: Tree, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
         if not isinstance(rate, Tensor) and rate == 0:
             return grads, state
-        chosen, before = {name: x for name, x in tree.named(params).items() if where(name, x)}, tree.named(grads)
-        decayed = tree.axpy(rate, chosen, {name: before[name] for name in chosen})
-        return tree.map_named(decayed.get, grads), state
+        chosen_params = {name: leaf for name, leaf in tree.named(params).items() if where(name, leaf)}
+        grads_by_name = tree.named(grads)
+        chosen_grads = {name: grads_by_name[name] for name in chosen_params}
+        decayed = tree.axpy(rate, chosen_params, chosen_grads)
+        return tree.map_named(lambda name, grad: decayed.get(name, grad), grads), state
 
     return Transform(no_state, update, "decay", leafwise=True)
 
 
 class RateState(NamedTuple):
     lr: Tensor
-    """The learning rate of the latest update, which the step reports."""
+    """This is the learning rate of the latest update, which the step reports."""
 
 
 def scale_by_lr(lr: Scalar | Schedule) -> Transform:
-    """-lr u: the last link of a chain, which turns a direction of ascent into a step of descent."""
+    """Multiply the update by -lr. As a chain's last link, this turns a direction of ascent into a step of descent."""
 
     def init(params: Tree) -> RateState:
         return RateState(tree.leaves(params)[0].new_zeros((), dtype=torch.float64))

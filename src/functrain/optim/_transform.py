@@ -1,4 +1,4 @@
-"""The `Transform` type, and chains of them."""
+"""This module defines the `Transform` type, and chains transforms together."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,9 +17,10 @@ class Update(Protocol):
 
 
 class Fused(Protocol):
-    """An update done in place: it overwrites `state`, and adds the update to `onto`, which may be `params` itself.
+    """A fused kernel works in place. It overwrites `state`, and adds the update to `onto`, which may be `params`.
 
-    Unless `ok`, it changes nothing. It reads no tensor's value on the host, and treats each row by itself.
+    If `ok` is false, it changes nothing. It never makes the host wait for a GPU. It treats each row by itself, so each
+    rank can run it on its own shards.
     """
 
     def __call__(
@@ -29,30 +30,35 @@ class Fused(Protocol):
 
 @dataclass(frozen=True)
 class Transform:
-    """`init(params) -> state` and `update(grads, state, params, *, step, key) -> (updates, state)`.
+    """A transform is a pair of pure functions that turn gradients into updates.
+
+        init(params) -> state
+        update(grads, state, params, *, step, key) -> (updates, state)
 
     Steps count from 1, and updates are added to the parameters. Hyperparameters may be tensors: never branch on them.
     The links of a chain share the step's key, so fold a name of your own into it before drawing.
 
-    A cut takes state under a parameter's name to have that parameter's axes. A NamedTuple can say otherwise with a
-    static method `axes()` that returns, say, `{"left": (0, 0), "rows": (..., -2, None)}`: for each dimension of a
-    field's leaves, the parameter's dimension that it runs along, or None. A cut writes zeros there, unless a
-    static method `fills()` gives the field a number or a function of the leaf, as in `{"left": identity_like}`.
-    A static method `points()` names the fields that hold earlier parameters, which then move along with an edit.
+    A cut assumes that state under a parameter's name has that parameter's axes, and writes zeros into the entries that
+    it removes. A NamedTuple in the state can declare otherwise, with these static methods:
+
+    - `axes()` gives, for each dimension of a field's leaves, the parameter's dimension that it runs along, or None.
+      An example is `{"left": (0, 0), "rows": (..., -2, None)}`.
+    - `fills()` gives a field a number to write instead, or a function of the leaf, as in `{"left": identity_like}`.
+    - `points()` names the fields that hold earlier parameters, which then move along with an edit.
     """
 
     init: Callable[[Tree], Tree]
     update: Update
     name: str = "transform"
-    """The key of its state in a chain."""
+    """A chain keeps the transform's state under this key."""
     leafwise: bool = False
-    """A promise that no leaf's update depends on another leaf, which lets the donated step run one leaf at a time."""
+    """This promises that no leaf's update depends on another leaf, so the donated step can run one leaf at a time."""
     fused: Fused | None = field(default=None, init=False, repr=False)
-    """Not an argument, so that `dataclasses.replace` drops it along with the formula that it stands for."""
+    """The donated step runs this in place of `update`. It is not an argument, so `dataclasses.replace` drops it."""
 
 
 def require_transform(candidate: object, role: str) -> None:
-    """Raises unless `candidate` is a `Transform`. `role` is what the message calls it."""
+    """Raise unless `candidate` is a `Transform`. `role` is what the message calls it."""
     if isinstance(candidate, Transform):
         return
     if callable(candidate):
@@ -70,45 +76,51 @@ def with_kernel(transform: Transform, fused: Fused) -> Transform:
 
 
 def updated(transform: Transform, grads: Tree, state: Tree, params: Tree, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-    """`transform.update`, with a clear error for one that is written to another library's form."""
+    """Call `transform.update`, and raise a clear error if it has the signature of another library."""
     try:
-        found = transform.update(grads, state, params, step=step, key=key)
+        result = transform.update(grads, state, params, step=step, key=key)
     except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:  # the call itself was taken
+        raised_inside_update = error.__traceback__ and error.__traceback__.tb_next
+        if raised_inside_update:
             raise
         raise InputError(
             f"The update of {transform.name!r} must take (grads, state, params, *, step, key). {error}."
         ) from None
-    if not (isinstance(found, tuple | list) and len(found) == 2):
+    if not (isinstance(result, tuple | list) and len(result) == 2):
         raise InputError(
-            f"The update of {transform.name!r} must return (updates, state), and not a {type(found).__name__}."
+            f"The update of {transform.name!r} must return (updates, state), and not a {type(result).__name__}."
         )
-    return found
+    return result
 
 
 def no_state(params: Tree) -> Tree:
+    """This is the `init` of a transform that keeps no state."""
     return {}
 
 
 def chain(*transforms: Transform, name: str = "chain") -> Transform:
-    """Apply transforms in order. The state is a dict by their names, with `_2`, `_3`... added to repeats.
+    """Apply `transforms` in order, each to the output of the one before.
 
-    `name` is the whole chain's, in a longer one.
+    The state is a dict by their names, with `_2`, `_3` and so on added to a name that repeats. `name` is what a longer
+    chain calls this one.
     """
     links: dict[str, Transform] = {}
-    for place, transform in enumerate(transforms):
-        require_transform(transform, f"Link {place + 1} of the chain")
-        repeats = sum(earlier.name == transform.name for earlier in transforms[:place])
-        links[f"{transform.name}_{repeats + 1}" if repeats else transform.name] = transform
+    for index, transform in enumerate(transforms):
+        require_transform(transform, f"Link {index + 1} of the chain")
+        repeats = sum(earlier.name == transform.name for earlier in transforms[:index])
+        label = f"{transform.name}_{repeats + 1}" if repeats else transform.name
+        links[label] = transform
 
     def init(params: Tree) -> Tree:
         return {label: link.init(params) for label, link in links.items()}
 
     def update(grads: Tree, state: Tree, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        states = {}
+        new_state = {}
         for label, link in links.items():
-            own_key = key if label == link.name or key is None else random.fold_in(key, label)
-            grads, states[label] = updated(link, grads, state[label], params, step, own_key)
-        return grads, states
+            # A repeated link gets a key of its own, or it would repeat the first one's draws.
+            is_repeat = label != link.name
+            link_key = random.fold_in(key, label) if is_repeat and key is not None else key
+            grads, new_state[label] = updated(link, grads, state[label], params, step, link_key)
+        return grads, new_state
 
     return Transform(init, update, name, leafwise=all(link.leafwise for link in transforms))

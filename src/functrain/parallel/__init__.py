@@ -1,4 +1,4 @@
-"""Many ranks: the same program in each process, with sums and shards where they meet.
+"""Each rank runs the same program in a process of its own. This package sums and shards tensors over the ranks.
 
 Inside `with joined():` every rank is given the same batches, and works on its own rows of them. In one process each
 function here leaves its argument as it is, so a script runs unchanged with and without torchrun.
@@ -9,8 +9,9 @@ function here leaves its argument as it is, so a script runs unchanged with and 
 """
 
 from functrain.parallel._ranks import joined, local_rank, rank, size
-from functrain.parallel._shards import is_sharded, like, local, on_whole, shard, whole
+from functrain.parallel._shards import is_sharded, local, shard
 from functrain.parallel._together import from_each, from_first, once, require_divisible, require_same, total
+from functrain.parallel._whole import like, on_whole, whole
 
 __all__ = [
     "from_each",

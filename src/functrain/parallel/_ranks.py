@@ -1,4 +1,4 @@
-"""Joining the processes that torchrun started."""
+"""This module joins the processes that torchrun started, and tells each one its rank."""
 
 import logging
 import os
@@ -18,17 +18,17 @@ _meshes: dict[str, Any] = {}
 
 
 def size() -> int:
-    """How many ranks work together: 1 outside `joined()`, whatever other use the program makes of torch.distributed."""
+    """Return how many ranks work together. Outside `joined()` it is 1, even if the program uses torch.distributed."""
     return distributed.get_world_size() if _joined else 1
 
 
 def rank() -> int:
-    """This rank's number, from 0."""
+    """Return this rank's number, counted from 0."""
     return distributed.get_rank() if _joined else 0
 
 
 def local_rank() -> int:
-    """This rank's number on its own node, and so that of its GPU."""
+    """Return this rank's number on its own node, which is also the number of its GPU."""
     return int(os.environ.get("LOCAL_RANK", 0)) if _joined else 0
 
 
@@ -40,21 +40,13 @@ def joined() -> Iterator[None]:
     Only the first rank logs.
     """
     global _joined
-    set_up = distributed.is_available() and distributed.is_initialized()
-    if _joined or (distributed.get_world_size() if set_up else int(os.environ.get("WORLD_SIZE", 1))) == 1:
+    group_exists = distributed.is_available() and distributed.is_initialized()
+    world_size = distributed.get_world_size() if group_exists else int(os.environ.get("WORLD_SIZE", 1))
+    if _joined or world_size == 1:
         yield
         return
-    if not set_up:
-        store, number, count = next(distributed.rendezvous("env://"))
-        # torchrun keeps its store when it restarts the ranks, and when they join a second time.
-        store = distributed.PrefixStore(f"functrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        store = distributed.PrefixStore(str(store.add(f"joined/{number}", 1)), store)
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
-        distributed.init_process_group(backend, store=store, rank=number, world_size=count)
-    elif "cpu:" not in distributed.get_backend_config():
-        raise InputError('The process group cannot send CPU tensors. Set it up with the backend "cpu:gloo,cuda:nccl".')
-    else:
-        store = compat.default_store()
+
+    store = _store_of_existing_group() if group_exists else _start_process_group()
     _joined = True
     logging.getLogger("functrain").addFilter(_on_first_rank)
     try:
@@ -65,26 +57,51 @@ def joined() -> Iterator[None]:
     finally:
         _joined = False
         _meshes.clear()
-    if not set_up:  # not after a failure, when it could wait for a collective that will never finish
+    # This is left out after a failure, when it could wait for a collective call that will never finish.
+    if not group_exists:
         distributed.destroy_process_group()
 
 
-@contextmanager
-def alone() -> Iterator[None]:
-    """Act as one process, while the other ranks wait."""
-    global _joined
-    before, _joined = _joined, False
-    try:
-        yield
-    finally:
-        _joined = before
+def _start_process_group() -> distributed.Store:
+    """Set up the default process group from torchrun's environment variables, and return its store."""
+    store, this_rank, world_size = next(distributed.rendezvous("env://"))
+    # torchrun keeps its store when it restarts the ranks, and when they join a second time. Each time needs fresh keys.
+    restart_count = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = distributed.PrefixStore(f"functrain/{restart_count}", store)
+    join_count = store.add(f"joined/{this_rank}", 1)
+    store = distributed.PrefixStore(str(join_count), store)
+
+    has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    distributed.init_process_group(backend, store=store, rank=this_rank, world_size=world_size)
+    return store
+
+
+def _store_of_existing_group() -> distributed.Store:
+    if "cpu:" not in distributed.get_backend_config():
+        raise InputError('The process group cannot send CPU tensors. Set it up with the backend "cpu:gloo,cuda:nccl".')
+    store: distributed.Store = compat.default_store()
+    return store
 
 
 def _on_first_rank(record: logging.LogRecord) -> bool:
     return rank() == 0
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Act as a single process, while the other ranks wait."""
+    global _joined
+    was_joined = _joined
+    _joined = False
+    try:
+        yield
+    finally:
+        _joined = was_joined
+
+
 def mesh(device_type: str) -> Any:
+    """Return the one-dimensional device mesh of all ranks, over which leaves are sharded."""
     if device_type not in _meshes:
         _meshes[device_type] = distributed.DeviceMesh.from_group(distributed.group.WORLD, device_type)  # type: ignore[arg-type]
     return _meshes[device_type]

@@ -1,156 +1,175 @@
-"""Sharded leaves. Each is a DTensor split by rows, as `torch.chunk` splits; vectors and scalars stay whole."""
+"""A sharded leaf is a DTensor that is split by rows, as `torch.chunk` splits. Vectors and scalars are never sharded."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor, distributed
 
-from functrain._runtime.paged import Paged, deferred, is_paged, page, read
 from functrain.parallel._ranks import mesh, rank, size
 
 
 def is_sharded(tree: Any) -> bool:
-    """Whether any leaf is a DTensor. It goes by an attribute, since importing that class takes seconds."""
+    """Return whether any leaf is a DTensor."""
+    # An attribute identifies it, since importing the DTensor class takes seconds.
     if isinstance(tree, Tensor):
         return type(tree) is not Tensor and hasattr(tree, "placements")
     return size() > 1 and any(hasattr(leaf, "placements") for leaf in optree.tree_leaves(tree))
 
 
 def shard(tree: Any, device: torch.device | str | None = None) -> Any:
-    """With only this rank's rows of each matrix, all on `device`. Every rank must give the same tree."""
+    """Keep only this rank's rows of each matrix, and move all leaves to `device`. All ranks must give the same tree."""
 
-    def split(leaf: Tensor) -> Tensor:
+    def shard_leaf(leaf: Tensor) -> Tensor:
         if is_sharded(leaf):
-            return leaf if _by_rows(leaf) else split(whole(leaf))
-        return _own_rows(leaf, device) if leaf.ndim >= 2 and size() > 1 else leaf.to(device)
+            return leaf if _is_split_by_rows(leaf) else shard_leaf(gather(leaf))
+        if leaf.ndim >= 2 and size() > 1:
+            return _split_by_rows(leaf, device)
+        return leaf.to(device)
 
-    return optree.tree_map(split, tree)
+    return optree.tree_map(shard_leaf, tree)
 
 
 def local(tree: Any) -> Any:
-    """The part of each leaf that this rank holds, in the same memory."""
+    """Return the part of each leaf that this rank holds, without a copy."""
     if size() == 1:
         return tree
     return optree.tree_map(lambda leaf: leaf.to_local() if is_sharded(leaf) else leaf, tree)
 
 
-def whole(tree: Any) -> Any:
-    """All-gather: plain tensors, in one message. Gradients flow back summed over the ranks, to their rows' owner.
-
-    Paged leaves are read.
-    """
+def gather(tree: Any) -> Any:
+    """All-gather the sharded leaves into plain tensors. Leaves of one type travel in one message."""
     if not is_sharded(tree):
-        return read(tree) if is_paged(tree) else tree
+        return tree
     leaves, structure = optree.tree_flatten(tree)
-    # A DTensor's own operations also give partial sums and copies.
-    leaves = [leaf.full_tensor() if is_sharded(leaf) and not _by_rows(leaf) else leaf for leaf in leaves]
-    kinds = [(leaf.dtype, leaf.requires_grad) if is_sharded(leaf) else None for leaf in leaves]
-    for kind in filter(None, dict.fromkeys(kinds)):
-        places = [place for place, own in enumerate(kinds) if own == kind]
-        for place, leaf in zip(places, _Gather.apply(*(leaves[p] for p in places)), strict=True):  # type: ignore[no-untyped-call]
-            leaves[place] = leaf
+
+    indices_by_kind = defaultdict(list)
+    for index, leaf in enumerate(leaves):
+        if not is_sharded(leaf):
+            continue
+        if _is_split_by_rows(leaf):
+            indices_by_kind[leaf.dtype, leaf.requires_grad].append(index)
+        else:  # DTensor's own operations also give partial sums and replicas.
+            leaves[index] = leaf.full_tensor()
+
+    for indices in indices_by_kind.values():
+        gathered = _AllGather.apply(*(leaves[index] for index in indices))  # type: ignore[no-untyped-call]
+        for index, leaf in zip(indices, gathered, strict=True):
+            leaves[index] = leaf
     return structure.unflatten(leaves)
 
 
-def like(tree: Any, leaf: Tensor) -> Any:
-    """`tree`, sharded or paged if `leaf` is, and otherwise whole."""
-    return shard(tree) if is_sharded(leaf) else page(tree, leaf.device) if isinstance(leaf, Paged) else whole(tree)
-
-
-def on_whole(fn: Callable[..., Any], leaf: Tensor, *others: Any) -> Any:
-    """`fn` of whole tensors, for work that needs more than a rank's rows. The result is held as `leaf` was.
-
-    `fn` gets `leaf` and then `others`.
-    """
-    if isinstance(leaf, Paged):
-        return deferred(lambda: fn(*read((leaf, *others))))
-    return like(fn(*whole((leaf, *others))), leaf) if size() > 1 else fn(leaf, *others)
-
-
 def spread(flags: Tensor, leaf: Tensor) -> Tensor:
-    """Flags that broadcast against a leaf, in a form that also works if it is sharded."""
-    return _own_rows(flags.expand(leaf.shape), None) if is_sharded(leaf) else flags
+    """Return `flags`, which broadcast against `leaf`. If `leaf` is sharded, they are expanded and sharded like it."""
+    return _split_by_rows(flags.expand(leaf.shape), None) if is_sharded(leaf) else flags
 
 
 def own_span(rows: int) -> slice:
-    each = -(-rows // size())
-    return slice(min(rows, rank() * each), min(rows, (rank() + 1) * each))
+    """Return the rows that this rank holds of a matrix with this many rows."""
+    rows_per_rank = _rows_per_rank(rows)
+    start = rank() * rows_per_rank
+    return slice(min(rows, start), min(rows, start + rows_per_rank))
 
 
 def from_own(rows: Tensor, shape: Sequence[int]) -> Tensor:
-    """The sharded leaf of this shape, of which this rank holds `rows`."""
+    """Return the sharded leaf of this shape, of which this rank holds `rows`."""
     from torch.distributed.tensor import DTensor, Shard
 
     stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
     return DTensor.from_local(rows, mesh(rows.device.type), [Shard(0)], shape=torch.Size(shape), stride=stride)
 
 
-def _own_rows(leaf: Tensor, device: torch.device | str | None) -> Tensor:
+def _split_by_rows(leaf: Tensor, device: torch.device | str | None) -> Tensor:
     rows = leaf.detach()[own_span(len(leaf))]
-    return from_own(torch.empty(rows.shape, dtype=rows.dtype, device=device or rows.device).copy_(rows), leaf.shape)
+    copy = torch.empty(rows.shape, dtype=rows.dtype, device=device or rows.device).copy_(rows)
+    return from_own(copy, leaf.shape)
 
 
-def _by_rows(leaf: Any) -> bool:
+def _is_split_by_rows(leaf: Any) -> bool:
     return leaf.ndim >= 2 and bool(leaf.placements[0].is_shard(0))
 
 
-def _share(shape: torch.Size) -> int:
-    """The entries of a rank's part of a message, which for the last ranks include padding."""
-    return -(-shape[0] // size()) * math.prod(shape[1:])
+def _rows_per_rank(rows: int) -> int:
+    return math.ceil(rows / size())
 
 
-def _padded(tensor: Tensor, entries: int) -> Tensor:
+def _entries_per_rank(shape: torch.Size) -> int:
+    """Return how many entries a leaf takes in each rank's part of a message. The last ranks pad theirs to this."""
+    return _rows_per_rank(shape[0]) * math.prod(shape[1:])
+
+
+def _flat_and_padded(tensor: Tensor, entries: int) -> Tensor:
     flat = tensor.reshape(-1)
     return flat if len(flat) == entries else torch.cat([flat, flat.new_zeros(entries - len(flat))])
 
 
-def _joined(parts: list[Tensor], dim: int) -> Tensor:
+def _concatenated(parts: list[Tensor], dim: int) -> Tensor:
+    """Return `torch.cat(parts, dim)`, without copying a single part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
-class _Gather(torch.autograd.Function):
-    """`full_tensor` with partial gradients, for many leaves in one collective, and differentiable twice."""
+class _AllGather(torch.autograd.Function):
+    """This does what `DTensor.full_tensor` does with partial gradients, for many leaves in one collective call.
+
+    It and `_ReduceScatter` are each other's backward pass, so both can be differentiated twice.
+    """
 
     @staticmethod
     def forward(ctx: Any, *leaves: Tensor) -> tuple[Tensor, ...]:
-        shares = [_share(leaf.shape) for leaf in leaves]
-        own = _joined([_padded(local(leaf), n) for leaf, n in zip(leaves, shares, strict=True)], 0)
-        everyones = own.new_empty(size(), len(own))
-        if own.is_cpu:  # gloo's own gather goes through a second copy, and takes three times as long
-            everyones[rank()] = own
-            for source, part in enumerate(everyones):
-                distributed.broadcast(part, source)
+        lengths = [_entries_per_rank(leaf.shape) for leaf in leaves]
+        message = _concatenated(
+            [_flat_and_padded(local(leaf), length) for leaf, length in zip(leaves, lengths, strict=True)], dim=0
+        )
+        messages = message.new_empty(size(), len(message))
+        if message.is_cpu:
+            # gloo's all-gather goes through a second copy, and takes three times as long as these broadcasts.
+            messages[rank()] = message
+            for sender, senders_message in enumerate(messages):
+                distributed.broadcast(senders_message, sender)
         else:
-            _collective("all_gather_single", "all_gather_into_tensor")(everyones.view(-1), own)
-        parts = zip(everyones.split(shares, 1), leaves, strict=True)
-        return tuple(part.reshape(-1)[: leaf.numel()].view(leaf.shape) for part, leaf in parts)
+            all_gather = _collective("all_gather_single", before_torch_2_13="all_gather_into_tensor")
+            all_gather(messages.view(-1), message)
+
+        gathered = []
+        for leaf, padded in zip(leaves, messages.split(lengths, 1), strict=True):
+            gathered.append(padded.reshape(-1)[: leaf.numel()].view(leaf.shape))
+        return tuple(gathered)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return _Scatter.apply(*grads)  # type: ignore[no-untyped-call]
+        return _ReduceScatter.apply(*grads)  # type: ignore[no-untyped-call]
 
 
-class _Scatter(torch.autograd.Function):
+class _ReduceScatter(torch.autograd.Function):
+    """This sums whole tensors over the ranks in one collective call, and returns the sums as sharded leaves."""
+
     @staticmethod
     def forward(ctx: Any, *leaves: Tensor) -> tuple[Tensor, ...]:
-        shares = [_share(leaf.shape) for leaf in leaves]
-        by_rank = _joined([_padded(x, size() * n).view(size(), n) for x, n in zip(leaves, shares, strict=True)], 1)
-        own = by_rank.new_empty(by_rank.shape[1])
-        _collective("reduce_scatter_single", "reduce_scatter_tensor")(own, by_rank.view(-1))
+        lengths = [_entries_per_rank(leaf.shape) for leaf in leaves]
 
-        def rows(part: Tensor, shape: torch.Size) -> Tensor:
-            span = own_span(shape[0])
-            return from_own(part.view(-1, *shape[1:])[: span.stop - span.start].clone(), shape)
+        def by_rank(leaf: Tensor, length: int) -> Tensor:
+            return _flat_and_padded(leaf, size() * length).view(size(), length)
 
-        return tuple(rows(part, leaf.shape) for part, leaf in zip(own.split(shares), leaves, strict=True))
+        messages = _concatenated([by_rank(leaf, length) for leaf, length in zip(leaves, lengths, strict=True)], dim=1)
+        sums = messages.new_empty(messages.shape[1])
+        reduce_scatter = _collective("reduce_scatter_single", before_torch_2_13="reduce_scatter_tensor")
+        reduce_scatter(sums, messages.view(-1))
+
+        sharded = []
+        for leaf, padded in zip(leaves, sums.split(lengths), strict=True):
+            span = own_span(leaf.shape[0])
+            rows = padded.view(-1, *leaf.shape[1:])[: span.stop - span.start]
+            sharded.append(from_own(rows.clone(), leaf.shape))
+        return tuple(sharded)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return _Gather.apply(*grads)  # type: ignore[no-untyped-call]
+        return _AllGather.apply(*grads)  # type: ignore[no-untyped-call]
 
 
 def _collective(name: str, before_torch_2_13: str) -> Any:
+    """Return a function of torch.distributed that torch 2.13 renamed."""
     return getattr(distributed, name, None) or getattr(distributed, before_torch_2_13)

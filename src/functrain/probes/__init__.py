@@ -1,6 +1,6 @@
-"""Measurements taken inside the step. A probe sees the gradient before the update, and changes no state but its own.
+"""A probe takes measurements inside the step. It sees the gradient before the update, and changes only its own state.
 
-On f(x) = x1^2 + 3 x2^2, whose Hessian has the eigenvalues 2 and 6:
+This example probes f(x) = x1^2 + 3 x2^2, whose Hessian has the eigenvalues 2 and 6.
 
 >>> bowl = lambda x, batch, key: (x[0] ** 2 + 3 * x[1] ** 2, 1)
 >>> chosen = {"sharp": sharpness(2), "gap": convexity(), "smooth": smoothness(), "turn": by_name("cosines")}

@@ -1,4 +1,4 @@
-"""A probe from a plain function, and the two probes whose states pruning reads."""
+"""This module makes a probe from a plain function, and has the probes whose states pruning reads."""
 
 from collections.abc import Callable
 
@@ -9,33 +9,50 @@ from functrain.tree import Scalar, Tree
 
 
 def probe(measure: Callable[[View], Metrics]) -> Probe:
-    """The probe with no state that reports `measure(view)` when it is due. It works as a decorator:
+    """Return a probe without a state, which reports `measure(view)` when it is due. This works as a decorator.
 
     >>> @probe
     ... def weight_norm(view):
     ...     return {"weight_norm": tree.norm(view.params)}
     """
-    return Probe(lambda params: {}, lambda state, view: (state, measure(view) if view.due else {}))
+
+    def update(state: Tree, view: View) -> tuple[Tree, Metrics]:
+        metrics = measure(view) if view.due else {}
+        return state, metrics
+
+    return Probe(lambda params: {}, update)
 
 
 def grad_ema(decay: Scalar = 0.99) -> Probe:
-    """E <- decay E + (1 - decay) g of the clipped gradient, from zero, at every step. The state is E itself."""
+    """Keep an exponential average of the clipped gradient g: E <- decay E + (1 - decay) g.
+
+    The average starts from zero and moves at every step. The probe's state is E itself.
+    """
 
     def update(average: Tree, view: View) -> tuple[Tree, Metrics]:
-        return tree.lerp(average, tree.scale(view.clip_factor, view.grads), 1 - decay), {}
+        clipped = tree.scale(view.clip_factor, view.grads)
+        return tree.lerp(average, clipped, 1 - decay), {}
 
     return Probe(tree.zeros_like, update, leafwise=True)
 
 
 def snapshot(step: int) -> Probe:
-    """Keeps the parameters as they were after `step` steps, as a lottery ticket needs. The state is that copy."""
+    """Keep the parameters as they were after `step` steps, as a lottery ticket needs. The state is that copy."""
 
     def update(kept: Tree, view: View) -> tuple[Tree, Metrics]:
-        return tree.where(view.step <= step + 1, view.params, kept) if step else kept, {}
+        if step == 0:
+            return kept, {}
+        # A view shows the parameters before its update, so those after `step` steps are in the next step's view.
+        return tree.where(view.step <= step + 1, view.params, kept), {}
 
     return Probe(lambda params: params, update, leafwise=True)
 
 
 def unmasked_grads() -> Probe:
-    """Keeps the gradient of all weights, masked ones too, from the latest step at which it was due. RigL reads it."""
-    return Probe(tree.zeros_like, lambda kept, view: (view.unmasked_grads() if view.due else kept, {}))
+    """Keep the gradient of all weights, masked ones too, from the latest step at which it was due. RigL reads it."""
+
+    def update(kept: Tree, view: View) -> tuple[Tree, Metrics]:
+        grads = view.unmasked_grads() if view.due else kept
+        return grads, {}
+
+    return Probe(tree.zeros_like, update)

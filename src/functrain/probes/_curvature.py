@@ -1,4 +1,4 @@
-"""Sharpness, which is the top eigenvalue of the Hessian, and the whole spectrum."""
+"""These probes measure the sharpness, which is the Hessian's largest eigenvalue, and the whole spectrum."""
 
 from functools import partial
 
@@ -16,27 +16,41 @@ from functrain.tree import Scalar
 
 
 def sharpness(iterations: int = 20) -> Probe:
-    """The largest eigenvalue of this batch's Hessian H. Costs `iterations` Hessian-vector products."""
-    return probe(lambda view: {"sharpness": _largest(curvature.of_view(view), view, iterations)})
+    """Report the largest eigenvalue of this batch's Hessian H. It costs `iterations` Hessian-vector products."""
+
+    def measure(view: View) -> Metrics:
+        return {"sharpness": _largest_eigenvalue(curvature.of_view(view), view, iterations)}
+
+    return probe(measure)
 
 
 def adam_sharpness(iterations: int = 20, *, b2: Scalar = 0.999, eps: Scalar = 1e-8) -> Probe:
-    """The largest eigenvalue of H / (sqrt(v_hat) + eps), with v as step t - 1 left it. Give Adam's `b2` and `eps`."""
+    """Report the largest eigenvalue of H / (sqrt(v_hat) + eps), with Adam's second moment v as step t - 1 left it.
+
+    `b2` and `eps` must be the optimizer's.
+    """
 
     def measure(view: View) -> Metrics:
         nu = tree.find(view.opt, "nu", None)
         if nu is None:
             raise InputError("The adam_sharpness probe needs Adam's second moment. Use AdamW, or the sharpness probe.")
-        scales = tree.named(adam_denominator(nu, tree.find(view.opt, "updates"), b2, eps))
-        # Under `partition`, the leaves of another optimizer are left out.
-        whole = tree.map_named(lambda name, x: scales.get(name, torch.full_like(x, torch.inf)), view.params)
-        return {"adam_sharpness": _largest(curvature.of_view(view).preconditioned(whole), view, iterations)}
+        denominators = tree.named(adam_denominator(nu, tree.find(view.opt, "updates"), b2, eps))
+
+        def denominator_of(name: str, leaf: Tensor) -> Tensor:
+            # Under `partition`, another optimizer's leaves have none. An infinite denominator leaves them out.
+            return denominators.get(name, torch.full_like(leaf, torch.inf))
+
+        preconditioned = curvature.of_view(view).preconditioned(tree.map_named(denominator_of, view.params))
+        return {"adam_sharpness": _largest_eigenvalue(preconditioned, view, iterations)}
 
     return probe(measure)
 
 
 def spectrum(iterations: int = 40, samples: int = 1) -> Probe:
-    """The `curvature.density` of this batch's Hessian, as `spectrum/nodes` and `spectrum/weights`. Reports plot it."""
+    """Report the `curvature.density` of this batch's Hessian, as `spectrum/nodes` and `spectrum/weights`.
+
+    A run's report plots it.
+    """
 
     def measure(view: View) -> Metrics:
         key = random.fold_in(view.key, "spectrum")
@@ -46,7 +60,7 @@ def spectrum(iterations: int = 40, samples: int = 1) -> Probe:
     return probe(measure)
 
 
-def _largest(operator: curvature.Operator, view: View, iterations: int) -> Tensor:
+def _largest_eigenvalue(operator: curvature.Operator, view: View, iterations: int) -> Tensor:
     """Unlike power iteration, Lanczos finds the largest eigenvalue even when a negative one is larger in size."""
     start = partial(tree.normal_like, random.fold_in(view.key, "sharpness"), view.params)
     return tridiagonalized(operator, start, iterations).values[-1]

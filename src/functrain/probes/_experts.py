@@ -1,4 +1,4 @@
-"""How a mixture spreads its tokens."""
+"""This probe shows how evenly a mixture of experts (MoE) spreads its tokens over the experts."""
 
 import torch
 from torch import Tensor
@@ -16,23 +16,27 @@ from functrain.tree import Params
 
 
 def expert_load(model: Decoder) -> Probe:
-    """The share of the targets that each expert gets, as `load/BLOCK/EXPERT`. Costs one forward pass.
+    """Report the share of the targets that each expert gets, as `load/BLOCK/EXPERT`. It costs one forward pass.
 
-    `load/highest` is the largest of them over an even share, and `load/balance_loss` the load-balancing loss.
+    `load/highest` is the largest of them divided by an even share, and `load/balance_loss` is the load-balancing loss.
     """
     if not model.routers:
         raise InputError(f"expert_load needs a model with experts, and this {model.config.family} has none.")
 
-    def loads(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor, Aux]:
-        _, routes, loss = routed(model, params, batch, key)
-        weights = batch["weights"].to(loss)
-        found = {name: (choices(model, own) * weights[..., None]).sum((0, 1)) for name, own in routes.items()}
-        return loss, weights.sum(), Aux(found)
+    def load_objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor, Aux]:
+        _, routes, balance_loss = routed(model, params, batch, key)
+        weights = batch["weights"].to(balance_loss)
+        loads = {router: (choices(model, route) * weights[..., None]).sum((0, 1)) for router, route in routes.items()}
+        return balance_loss, weights.sum(), Aux(loads)
 
     def measure(view: View) -> Metrics:
-        loss, shares = view.means_of(loads)
-        highest = torch.stack([own.max() / own.mean() for own in shares.values()]).max()
-        each = {f"load/{k.removesuffix('.router')}/{e}": x for k, own in shares.items() for e, x in enumerate(own)}
-        return {"load/highest": highest, "load/balance_loss": loss, **each}
+        balance_loss, shares_by_router = view.means_of(load_objective)
+        imbalances = [shares.max() / shares.mean() for shares in shares_by_router.values()]
+        metrics = {"load/highest": torch.stack(imbalances).max(), "load/balance_loss": balance_loss}
+        for router, shares in shares_by_router.items():
+            block = router.removesuffix(".router")
+            for expert, share in enumerate(shares):
+                metrics[f"load/{block}/{expert}"] = share
+        return metrics
 
     return probe(measure)

@@ -1,4 +1,4 @@
-"""The built-in probes by name."""
+"""This module looks up the built-in probes by name."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,6 +28,6 @@ KNOWN: Mapping[str, Callable[..., Probe]] = {
 
 
 def by_name(name: str, **settings: Any) -> Probe:
-    """The built-in probe of that name, with `settings` as its arguments."""
+    """Return the built-in probe of that name, with `settings` as its arguments."""
     require_among("probe", name, KNOWN)
     return KNOWN[name](**settings)

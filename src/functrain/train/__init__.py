@@ -1,4 +1,4 @@
-"""The state, the one step and the one loop."""
+"""Training has one state, one step that maps a state to the next, and one loop that repeats the step."""
 
 from functrain.train._edit import Edit, apply_edit
 from functrain.train._loop import Cursor, Progress, Source, loop

@@ -1,10 +1,10 @@
-"""One step's mean loss as a function of the trainable parameters, and its derivatives, a micro-batch at a time."""
+"""This module computes one batch's mean loss and its derivatives, a micro-batch at a time and over all ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,14 +12,16 @@ from torch import Tensor
 from functrain import autodiff, parallel, random, tree
 from functrain.errors import InputError
 from functrain.losses import Aux, Objective
-from functrain.parallel import require_divisible
 from functrain.random import Key
 from functrain.train._state import Metrics
 from functrain.tree import Params, Tree
 
 
 class Gradient(NamedTuple):
+    """This is the result of a forward and a backward pass over a whole batch."""
+
     loss: Tensor
+    """The loss, the gradient and the metrics are means: their sums divided by `weight`."""
     weight: Tensor
     grads: Tree
     metrics: Metrics
@@ -28,6 +30,8 @@ class Gradient(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchLoss:
+    """A `BatchLoss` is an objective bound to one batch, so that only the trainable parameters are left to vary."""
+
     objective: Objective
     frozen: Params
     buffers: Params
@@ -35,93 +39,122 @@ class BatchLoss:
     key: Key
     micro_batch_size: int | None
     mask: Callable[[Tree], Tree]
+    """This zeros a tree's pruned entries. In a donated step it works in place, and so does `scale`."""
     scale: Callable[[Tensor, Tree], Tree]
     first_order: bool
-    dealt: bool = True
-    """Whether each rank takes its own rows. If not, all of them take the whole batch, which gives the same means."""
+    split_over_ranks: bool = True
+    """If this is true, each rank takes its own rows. Otherwise each takes all of them, which gives the same means."""
 
     def call(self, params: Tree, batch: Tree, key: Key, buffers: Params | None = None) -> tuple[Tensor, Tensor, Aux]:
-        """The objective with the frozen leaves and buffers filled in, and its result in full form."""
-        fixed = {**self.frozen, **(self.buffers if buffers is None else buffers)}
-        result = self.objective({**params, **fixed} if fixed else params, batch, key)
-        if not isinstance(result, tuple) or len(result) not in (2, 3) or not _are_scalars(*result[:2]):
-            raise InputError(
-                "An objective returns (loss_sum, weight), two scalars, such as (losses.sum(), len(losses))."
-            )
-        loss, weight, aux = result if len(result) == 3 else (*result, Aux())
-        if not isinstance(aux, Aux):
-            raise InputError("An objective's third result is functrain.Aux(metrics=..., buffers=...).")
+        """Call the objective with the frozen leaves and the buffers added, and return `(loss_sum, weight, aux)`."""
+        if buffers is None:
+            buffers = self.buffers
+        if self.frozen or buffers:
+            params = {**params, **self.frozen, **buffers}
+        loss_sum, weight, aux = _unpack_result(self.objective(params, batch, key))
         if unknown := aux.buffers.keys() - self.buffers.keys():
             raise InputError(f"The objective returned a buffer {min(unknown)}, which step.init was not given.")
-        dtype = torch.promote_types(loss.dtype, torch.float32)
-        weight = weight.to(dtype) if isinstance(weight, Tensor) else loss.new_full((), weight, dtype=dtype)
-        return loss, weight, Aux(as_metrics(aux.metrics, "The objective", like=weight), dict(aux.buffers))
+
+        dtype = torch.promote_types(loss_sum.dtype, torch.float32)
+        weight = weight.to(dtype) if isinstance(weight, Tensor) else loss_sum.new_full((), weight, dtype=dtype)
+        metrics = as_metrics(aux.metrics, "The objective", like=weight)
+        return loss_sum, weight, Aux(metrics, dict(aux.buffers))
 
     def rows(self) -> int:
-        sizes = {len(leaf) if leaf.ndim else None for leaf in tree.leaves(self.batch)}
-        if len(sizes) != 1 or None in sizes:
+        """Return the number of rows in the batch."""
+        leaves = tree.leaves(self.batch)
+        if any(leaf.ndim == 0 for leaf in leaves) or len({len(leaf) for leaf in leaves}) != 1:
             raise InputError("To be split, a batch needs the same first axis in all of its leaves.")
-        return sizes.pop() or 0
+        return len(leaves[0])
 
     def pieces(self, rows: range, size: int) -> Iterator[tuple[Tree, Key]]:
-        """These rows, `size` at a time, each piece with the key that knows its place."""
+        """Yield these rows of the batch, `size` at a time. Each piece has a key whose draws start at its first row."""
         for start in rows[::size]:
-            piece = tree.map(partial(_rows, span=slice(start, min(start + size, rows.stop))), self.batch)
-            yield piece, self.key if self.key is None else random.skip_rows(self.key, start)
+            piece = _slice_rows(self.batch, start, min(start + size, rows.stop))
+            key = None if self.key is None else random.skip_rows(self.key, start)
+            yield piece, cast(Key, key)
 
     def micro_batches(self) -> Iterable[tuple[Tree, Key]]:
-        """Of this rank's rows."""
-        ranks, rank = (parallel.size(), parallel.rank()) if self.dealt else (1, 0)
-        if self.micro_batch_size is None and ranks == 1:
+        """Return this rank's rows in micro-batches, each with its key."""
+        rank_count = parallel.size() if self.split_over_ranks else 1
+        rank = parallel.rank() if self.split_over_ranks else 0
+        if self.micro_batch_size is None and rank_count == 1:
             return [(self.batch, self.key)]
-        require_divisible(self.rows(), ranks)
-        each = self.rows() // ranks
-        return self.pieces(range(rank * each, (rank + 1) * each), self.micro_batch_size or each)
+        rows = self.rows()
+        parallel.require_divisible(rows, rank_count)
+        rows_per_rank = rows // rank_count
+        start = rank * rows_per_rank
+        return self.pieces(range(start, start + rows_per_rank), self.micro_batch_size or rows_per_rank)
 
     def means(self, params: Tree) -> tuple[Tensor, Metrics]:
-        results = (self.call(params, batch, key) for batch, key in self.micro_batches())
-        loss, weight, metrics = parallel.total(reduce(tree.add, [(*sums, aux.metrics) for *sums, aux in results]))
-        return torch.div(loss, _safe(weight)), {name: value / _safe(weight) for name, value in metrics.items()}
+        """Return the mean loss and the mean metrics, without a backward pass."""
+        sums = []
+        for batch, key in self.micro_batches():
+            loss_sum, weight, aux = self.call(params, batch, key)
+            sums.append((loss_sum, weight, aux.metrics))
+        loss_sum, weight, metric_sums = parallel.total(reduce(tree.add, sums))
+        loss = torch.div(loss_sum, _divisor(weight))
+        return loss, {name: value / _divisor(weight) for name, value in metric_sums.items()}
 
     def gradient(self, params: Tree) -> Gradient:
-        # Made one by one between the gathered blocks, a rank's gradients would pin down the heap that those leave.
-        grads, buffers, sums = tree.zeros_like(params) if parallel.is_sharded(params) else None, self.buffers, []
+        """Return the mean loss with its masked gradient."""
+        # Sharded gradients are allocated first. Allocated between the gathered blocks, they would fragment the heap.
+        grads = tree.zeros_like(params) if parallel.is_sharded(params) else None
+        buffers = self.buffers
+        sums = []
         for batch, key in self.micro_batches():
-            piece = partial(self._with_aux, batch=batch, key=key, buffers=buffers)
-            loss, (weight, aux), grads = autodiff.value_and_grad(
-                piece, params, first_order=self.first_order, onto=grads
+            micro_batch_loss = partial(self._loss_sum_and_aux, batch=batch, key=key, buffers=buffers)
+            loss_sum, (weight, aux), grads = autodiff.value_and_grad(
+                micro_batch_loss, params, first_order=self.first_order, onto=grads
             )
             buffers = {**buffers, **aux.buffers}
-            sums.append((loss, weight, aux.metrics))
-        loss, weight, metrics = parallel.total(reduce(tree.add, sums))
-        share = 1 / _safe(weight)
-        grads = self.mask(self.scale(share, parallel.total(grads, donate=self.first_order)))
-        weight = weight if self.dealt else weight / parallel.size()
-        metrics = {name: value * share for name, value in metrics.items()}
-        return Gradient(loss * share, weight, grads, metrics, self._averaged(buffers))
+            sums.append((loss_sum, weight, aux.metrics))
+
+        loss_sum, weight, metric_sums = parallel.total(reduce(tree.add, sums))
+        per_weight = 1 / _divisor(weight)
+        grads = parallel.total(grads, donate=self.first_order)
+        grads = self.mask(self.scale(per_weight, grads))
+        if not self.split_over_ranks:
+            weight = weight / parallel.size()  # Every rank has counted every row.
+        metrics = {name: value * per_weight for name, value in metric_sums.items()}
+        return Gradient(loss_sum * per_weight, weight, grads, metrics, self._averaged_over_ranks(buffers))
 
     def hvp(self, params: Tree, vector: Tree, weight: Tensor) -> Tree:
-        vector, total = self.mask(tree.map(torch.clone, vector)), None
+        """Return the mean loss's Hessian over the live weights, times `vector`. `weight` is the whole batch's."""
+        vector = self.mask(tree.map(torch.clone, vector))
+        total = None
         for batch, key in self.micro_batches():
             product = autodiff.hvp(partial(self._loss_sum, batch=batch, key=key), params, vector)
             total = product if total is None else tree.add(total, product)
-        return self.mask(tree.scale(1 / _safe(weight), parallel.total(total)))
+        return self.mask(tree.scale(1 / _divisor(weight), parallel.total(total)))
 
-    def _averaged(self, buffers: Params) -> Params:
-        """Statistics that each rank took of its own rows."""
-        moved = {k: v for k, v in buffers.items() if v is not self.buffers[k] and v.is_floating_point()}
-        return buffers | tree.scale(1 / parallel.size(), parallel.total(moved)) if parallel.size() > 1 else buffers
+    def _averaged_over_ranks(self, buffers: Params) -> Params:
+        """Average the buffers that have changed, since each rank has updated them from its own rows alone."""
+        if parallel.size() == 1:
+            return buffers
+        changed = {
+            name: buffer
+            for name, buffer in buffers.items()
+            if buffer is not self.buffers[name] and buffer.is_floating_point()
+        }
+        averages: Params = tree.scale(1 / parallel.size(), parallel.total(changed))
+        return buffers | averages
 
-    def _with_aux(self, params: Tree, batch: Tree, key: Key, buffers: Params) -> tuple[Tensor, tuple[Tensor, Aux]]:
-        loss, weight, aux = self.call(params, batch, key, buffers)
-        return loss, (weight, aux)
+    def _loss_sum_and_aux(
+        self, params: Tree, batch: Tree, key: Key, buffers: Params
+    ) -> tuple[Tensor, tuple[Tensor, Aux]]:
+        loss_sum, weight, aux = self.call(params, batch, key, buffers)
+        return loss_sum, (weight, aux)
 
     def _loss_sum(self, params: Tree, batch: Tree, key: Key) -> Tensor:
         return self.call(params, batch, key)[0]
 
 
 def as_metrics(reported: object, source: str, like: Tensor) -> Metrics:
-    """Returns what an objective or probe `reported`, as tensors by name. A number becomes a tensor like `like`."""
+    """Return the metrics that an objective or a probe `reported`, with each number turned into a tensor like `like`.
+
+    `source` is what an error message calls that objective or probe.
+    """
     if not isinstance(reported, Mapping):
         raise InputError(f"{source} must report its metrics as a dict by name, not as a {type(reported).__name__}.")
     metrics = {}
@@ -135,15 +168,28 @@ def as_metrics(reported: object, source: str, like: Tensor) -> Metrics:
     return metrics
 
 
-def _are_scalars(loss: object, weight: object) -> bool:
-    if not isinstance(loss, Tensor) or loss.ndim:
-        return False
-    return isinstance(weight, Real) or (isinstance(weight, Tensor) and not weight.ndim)
+def _unpack_result(result: object) -> tuple[Tensor, Tensor | float, Aux]:
+    """Check the form of an objective's result, and add an empty `Aux` if it has none."""
+    if not isinstance(result, tuple) or len(result) not in (2, 3) or not _are_scalars(result[0], result[1]):
+        raise InputError("An objective returns (loss_sum, weight), two scalars, such as (losses.sum(), len(losses)).")
+    aux = result[2] if len(result) == 3 else Aux()
+    if not isinstance(aux, Aux):
+        raise InputError("An objective's third result is functrain.Aux(metrics=..., buffers=...).")
+    return result[0], result[1], aux
 
 
-def _rows(leaf: Tensor, span: slice) -> Tensor:
-    return leaf[span]
+def _are_scalars(loss_sum: object, weight: object) -> bool:
+    return _is_scalar_tensor(loss_sum) and (isinstance(weight, Real) or _is_scalar_tensor(weight))
 
 
-def _safe(weight: Tensor) -> Tensor:
+def _is_scalar_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0
+
+
+def _slice_rows(batch: Tree, start: int, stop: int) -> Tree:
+    return tree.map(lambda leaf: leaf[start:stop], batch)
+
+
+def _divisor(weight: Tensor) -> Tensor:
+    """Return `weight`, or 1 for a batch that has none, so that dividing by it is safe."""
     return torch.where(weight > 0, weight, 1.0)

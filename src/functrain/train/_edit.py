@@ -1,4 +1,4 @@
-"""Edits between steps, and how the points that a state remembers move along with them."""
+"""An edit changes the state between steps. Earlier parameters that the state remembers move along with it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +15,12 @@ from functrain.tree import Params, Tree
 Edit: TypeAlias = Callable[[TrainState], TrainState]
 
 _UNEDITED = "(parameters before the edit)"
+"""During an edit, a copy of the old parameters stands under this name in `state.probes`."""
 
 
 @dataclass(frozen=True)
 class TimedEdit:
-    """An edit that tells the loop its steps. One that had to read the state's would wait for a GPU at each."""
+    """A `TimedEdit` tells the loop at which steps it is due. Reading `state.step` would wait for a GPU each time."""
 
     is_due: Callable[[int], bool]
     edit: Edit
@@ -29,21 +30,25 @@ class TimedEdit:
 
 
 def apply_edit(edit: Edit, state: TrainState) -> TrainState:
-    """Returns `edit(state)`, in which a jump of the parameters does not count as the optimizer's move.
+    """Return `edit(state)`, in which a jump of the parameters does not count as the optimizer's move.
 
     A NamedTuple in a probe's or optimizer's state may have a static method `points()`, which names its fields that hold
     earlier values of the parameters. Whatever the edit adds to the parameters is added to those too. The loop applies
     each edit in this way, so this is for edits between steps that you take yourself.
     """
     remembered = _names_in_points(state)
-    if not remembered or _UNEDITED in state.probes:  # in the second case an enclosing call moves them
+    inside_another_edit = _UNEDITED in state.probes  # The outer call then moves the points.
+    if not remembered or inside_another_edit:
         return _checked(edit(state))
 
     # As part of the state, this copy is cut and sliced like the parameters. What then differs is the jump.
     unedited = {name: leaf.clone() for name, leaf in tree.named(state.params).items() if name in remembered}
-    state = _checked(edit(state._replace(probes={**state.probes, _UNEDITED: unedited})))
+    state = state._replace(probes={**state.probes, _UNEDITED: unedited})
+    state = _checked(edit(state))
+
     probes = dict(state.probes)
-    unedited = probes.pop(_UNEDITED, {})  # an edit that starts a fresh state has dropped it, and the old points too
+    # An edit that starts a fresh state has dropped the copy, and the old points too.
+    unedited = probes.pop(_UNEDITED, {})
     opt, probes = _with_points_moved((state.opt, probes), unedited, tree.named(state.params))
     return state._replace(opt=opt, probes=probes)
 
@@ -59,13 +64,18 @@ def _declares_points(node: Any) -> bool:
 
 
 def _names_in_points(state: TrainState) -> set[str]:
-    """Returns the names of the parameters of which the state remembers an earlier value."""
-    nodes = optree.tree_leaves((state.opt, state.probes), is_leaf=_declares_points)
-    points = [getattr(node, field) for node in nodes if _declares_points(node) for field in node.points()]
-    return {name for point in points for name in tree.named(point)}
+    """Return the names of the parameters of which the state remembers an earlier value."""
+    names: set[str] = set()
+    for node in optree.tree_leaves((state.opt, state.probes), is_leaf=_declares_points):
+        if _declares_points(node):
+            for field in node.points():
+                names.update(tree.named(getattr(node, field)))
+    return names
 
 
 def _with_points_moved(states: Tree, before: Params, after: Params) -> Tree:
+    """Add the parameters' jump from `before` to `after` to every point in `states`."""
+
     def moved_leaf(name: str, leaf: Tensor) -> Tensor:
         if name not in before or name not in after or before[name].shape != after[name].shape:
             return leaf
@@ -74,6 +84,7 @@ def _with_points_moved(states: Tree, before: Params, after: Params) -> Tree:
     def moved_node(node: Any) -> Any:
         if not _declares_points(node):
             return node
-        return node._replace(**{field: tree.map_named(moved_leaf, getattr(node, field)) for field in node.points()})
+        moved_points = {field: tree.map_named(moved_leaf, getattr(node, field)) for field in node.points()}
+        return node._replace(**moved_points)
 
     return optree.tree_map(moved_node, states, is_leaf=_declares_points)

@@ -1,4 +1,4 @@
-"""A `DataLoader` as a source."""
+"""This module turns a `DataLoader` into a source of batches that can be resumed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,50 +13,66 @@ from functrain.tree import Tree
 
 
 class LoaderSource:
-    """Epoch after epoch of a loader. The cursor is the epoch and the place in it, and a resume replays up to there.
+    """A `LoaderSource` runs through a loader, epoch after epoch.
 
-    It is exact if all of the loader's draws come from torch, or its workers are seeded by it and are not persistent.
+    The cursor is the epoch and the number of batches read in it. To resume, the source replays the epoch up to there.
+    That is exact if all of the loader's draws come from torch, or its workers are seeded by it and are not persistent.
     """
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
-        self._loader, self._key = loader, random.key(seed)
+        self._loader = loader
+        self._key = random.key(seed)
         self._batches: Iterator[Tree] = iter(())
-        self._place = (-1, 0)
+        self._epoch = -1
+        self._batches_read = 0
 
     def __call__(self, cursor: dict[str, int] | None) -> tuple[Tree, dict[str, int]]:
-        epoch, place = (cursor["epoch"], cursor["batch"]) if cursor else (0, 0)
-        if self._place != (epoch, place):
-            self._begin(epoch)
-            for _ in range(place):
-                self._next()
-        if (batch := self._next()) is None:
-            self._begin(epoch + 1)
-            if (batch := self._next()) is None:
-                raise InputError("The DataLoader gives no batch. If it can be read only once, take fewer steps.")
-        return batch, {"epoch": self._place[0], "batch": self._place[1]}
+        cursor = cursor or {"epoch": 0, "batch": 0}
+        self._seek(cursor["epoch"], cursor["batch"])
+        batch = self._next_batch()
+        if batch is None:
+            self._begin_epoch(self._epoch + 1)
+            batch = self._next_batch()
+        if batch is None:
+            raise InputError("The DataLoader gives no batch. If it can be read only once, take fewer steps.")
+        return batch, {"epoch": self._epoch, "batch": self._batches_read}
 
-    def _begin(self, epoch: int) -> None:
-        self._place = (epoch, 0)
+    def _seek(self, epoch: int, batches_read: int) -> None:
+        if epoch == self._epoch and batches_read == self._batches_read:
+            return
+        self._begin_epoch(epoch)
+        for _ in range(batches_read):
+            self._next_batch()
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._batches_read = 0
         for part in (self._loader.sampler, self._loader.batch_sampler, self._loader.dataset):
-            getattr(part, "set_epoch", lambda epoch: None)(epoch)
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(epoch)
         with self._seeded():
             self._batches = iter(self._loader)
 
-    def _next(self) -> Tree:
-        self._place = (self._place[0], self._place[1] + 1)
+    def _next_batch(self) -> Tree:
+        """Return the next batch, or None at the end of the epoch."""
+        self._batches_read += 1
         with self._seeded():
             return next(self._batches, None)
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
-        """Torch's generators depend on the place alone, and are left as they were."""
-        own = (self._loader.generator, getattr(self._loader.sampler, "generator", None))
-        states = {generator: generator.get_state() for generator in (torch.default_generator, *own) if generator}
-        key = random.fold_in(random.fold_in(self._key, self._place[0]), self._place[1])
-        for number, generator in enumerate(states):
-            generator.manual_seed(int(random.fold_in(key, generator.initial_seed() % 2**32 if number else -1)[0]))
+        """Seed torch's generators from the place in the data, and put their states back afterwards."""
+        sampler_generator = getattr(self._loader.sampler, "generator", None)
+        generators = (torch.default_generator, self._loader.generator, sampler_generator)
+        saved_states = {generator: generator.get_state() for generator in generators if generator is not None}
+
+        key = random.fold_in(random.fold_in(self._key, self._epoch), self._batches_read)
+        for generator in saved_states:
+            # The seed that a user gave the loader's generator still counts. The global generator's seed does not.
+            salt = -1 if generator is torch.default_generator else generator.initial_seed() % 2**32
+            generator.manual_seed(int(random.fold_in(key, salt)[0]))
         try:
             yield
         finally:
-            for generator, state in states.items():
+            for generator, state in saved_states.items():
                 generator.set_state(state)

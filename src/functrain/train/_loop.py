@@ -1,4 +1,4 @@
-"""The one loop."""
+"""The loop fetches batches, takes steps and applies edits. Every kind of training runs through it."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -21,21 +21,21 @@ from functrain.train._step import Step
 from functrain.tree import Tree
 
 Cursor: TypeAlias = Any
-"""A place in the data: None at the start, then whatever the source returns. To be saved it must be plain JSON."""
+"""A cursor is a place in the data: None at the start, then whatever the source returns. Only JSON can be saved."""
 Source: TypeAlias = Callable[[Cursor], tuple[Tree, Cursor]]
 
-_SKIPS_IN_A_ROW = 25
+_MOST_SKIPS_IN_A_ROW = 25
 
 
 class Progress(NamedTuple):
-    """What `loop` yields after each step."""
+    """`loop` yields one of these after each step."""
 
     step: int
     state: TrainState
-    """Valid until the loop goes on: the next step takes its memory."""
+    """This is valid only until the loop goes on, since the next step takes its memory."""
     cursor: Cursor
     metrics: dict[str, Any]
-    """Python numbers, with `step_seconds`: the time of the step and the edit, without fetching the batch."""
+    """These are Python numbers. `step_seconds` is the time of the step and the edit, without fetching the batch."""
 
 
 def loop(
@@ -52,18 +52,18 @@ def loop(
 
     Every step is donated. The loop first copies the caller's state, unless `donate` gives it away.
     """
-    for now in unread_steps(step, state, source, steps, cursor=cursor, edit=edit, donate=donate):
-        yield Progress(now.step, now.state, now.cursor, now.read()[-1])
+    for unread in unread_steps(step, state, source, steps, cursor=cursor, edit=edit, donate=donate):
+        yield Progress(unread.step, unread.state, unread.cursor, unread.read()[-1])
 
 
 class Unread(NamedTuple):
-    """A step that a GPU may still be at work on."""
+    """This is a step whose metrics have not been read, so a GPU may still be at work on it."""
 
     step: int
     state: TrainState
     cursor: Cursor
     read: Callable[[], list[dict[str, Any]]]
-    """Waits for the device, and gives the metrics of each step since the last call."""
+    """This waits for the device, and returns the metrics of each step since the last call."""
 
 
 def unread_steps(
@@ -76,50 +76,83 @@ def unread_steps(
     edit: Edit | None = None,
     donate: bool = False,
 ) -> Iterator[Unread]:
-    """`loop` for a caller who chooses when the host waits."""
+    """Train as `loop` does, but let the caller choose when the host waits for the device."""
     source = as_source(source, state)
     if not donate:
         state = tree.map(torch.clone, state)
-    device, fetched, backlog = state.step.device, None, _Backlog(steps, int(state.step), int(state.skipped))
+    device = state.step.device
+    steps_taken = int(state.step)
+    backlog = _Backlog(total_steps=steps, steps_read=steps_taken, skipped=int(state.skipped))
+    prefetched = None
+
     with kept_heap(state.step):
-        for number in range(backlog.number + 1, steps + 1):
-            batch, cursor = fetched or _fetch(source, cursor, step, device)
-            backlog.start = backlog.start if backlog.waiting else time.perf_counter()
-            due = [name for name, probe in step.probes.items() if number % probe.interval == 0]
-            state, measured = step(state, batch, donate=True, due=due)
-            backlog.waiting.append(measured)
-            # A GPU is still at work on the step, so the next batch costs no time now.
-            fetched = _fetch(source, cursor, step, device) if device.type != "cpu" and number < steps else None
-            if edit and (not isinstance(edit, TimedEdit) or edit.is_due(number)):
+        for number in range(steps_taken + 1, steps + 1):
+            batch, cursor = prefetched or _fetch(source, cursor, step, device)
+            backlog.start_clock()
+            due_probes = [name for name, probe in step.probes.items() if number % probe.interval == 0]
+            state, metrics = step(state, batch, donate=True, due=due_probes)
+            backlog.unread.append(metrics)
+
+            # A GPU is still at work on the step, so fetching the next batch now costs no time.
+            should_prefetch = device.type != "cpu" and number < steps
+            prefetched = _fetch(source, cursor, step, device) if should_prefetch else None
+
+            if edit and _is_due(edit, number):
                 state = apply_edit(edit, state)
             yield Unread(number, state, cursor, backlog.read)
 
 
+def _is_due(edit: Edit, number: int) -> bool:
+    return edit.is_due(number) if isinstance(edit, TimedEdit) else True
+
+
 @dataclass
 class _Backlog:
-    steps: int
-    number: int
+    """This holds the metrics that are still on the device. When it reads them, it stops a run that only skips steps."""
+
+    total_steps: int
+    steps_read: int
     skipped: int
-    streak: int = 0
-    start: float = 0.0
-    waiting: list[Metrics] = field(default_factory=list)
+    skips_in_a_row: int = 0
+    start_time: float = 0.0
+    unread: list[Metrics] = field(default_factory=list)
+
+    def start_clock(self) -> None:
+        """Note the time if this step is the first since the last read. The steps of one read share their time."""
+        if not self.unread:
+            self.start_time = time.perf_counter()
 
     def read(self) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = [
-            {name: value.tolist() for name, value in measured.items()} for measured in self.waiting
-        ]
-        self.waiting, seconds = [], time.perf_counter() - self.start
+        rows: list[dict[str, Any]] = []
+        for metrics in self.unread:
+            rows.append({name: value.tolist() for name, value in metrics.items()})
+        self.unread = []
+        seconds = time.perf_counter() - self.start_time
         for row in rows:
             row["step_seconds"] = seconds / len(rows)
-            self.streak, self.skipped = self.streak + 1 if row["skipped"] > self.skipped else 0, row["skipped"]
-            self.number += 1
-            if self.streak >= _SKIPS_IN_A_ROW or self.skipped == self.steps:
-                raise InputError(_why_stuck(self.number, self.streak, row))
+            self._count_step(row)
         return rows
+
+    def _count_step(self, row: Mapping[str, Any]) -> None:
+        was_skipped = row["skipped"] > self.skipped
+        self.skips_in_a_row = self.skips_in_a_row + 1 if was_skipped else 0
+        self.skipped = row["skipped"]
+        self.steps_read += 1
+        if self.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or self.skipped == self.total_steps:
+            raise InputError(
+                f"Stopped at step {self.steps_read}, after {self.skips_in_a_row} skipped steps in a row: "
+                f"{_why_skipped(row)}."
+            )
+
+
+def _why_skipped(metrics: Mapping[str, Any]) -> str:
+    if metrics["weight"] > 0:
+        return "the loss or its gradient is not finite. Lower the learning rate, or check the data and the weights"
+    return "the batches have no targets. Check the labels, and that the length leaves room for them"
 
 
 def as_source(source: Source | DataLoader[Any], state: TrainState) -> Source:
-    """A loader is shuffled by the state's key."""
+    """Return `source` as a function of the cursor. A `DataLoader` is shuffled by the state's key."""
     require_state(state)
     if isinstance(source, DataLoader):
         return LoaderSource(source, int(state.key[0]))
@@ -132,19 +165,11 @@ def as_source(source: Source | DataLoader[Any], state: TrainState) -> Source:
 
 
 def _fetch(source: Source, cursor: Cursor, step: Step, device: torch.device) -> tuple[Tree, Cursor]:
-    fetched = source(cursor)
-    if not isinstance(fetched, tuple | list) or len(fetched) != 2:
-        raise InputError(f"A source must return (batch, cursor), and this one returned {type(fetched).__name__}.")
-    batch, cursor = fetched
+    result = source(cursor)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise InputError(f"A source must return (batch, cursor), and this one returned {type(result).__name__}.")
+    batch, cursor = result
+    # A token objective takes its batch on the host, where it can leave out the padding without waiting for a GPU.
     if not isinstance(step.objective, TokenObjective):
         batch = tree.map(lambda leaf: sent(leaf, device) if isinstance(leaf, Tensor) else leaf, batch)
     return batch, cursor
-
-
-def _why_stuck(number: int, streak: int, metrics: Mapping[str, Any]) -> str:
-    cause = (
-        "the loss or its gradient is not finite. Lower the learning rate, or check the data and the weights"
-        if metrics["weight"] > 0
-        else "the batches have no targets. Check the labels, and that the length leaves room for them"
-    )
-    return f"Stopped at step {number}, after {streak} skipped steps in a row: {cause}."

@@ -1,4 +1,4 @@
-"""What a probe is, and what it sees."""
+"""A probe measures something inside the step, from a view of the step's gradient and parameters."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,19 +16,19 @@ from functrain.tree import Tree
 
 @dataclass(frozen=True, repr=False)
 class View:
-    """Step t, after its gradient and before its update. Every tree here leaves out the frozen leaves."""
+    """A view shows step t after its gradient and before its update. Every tree in it leaves out the frozen leaves."""
 
     step: Tensor
     params: Tree
     grads: Tree
-    """Masked, and not clipped."""
+    """The gradient is masked, but not clipped."""
     clip_factor: Tensor
     loss: Tensor
     weight: Tensor
     opt: Tree
-    """The optimizer's state, as step t - 1 left it."""
+    """This is the optimizer's state, as step t - 1 left it."""
     due: bool
-    """Whether the probe should measure at this step. When not, it only keeps its state up to date."""
+    """A probe should measure only if this is true. Otherwise it just keeps its state up to date."""
     _loss: BatchLoss = field(repr=False)
 
     def __repr__(self) -> str:
@@ -36,70 +36,74 @@ class View:
 
     @property
     def objective(self) -> Objective:
-        """The objective as a function of the trainable parameters alone."""
+        """This is the objective as a function of the trainable parameters alone."""
         return self._loss.call
 
     @property
     def batch(self) -> Tree:
-        """This step's batch."""
+        """This is the step's batch."""
         return self._loss.batch
 
     @property
     def key(self) -> Key:
-        """The key that the objective had. For draws of your own, fold a name into it."""
+        """This is the key that the objective had. For draws of your own, fold a name into it."""
         return self._loss.key
 
     def loss_at(self, params: Tree) -> Tensor:
-        """The mean loss of this batch, with the same dropout, at other parameters."""
+        """Return the mean loss of this batch, with the same dropout, at other parameters."""
         return self._loss.means(params)[0]
 
     def means_of(self, objective: Objective) -> tuple[Tensor, Metrics]:
-        """The mean loss and metrics of another objective, on this batch and at these parameters."""
+        """Return the mean loss and metrics of another objective, on this batch and at these parameters."""
         return replace(self._loss, objective=objective).means(self.params)
 
     def grad_at(self, params: Tree) -> Tree:
-        """The masked gradient of this batch's mean loss, at other parameters."""
+        """Return the masked gradient of this batch's mean loss, at other parameters."""
         return self._loss.gradient(params).grads
 
     def masked(self, like_params: Tree) -> Tree:
-        """A copy with zeros where the masks have them."""
+        """Return a copy of a tree, with zeros where the masks have them."""
         return self._loss.mask(tree.map(Tensor.clone, like_params))
 
     def unmasked_grads(self) -> Tree:
-        """The gradient of the masked weights too. It costs another backward pass."""
+        """Return the gradient of all weights, the masked ones too. It costs another backward pass."""
         return replace(self._loss, mask=lambda grads: grads).gradient(self.params).grads
 
     def hvp(self, vector: Tree) -> Tree:
-        """The Hessian of this batch's mean loss, over the live weights, times `vector`."""
+        """Return the Hessian of this batch's mean loss, over the live weights, times `vector`."""
         return self._loss.hvp(self.params, vector, self.weight)
 
     def grads_by_piece(self, rows: int) -> Iterator[tuple[Tree, Tensor]]:
-        """The mean gradient and the weight of each `rows` rows of the batch."""
+        """Cut the batch into pieces of `rows` rows, and yield the mean gradient and the weight of each."""
         for batch, key in self._loss.pieces(range(self._loss.rows()), rows):
-            found = replace(self._loss, batch=batch, key=key, dealt=False).gradient(self.params)
-            yield found.grads, found.weight
+            piece_loss = replace(self._loss, batch=batch, key=key, split_over_ranks=False)
+            gradient = piece_loss.gradient(self.params)
+            yield gradient.grads, gradient.weight
 
 
 @dataclass(frozen=True)
 class Probe:
-    """`init(params) -> state` and `update(state, view) -> (state, metrics)`. It changes no state but its own."""
+    """A probe is a pair of functions that measure training. It changes no state but its own.
+
+    They are `init(params) -> state` and `update(state, view) -> (state, metrics)`.
+    """
 
     init: Callable[[Tree], Tree]
     update: Callable[[Tree, View], tuple[Tree, Metrics]]
     interval: int = 1
-    """The loop makes it due at multiples of this step."""
+    """The loop makes the probe due at the steps that are multiples of this."""
     leafwise: bool = False
-    """A promise that it reports nothing and treats each leaf by itself, so the donated step can run it leaf by leaf."""
+    """This promises that it reports nothing and treats each leaf alone, so the donated step can go leaf by leaf."""
 
     def every(self, interval: int) -> "Probe":
-        """The same probe, due at the multiples of `interval`."""
+        """Return the same probe, due at the multiples of `interval`."""
         if interval < 1:
             raise InputError(f"A probe's interval must be at least 1, not {interval}.")
         return replace(self, interval=interval)
 
 
 def observed(probe: Probe, state: Tree, view: View) -> tuple[Tree, Metrics]:
-    """Returns `probe.update(state, view)`, with a clear error for a result of another form."""
+    """Call `probe.update`, and raise a clear error if its result has another form."""
     result = probe.update(state, view)
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Changing every leaf of a state that belongs to a parameter or a buffer."""
+"""A cut or a new mask must change a parameter together with all state that belongs to it, such as its moments."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,16 +15,16 @@ from functrain.tree import Params
 
 
 class Owner(NamedTuple):
-    """The parameter or buffer that a leaf stands under."""
+    """An `Owner` is the parameter or buffer that a leaf of the state belongs to, with what the state declares."""
 
     name: str
     dims: tuple[int | None, ...] | None
-    """If the leaf's state declares them: the owner's dimension that each of its own runs along, if any."""
+    """This gives the owner's dimension that each of the leaf's runs along, if any. It is None unless declared."""
     fill: float | Callable[[Tensor], Tensor]
-    """What the leaf's state declares for removed entries: a number, or a function that gives a whole leaf."""
+    """Removed entries get this value. It is a number, or a function that gives a whole leaf."""
 
     def filled(self, leaf: Tensor, live: Tensor) -> Tensor:
-        """Returns `leaf` with the fill wherever `live`, which broadcasts against it, is false."""
+        """Return `leaf` with the fill wherever `live`, which broadcasts against it, is false."""
         if not callable(self.fill):
             return leaf.masked_fill(~live, self.fill)
         fill = self.fill(parallel.whole(leaf)).to(leaf.device, leaf.dtype)
@@ -32,47 +32,68 @@ class Owner(NamedTuple):
 
 
 def rewritten(state: TrainState, change: Callable[[Owner, Tensor], Tensor], donate: bool) -> TrainState:
-    """With `change(owner, leaf)` for each such leaf. With `donate`, each old one is freed as it is replaced."""
+    """Replace each leaf that belongs to a parameter or a buffer by `change(owner, leaf)`.
+
+    With `donate`, each old leaf is freed as soon as it is replaced.
+    """
     paths, leaves, structure = optree.tree_flatten_with_accessor(state)
-    known = tree.named(state.params) | state.buffers
-    owners = [_owner(path, leaf, known) for path, leaf in zip(paths, leaves, strict=True)]
+    candidates = tree.named(state.params) | state.buffers
+    # All owners are found first, so that a refusal comes before any leaf is freed.
+    owners = [_owner(path, leaf, candidates) for path, leaf in zip(paths, leaves, strict=True)]
 
-    def changed(owner: Owner | None, leaf: Tensor) -> Tensor:
-        new = leaf if owner is None else change(owner, leaf)
-        if donate and new is not leaf:
+    new_leaves = []
+    for owner, leaf in zip(owners, leaves, strict=True):
+        new_leaf = leaf if owner is None else change(owner, leaf)
+        if donate and new_leaf is not leaf:
             retire(leaf)
-        return new
+        new_leaves.append(new_leaf)
+    new_state: TrainState = structure.unflatten(new_leaves)
+    return new_state
 
-    result: TrainState = structure.unflatten(map(changed, owners, leaves))
-    return result
 
-
-def _owner(path: optree.PyTreeAccessor, leaf: Tensor, known: Params) -> Owner | None:
-    parts = [str(entry.field if isinstance(entry, optree.NamedTupleEntry) else entry.entry) for entry in path]
-    # The field of a NamedTuple, such as `mu`, is no parameter's name, unless the parameters are that tuple.
-    spans = (
-        (start, end)
-        for end in range(len(parts), 1, -1)
-        for start in range(1, end)
-        if end == len(parts) or not isinstance(path[end - 1], optree.NamedTupleEntry)
-    )
-    name = next((own for start, end in spans if (own := "/".join(parts[start:end])) in known), None)
-    if name is None or not leaf.ndim:
+def _owner(path: optree.PyTreeAccessor, leaf: Tensor, candidates: Params) -> Owner | None:
+    """Return the owner of the leaf at this path. A scalar has none, since no cut changes it."""
+    name = _name_on_path(path, candidates)
+    if name is None or leaf.ndim == 0:
         return None
-    shape, dims = known[name].shape, _declared_dims(path, known[name].ndim)
-    fits = leaf.shape == shape if dims is None else len(dims) == leaf.ndim
-    if not fits or any(
-        dim is not None and size != shape[dim] for dim, size in zip(dims or (), leaf.shape, strict=False)
-    ):
+    owner_shape = candidates[name].shape
+    dims = _declared_dims(path, len(owner_shape))
+    if not _fits(leaf.shape, owner_shape, dims):
         raise InputError(
-            f"Cannot prune {'/'.join(parts)}: it has shape {tuple(leaf.shape)}, and its parameter {tuple(shape)}. "
-            "State under a parameter's name must have its shape, be a scalar, or declare its `axes`."
+            f"Cannot prune {'/'.join(tree.path_parts(path))}: it has shape {tuple(leaf.shape)}, and its parameter "
+            f"{tuple(owner_shape)}. State under a parameter's name must have its shape, be a scalar, or declare its "
+            "`axes`."
         )
-    return Owner(name, dims, _declared(path, "fills", 0))
+    return Owner(name, dims, _declared(path, "fills", default=0))
+
+
+def _name_on_path(path: optree.PyTreeAccessor, candidates: Params) -> str | None:
+    """Return the candidate's name that some run of the path's parts spells. The run nearest to the leaf wins.
+
+    The first part is a field of the `TrainState`, so no name starts there.
+    """
+    parts = tree.path_parts(path)
+    for end in range(len(parts), 1, -1):
+        # The field of a NamedTuple, such as `mu`, is no parameter's name, unless the parameters are that tuple.
+        if end < len(parts) and isinstance(path[end - 1], optree.NamedTupleEntry):
+            continue
+        for start in range(1, end):
+            name = "/".join(parts[start:end])
+            if name in candidates:
+                return name
+    return None
+
+
+def _fits(shape: torch.Size, owner_shape: torch.Size, dims: tuple[int | None, ...] | None) -> bool:
+    if dims is None:
+        return shape == owner_shape
+    if len(dims) != len(shape):
+        return False
+    return all(dim is None or size == owner_shape[dim] for dim, size in zip(dims, shape, strict=True))
 
 
 def _declared(path: optree.PyTreeAccessor, method: str, default: Any) -> Any:
-    """Returns what the nearest NamedTuple on the path says about this field, in its static method of that name."""
+    """Return what the nearest NamedTuple on the path says about this field, in its static method of that name."""
     for entry in reversed(path):
         declarations = getattr(entry.type, method, None)
         if isinstance(entry, optree.NamedTupleEntry) and callable(declarations) and entry.field in declarations():
@@ -80,9 +101,13 @@ def _declared(path: optree.PyTreeAccessor, method: str, default: Any) -> Any:
     return default
 
 
-def _declared_dims(path: optree.PyTreeAccessor, rank: int) -> tuple[int | None, ...] | None:
-    declared = _declared(path, "axes", None)
+def _declared_dims(path: optree.PyTreeAccessor, owner_ndim: int) -> tuple[int | None, ...] | None:
+    """Return the leaf's declared `axes`, with a leading `...` spelled out as the owner's first dimensions."""
+    declared = _declared(path, "axes", default=None)
     if declared is None:
         return None
     dims = tuple(declared)
-    return (*range(rank - len(dims) + 1), *dims[1:]) if dims[:1] == (...,) else dims
+    if dims[:1] != (...,):
+        return dims
+    trailing = dims[1:]
+    return (*range(owner_ndim - len(trailing)), *trailing)

@@ -1,4 +1,4 @@
-"""The one state tree."""
+"""The whole state of training is one tree of tensors."""
 
 from typing import NamedTuple, TypeAlias
 
@@ -15,13 +15,16 @@ Metrics: TypeAlias = dict[str, Tensor]
 
 
 class TrainState(NamedTuple):
-    """All that a step reads and writes. Every leaf is a tensor, no two share storage, and absent is `{}`."""
+    """The state holds all that a step reads and writes.
+
+    Every leaf is a tensor, no two leaves share storage, and a part that is absent is `{}`.
+    """
 
     step: Tensor
-    """Steps taken, skipped ones included."""
+    """This counts the steps taken, skipped ones included."""
     skipped: Tensor
     key: Key
-    """The run's key. It never changes: each step folds its number in."""
+    """The run's key never changes. Each step folds its own number into it."""
     params: Tree
     buffers: Params
     opt: Tree
@@ -32,22 +35,28 @@ class TrainState(NamedTuple):
         return tree.short_repr(self)
 
     def averaged(self) -> "TrainState":
-        """With the weights to evaluate and export: their average if the optimizer keeps one, and else themselves."""
+        """Return the state with the weights to evaluate and export: their average, if the optimizer keeps one."""
         offsets = tree.named(tree.find(self.opt, "to_average", {}))
         if not offsets:
             return self
 
-        def moved(name: str, x: Tensor) -> Tensor:
+        def average(name: str, param: Tensor) -> Tensor:
             if name not in offsets:
-                return x
-            # The optimizer saw its update before the masks did.
-            return torch.where(x == 0, x, x + offsets[name]) if self.masks else x + offsets[name]
+                return param
+            if not self.masks:
+                return param + offsets[name]
+            # The optimizer averaged its updates before they were masked, so pruned weights must be kept at zero here.
+            return torch.where(param == 0, param, param + offsets[name])
 
-        opt = tree.map_named(lambda name, x: torch.zeros_like(x) if "to_average" in name.split("/") else x, self.opt)
-        return self._replace(params=tree.map_named(moved, self.params), opt=opt)
+        def without_offset(name: str, leaf: Tensor) -> Tensor:
+            return torch.zeros_like(leaf) if "to_average" in name.split("/") else leaf
+
+        opt = tree.map_named(without_offset, self.opt)
+        return self._replace(params=tree.map_named(average, self.params), opt=opt)
 
 
 def require_state(state: object) -> None:
+    """Raise unless `state` is a `TrainState`."""
     if not isinstance(state, TrainState):
         raise InputError(
             f"A TrainState is needed here, not a {type(state).__name__}. step.init(params) makes the first one, and a "

@@ -1,4 +1,7 @@
-"""The one step: accumulate gradients, mask, probe, clip, optimize, apply, mask."""
+"""The step accumulates the gradient, masks it, runs the probes, clips, runs the optimizer and masks the result.
+
+That order is stated once, in `Step._advance`. The modules `_pure` and `_donated` are the two modes that carry it out.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
@@ -20,18 +23,18 @@ from functrain.optim._scaling import clip_factor
 from functrain.optim._transform import require_transform
 from functrain.random import Key
 from functrain.train import _donated, _pure
-from functrain.train._batch_loss import BatchLoss, as_metrics
-from functrain.train._ownership import StateCheck
+from functrain.train._batch_loss import BatchLoss, Gradient, as_metrics
 from functrain.train._probe import Probe, View
 from functrain.train._state import Metrics, TrainState, require_state
+from functrain.train._structure_checks import StateCheck, require_like_params
 from functrain.tree import Params, Scalar, Tree
 
-_OWN_METRICS = ("step", "loss", "lr", "grad_norm", "clip_factor", "weight", "skipped")
+_BUILT_IN_METRICS = ("step", "loss", "lr", "grad_norm", "clip_factor", "weight", "skipped")
 
 
 @dataclass(frozen=True)
 class Step:
-    """See `make_step`."""
+    """A step maps a state and a batch to the next state and its metrics. `make_step` builds one, and explains it."""
 
     objective: Objective
     optimizer: Transform
@@ -46,29 +49,24 @@ class Step:
     def init(
         self, params: Tree, key: Key | int = 0, *, masks: Masks | None = None, buffers: Params | None = None
     ) -> TrainState:
-        """The state before the first step. It holds the tensors of `params` themselves, unless masks change them."""
+        """Return the state before the first step. It holds the very tensors of `params`, unless masks change them."""
         _require_trainable(params, self.frozen)
         if (masks or buffers) and not isinstance(params, dict):
             raise InputError("Masks and buffers go by name, so the parameters must be a dict.")
         params = tree.map(lambda leaf: leaf.detach() if isinstance(leaf, torch.nn.Parameter) else leaf, params)
-        named = tree.named(params)
-        if unknown := masking.weights(masks or {}).keys() - named.keys():
-            raise InputError(f"There is a mask for {min(unknown)!r}, which is not a leaf of the parameters.")
-        for name, live in masking.weights(masks or {}).items():
-            if live.shape != named[name].shape or live.dtype != torch.bool:
-                raise InputError(f"The mask of {name!r} must be a boolean tensor in the shape of that parameter.")
-        masks = {k: parallel.like(v, named[k]) if isinstance(v, Tensor) else v for k, v in (masks or {}).items()}
+        masks = _fitted_masks(masks or {}, tree.named(params))
         params = masking.apply(self.axes, masks, params)
-        trainable, device = self._split(params)[0], tree.leaves(params)[0].device
-        own = partial(tree.map, torch.clone)
+
+        trainable = self._trainable(params)
+        device = tree.leaves(params)[0].device
         state = TrainState(
             step=torch.tensor(0, device=device),
             skipped=torch.tensor(0, device=device),
-            key=own(random.key(key, device)),
+            key=_copy(random.key(key, device)),
             params=params,
-            buffers=own(dict(buffers or {})),
+            buffers=_copy(dict(buffers or {})),
             opt=_unshared(self.optimizer.init(trainable), params),
-            masks=own(masks),
+            masks=_copy(masks),
             probes=_unshared({name: probe.init(trainable) for name, probe in self.probes.items()}, params),
         )
         self._check.accept("the optimizer", state.opt, trainable)
@@ -79,7 +77,7 @@ class Step:
     def __call__(
         self, state: TrainState, batch: Tree, *, donate: bool = False, due: Collection[str] | None = None
     ) -> tuple[TrainState, Metrics]:
-        """Take one step. `due` names the probes that should measure; by default all do.
+        """Take one step. `due` names the probes that should measure, and by default all do.
 
         With `donate` the result is the same up to rounding, but it reuses the memory of `state`, which must not be used
         again, and the call cannot be transformed by `torch.func`.
@@ -91,117 +89,139 @@ class Step:
         require_state(state)
         if is_paged(state.params):
             raise InputError("Paged weights cannot be trained. Load them without `paged`, or use `parallel.whole`.")
-        self._require_own(state)
-        for name in due or ():
+        self._require_made_for_this_step(state)
+        if due is None:
+            due = self.probes.keys()
+        for name in due:
             require_among("probe of this step", name, self.probes)
         with torch.no_grad() if donate else nullcontext():
-            return self._advance(state, batch, donate, self.probes if due is None else due)
+            return self._advance(state, batch, donate, due)
 
-    def _require_own(self, state: TrainState) -> None:
-        """Raises if the state was made for another optimizer, other probes or other parameters."""
+    def _advance(
+        self, state: TrainState, batch: Tree, donate: bool, due: Collection[str]
+    ) -> tuple[TrainState, Metrics]:
+        mode = _donated if donate else _pure
+        number = state.step + 1
+        key = random.fold_in(state.key, number)
+        # The caller's aliases are noted now, because the gradient makes aliases of its own.
+        aliased_ids = _donated.aliased(state) if donate else set()
+
+        loss = self._batch_loss(state, batch, key, donate)
+        gradient = loss.gradient(self._trainable(state.params))
+        if self.gradient:
+            gradient = self._replaced_gradient(state, number, loss, gradient, donate)
+        if donate:
+            # The state is taken over only now, so that an objective that raises leaves the caller's state usable.
+            gradient = gradient._replace(buffers=_copy(gradient.buffers))
+            state = self._take_over(state, aliased_ids)
+            loss = self._batch_loss(state, batch, key, donate)
+
+        norm = tree.norm(gradient.grads)
+        ok = norm.isfinite() & gradient.loss.isfinite() & (gradient.weight > 0)
+        factor = torch.ones_like(norm) if self.clip is None else clip_factor(norm, self.clip)
+        view = self._view(state, number, loss, gradient, factor)
+
+        reported: Metrics = {}
+        _add_metrics(reported, gradient.metrics, "The objective")
+        probe_states = {}
+        for name, probe in self.probes.items():
+            probe_view = replace(view, due=name in due)
+            probe_states[name], probe_metrics = mode.observe(probe, state.probes[name], probe_view, ok)
+            source = f"The probe {name!r}"
+            _add_metrics(reported, as_metrics(probe_metrics, source, like=norm), source)
+
+        clipped = gradient.grads if self.clip is None else mode.scale(factor, gradient.grads)
+        optimizer_key = random.fold_in(key, "optimizer")
+        trainable, opt = mode.descend(self.optimizer, clipped, view, optimizer_key, loss.mask, ok)
+
+        lr = tree.find(opt, "lr", torch.nan)
+        metrics = {"loss": gradient.loss, "lr": lr, "grad_norm": norm, "clip_factor": factor, **reported}
+        metrics = {name: torch.where(ok, value, torch.nan) for name, value in metrics.items()}
+        state = state._replace(
+            step=number,
+            skipped=state.skipped + ~ok,
+            params=self._with_trainable(state.params, trainable),
+            buffers=mode.commit(ok, gradient.buffers, state.buffers),
+            opt=opt,
+            probes=probe_states,
+        )
+        return state, metrics | {"weight": gradient.weight, "skipped": state.skipped.clone()}
+
+    def _batch_loss(self, state: TrainState, batch: Tree, key: Key, donate: bool) -> BatchLoss:
+        mode = _donated if donate else _pure
+        return BatchLoss(
+            objective=self.objective,
+            frozen={name: state.params[name] for name in self.frozen},
+            buffers=state.buffers,
+            batch=batch,
+            key=key,
+            micro_batch_size=self.micro_batch_size,
+            mask=partial(mode.mask, self.axes, state.masks, params=state.params),
+            scale=mode.scale,
+            first_order=donate,
+        )
+
+    def _view(self, state: TrainState, number: Tensor, loss: BatchLoss, gradient: Gradient, factor: Tensor) -> View:
+        return View(
+            step=number,
+            params=self._trainable(state.params),
+            grads=gradient.grads,
+            clip_factor=factor,
+            loss=gradient.loss,
+            weight=gradient.weight,
+            opt=state.opt,
+            due=True,
+            _loss=loss,
+        )
+
+    def _replaced_gradient(
+        self, state: TrainState, number: Tensor, loss: BatchLoss, usual: Gradient, donate: bool
+    ) -> Gradient:
+        """Return the `usual` gradient with the result of the user's function in place of its `grads`."""
+        assert self.gradient
+        view = self._view(state, number, loss, usual, factor=torch.ones_like(usual.loss))
+        grads = self.gradient(view)
+        require_like_params(grads, view.params, "The step's `gradient`")
+        if donate:  # The donated step masks and clips in place, and these tensors may be the user's.
+            grads = _copy(grads)
+        return usual._replace(grads=loss.mask(grads))
+
+    def _take_over(self, state: TrainState, aliased_ids: set[int]) -> TrainState:
+        """Claim what the step writes. The key, masks and frozen leaves stay usable, since older states share them."""
+        written = {
+            "step": state.step,
+            "skipped": state.skipped,
+            "params": self._trainable(state.params),
+            "buffers": state.buffers,
+            "opt": state.opt,
+            "probes": state.probes,
+        }
+        claimed = _donated.take_over(written, aliased_ids)
+        claimed["params"] = self._with_trainable(state.params, claimed["params"])
+        return state._replace(**claimed)
+
+    def _require_made_for_this_step(self, state: TrainState) -> None:
+        """Raise if the state was made for another optimizer, other probes or other parameters."""
         _require_frozen_known(state.params, self.frozen)
-        trainable = self._split(state.params)[0]
+        trainable = self._trainable(state.params)
         self._check.require("the optimizer", self.optimizer.init, state.opt, trainable)
         for name, probe in self.probes.items():
             if name not in state.probes:
                 raise InputError(
                     f"The step has the probe {name!r}, but the state was made without it. Start from this step's "
-                    f"init, or add `probe.init(params)` to state.probes under that name."
+                    "init, or add `probe.init(params)` to state.probes under that name."
                 )
             self._check.require(f"the probe {name!r}", probe.init, state.probes[name], trainable)
 
-    def _advance(
-        self, state: TrainState, batch: Tree, donate: bool, due: Collection[str]
-    ) -> tuple[TrainState, Metrics]:
-        way = _donated if donate else _pure
-        number = state.step + 1
-        key = random.fold_in(state.key, number)
-
-        def bind(state: TrainState) -> tuple[Tree, BatchLoss]:
-            trainable, frozen = self._split(state.params)
-            mask: Callable[[Tree], Tree] = partial(way.mask, self.axes, state.masks, params=state.params)
-            return trainable, BatchLoss(
-                self.objective,
-                frozen,
-                state.buffers,
-                batch,
-                key,
-                self.micro_batch_size,
-                mask,
-                way.scale,
-                donate,
-            )
-
-        shared = _donated.aliased(state) if donate else set()  # before the gradient makes aliases of its own
-        trainable, loss = bind(state)
-        found = loss.gradient(trainable)
-        if self.gradient:
-            view = View(
-                number,
-                trainable,
-                found.grads,
-                torch.ones_like(found.loss),
-                found.loss,
-                found.weight,
-                state.opt,
-                True,
-                loss,
-            )
-            replaced = _pure.like_params("The step's `gradient`", self.gradient(view), trainable)
-            found = found._replace(grads=loss.mask(tree.map(torch.clone, replaced) if donate else replaced))
-            del view, replaced
-        if donate:  # only now, so that an objective that raises leaves the caller's state whole
-            found = found._replace(buffers=tree.map(torch.clone, found.buffers))
-            state = self._take_over(state, shared)
-            trainable, loss = bind(state)
-
-        norm = tree.norm(found.grads)
-        ok = norm.isfinite() & found.loss.isfinite() & (found.weight > 0)
-        factor = torch.ones_like(norm) if self.clip is None else clip_factor(norm, self.clip)
-        view = View(number, trainable, found.grads, factor, found.loss, found.weight, state.opt, True, loss)
-
-        metrics, probes = dict[str, Tensor](), {}
-        _add_metrics(metrics, found.metrics, "The objective")
-        for name, probe in self.probes.items():
-            probes[name], measured = way.observe(probe, state.probes[name], replace(view, due=name in due), ok)
-            source = f"The probe {name!r}"
-            _add_metrics(metrics, as_metrics(measured, source, like=norm), source)
-
-        clipped = found.grads if self.clip is None else way.scale(factor, found.grads)
-        moved, opt = way.descend(self.optimizer, clipped, view, random.fold_in(key, "optimizer"), loss.mask, ok)
-        own = {
-            "loss": found.loss,
-            "lr": tree.find(opt, "lr", torch.nan),
-            "grad_norm": norm,
-            "clip_factor": factor,
-        }
-        metrics = {name: torch.where(ok, value, torch.nan) for name, value in (own | metrics).items()}
-        state = state._replace(
-            step=number,
-            skipped=state.skipped + ~ok,
-            params=self._join(state.params, moved),
-            buffers=way.commit(ok, found.buffers, state.buffers),
-            opt=opt,
-            probes=probes,
-        )
-        return state, metrics | {"weight": found.weight, "skipped": state.skipped.clone()}
-
-    def _take_over(self, state: TrainState, shared: set[int]) -> TrainState:
-        """Claim what the step writes. The key, masks and frozen leaves stay usable, since older states share them."""
-        written = state._replace(params=self._split(state.params)[0])._asdict()
-        taken = _donated.take_over(
-            {name: part for name, part in written.items() if name not in ("key", "masks")}, shared
-        )
-        return state._replace(**taken | {"params": self._join(state.params, taken["params"])})
-
-    def _join(self, params: Tree, trainable: Tree) -> Tree:
-        return {**params, **trainable} if self.frozen else trainable
-
-    def _split(self, params: Tree) -> tuple[Tree, Params]:
-        """The trainable leaves and the frozen ones."""
+    def _trainable(self, params: Tree) -> Tree:
+        """Return `params` without the frozen leaves."""
         if not self.frozen:
-            return params, {}
-        return {k: v for k, v in params.items() if k not in self.frozen}, {k: params[k] for k in self.frozen}
+            return params
+        return {name: leaf for name, leaf in params.items() if name not in self.frozen}
+
+    def _with_trainable(self, params: Tree, trainable: Tree) -> Tree:
+        """Return `params` with new trainable leaves, and the same frozen ones."""
+        return {**params, **trainable} if self.frozen else trainable
 
 
 def make_step(
@@ -215,7 +235,7 @@ def make_step(
     micro_batch_size: int | None = None,
     gradient: Callable[[View], Tree] | None = None,
 ) -> Step:
-    """The training step `step(state, batch) -> (state, metrics)`, with `step.init(params, key)` for the first state.
+    """Build the training step, `step(state, batch) -> (state, metrics)`. `step.init(params)` gives the first state.
 
     `clip` limits the gradient's global norm, `axes` is needed once units are pruned, and the leaves named in `frozen`
     get no gradient, moments or decay. A step with a non-finite loss or gradient, or with no weight, moves only the step
@@ -247,7 +267,8 @@ def make_step(
 
 
 def _require_frozen_known(params: Tree, frozen: frozenset[str]) -> None:
-    if unknown := frozen - (params.keys() if isinstance(params, dict) else set()):
+    keys = params.keys() if isinstance(params, dict) else ()
+    if unknown := frozen.difference(keys):
         raise InputError(f"frozen names {min(unknown)!r}, which is not a key of the parameters.")
 
 
@@ -264,22 +285,37 @@ def _require_trainable(params: Tree, frozen: frozenset[str]) -> None:
             )
 
 
+def _fitted_masks(masks: Masks, params: Params) -> Masks:
+    """Check the masks of single weights against their parameters, and shard each one if its parameter is sharded."""
+    weight_masks = masking.weights(masks)
+    if unknown := weight_masks.keys() - params.keys():
+        raise InputError(f"There is a mask for {min(unknown)!r}, which is not a leaf of the parameters.")
+    for name, mask in weight_masks.items():
+        if mask.shape != params[name].shape or mask.dtype != torch.bool:
+            raise InputError(f"The mask of {name!r} must be a boolean tensor in the shape of that parameter.")
+    return dict(masks) | {name: parallel.like(mask, params[name]) for name, mask in weight_masks.items()}
+
+
+def _copy(any_tree: Tree) -> Tree:
+    return tree.map(torch.clone, any_tree)
+
+
 def _unshared(state: Tree, params: Tree) -> Tree:
-    """`state` with a copy in place of each leaf that is a parameter, or that it holds twice."""
-    seen = {id(leaf) for leaf in tree.leaves(params)}
+    """Return `state` with a copy in place of each leaf that is a parameter, or that it holds twice."""
+    ids_in_use = {id(leaf) for leaf in tree.leaves(params)}
 
-    def own(leaf: Tensor) -> Tensor:
-        shared = id(leaf) in seen
-        seen.add(id(leaf))
-        # A count that was made from a sharded parameter is a DTensor too.
-        found: Tensor = leaf.clone() if shared else torch.as_tensor(leaf)
-        return parallel.shard(found) if parallel.is_sharded(found) else found
+    def unshare(leaf: Tensor) -> Tree:
+        is_shared = id(leaf) in ids_in_use
+        ids_in_use.add(id(leaf))
+        leaf = leaf.clone() if is_shared else torch.as_tensor(leaf)
+        # A count that was made from a sharded parameter is a DTensor too, and `shard` turns it into a plain tensor.
+        return parallel.shard(leaf) if parallel.is_sharded(leaf) else leaf
 
-    return tree.map(own, state)
+    return tree.map(unshare, state)
 
 
 def _add_metrics(metrics: Metrics, more: Metrics, source: str) -> None:
     for name, value in more.items():
-        if name in metrics or name in _OWN_METRICS:
+        if name in metrics or name in _BUILT_IN_METRICS:
             raise InputError(f"{source} reports {name!r}, and so does another part of the step. Rename one of them.")
         metrics[name] = parallel.whole(value)

@@ -1,4 +1,4 @@
-"""Many runs at once: one `vmap` over the pure step."""
+"""A sweep trains many runs at once, with one `vmap` over the pure step."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from functrain.tree import Params, Tree
 
 @dataclass(frozen=True)
 class Sweep:
-    """See `sweep`. Every leaf of its states and metrics has a first axis with one entry a run."""
+    """`sweep` builds this. Every leaf of its states and metrics has a first axis, with one entry for each run."""
 
     build: Callable[..., Step]
     seeds: tuple[int, ...]
@@ -27,41 +27,45 @@ class Sweep:
     tracer: Callable[..., Tree] | None = None
 
     def init(self, params: Tree | Callable[[Key], Tree], *, buffers: Params | None = None) -> TrainState:
-        """The stacked first states: from one set of parameters, or from a function of each run's key."""
+        """Return the runs' first states, stacked. `params` is one tree for all, or a function of each run's key."""
         states = []
         for run, seed in enumerate(self.seeds):
             step = self.build(**{name: values[run] for name, values in self.hyperparameters.items()})
-            own = params(random.fold_in(random.key(seed), "params")) if callable(params) else params
-            states.append(step.init(own, seed, buffers=buffers))
+            run_params = params(random.fold_in(random.key(seed), "params")) if callable(params) else params
+            states.append(step.init(run_params, seed, buffers=buffers))
         stacked: TrainState = tree.stack(states)
         return stacked
 
     def __call__(
         self, states: TrainState, batch: Tree, *, batched: bool = False, due: Collection[str] | None = None
     ) -> tuple[TrainState, Metrics]:
-        """One step of every run, on the same batch; with `batched`, the batch's first axis gives each run its own."""
-
+        """Take one step of every run, on the same batch. With `batched`, each run has its own, along the first axis."""
         values = {name: column.to(states.step.device) for name, column in self.hyperparameters.items()}
         advance = self._advance if self.tracer is None else self.tracer
-        result: tuple[TrainState, Metrics] = advance(
-            values, states, batch, batched, None if due is None else tuple(due)
-        )
+        due = None if due is None else tuple(due)  # The tracer needs a value that it can hash.
+        result: tuple[TrainState, Metrics] = advance(values, states, batch, batched, due)
         return result
 
     def table(self, metrics: Metrics | Sequence[Metrics]) -> list[dict[str, Any]]:
-        """A row for each run, with its hyperparameters, seed and metrics, as `pandas.DataFrame` takes them.
+        """Return a row for each run, with its hyperparameters, seed and metrics, as `pandas.DataFrame` takes them.
 
-        A list has the metrics of one step after another, and gives a row for each run and `step`.
+        Given a list with the metrics of one step after another, it returns a row for each run and `step`.
         """
         settings = {name: column.tolist() for name, column in self.hyperparameters.items()} | {"seed": self.seeds}
-        steps = [({}, metrics)] if isinstance(metrics, dict) else [({"step": n}, x) for n, x in enumerate(metrics, 1)]
-        columns = [(step, settings | {name: x.tolist() for name, x in found.items()}) for step, found in steps]
-        return [
-            step | {name: x[run] for name, x in own.items()} for run in range(len(self.seeds)) for step, own in columns
-        ]
+        runs = range(len(self.seeds))
+        if isinstance(metrics, dict):
+            columns = settings | {name: values.tolist() for name, values in metrics.items()}
+            return [{name: column[run] for name, column in columns.items()} for run in runs]
+
+        tables = [self.table(dict(step_metrics)) for step_metrics in metrics]
+        rows = []
+        for run in runs:
+            for step, table in enumerate(tables, 1):
+                rows.append({"step": step, **table[run]})
+        return rows
 
     def jit(self, *, compile: bool = False) -> "Sweep":
-        """The same sweep, which records its tensor operations at the first call and replays them from then on.
+        """Return the same sweep, which records its tensor operations at the first call and replays them from then on.
 
         As under `jax.jit`, Python code in the objective, optimizer and probes runs only while recording, once for each
         set of shapes. `compile` also fuses the operations, which takes some seconds and on a CPU a C++ compiler.
@@ -73,25 +77,27 @@ class Sweep:
     ) -> Tree:
         # `vmap` gets bare leaves: its own walk over a tree is slow, and does not know every type of node.
         leaves, structure = optree.tree_flatten((values, states, batch if batched else None))
-        layouts = []
+        result_structure: Any = None
 
-        def one(*own: Tensor) -> tuple[Tensor, ...]:
-            hyperparameters, state, own_batch = structure.unflatten(own)
+        def advance_one_run(*run_leaves: Tensor) -> tuple[Tensor, ...]:
+            nonlocal result_structure
+            hyperparameters, state, run_batch = structure.unflatten(run_leaves)
             step = self.build(**hyperparameters)
-            results, layout = optree.tree_flatten(step(state, own_batch if batched else batch, due=due))
-            layouts.append(layout)
-            return tuple(results)
+            result = step(state, run_batch if batched else batch, due=due)
+            result_leaves, result_structure = optree.tree_flatten(result)
+            return tuple(result_leaves)
 
-        stacked = torch.vmap(one)(*leaves)
-        return layouts[0].unflatten(stacked)
+        stacked_leaves = torch.vmap(advance_one_run)(*leaves)
+        return result_structure.unflatten(stacked_leaves)
 
 
 def sweep(
     build: Callable[..., Step], *, seeds: Sequence[int] | None = None, **hyperparameters: Sequence[float] | Tensor
 ) -> Sweep:
-    """Run i uses the step `build(name=values[i], ...)` and `seeds[i]`; without `seeds`, all runs have seed 0.
+    """Set up many runs that take their steps together.
 
-    `hyperparameters` are those lists of values, by name.
+    `hyperparameters` are lists of values by name, with one value for each run. Run i uses the step
+    `build(name=values[i], ...)` and the seed `seeds[i]`. Without `seeds`, all runs have seed 0.
 
     >>> square = lambda x, batch, key: (x.square().sum(), 1)
     >>> runs = sweep(lambda lr: ft.make_step(square, ft.optim.sgdm(lr, beta=0.0)), lr=[0.25, 0.5])
@@ -100,13 +106,17 @@ def sweep(
             [0.0000]])
     """
     columns = {name: _column(values) for name, values in hyperparameters.items()}
-    lengths = {name: column.numel() for name, column in columns.items()} | (
-        {} if seeds is None else {"seeds": len(seeds)}
-    )
-    if len(set(lengths.values())) != 1 or 0 in lengths.values() or any(c.ndim != 1 for c in columns.values()):
+    lengths = {name: column.numel() for name, column in columns.items()}
+    if seeds is not None:
+        lengths["seeds"] = len(seeds)
+
+    run_count = max(lengths.values(), default=0)
+    all_are_lists = all(column.ndim == 1 for column in columns.values())
+    if run_count == 0 or not all_are_lists or any(length != run_count for length in lengths.values()):
         raise InputError(f"A sweep needs lists of one length, with an entry for each run, and was given {lengths}.")
-    runs = max(lengths.values())
-    return Sweep(build, (0,) * runs if seeds is None else tuple(int(seed) for seed in seeds), columns)
+    if seeds is None:
+        seeds = [0] * run_count
+    return Sweep(build, tuple(int(seed) for seed in seeds), columns)
 
 
 def _column(values: Sequence[float] | Tensor) -> Tensor:

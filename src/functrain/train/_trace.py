@@ -1,7 +1,7 @@
-"""Recording a pure function's tensor operations, to replay them without the cost of Python and `torch.func`."""
+"""Tracing records a pure function's tensor operations, and replays them without the cost of Python or `torch.func`."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -11,36 +11,50 @@ from functrain.autodiff import transforms_active
 from functrain.tree import Tree
 
 
+class _Recording(NamedTuple):
+    graph: Callable[..., list[Tensor]]
+    """This maps the tensors among the arguments to the leaves of the result."""
+    result_structure: optree.PyTreeSpec
+
+
 def traced(fn: Callable[..., Tree], compile: bool) -> Callable[..., Tree]:
-    """`fn`, recorded once for each set of tensor shapes and of other arguments. Its results must all be tensors."""
-    recordings: dict[Any, tuple[Callable[..., list[Tensor]], optree.PyTreeSpec]] = {}
+    """Return `fn`, recorded once for each set of tensor shapes and other arguments. Its results must all be tensors."""
+    recordings: dict[Hashable, _Recording] = {}
 
     def replay(*args: Tree) -> Tree:
         leaves, structure = optree.tree_flatten(args)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         # A recording holds the gradient's operations without the graph that a further derivative needs.
-        if transforms_active() or any(isinstance(x, Tensor) and x.requires_grad for x in leaves):
+        if transforms_active() or any(tensor.requires_grad for tensor in tensors):
             return fn(*args)
-        form = (structure, *((x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves))
-        tensors = [x for x in leaves if isinstance(x, Tensor)]
-        if form not in recordings:
-            # An alias each, since a recording cannot tell two uses of one tensor object apart.
-            recordings[form] = record(leaves, structure, [x.view_as(x) for x in tensors])
-        graph, layout = recordings[form]
-        return layout.unflatten(graph(*tensors))
 
-    def record(leaves: list[Any], structure: Any, tensors: list[Tensor]) -> tuple[Any, optree.PyTreeSpec]:
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        layouts = []
-
-        def flat(*inputs: Tensor) -> list[Tensor]:
-            given = iter(inputs)
-            args = structure.unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves])
-            results, layout = optree.tree_flatten(fn(*args))
-            layouts.append(layout)
-            return list(results)
-
-        graph = make_fx(flat)(*tensors)
-        return torch.compile(graph) if compile else graph, layouts[0]
+        signature = (structure, *(_signature_of(leaf) for leaf in leaves))
+        if signature not in recordings:
+            recordings[signature] = _record(fn, leaves, structure, compile)
+        recording = recordings[signature]
+        return recording.result_structure.unflatten(recording.graph(*tensors))
 
     return replay
+
+
+def _signature_of(leaf: Any) -> Any:
+    """Return what a recording assumes about an argument: a tensor's layout, or any other value itself."""
+    return (leaf.shape, leaf.stride(), leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else leaf
+
+
+def _record(fn: Callable[..., Tree], leaves: list[Any], structure: optree.PyTreeSpec, compile: bool) -> _Recording:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    result_structure: Any = None
+
+    def on_tensors(*tensors: Tensor) -> list[Tensor]:
+        nonlocal result_structure
+        remaining = iter(tensors)
+        args = structure.unflatten([next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+        result_leaves, result_structure = optree.tree_flatten(fn(*args))
+        return list(result_leaves)
+
+    # Each tensor gets a fresh view, since a recording cannot tell two uses of one tensor object apart.
+    views = [leaf.view_as(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    graph = make_fx(on_tensors)(*views)
+    return _Recording(torch.compile(graph) if compile else graph, result_structure)
