@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 from numbers import Real
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ class BatchLoss:
         for start in rows[::size]:
             piece = _slice_rows(self.batch, start, min(start + size, rows.stop))
             key = None if self.key is None else random.skip_rows(self.key, start)
-            yield piece, cast(Key, key)
+            yield piece, key
 
     def micro_batches(self) -> Iterable[tuple[Tree, Key]]:
         """Return this rank's rows in micro-batches, each with its key."""
