@@ -91,7 +91,8 @@ def test_sampling_goes_on_after_a_kill_and_gives_the_same_text(change, parts_lef
     key = int(change == "key")
     passes = count_passes(monkeypatch)
     ft.data.write_own_text(base, file, 150, 12, key=key)
-    assert len(passes) == 11 * parts_left and list(file.parent.iterdir()) == [file]
+    assert len(passes) == 11 * parts_left
+    assert {entry.name for entry in file.parent.iterdir()} == {"self.jsonl", ".self.jsonl.done"}
     ft.data.write_own_text(base, tmp_path / "unbroken.jsonl", 150, 12, key=key)
     assert file.read_text() == (tmp_path / "unbroken.jsonl").read_text()
 

@@ -62,7 +62,8 @@ class StreamedRows:
         self._one_pass = one_pass
         self._seed = seed
         self._buffer_size = buffer
-        self._rewind()
+        self._rows = self._endless()
+        self._position = 0
 
     def __call__(self, position: int) -> Tokens:
         if position < self._position:

@@ -33,8 +33,8 @@ class StoredTensor(NamedTuple):
 
 def read_header(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """Return the file's metadata and its tensors, each by name. A damaged header is a `ValueError`."""
-    reader = _Reader(memoryview(np.memmap(file, mode="r")))
-    if reader.take(4) != b"GGUF":
+    reader = _Reader(np.memmap(file, mode="r").data)
+    if bytes(reader.take(4)) != b"GGUF":
         raise ValueError("it does not start with GGUF's magic number")
     _require_known_version(reader.take(4))
     tensor_count = reader.count()

@@ -128,7 +128,7 @@ def _sentencepiece(tokens: list[str], scores: list[float], adds_space: bool) -> 
 
     vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
     merges = generate_merges(vocabulary, dict(zip(tokens, scores, strict=False)))
-    normalizer_steps = [normalizers.Replace(" ", "▁")]
+    normalizer_steps: list[Any] = [normalizers.Replace(" ", "▁")]
     decoder_steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if adds_space:
         normalizer_steps.insert(0, normalizers.Prepend("▁"))
@@ -144,7 +144,7 @@ def _byte_level(tokens: list[str], merges: list[str], pre_tokenizer: PreTokenize
     from tokenizers import Regex, decoders, models, pre_tokenizers
     from tokenizers import Tokenizer as Backend
 
-    steps = []
+    steps: list[Any] = []
     for split in pre_tokenizer.splits:
         if split == DIGIT_SPLIT:
             steps.append(pre_tokenizers.Digits(individual_digits=True))
@@ -153,7 +153,7 @@ def _byte_level(tokens: list[str], merges: list[str], pre_tokenizer: PreTokenize
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=GPT2_SPLIT in pre_tokenizer.splits))
 
     vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
-    pairs = [tuple(merge.split(" ")) for merge in merges]
+    pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
     backend = Backend(models.BPE(vocabulary, pairs, ignore_merges=pre_tokenizer.ignores_merges))
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.decoder = decoders.ByteLevel()
