@@ -4,6 +4,7 @@ None of it comes from a path, and no run changes it, so a file's size is known b
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,6 +50,8 @@ def add_metadata(writer: gguf.GGUFWriter, bundle: Bundle, parameters: int) -> No
     size = gguf.model_weight_count_rounded_notation(parameters)
     base_models = card.base_models
     origin = base_models[0].partition("/")[2] if base_models else f"{writer.arch}-{size}"
+    # If the name has phi3 or phi-3 in it, llama.cpp assumes that model's special tokens, and fails without them.
+    origin = re.sub(r"(?i)(phi)-?3", r"\1_3", origin)
     writer.add_name(f"{origin}-functrain")
     writer.add_size_label(size)
 
