@@ -179,7 +179,8 @@ def test_a_gguf_keeps_its_base_model_licence_and_sampling_through_two_runs(hub, 
     Path("records.json").write_text(json.dumps([{"prompt": f"{n}+1=", "completion": str(n + 1)} for n in range(9)]))
     cli("quantize --model me/open --length 16 --calib-size 2 --eval-windows 2 --out small")
     cli("finetune --model small --steps 2 --data records.json --out tuned")
-    assert Path("small/model.gguf").stat().st_size == ft.methods.plan(ft.load("me/open", weights="shapes")).bytes
+    predicted = ft.methods.choose_types(ft.load("me/open", weights="shapes")).bytes
+    assert Path("small/model.gguf").stat().st_size == predicted
 
     card = ModelCard.load("tuned/README.md")
     expected = {"license": "apache-2.0", "library_name": "gguf", "tags": ["chat", "gguf"], "base_model": "me/open"}
