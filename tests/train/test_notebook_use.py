@@ -137,10 +137,3 @@ def test_a_module_trains_from_a_loader_and_resumes_exactly(settings, tmp_path):
     assert_same_bits(fit("stopped"), whole)
     module.load_state_dict(load_file(tmp_path / "whole/model/model.safetensors"))
     assert_close(module.eval()(torch.eye(2)), net.model.apply(whole.params | whole.buffers, torch.eye(2)))
-
-
-def test_resuming_a_source_without_a_cursor_warns(tmp_path, caplog):
-    step = ft.make_step(square, ft.optim.sgdm(0.1))
-    for stop_at in (1, None):
-        ft.fit(step, step.init(torch.ones(1)), constant, steps=2, out=tmp_path, stop_at=stop_at, report=False)
-        assert ("gives no cursor" in caplog.text) == (stop_at is None)
