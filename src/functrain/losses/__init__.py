@@ -1,4 +1,4 @@
-"""Objectives: `(params, batch, key) -> (loss_sum, weight)`. The step takes the mean, once, over the whole batch.
+"""An objective maps `(params, batch, key)` to `(loss_sum, weight)`. The step takes the mean, once, over the batch.
 
 >>> base, batch = ft.load("tiny-llama"), token_batch(torch.arange(18).view(2, 9))
 >>> loss_sum, weight = next_token(base.model)(base.params, batch, None)
@@ -10,7 +10,8 @@ True
 """
 
 from functrain.losses._distillation import distillation, kept_distillation
-from functrain.losses._objectives import Aux, Batch, Composed, Objective, TokenObjective, next_token, token_batch
+from functrain.losses._next_token import next_token
+from functrain.losses._objectives import Aux, Batch, Composed, Objective, TokenObjective, token_batch
 
 __all__ = [
     "Aux",

@@ -1,4 +1,4 @@
-"""The load-balancing loss of Switch Transformers (Fedus et al., 2022), and the loads that it is made of."""
+"""This is the load-balancing loss of Switch Transformers (Fedus et al., 2022), for mixtures of experts."""
 
 import torch
 from torch import Tensor
@@ -7,27 +7,41 @@ from functrain.models import Decoder
 from functrain.tree import Params
 
 
-def choices(model: Decoder, chances: Tensor) -> Tensor:
-    """1 for each expert that a token is sent to, and else 0."""
+def choices(model: Decoder, probabilities: Tensor) -> Tensor:
+    """Turn a router's probabilities into 1 for each expert that a token is sent to, and 0 for the others."""
     assert model.config.mixture
-    return torch.zeros_like(chances).scatter(-1, chances.topk(model.config.mixture.chosen).indices, 1.0)
+    chosen = probabilities.topk(model.config.mixture.chosen).indices
+    return torch.zeros_like(probabilities).scatter(-1, chosen, 1.0)
 
 
-def balance_loss(model: Decoder, routes: Params, real: Tensor, weights: Tensor, segments: Tensor | None) -> Tensor:
-    """E sum_e f_e P_e for each sequence, times its weight. Over its `real` tokens and all layers, f_e is how often
-    expert e is chosen, and P_e its mean probability.
+def balance_loss(model: Decoder, routes: Params, is_real: Tensor, weights: Tensor, segments: Tensor | None) -> Tensor:
+    """Return the sum over sequences of E sum_e f_e P_e, each times the total weight of its targets.
 
-    For one sequence that is transformers' loss. Theirs pools a whole batch, and so changes with how that is split.
+    E is the number of experts, f_e is how often expert e is chosen, and P_e is its mean probability. Both means are
+    over all layers and over the sequence's tokens, leaving out padding, where `is_real` is false. `routes` holds each
+    router's probabilities, as (batch, time, experts).
+
+    For one sequence this is transformers' loss. transformers pools the whole batch, so its loss changes with how the
+    batch is split.
     """
-    places = torch.zeros_like(real, dtype=torch.int64)
-    if segments is not None:
-        places = (segments != segments.roll(1, 1)).cumsum(1)
-        places = places - places[:, :1]
+    sequence_index = torch.zeros_like(is_real, dtype=torch.int64) if segments is None else _number_from_zero(segments)
 
-    def by_sequence(x: Tensor) -> Tensor:
-        return torch.zeros_like(x).scatter_add(1, places[..., None].expand_as(x), x * real[..., None])
+    def sum_by_sequence(x: Tensor) -> Tensor:
+        """Entry [row, n] of the result is the sum over the n-th sequence of that row, or zero if there is none."""
+        return torch.zeros_like(x).scatter_add(1, sequence_index[..., None].expand_as(x), x * is_real[..., None])
 
-    layers = torch.stack(list(routes.values()))
-    chances, chosen = by_sequence(layers.mean(0)), by_sequence(choices(model, layers).mean(0))
-    tokens, weight = by_sequence(torch.stack([torch.ones_like(weights), weights], -1).to(layers.dtype)).unbind(-1)
-    return layers.shape[-1] * ((chances * chosen).sum(-1) / tokens.clamp(min=1) ** 2 * weight).sum()
+    probabilities = torch.stack(list(routes.values()))  # (layers, batch, time, experts)
+    experts = probabilities.shape[-1]
+    probability_sums = sum_by_sequence(probabilities.mean(0))
+    choice_counts = sum_by_sequence(choices(model, probabilities).mean(0))
+
+    ones_and_weights = torch.stack([torch.ones_like(weights), weights], -1).to(probabilities.dtype)
+    lengths, total_weights = sum_by_sequence(ones_and_weights).unbind(-1)
+    imbalance = (probability_sums * choice_counts).sum(-1) / lengths.clamp(min=1) ** 2
+    return experts * (imbalance * total_weights).sum()
+
+
+def _number_from_zero(segments: Tensor) -> Tensor:
+    """Relabel the segments of each row as 0, 1, 2 and so on, from left to right."""
+    boundaries_so_far = (segments != segments.roll(1, 1)).cumsum(1)
+    return boundaries_so_far - boundaries_so_far[:, :1]

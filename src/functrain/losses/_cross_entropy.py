@@ -1,6 +1,6 @@
-"""Summed cross-entropy: the formula, and a version fused with the output head that never holds all the logits."""
+"""Summed cross-entropy comes as the plain formula, and fused with the output head so as never to hold all logits."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,14 +9,18 @@ from functrain._runtime.kernels import matmul, matmul_into
 from functrain.autodiff import transforms_active
 
 LOGITS_AT_ONCE = 1 << 26
-_CPU_TILE = 1 << 21  # entries: small enough to stay in cache, and for the allocator to reuse without page faults
+# A tile of this many logits is small enough to stay in cache, and for the allocator to reuse without page faults.
+_CPU_TILE = 1 << 21
+_GPU_BYTES_PER_LOGIT = 10
 
 
 def logits_at_once(device: torch.device) -> int:
-    """On a GPU, what takes at most a twenty-fifth of its memory, at 10 bytes for each."""
+    """Return how many logits may be held at a time. On a GPU they take at most a twenty-fifth of its memory."""
     if device.type != "cuda":
         return LOGITS_AT_ONCE
-    return 1 << int(torch.cuda.get_device_properties(device).total_memory // 250).bit_length() - 1
+    budget = torch.cuda.get_device_properties(device).total_memory // 25
+    logits = int(budget // _GPU_BYTES_PER_LOGIT)
+    return 1 << (logits.bit_length() - 1)  # rounded down to a power of two
 
 
 def at_least_fp32(x: Tensor) -> Tensor:
@@ -24,109 +28,140 @@ def at_least_fp32(x: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    return -(at_least_fp32(logits).log_softmax(-1).gather(-1, targets[:, None])[:, 0] * weights).sum()
-
-
-def _formula(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    return cross_entropy(features @ head.to(features.dtype).T, targets, weights)
+    """Return the weighted sum of -log p(target) over the rows of (rows, vocab) `logits`."""
+    target_log_probs = at_least_fp32(logits).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+    return -(target_log_probs * weights).sum()
 
 
 def head_cross_entropy(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """`cross_entropy(features @ head.T, targets, weights)`."""
-    if transforms_active() or weights.requires_grad or len(features) * len(head) <= _CPU_TILE:
-        return _formula(features, head, targets, weights)
-    wanted = torch.is_grad_enabled()
-    loss: Tensor = _ChunkedHead.apply(features, head, targets, weights, wanted)  # type: ignore[no-untyped-call]
+    """Return `cross_entropy(features @ head.T, targets, weights)`, fused where that is possible and saves memory."""
+    is_small = len(features) * len(head) <= _CPU_TILE
+    # The fused version works under no `torch.func` transform, and has no derivative by the weights.
+    if transforms_active() or weights.requires_grad or is_small:
+        return _unfused(features, head, targets, weights)
+    grad_enabled = torch.is_grad_enabled()  # Inside `forward` it is always off.
+    loss: Tensor = _ChunkedHead.apply(features, head, targets, weights, grad_enabled)  # type: ignore[no-untyped-call]
     return loss
 
 
+def _unfused(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    return cross_entropy(features @ head.to(features.dtype).T, targets, weights)
+
+
 class _ChunkedHead(torch.autograd.Function):
-    """Computes the gradient in the forward pass, while each chunk's logits are at hand."""
+    """This takes a chunk of rows at a time, and computes the gradients at once, while its logits are at hand."""
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, wanted: bool) -> Tensor:
-        to_features = torch.zeros_like(at_least_fp32(features)) if wanted and ctx.needs_input_grad[0] else None
-        to_head = torch.empty_like(head) if wanted and ctx.needs_input_grad[1] else None
-        rows, cast_head, losses = max(1, logits_at_once(head.device) // len(head)), head.to(features.dtype), []
-        chunk = _by_tile if features.is_cpu else _at_once
-        for start in range(0, len(features), rows):
-            part = slice(start, start + rows)
-            into = None if to_features is None else to_features[part]
-            losses.append(
-                chunk(features[part], cast_head, targets[part], weights[part], into, to_head, first=not start)
-            )
+    def forward(
+        ctx: Any, features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, grad_enabled: bool
+    ) -> Tensor:
+        features_grad = torch.zeros_like(at_least_fp32(features)) if grad_enabled and ctx.needs_input_grad[0] else None
+        head_grad = torch.empty_like(head) if grad_enabled and ctx.needs_input_grad[1] else None
+        cast_head = head.to(features.dtype)
+        chunk_rows = max(1, logits_at_once(head.device) // len(head))
+        chunk_loss = _chunk_loss_on_cpu if features.is_cpu else _chunk_loss_on_gpu
+
+        losses = []
+        for start in range(0, len(features), chunk_rows):
+            rows = slice(start, start + chunk_rows)
+            grads = _Grads(None if features_grad is None else features_grad[rows], head_grad, add_to_head=start > 0)
+            losses.append(chunk_loss(features[rows], cast_head, targets[rows], weights[rows], grads))
+
         ctx.save_for_backward(features, head, targets, weights)
-        ctx.grads = to_features, to_head
+        ctx.grads = features_grad, head_grad
         return torch.stack(losses).sum()
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
-        # The stored gradients serve once. Under `create_graph` they would give second derivatives of zero.
-        if grads is None or torch.is_grad_enabled():
-            grads = torch.func.grad(_formula, argnums=(0, 1))(*ctx.saved_tensors)
-            return *(grad * scale for grad in grads), None, None, None
-        return *(None if grad is None else grad.mul_(scale) for grad in grads), None, None, None
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
+        # The stored gradients are scaled in place, so they serve only once.
+        stored = ctx.grads
+        ctx.grads = None
+        # They are also constants, so under `create_graph` they would give second derivatives of zero.
+        if stored is None or torch.is_grad_enabled():
+            recomputed = torch.func.grad(_unfused, argnums=(0, 1))(*ctx.saved_tensors)
+            features_grad, head_grad = (grad * loss_grad for grad in recomputed)
+        else:
+            features_grad, head_grad = (None if grad is None else grad.mul_(loss_grad) for grad in stored)
+        return features_grad, head_grad, None, None, None
 
 
-def _at_once(
-    features: Tensor,
-    head: Tensor,
-    targets: Tensor,
-    weights: Tensor,
-    to_features: Tensor | None,
-    to_head: Tensor | None,
-    first: bool,
-) -> Tensor:
-    """`_by_tile` for a GPU, in as few passes over the logits as can be."""
+class _Grads(NamedTuple):
+    """A chunk writes its gradients into these buffers. One that is not needed is None."""
+
+    features: Tensor | None
+    """This has the chunk's rows alone, and starts as zeros."""
+    head: Tensor | None
+    """All chunks share this one."""
+    add_to_head: bool
+    """This is false for the first chunk, which finds `head` uninitialized and must overwrite it."""
+
+    @property
+    def are_needed(self) -> bool:
+        return self.features is not None or self.head is not None
+
+
+def _chunk_loss_on_gpu(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, grads: _Grads) -> Tensor:
+    """Return a chunk's loss and fill in `grads`, in as few passes over the logits as possible."""
     logits = features.new_empty(len(features), len(head), dtype=torch.promote_types(features.dtype, torch.float32))
     matmul_into(logits, features, head.T, add=False)
-    logits, targets, weights = logits.log_softmax(1), targets[:, None], weights[:, None].to(logits.dtype)
-    of_targets = logits.gather(1, targets)
-    if to_features is not None or to_head is not None:
-        slope = torch.exp(logits, out=torch.empty_like(logits, dtype=features.dtype))
-        slope.scatter_(1, targets, of_targets.expm1().to(slope.dtype))  # softmax - one-hot
-        if to_features is not None:
-            matmul_into(to_features, slope, head, add=False)
-            to_features.mul_(weights)
-        if to_head is not None:
-            matmul_into(to_head, slope.T, (features * weights).to(slope.dtype), add=not first)
-    return -(weights * of_targets).sum()
+    log_probs = logits.log_softmax(1)
+    del logits
+    targets = targets[:, None]
+    weights = weights[:, None].to(log_probs.dtype)
+    target_log_probs = log_probs.gather(1, targets)
+
+    if grads.are_needed:
+        # d loss / d logits = weight (softmax - one-hot). The weights go onto smaller tensors, which saves a pass.
+        logits_grad = torch.exp(log_probs, out=torch.empty_like(log_probs, dtype=features.dtype))
+        logits_grad.scatter_(1, targets, target_log_probs.expm1().to(logits_grad.dtype))
+        if grads.features is not None:
+            matmul_into(grads.features, logits_grad, head, add=False)
+            grads.features.mul_(weights)
+        if grads.head is not None:
+            matmul_into(grads.head, logits_grad.T, (features * weights).to(logits_grad.dtype), add=grads.add_to_head)
+    return -(weights * target_log_probs).sum()
 
 
-def _by_tile(
-    features: Tensor,
-    head: Tensor,
-    targets: Tensor,
-    weights: Tensor,
-    to_features: Tensor | None,
-    to_head: Tensor | None,
-    first: bool,
-) -> Tensor:
-    """The loss of some rows, a tile of the vocabulary at a time. Adds gradients to `to_features` and `to_head`."""
-    width = max(256, _CPU_TILE // len(features))
-    differentiate = to_features is not None or to_head is not None
-    tiles, log_sums, target_logits = [], [], []
-    for start in range(0, len(head), width):
-        logits = at_least_fp32(matmul(features, head[start : start + width].T))
-        column = (targets - start).clamp(0, logits.shape[1] - 1)[:, None]
-        here = column + start == targets[:, None]
-        target_logits.append(torch.where(here, logits.gather(1, column), 0))
-        peak = logits.amax(1, keepdim=True)
-        exponentials = logits.sub_(peak).exp_()
-        log_sums.append(exponentials.sum(1, keepdim=True).log() + peak)
-        if differentiate:
-            tiles.append((slice(start, start + width), exponentials, peak, column, here))
-    log_total = torch.cat(log_sums, 1).logsumexp(1, keepdim=True)
-    weights = weights[:, None].to(log_total.dtype)
+class _Tile(NamedTuple):
+    """The gradients need this much of a chunk's logits, for one range of the vocabulary."""
 
-    while tiles:
-        span, exponentials, peak, column, here = tiles.pop()
+    token_ids: slice
+    exponentials: Tensor
+    """These are exp(logits - row_max)."""
+    row_max: Tensor
+    target_column: Tensor
+    """Where `has_target` is false, this is just some valid column."""
+    has_target: Tensor
+
+
+def _chunk_loss_on_cpu(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor, grads: _Grads) -> Tensor:
+    """Return a chunk's loss and fill in `grads`, a tile of the vocabulary at a time."""
+    tile_width = max(256, _CPU_TILE // len(features))
+    tiles, tile_log_sums, target_logits = [], [], []
+    for start in range(0, len(head), tile_width):
+        token_ids = slice(start, start + tile_width)
+        logits = at_least_fp32(matmul(features, head[token_ids].T))
+        target_column = (targets - start).clamp(0, logits.shape[1] - 1)[:, None]
+        has_target = target_column + start == targets[:, None]
+        target_logits.append(torch.where(has_target, logits.gather(1, target_column), 0))
+
+        row_max = logits.amax(1, keepdim=True)
+        exponentials = logits.sub_(row_max).exp_()
+        tile_log_sums.append(exponentials.sum(1, keepdim=True).log() + row_max)
+        if grads.are_needed:
+            tiles.append(_Tile(token_ids, exponentials, row_max, target_column, has_target))
+
+    log_normalizer = torch.cat(tile_log_sums, 1).logsumexp(1, keepdim=True)
+    weights = weights[:, None].to(log_normalizer.dtype)
+
+    while tiles:  # Popping frees each tile once it has been used.
+        tile = tiles.pop()
         # d loss / d logits = weight (softmax - one-hot)
-        slope = exponentials.mul_(weights * (peak - log_total).exp()).scatter_add_(1, column, -weights * here)
-        slope = slope.to(features.dtype)
-        if to_features is not None:
-            matmul_into(to_features, slope, head[span], add=True)
-        if to_head is not None:
-            matmul_into(to_head[span], slope.T, features, add=not first)
-    return (weights * (log_total - torch.stack(target_logits).sum(0))).sum()
+        logits_grad = tile.exponentials.mul_(weights * (tile.row_max - log_normalizer).exp())
+        logits_grad.scatter_add_(1, tile.target_column, -weights * tile.has_target)
+        logits_grad = logits_grad.to(features.dtype)
+        if grads.features is not None:
+            matmul_into(grads.features, logits_grad, head[tile.token_ids], add=True)
+        if grads.head is not None:
+            matmul_into(grads.head[tile.token_ids], logits_grad.T, features, add=grads.add_to_head)
+    return (weights * (log_normalizer - torch.stack(target_logits).sum(0))).sum()

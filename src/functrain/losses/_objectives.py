@@ -1,4 +1,4 @@
-"""The types of an objective, and next-token prediction."""
+"""The objectives share what is here: their types, the reading of a batch of tokens, and the model's forward pass."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,35 +12,36 @@ from functrain.autodiff import transforms_active
 from functrain.autodiff._refusal import no_derivative
 from functrain.errors import InputError
 from functrain.losses._balance import balance_loss
-from functrain.losses._cross_entropy import at_least_fp32, cross_entropy, head_cross_entropy
+from functrain.losses._cross_entropy import at_least_fp32
 from functrain.models import Decoder, LanguageModel, linear
 from functrain.random import Key
 from functrain.tree import Params, Scalar, Tree
 
-Batch: TypeAlias = dict[str, Tensor]
-"""`inputs`, `targets` and `weights`, each (batch, time); also `segments` and `positions` where records share a row."""
+# The types of an objective
 
-_JUMPS_AT_PADDING = (
-    "The load-balancing loss has no derivative by the weights of a padded batch: any weight makes a padding token "
-    "count in full. Pass balance=0, or rows without padding."
-)
+Batch: TypeAlias = dict[str, Tensor]
+"""A batch has `inputs`, `targets` and `weights`, each of shape (batch, time).
+
+Where several records share a row, it also has `segments` and `positions`.
+"""
 
 
 class Aux(NamedTuple):
-    """An objective's optional third result."""
+    """An objective may return this as its third result."""
 
     metrics: Mapping[str, Tensor] = {}
-    """Sums over the batch, like the loss; the step divides them by the weight."""
+    """These are sums over the batch, like the loss. The step divides them by the weight."""
     buffers: Mapping[str, Tensor] = {}
-    """New values for the state's buffers, such as batch-norm statistics."""
+    """These are new values for the state's buffers, such as batch-norm statistics."""
 
 
 Objective: TypeAlias = Callable[[Tree, Any, Any], tuple[Tensor, Scalar] | tuple[Tensor, Scalar, Aux]]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Composed:
-    """The objective `loss(outputs(params, batch, key), batch)`. Gauss-Newton curvature needs to know the two parts."""
+    """This is the objective `loss(outputs(params, batch, key), batch)`. Gauss-Newton curvature needs the two parts."""
 
     outputs: Callable[[Tree, Any, Any], Tree]
     loss: Callable[[Tree, Any], tuple[Tensor, Scalar]]
@@ -49,166 +50,209 @@ class Composed:
         return self.loss(self.outputs(params, batch, key), batch)
 
 
-def composed_of(objective: Objective) -> Composed | None:
-    found = objective.parts if isinstance(objective, TokenObjective) else objective
-    return found if isinstance(found, Composed) else None
-
-
-Result = TypeVar("Result")
-
-
 @dataclass(frozen=True)
 class TokenObjective(Generic[Result]):
-    """An objective that takes its batch on the host, where finding the padding makes nobody wait, and sends it on."""
+    """This objective takes a batch of tokens on the CPU, and itself sends it to the model's device.
+
+    That way it can find the padding without waiting for a GPU.
+    """
 
     compute: Callable[[Params, Batch, Key | None], Result]
     parts: Composed | None = None
-    """The same function, by way of the logits."""
+    """This is the same function in two parts: the logits, and the loss of the logits."""
 
     def __call__(self, params: Params, batch: Batch, key: Key | None = None) -> Result:
-        require_token_batch(batch)
+        _require_token_batch(batch)
         return self.compute(params, batch, key)
 
 
+def composed_of(objective: Objective) -> Composed | None:
+    """Return the objective as outputs and a loss of them, or None if these parts are not known."""
+    if isinstance(objective, TokenObjective):
+        return objective.parts
+    return objective if isinstance(objective, Composed) else None
+
+
+# Batches of tokens
+
+_TOKEN_FIELDS = ("inputs", "targets", "weights")
+
+
 def token_batch(tokens: Tensor) -> Batch:
-    """The batch in which each token of (batch, time + 1) `tokens` predicts the next."""
+    """Return the batch in which each of the (batch, time + 1) `tokens` predicts the next."""
     tokens = tokens.long()
-    return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "weights": torch.ones_like(tokens[:, 1:]).float()}
+    targets = tokens[:, 1:]
+    return {"inputs": tokens[:, :-1], "targets": targets, "weights": torch.ones_like(targets).float()}
 
 
-def next_token(model: LanguageModel, *, balance: float = 0.0) -> TokenObjective[tuple[Tensor, Tensor]]:
-    """Weighted cross-entropy of the targets. The key drives dropout; None turns it off.
-
-    For a model with experts, `balance` times the load-balancing loss of each sequence is added.
-    """
-
-    def objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor]:
-        features, head, penalty = balanced_factors(model, params, batch, key, balance)
-        targets, weights = weighted_targets(batch, features.device, len(features.T if head is None else head))
-        if head is None:
-            loss = cross_entropy(features, targets, weights)
-        else:
-            loss = head_cross_entropy(features, head, targets, weights)
-        return loss if penalty is None else loss + penalty, weights.sum()
-
-    def logits(params: Params, batch: Batch, key: Key | None) -> Tensor:
-        return logits_of(*head_factors(model, params, batch, key))
-
-    def loss(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        # A row for each target, or for each token if shapes had to be static when the logits were made.
-        everywhere = len(logits) == batch["weights"].numel()
-        weights, targets = (sent(batch[name], logits.device).flatten() for name in ("weights", "targets"))
-        chosen = slice(None) if everywhere else weights != 0
-        targets, weights = _without_placeholders(targets, weights, logits.shape[-1])
-        return cross_entropy(logits, targets[chosen], weights[chosen]), weights.sum()
-
-    return TokenObjective(objective, Composed(logits, loss))
-
-
-def weighted_targets(batch: Batch, device: torch.device, vocab: int) -> tuple[Tensor, Tensor]:
-    """Returns both flat. An unweighted target is left out, unless shapes must be static."""
-    targets, weights = _without_placeholders(batch["targets"].flatten(), batch["weights"].flatten(), vocab)
-    if is_readable(batch) and ((targets < 0) | (targets >= vocab)).any():
-        raise InputError(f"A target with a weight lies outside the vocabulary of {vocab}.")
-    return sent(on_targets(batch, targets), device), sent(on_targets(batch, weights), device)
-
-
-def _without_placeholders(targets: Tensor, weights: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
-    """Replaces each unweighted target that is no token, such as -100, with 0. Nothing depends on its weight then.
-
-    The other unweighted targets stay, since the derivative by a weight is the loss of its own target.
-    """
-    placeholder = (weights == 0) & ((targets < 0) | (targets >= vocab))
-    return targets.masked_fill(placeholder, 0), weights.masked_fill(placeholder, 0)
-
-
-def require_token_batch(batch: object) -> None:
-    names = ("inputs", "targets", "weights")
-    if not isinstance(batch, Mapping) or not all(isinstance(batch.get(name), Tensor) for name in names):
+def _require_token_batch(batch: object) -> None:
+    if not isinstance(batch, Mapping) or not all(isinstance(batch.get(name), Tensor) for name in _TOKEN_FIELDS):
         raise InputError(
             "A batch of tokens is a dict with the tensors inputs, targets and weights. "
             "functrain.losses.token_batch(tokens) makes one."
         )
-    shapes = [tuple(batch[name].shape) for name in names]
+    shapes = [tuple(batch[name].shape) for name in _TOKEN_FIELDS]
     if len(shapes[0]) != 2 or len(set(shapes)) != 1:
         raise InputError(f"A batch's inputs, targets and weights must have one shape, (rows, tokens), not {shapes}.")
 
 
-def is_readable(batch: Batch) -> bool:
-    """Whether the work may depend on the batch's values."""
-    static = transforms_active() or torch.compiler.is_compiling() or batch["weights"].requires_grad
-    return batch["weights"].is_cpu and not static
-
-
-def _has_work_to_skip(batch: Batch) -> bool:
-    return is_readable(batch) and 0 < int(batch["weights"].count_nonzero()) < batch["weights"].numel()
-
-
-def on_targets(batch: Batch, flat: Tensor) -> Tensor:
-    if not _has_work_to_skip(batch):
-        return flat
-    return flat.index_select(0, sent(batch["weights"].flatten().nonzero()[:, 0], flat.device))
-
-
-def before_padding(batch: Batch) -> Tensor:
-    """Flags for the tokens up to each row's last target. No loss depends on the others."""
-    return (batch["weights"] != 0).flip(1).cumsum(1).flip(1) > 0
-
-
-def packed(batch: Batch) -> Batch:
-    """The rows end to end in one, each a segment, without their padding. The targets keep their order."""
-    if layout(batch) or not _has_work_to_skip(batch) or (real := before_padding(batch)).all():
-        return batch
-    segments, positions = real.nonzero().T[:, None]
-    flat = {name: batch[name][real][None] for name in ("inputs", "targets", "weights")}
-    return flat | {"segments": segments, "positions": positions}
-
-
 def layout(batch: Batch) -> Batch:
-    """The arguments of the decoder that keep records in one row apart."""
+    """Return the batch's `positions` and `segments`, if it has them. They keep the records in one row apart."""
     return {name: batch[name] for name in ("positions", "segments") if name in batch}
 
 
+def can_branch_on(batch: Batch) -> bool:
+    """Tell whether shapes and control flow may depend on the batch's values.
+
+    They may not under a transform or the compiler, or when a derivative by the weights needs every token's loss. On a
+    GPU, reading the values would mean waiting for it.
+    """
+    needs_static_shapes = transforms_active() or torch.compiler.is_compiling() or batch["weights"].requires_grad
+    return batch["weights"].is_cpu and not needs_static_shapes
+
+
+def _can_skip_tokens(batch: Batch) -> bool:
+    """Tell whether some tokens, but not all, have a weight of zero and may be left out."""
+    weights = batch["weights"]
+    return can_branch_on(batch) and 0 < int(weights.count_nonzero()) < weights.numel()
+
+
+def at_targets(batch: Batch, per_token: Tensor) -> Tensor:
+    """From a tensor with a row for each token, keep the rows of weighted targets, or all if shapes must be static."""
+    if not _can_skip_tokens(batch):
+        return per_token
+    weighted_rows = batch["weights"].flatten().nonzero()[:, 0]
+    return per_token.index_select(0, sent(weighted_rows, per_token.device))
+
+
+def weighted_targets(batch: Batch, device: torch.device, vocab: int) -> tuple[Tensor, Tensor]:
+    """Return the targets that `at_targets` keeps and their weights, both flat and on `device`."""
+    targets, weights = without_placeholders(batch["targets"].flatten(), batch["weights"].flatten(), vocab)
+    if can_branch_on(batch) and _is_no_token(targets, vocab).any():
+        raise InputError(f"A target with a weight lies outside the vocabulary of {vocab}.")
+    return sent(at_targets(batch, targets), device), sent(at_targets(batch, weights), device)
+
+
+def without_placeholders(targets: Tensor, weights: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+    """Replace each unweighted target that is no token, such as -100, with 0, and make its weight a constant.
+
+    The other unweighted targets stay, since the derivative by a weight is the loss of its target.
+    """
+    is_placeholder = (weights == 0) & _is_no_token(targets, vocab)
+    return targets.masked_fill(is_placeholder, 0), weights.masked_fill(is_placeholder, 0)
+
+
+def _is_no_token(targets: Tensor, vocab: int) -> Tensor:
+    return (targets < 0) | (targets >= vocab)
+
+
+def before_padding(batch: Batch) -> Tensor:
+    """Return a mask of the tokens up to each row's last weighted target. No loss depends on the others."""
+    targets_from_here_on = (batch["weights"] != 0).flip(1).cumsum(1).flip(1)
+    return targets_from_here_on > 0
+
+
+def packed(batch: Batch) -> Batch:
+    """Drop the padding, and lay the rows end to end as the segments of one row. The targets keep their order.
+
+    A batch comes back as it is if it is packed already, has no padding, or must keep its shape.
+    """
+    if layout(batch) or not _can_skip_tokens(batch):
+        return batch
+    is_real = before_padding(batch)
+    if is_real.all():
+        return batch
+    rows, columns = is_real.nonzero().T
+    one_row = {name: batch[name][is_real][None] for name in _TOKEN_FIELDS}
+    return one_row | {"segments": rows[None], "positions": columns[None]}
+
+
+# The forward pass
+
+_NO_DERIVATIVE_BY_PADDED_WEIGHTS = (
+    "The load-balancing loss has no derivative by the weights of a padded batch: any weight makes a padding token "
+    "count in full. Pass balance=0, or rows without padding."
+)
+
+
 def head_factors(model: LanguageModel, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor | None]:
-    """Features, a row for each of `weighted_targets`, and the head; or a model's own logits, and None."""
-    return balanced_factors(model, params, batch, key, 0.0)[:2]
+    """Return `(features, head)`, where `features @ head.T` has a row of logits for each of `weighted_targets`.
 
-
-def routed(model: Decoder, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Params, Tensor]:
-    """The last stream, each router's probabilities, and the load-balancing loss."""
-    device = params["embed.weight"].device
-    tokens, real, weights = (sent(x, device) for x in (batch["inputs"], before_padding(batch), batch["weights"]))
-    context = model.context(params, tokens, key=key, **layout(batch))  # type: ignore[arg-type]
-    hidden, routes = model.through_blocks(params, tokens, context._replace(routing=True))
-    segments = sent(batch["segments"], device) if "segments" in batch else None
-    balance = balance_loss(model, routes, real, weights, segments)
-    if transforms_active() or weights.requires_grad:
-        balance = balance + no_derivative(weights, _JUMPS_AT_PADDING, where=~real.all())
-    return hidden, routes, balance
-
-
-def balanced_factors(
-    model: LanguageModel, params: Params, batch: Batch, key: Key | None, balance: float
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """`head_factors`, and `balance` times the load-balancing loss if there is one."""
-    device, penalty = next(iter(params.values())).device, None
-    if isinstance(model, Decoder) and not model.overrides("apply"):
-        # Dropout is keyed by a token's place in the batch, and a compiled block would attend over the whole row.
-        if not (model.compile or (model.dropout and key is not None)) and batch["inputs"].shape[1] <= model.positions:
-            batch = packed(batch)
-        if model.routers and (isinstance(balance, Tensor) or balance):  # a tensor has a derivative at zero too
-            hidden, _, penalty = routed(model, params, batch, key)
-            penalty = balance * penalty
-        else:
-            hidden = model.hidden(params, sent(batch["inputs"], device), key=key, **layout(batch))
-        hidden = on_targets(batch, hidden.flatten(0, 1))
-        factors = (model.head(params, hidden), None) if model.overrides("head") else model.head_inputs(params, hidden)
-        return factors[0], factors[1], penalty
-    if layout(batch) and not isinstance(model, Decoder):
-        raise InputError("A wrapped module cannot keep records in one row apart. Give it one record a row.")
-    logits = model.apply(params, sent(batch["inputs"], device), key=key, **layout(batch))
-    return on_targets(batch, logits.flatten(0, 1)), None, None
+    The two stay apart so that a loss need not hold all logits at once. Where the model gives only its logits, those
+    are the features, and the head is None.
+    """
+    features, head, _ = factors_and_penalty(model, params, batch, key, balance=0.0)
+    return features, head
 
 
 def logits_of(features: Tensor, head: Tensor | None) -> Tensor:
-    return at_least_fp32(features if head is None else linear({"head.weight": head}, "head", features))
+    """Multiply out what `head_factors` returns."""
+    logits = features if head is None else linear({"head.weight": head}, "head", features)
+    return at_least_fp32(logits)
+
+
+def factors_and_penalty(
+    model: LanguageModel, params: Params, batch: Batch, key: Key | None, balance: float
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return `head_factors`, and then `balance` times the load-balancing loss, or None if there is no such loss.
+
+    This is the one place that chooses the decoder's fast path. Any other model goes through its `apply`.
+    """
+    if isinstance(model, Decoder):
+        if not model.overrides("apply"):
+            return _through_decoder(model, params, batch, key, balance)
+    elif layout(batch):
+        raise InputError("A wrapped module cannot keep records in one row apart. Give it one record a row.")
+    logits = model.apply(params, sent(batch["inputs"], _device_of(params)), key=key, **layout(batch))
+    return at_targets(batch, logits.flatten(0, 1)), None, None
+
+
+def _through_decoder(
+    model: Decoder, params: Params, batch: Batch, key: Key | None, balance: float
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """This is the fast path. The blocks skip the padding, and the head sees only the weighted targets."""
+    if _may_pack(model, batch, key):
+        batch = packed(batch)
+
+    wants_balance = isinstance(balance, Tensor) or balance != 0  # A tensor has a derivative even where it is zero.
+    if model.routers and wants_balance:
+        hidden, _, imbalance = routed(model, params, batch, key)
+        penalty = balance * imbalance
+    else:
+        hidden = model.hidden(params, sent(batch["inputs"], _device_of(params)), key=key, **layout(batch))
+        penalty = None
+
+    hidden = at_targets(batch, hidden.flatten(0, 1))
+    if model.overrides("head"):
+        return model.head(params, hidden), None, penalty
+    features, head = model.head_inputs(params, hidden)
+    return features, head, penalty
+
+
+def _may_pack(model: Decoder, batch: Batch, key: Key | None) -> bool:
+    if model.compile:  # A compiled block would attend over the whole packed row.
+        return False
+    if model.dropout and key is not None:  # Dropout is keyed by a token's place in the batch.
+        return False
+    return batch["inputs"].shape[1] <= model.positions
+
+
+def routed(model: Decoder, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Params, Tensor]:
+    """Run a mixture of experts. Return the last hidden states, each router's probabilities, and the balancing loss."""
+    device = _device_of(params)
+    tokens = sent(batch["inputs"], device)
+    is_real = sent(before_padding(batch), device)
+    weights = sent(batch["weights"], device)
+
+    context = model.context(params, tokens, key=key, **layout(batch))  # type: ignore[arg-type]
+    hidden, routes = model.through_blocks(params, tokens, context._replace(routing=True))
+
+    segments = sent(batch["segments"], device) if "segments" in batch else None
+    imbalance = balance_loss(model, routes, is_real, weights, segments)
+    if transforms_active() or weights.requires_grad:
+        imbalance = imbalance + no_derivative(weights, _NO_DERIVATIVE_BY_PADDED_WEIGHTS, where=~is_real.all())
+    return hidden, routes, imbalance
+
+
+def _device_of(params: Params) -> torch.device:
+    return next(iter(params.values())).device
