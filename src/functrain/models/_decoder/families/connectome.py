@@ -1,18 +1,21 @@
-"""The connectome GPT of Kotar and Tuckute. transformers has no such class; the names are those of their checkpoints."""
+"""This is the connectome GPT of Kotar and Tuckute. transformers lacks it, so the names are from their checkpoints."""
 
 import math
 from typing import Any
 
 from functrain.errors import InputError
 from functrain.models._decoder.config import Config, Rotary
-from functrain.models._decoder.families._family import Family, HFConfig, Stored, count, number, setting
+from functrain.models._decoder.families._family import Family, Stored
+from functrain.models._decoder.families._settings import HFConfig, count, number, setting
 
 MODEL_TYPE = "connectome_gpt"
 
 
 def _read_config(hf: HFConfig) -> Config:
     setting(hf, "bias", [False])
-    layers, width, heads = count(hf, "n_layer", 12), count(hf, "n_embd", 768), count(hf, "n_head", 12)
+    layers = count(hf, "n_layer", 12)
+    width = count(hf, "n_embd", 768)
+    heads = count(hf, "n_head", 12)
     if "head_dim" not in hf and width % (2 * heads):
         raise InputError(f"The model's config has n_head = {heads}, which gives n_embd = {width} no even head size.")
     return Config(
@@ -38,11 +41,19 @@ def _read_config(hf: HFConfig) -> Config:
 
 
 def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
-    sizes = {"vocab_size": config.vocab, "n_embd": config.width, "n_head": config.heads, "n_inner": config.mlp}
-    written = {**hf, **sizes, "n_layer": config.layers, "head_dim": config.head_dim}
-    # A model that has lost blocks keeps the scale of its first depth.
-    usual = config.attention_scale == _read_config(written).attention_scale
-    return written if usual else written | {"attention_scale": config.attention_scale}
+    written = {
+        **hf,
+        "vocab_size": config.vocab,
+        "n_embd": config.width,
+        "n_head": config.heads,
+        "n_inner": config.mlp,
+        "n_layer": config.layers,
+        "head_dim": config.head_dim,
+    }
+    # The default scale depends on the depth, but a model that has lost blocks keeps the scale that it was trained with.
+    if config.attention_scale != _read_config(written).attention_scale:
+        written["attention_scale"] = config.attention_scale
+    return written
 
 
 CONNECTOME = Family(

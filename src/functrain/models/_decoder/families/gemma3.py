@@ -1,12 +1,21 @@
-"""Gemma 3: norms on both sides of a branch, and sliding windows with a RoPE of their own in most layers."""
+"""Gemma 3 has norms on both sides of a branch. Most of its layers have a sliding window, with a RoPE of their own."""
 
 import re
 from dataclasses import replace
 from typing import Any
 
-from functrain.models._decoder.config import Config, Layer
+from functrain.models._decoder.config import Config, Layer, Rotary
 from functrain.models._decoder.families import llama
-from functrain.models._decoder.families._family import HFConfig, by_layer, count, nested, number, read_rotary, setting
+from functrain.models._decoder.families._rope import read_rotary
+from functrain.models._decoder.families._settings import (
+    HFConfig,
+    count,
+    number,
+    read_window,
+    section,
+    setting,
+    setting_by_layer,
+)
 from functrain.tree import Params
 
 _DEFAULTS = {
@@ -24,60 +33,93 @@ _DEFAULTS = {
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
 }
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
 
 
-def _read_config(given: HFConfig) -> Config:
-    hf: dict[str, Any] = {**_DEFAULTS, **given}
+def _read_config(hf: HFConfig) -> Config:
+    hf = {**_DEFAULTS, **hf}
     for name in ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"):
         setting(hf, name, [None, False])
-    ropes, shared = nested(hf, "rope_parameters", dict), {"max_position_embeddings": hf["max_position_embeddings"]}
-    full = {"rope_theta": hf["rope_theta"], **nested(ropes, _FULL, dict), **nested(hf, "rope_scaling", dict)}
-    local = {"rope_theta": hf["rope_local_base_freq"], **nested(ropes, _SLIDING, dict)}
-    kinds = {
-        name: Layer(window, read_rotary(shared | {"rope_parameters": rope}), False)
-        for name, window, rope in ((_FULL, None, full), (_SLIDING, llama.window_of(hf), local))
-    }
-    config = llama.read_like_llama(hf | {"hidden_act": hf["hidden_activation"]}, rotary=kinds[_FULL].rotary)
-    period, types = count(hf, "sliding_window_pattern", 6), by_layer(hf, "layer_types", config.layers, list(kinds))
-    types = types or [_SLIDING if (index + 1) % period else _FULL for index in range(config.layers)]
-    scalar = number(hf, "query_pre_attn_scalar", 256) or 256
+    layer_of_type = _read_layer_of_type(hf)
+    config = llama.read_like_llama({**hf, "hidden_act": hf["hidden_activation"]}, rotary=layer_of_type[_FULL].rotary)
+    layer_types = _read_layer_types(hf, config.layers)
+    query_scalar = number(hf, "query_pre_attn_scalar", 256) or 256
     return replace(
         config,
         post_norm=True,
         qk_norm=True,
         embed_scale="sqrt(width)",
-        pattern=tuple(kinds[name] for name in types),
-        score_scale=None if scalar == config.head_dim else scalar**-0.5,
+        pattern=tuple(layer_of_type[layer_type] for layer_type in layer_types),
+        score_scale=None if query_scalar == config.head_dim else query_scalar**-0.5,
     )
+
+
+def _read_layer_of_type(hf: HFConfig) -> dict[str, Layer]:
+    """Read the window and the RoPE of the two types of layer."""
+
+    def rotary(rope: HFConfig) -> Rotary:
+        return read_rotary({"max_position_embeddings": hf["max_position_embeddings"], "rope_parameters": rope})
+
+    # transformers 5 writes a RoPE section for each type. Version 4 wrote two bases, and scaled only the full layers.
+    rope_of_type = section(hf, "rope_parameters")
+    full_rope = {"rope_theta": hf["rope_theta"], **section(rope_of_type, _FULL), **section(hf, "rope_scaling")}
+    sliding_rope = {"rope_theta": hf["rope_local_base_freq"], **section(rope_of_type, _SLIDING)}
+    return {
+        _FULL: Layer(window=None, rotary=rotary(full_rope), routed=False),
+        _SLIDING: Layer(window=read_window(hf), rotary=rotary(sliding_rope), routed=False),
+    }
+
+
+def _read_layer_types(hf: HFConfig, layers: int) -> list[str]:
+    """Read each layer's type. If the config lists none, the last layer of every period has full attention."""
+    period = count(hf, "sliding_window_pattern", 6)
+    listed = setting_by_layer(hf, "layer_types", layers, [_FULL, _SLIDING])
+    return listed or [_FULL if (index + 1) % period == 0 else _SLIDING for index in range(layers)]
 
 
 def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
     written = llama.write_like_llama(hf, config)
-    return written | {"hidden_activation": written.pop("hidden_act")}
+    written["hidden_activation"] = written.pop("hidden_act")
+    return written
 
 
 def text_config(hf: HFConfig) -> dict[str, Any]:
-    """That of the text model in a Gemma 3 that also sees."""
-    shared = ("eos_token_id", "tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
-    return {**nested(hf, "text_config", dict), **{k: hf[k] for k in shared if k in hf}, "model_type": "gemma3_text"}
+    """Return the config of the text model inside a multimodal Gemma 3."""
+    inherited_names = ("eos_token_id", "tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+    inherited = {name: hf[name] for name in inherited_names if name in hf}
+    return {**section(hf, "text_config"), **inherited, "model_type": "gemma3_text"}
 
 
 def text_weights(weights: Params) -> Params:
-    """Those of the text model, under the names that they have in one that does not see."""
-    return {
-        re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", name).removeprefix("language_model."): x
-        for name, x in weights.items()
-        if not re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name)
-    }
+    """Drop the vision weights of a multimodal Gemma 3, and name the others as a text-only model does."""
+    return {_text_only_name(name): weight for name, weight in weights.items() if not _is_for_vision(name)}
 
 
-_NORMS = llama.NORMS[0], llama.in_layer("pre_feedforward_layernorm", "mlp_norm"), *llama.POST_NORMS
-_MODULES = llama.EMBED, *_NORMS, *llama.ATTENTION, *llama.MLP, llama.FINAL_NORM, llama.HEAD
+def _is_for_vision(name: str) -> bool:
+    return name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector."))
+
+
+def _text_only_name(name: str) -> str:
+    name = re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", name)
+    return name.removeprefix("language_model.")
+
+
+_MODULES = (
+    llama.EMBED,
+    llama.in_layer("input_layernorm", "attention_norm"),
+    llama.in_layer("pre_feedforward_layernorm", "mlp_norm"),
+    *llama.POST_NORMS,
+    *llama.ATTENTION,
+    *llama.MLP,
+    llama.FINAL_NORM,
+    llama.HEAD,
+)
 
 GEMMA3 = replace(
     llama.LLAMA,
     map_config=_read_config,
     write_config=_write_config,
+    # Gemma's norms multiply by 1 + weight.
     modules=tuple(module._replace(less_one=module.name.endswith("norm")) for module in _MODULES),
 )

@@ -1,17 +1,24 @@
-"""The GPT-2 family. Defaults are those of transformers' config class."""
+"""This is the GPT-2 family. The defaults are those of transformers' config class."""
 
 from typing import Any
 
-from functrain.models._decoder.activations import ACTIVATIONS
 from functrain.models._decoder.config import Config
-from functrain.models._decoder.families._family import Family, HFConfig, Stored, count, number, setting, width_and_heads
+from functrain.models._decoder.families._family import Family, Stored
+from functrain.models._decoder.families._settings import (
+    HFConfig,
+    count,
+    number,
+    read_activation,
+    read_width_and_heads,
+    setting,
+)
 
 
 def _read_config(hf: HFConfig) -> Config:
     setting(hf, "scale_attn_weights", [True])
     for name in ("scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn", "add_cross_attention"):
         setting(hf, name, [False])
-    width, heads = width_and_heads(hf, "n_embd", 768, "n_head", 12)
+    width, heads = read_width_and_heads(hf, "n_embd", 768, "n_head", 12)
     return Config(
         family="gpt2",
         vocab=count(hf, "vocab_size", 50257),
@@ -23,7 +30,7 @@ def _read_config(hf: HFConfig) -> Config:
         head_dim=width // heads,
         mlp=count(hf, "n_inner", 4 * width),
         gated=False,
-        activation=setting(hf, "activation_function", list(dict.fromkeys(["gelu_new", *ACTIVATIONS]))),
+        activation=read_activation(hf, "activation_function", "gelu_new"),
         norm="layer",
         eps=number(hf, "layer_norm_epsilon", 1e-5),
         rotary=None,
@@ -37,9 +44,16 @@ def _read_config(hf: HFConfig) -> Config:
 
 
 def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
-    changed: dict[str, Any] = {"vocab_size": config.vocab, "n_inner": config.mlp, "tie_word_embeddings": config.tied}
-    changed |= {"n_layer": config.layers, "activation_function": config.activation, "layer_norm_epsilon": config.eps}
-    return {**hf, "architectures": ["GPT2LMHeadModel"], **changed}
+    return {
+        **hf,
+        "architectures": ["GPT2LMHeadModel"],
+        "vocab_size": config.vocab,
+        "n_inner": config.mlp,
+        "tie_word_embeddings": config.tied,
+        "n_layer": config.layers,
+        "activation_function": config.activation,
+        "layer_norm_epsilon": config.eps,
+    }
 
 
 GPT2 = Family(

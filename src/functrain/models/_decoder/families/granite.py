@@ -1,36 +1,40 @@
-"""Granite, dense or with experts: Llama with multipliers on the embedding, the scores, the branches and the logits."""
+"""Granite, dense or MoE, is Llama with multipliers on the embedding, attention scores, branches and logits."""
 
 from dataclasses import replace
 
-from functrain.errors import InputError
 from functrain.models._decoder.config import Config
 from functrain.models._decoder.families import llama
-from functrain.models._decoder.families._family import HFConfig, count, number, read_mixture
-from functrain.models._decoder.families.mixtral import write_mixture
+from functrain.models._decoder.families._settings import HFConfig, count, number, read_moe, wrong_value
+from functrain.models._decoder.families.mixtral import write_like_mixtral
+
+
+def _read_multiplier(hf: HFConfig, name: str) -> float:
+    value = number(hf, name, 1)
+    if value == 0:
+        raise wrong_value(name, 0, "above zero")
+    return value
 
 
 def _read_config(hf: HFConfig) -> Config:
-    names = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
-    embed, scores, residual, divisor = values = [number(hf, name, 1) for name in names]
-    if not all(values):
-        raise InputError(f"The model's config has {names[values.index(0)]} = 0; it must be above zero.")
+    residual_multiplier = _read_multiplier(hf, "residual_multiplier")
     config = replace(
         llama.read_like_llama(hf),
-        embed_scale=embed,
-        score_scale=scores,
-        attention_scale=residual,
-        mlp_scale=residual,
-        logit_scale=1 / divisor,
+        embed_scale=_read_multiplier(hf, "embedding_multiplier"),
+        score_scale=_read_multiplier(hf, "attention_multiplier"),
+        attention_scale=residual_multiplier,
+        mlp_scale=residual_multiplier,
+        logit_scale=1 / _read_multiplier(hf, "logits_scaling"),
     )
     if config.family == "granite":
         return replace(config, mlp_bias=bool(hf.get("mlp_bias")))
-    return replace(config, mixture=read_mixture(hf, count(hf, "num_local_experts", 8), config.mlp))
+    experts = count(hf, "num_local_experts", 8)
+    return replace(config, mixture=read_moe(hf, experts, config.mlp))
 
 
 GRANITE = replace(llama.LLAMA, map_config=_read_config)
 GRANITE_MOE = replace(
     GRANITE,
-    write_config=write_mixture,
+    write_config=write_like_mixtral,
     modules=(
         llama.EMBED,
         *llama.NORMS,

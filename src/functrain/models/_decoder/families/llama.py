@@ -1,4 +1,7 @@
-"""Llama, and the families that differ from it in a few settings. Defaults are those of transformers' config classes."""
+"""This is Llama, with Mistral, Qwen2 and Qwen3, which differ from it in a few settings.
+
+Most other families are built from the pieces here. The defaults are those of transformers' config classes.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -6,18 +9,16 @@ from typing import Any
 from functrain.errors import InputError
 from functrain.models._decoder.activations import ACTIVATIONS
 from functrain.models._decoder.config import Config, Rotary
-from functrain.models._decoder.families._family import (
-    Family,
-    HFConfig,
-    Stored,
-    count,
-    nested,
-    number,
-    read_rotary,
-    setting,
-)
+from functrain.models._decoder.families._family import Family, Stored
+from functrain.models._decoder.families._rope import read_rotary
+from functrain.models._decoder.families._settings import HFConfig, count, number, read_window, sequence, setting
 
-_QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768, "intermediate_size": 22016, "num_key_value_heads": 32}
+_QWEN_DEFAULTS = {
+    "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+}
 _DEFAULTS: dict[str, dict[str, int]] = {
     "llama": {},
     "mistral": {
@@ -26,12 +27,12 @@ _DEFAULTS: dict[str, dict[str, int]] = {
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     },
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
 }
 
-
-_CLASSES = {
+# transformers' class is named after the capitalized `model_type`, except in these families.
+_CLASS_PREFIXES = {
     "gemma3_text": "Gemma3",
     "smollm3": "SmolLM3",
     "granitemoe": "GraniteMoe",
@@ -39,37 +40,36 @@ _CLASSES = {
 }
 
 
-def _read_config(given: HFConfig) -> Config:
-    family = given["model_type"]
-    hf = {**_DEFAULTS[family], **given}
+def _read_config(hf: HFConfig) -> Config:
+    family = hf["model_type"]
+    hf = {**_DEFAULTS[family], **hf}
     setting(hf, "use_sliding_window", [False])
-    for kind in nested(hf, "layer_types", list):
-        setting({"layer_types": kind}, "layer_types", [None] if family == "mistral" else ["full_attention"])
-    config = read_like_llama(hf, biased=family in ("llama", "qwen3"))
+    # Mistral's window is the same in every layer, so it may not name a type for any. The others have no window.
+    supported_layer_types = [None] if family == "mistral" else ["full_attention"]
+    for layer_type in sequence(hf, "layer_types"):
+        setting({"layer_types": layer_type}, "layer_types", supported_layer_types)
+    config = read_like_llama(hf, reads_attention_bias=family in ("llama", "qwen3"))
     return replace(
         config,
         qk_norm=family == "qwen3",
-        window=window_of(hf) if family == "mistral" else None,
+        window=read_window(hf) if family == "mistral" else None,
         qkv_bias=config.qkv_bias or family == "qwen2",
         mlp_bias=family == "llama" and bool(hf.get("mlp_bias")),
     )
 
 
-def window_of(hf: HFConfig) -> int | None:
-    return None if hf.get("sliding_window") is None else count(hf, "sliding_window", 1)
-
-
-def read_like_llama(hf: HFConfig, *, biased: bool = True, rotary: Rotary | None = None) -> Config:
-    """What all of Llama's kin share. `biased` says whether the family heeds `attention_bias`."""
+def read_like_llama(hf: HFConfig, *, reads_attention_bias: bool = True, rotary: Rotary | None = None) -> Config:
+    """Read the settings that all families like Llama share. A family that reads its own RoPE passes `rotary`."""
     for name in ("rope_interleaved", "use_mrope"):
         setting(hf, name, [False])
-    width, heads = count(hf, "hidden_size", 4096), count(hf, "num_attention_heads", 32)
+    width = count(hf, "hidden_size", 4096)
+    heads = count(hf, "num_attention_heads", 32)
     kv_heads = count(hf, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise InputError(
             f"The model's config has num_key_value_heads = {kv_heads}, which does not divide {heads} heads."
         )
-    biased = biased and bool(hf.get("attention_bias"))
+    attention_bias = reads_attention_bias and bool(hf.get("attention_bias"))
     return Config(
         family=hf["model_type"],
         vocab=count(hf, "vocab_size", 32000),
@@ -85,18 +85,20 @@ def read_like_llama(hf: HFConfig, *, biased: bool = True, rotary: Rotary | None 
         norm="rms",
         eps=number(hf, "rms_norm_eps", 1e-6),
         rotary=rotary or read_rotary({"max_position_embeddings": 2048, **hf}),
-        qkv_bias=biased,
-        o_bias=biased,
+        qkv_bias=attention_bias,
+        o_bias=attention_bias,
         tied=bool(hf.get("tie_word_embeddings")),
         init_std=number(hf, "initializer_range", 0.02),
     )
 
 
 def write_like_llama(hf: HFConfig, config: Config) -> dict[str, Any]:
+    """Return `hf` with the values that all families like Llama share taken from `config`."""
+    class_prefix = _CLASS_PREFIXES.get(config.family, config.family.capitalize())
     written = {
         **hf,
         "model_type": config.family,
-        "architectures": [f"{_CLASSES.get(config.family, config.family.capitalize())}ForCausalLM"],
+        "architectures": [f"{class_prefix}ForCausalLM"],
         "vocab_size": config.vocab,
         "max_position_embeddings": config.positions,
         "hidden_size": config.width,
@@ -109,30 +111,43 @@ def write_like_llama(hf: HFConfig, config: Config) -> dict[str, Any]:
         "hidden_act": config.activation,
         "rms_norm_eps": config.eps,
     }
-    written |= {"layer_types": hf["layer_types"][: config.layers]} if hf.get("layer_types") else {}
-    # Left out, Mistral's window would be 4,096.
-    return written | {"sliding_window": config.window} if config.family == "mistral" else written
+    if hf.get("layer_types"):
+        written["layer_types"] = hf["layer_types"][: config.layers]
+    if config.family == "mistral":  # Even None is written, since a missing window would be read as 4,096.
+        written["sliding_window"] = config.window
+    return written
 
 
-def in_layer(theirs: str, *ours: str, **how: Any) -> Stored:
-    return Stored("model.layers.{i}." + theirs, tuple("blocks.{i}." + name for name in ours), **how)
+def in_layer(hf_name: str, *parts: str, **options: Any) -> Stored:
+    """Describe a module that every layer has, by its names within the layer. The `options` are those of `Stored`."""
+    return Stored("model.layers.{i}." + hf_name, tuple("blocks.{i}." + part for part in parts), **options)
 
 
-EMBED, FINAL_NORM, HEAD = (
-    Stored("model.embed_tokens", ("embed",)),
-    Stored("model.norm", ("final_norm",)),
-    Stored("lm_head", ("head",)),
+EMBED = Stored("model.embed_tokens", ("embed",))
+FINAL_NORM = Stored("model.norm", ("final_norm",))
+HEAD = Stored("lm_head", ("head",))
+NORMS = (
+    in_layer("input_layernorm", "attention_norm"),
+    in_layer("post_attention_layernorm", "mlp_norm"),
 )
-NORMS = in_layer("input_layernorm", "attention_norm"), in_layer("post_attention_layernorm", "mlp_norm")
+# In a family that normalizes the branches' outputs, `post_attention_layernorm` names another norm than it does above.
 POST_NORMS = (
     in_layer("post_attention_layernorm", "attention_post_norm"),
     in_layer("post_feedforward_layernorm", "mlp_post_norm"),
 )
 ATTENTION = (
-    *(in_layer(f"self_attn.{name}_proj", name) for name in "qkvo"),
-    *(in_layer(f"self_attn.{name}_norm", f"{name}_norm") for name in "qk"),
+    in_layer("self_attn.q_proj", "q"),
+    in_layer("self_attn.k_proj", "k"),
+    in_layer("self_attn.v_proj", "v"),
+    in_layer("self_attn.o_proj", "o"),
+    in_layer("self_attn.q_norm", "q_norm"),
+    in_layer("self_attn.k_norm", "k_norm"),
 )
-MLP = tuple(in_layer(f"mlp.{name}_proj", name) for name in ("gate", "up", "down"))
+MLP = (
+    in_layer("mlp.gate_proj", "gate"),
+    in_layer("mlp.up_proj", "up"),
+    in_layer("mlp.down_proj", "down"),
+)
 
 LLAMA = Family(
     _read_config,

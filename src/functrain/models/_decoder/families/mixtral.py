@@ -1,11 +1,11 @@
-"""Mixtral: Mistral with experts."""
+"""Mixtral is Mistral with a mixture of experts in place of each MLP."""
 
 from dataclasses import replace
 from typing import Any
 
 from functrain.models._decoder.config import Config
 from functrain.models._decoder.families import llama
-from functrain.models._decoder.families._family import HFConfig, count, read_mixture
+from functrain.models._decoder.families._settings import HFConfig, count, read_moe, read_window
 
 _DEFAULTS = {
     "intermediate_size": 14336,
@@ -16,13 +16,14 @@ _DEFAULTS = {
 }
 
 
-def _read_config(given: HFConfig) -> Config:
-    config = llama.read_like_llama(hf := {**_DEFAULTS, **given}, biased=False)
-    mixture = read_mixture(hf, count(hf, "num_local_experts", 8), config.mlp)
-    return replace(config, window=llama.window_of(hf), mixture=mixture)
+def _read_config(hf: HFConfig) -> Config:
+    hf = {**_DEFAULTS, **hf}
+    config = llama.read_like_llama(hf, reads_attention_bias=False)
+    experts = count(hf, "num_local_experts", 8)
+    return replace(config, mixture=read_moe(hf, experts, config.mlp), window=read_window(hf))
 
 
-def write_mixture(hf: HFConfig, config: Config) -> dict[str, Any]:
+def write_like_mixtral(hf: HFConfig, config: Config) -> dict[str, Any]:
     assert config.mixture
     return llama.write_like_llama(hf, config) | {"num_local_experts": config.mixture.experts}
 
@@ -30,16 +31,15 @@ def write_mixture(hf: HFConfig, config: Config) -> dict[str, Any]:
 MIXTRAL = replace(
     llama.LLAMA,
     map_config=_read_config,
-    write_config=write_mixture,
+    write_config=write_like_mixtral,
     modules=(
         llama.EMBED,
         *llama.NORMS,
         *llama.ATTENTION,
         llama.in_layer("block_sparse_moe.gate", "router"),
-        *(
-            llama.in_layer("block_sparse_moe.experts.{e}." + theirs, ours, expert="each")
-            for theirs, ours in (("w1", "gate"), ("w3", "up"), ("w2", "down"))
-        ),
+        llama.in_layer("block_sparse_moe.experts.{e}.w1", "gate", expert="each"),
+        llama.in_layer("block_sparse_moe.experts.{e}.w3", "up", expert="each"),
+        llama.in_layer("block_sparse_moe.experts.{e}.w2", "down", expert="each"),
         llama.FINAL_NORM,
         llama.HEAD,
     ),

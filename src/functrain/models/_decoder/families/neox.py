@@ -1,28 +1,23 @@
-"""The GPT-NeoX family, which includes Pythia. Defaults are those of transformers' config class."""
+"""This is the GPT-NeoX family, which includes Pythia. The defaults are those of transformers' config class."""
 
 from typing import Any
 
 from functrain.errors import InputError
-from functrain.models._decoder.activations import ACTIVATIONS
 from functrain.models._decoder.config import Config
-from functrain.models._decoder.families._family import (
-    Family,
-    HFConfig,
-    Stored,
-    count,
-    number,
-    read_rotary,
-    setting,
-    width_and_heads,
-)
+from functrain.models._decoder.families._family import Family, Stored
+from functrain.models._decoder.families._rope import read_rotary
+from functrain.models._decoder.families._settings import HFConfig, count, number, read_activation, read_width_and_heads
 
 
 def _read_config(hf: HFConfig) -> Config:
-    width, heads = width_and_heads(hf, "hidden_size", 6144, "num_attention_heads", 64)
-    older = {"rope_theta": hf.get("rotary_emb_base", 10_000), "partial_rotary_factor": hf.get("rotary_pct", 0.25)}
-    rotary, biased = read_rotary({**hf, **older}, partial=True), bool(hf.get("attention_bias", True))
-    if not (turning := int(width // heads * rotary.share)) or turning % 2:
+    width, heads = read_width_and_heads(hf, "hidden_size", 6144, "num_attention_heads", 64)
+    # NeoX has its own names for these two. A RoPE section, which transformers 5 writes, wins over them.
+    renamed = {"rope_theta": hf.get("rotary_emb_base", 10_000), "partial_rotary_factor": hf.get("rotary_pct", 0.25)}
+    rotary = read_rotary({**hf, **renamed}, partial=True)
+    rotated_channels = int(width // heads * rotary.share)
+    if rotated_channels == 0 or rotated_channels % 2:
         raise InputError(f"The model's config has rotary_pct = {rotary.share}, which turns no whole pairs of channels.")
+    attention_bias = bool(hf.get("attention_bias", True))
     return Config(
         family="gpt_neox",
         vocab=count(hf, "vocab_size", 50432),
@@ -34,13 +29,13 @@ def _read_config(hf: HFConfig) -> Config:
         head_dim=width // heads,
         mlp=count(hf, "intermediate_size", 24576),
         gated=False,
-        activation=setting(hf, "hidden_act", list(dict.fromkeys(["gelu", *ACTIVATIONS]))),
+        activation=read_activation(hf, "hidden_act", "gelu"),
         norm="layer",
         eps=number(hf, "layer_norm_eps", 1e-5),
         rotary=rotary,
         parallel=bool(hf.get("use_parallel_residual", True)),
-        qkv_bias=biased,
-        o_bias=biased,
+        qkv_bias=attention_bias,
+        o_bias=attention_bias,
         mlp_bias=True,
         tied=bool(hf.get("tie_word_embeddings")),
         init_std=number(hf, "initializer_range", 0.02),
@@ -48,13 +43,16 @@ def _read_config(hf: HFConfig) -> Config:
 
 
 def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
-    changed: dict[str, Any] = {
+    return {
+        **hf,
+        "architectures": ["GPTNeoXForCausalLM"],
         "vocab_size": config.vocab,
         "intermediate_size": config.mlp,
         "tie_word_embeddings": config.tied,
+        "num_hidden_layers": config.layers,
+        "hidden_act": config.activation,
+        "layer_norm_eps": config.eps,
     }
-    changed |= {"num_hidden_layers": config.layers, "hidden_act": config.activation, "layer_norm_eps": config.eps}
-    return {**hf, "architectures": ["GPTNeoXForCausalLM"], **changed}
 
 
 _LAYER = "gpt_neox.layers.{i}."

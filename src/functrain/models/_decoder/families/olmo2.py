@@ -1,10 +1,10 @@
-"""OLMo 2: norms after the branches and not before them, and one norm over the queries and keys of all heads."""
+"""OLMo 2 has its norms after the branches, not before them. Its query and key norms each span all heads."""
 
 from dataclasses import replace
 
 from functrain.models._decoder.config import Config
 from functrain.models._decoder.families import llama
-from functrain.models._decoder.families._family import HFConfig
+from functrain.models._decoder.families._settings import HFConfig
 
 
 def _read_config(hf: HFConfig) -> Config:

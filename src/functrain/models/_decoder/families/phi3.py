@@ -1,11 +1,12 @@
-"""Phi-3 and Phi-4: Llama with fused matrices, and with a RoPE that may be long or turn only part of a head."""
+"""Phi-3 and Phi-4 are Llama with fused matrices. They may use LongRoPE, and may rotate only part of each head."""
 
 from dataclasses import replace
 from typing import Any
 
 from functrain.models._decoder.config import Config
 from functrain.models._decoder.families import llama
-from functrain.models._decoder.families._family import HFConfig, count, read_rotary
+from functrain.models._decoder.families._rope import read_phi3_rotary
+from functrain.models._decoder.families._settings import HFConfig, count, read_window
 
 _DEFAULTS = {
     "vocab_size": 32064,
@@ -18,15 +19,19 @@ _DEFAULTS = {
 }
 
 
-def _read_config(given: HFConfig) -> Config:
-    hf = {**_DEFAULTS, **given}
-    head_dim = count(hf, "head_dim", count(hf, "hidden_size", 1) // count(hf, "num_attention_heads", 32))
-    config = llama.read_like_llama(hf, biased=False, rotary=read_rotary(hf, partial=True, head_dim=head_dim))
-    return replace(config, window=llama.window_of(hf))
+def _read_config(hf: HFConfig) -> Config:
+    hf = {**_DEFAULTS, **hf}
+    width = count(hf, "hidden_size", 1)
+    heads = count(hf, "num_attention_heads", 32)
+    rotary = read_phi3_rotary(hf, head_dim=count(hf, "head_dim", width // heads))
+    config = llama.read_like_llama(hf, reads_attention_bias=False, rotary=rotary)
+    return replace(config, window=read_window(hf))
 
 
 def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
-    return llama.write_like_llama({name: value for name, value in hf.items() if name != "auto_map"}, config)
+    written = llama.write_like_llama(hf, config)
+    written.pop("auto_map", None)  # It names files of custom code, which are not saved with the model.
+    return written
 
 
 PHI3 = replace(

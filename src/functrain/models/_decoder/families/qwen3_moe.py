@@ -1,11 +1,18 @@
-"""Qwen3 with experts, in all layers or in some."""
+"""Qwen3-MoE is Qwen3 with a mixture of experts in all layers or in some."""
 
 from dataclasses import replace
 from typing import Any
 
 from functrain.models._decoder.config import Config, Layer
 from functrain.models._decoder.families import llama
-from functrain.models._decoder.families._family import HFConfig, count, nested, read_mixture, require_few_layers
+from functrain.models._decoder.families._settings import (
+    HFConfig,
+    count,
+    read_moe,
+    read_window,
+    require_layers_within_limit,
+    sequence,
+)
 
 _DEFAULTS = {
     "vocab_size": 151936,
@@ -17,24 +24,37 @@ _DEFAULTS = {
     "num_experts_per_tok": 8,
     "sliding_window": 4096,
 }
-_COUNTS = ("num_experts", "num_local_experts")  # transformers 5 writes the second
 
 
-def _read_config(given: HFConfig) -> Config:
-    config = llama.read_like_llama(hf := {**_DEFAULTS, **given})
-    require_few_layers(config.layers)
-    experts, mlp = count(hf, _COUNTS[0], count(hf, _COUNTS[1], 128)), count(hf, "moe_intermediate_size", 768)
-    window = llama.window_of(hf) if hf.get("use_sliding_window") else None
-    dense, period = nested(hf, "mlp_only_layers", list), count(hf, "decoder_sparse_step", 1)
-    pattern = (Layer(window, config.rotary, i not in dense and (i + 1) % period == 0) for i in range(config.layers))
-    mixture = read_mixture(hf, experts, mlp, bool(hf.get("norm_topk_prob")))
-    return replace(config, qk_norm=True, window=window, mixture=mixture, pattern=tuple(pattern))
+def _read_config(hf: HFConfig) -> Config:
+    hf = {**_DEFAULTS, **hf}
+    config = llama.read_like_llama(hf)
+    # transformers 5 writes `num_local_experts` where version 4 wrote `num_experts`.
+    experts = count(hf, "num_experts", default=count(hf, "num_local_experts", 128))
+    expert_width = count(hf, "moe_intermediate_size", 768)
+    window = read_window(hf) if hf.get("use_sliding_window") else None
+    pattern = tuple(Layer(window, config.rotary, routed) for routed in _which_layers_have_experts(hf, config.layers))
+    mixture = read_moe(hf, experts, expert_width, renormalize=bool(hf.get("norm_topk_prob")))
+    return replace(config, qk_norm=True, window=window, mixture=mixture, pattern=pattern)
+
+
+def _which_layers_have_experts(hf: HFConfig, layers: int) -> list[bool]:
+    """The last layer of every period has experts, unless the config lists it as dense."""
+    require_layers_within_limit(layers)
+    dense_layers = sequence(hf, "mlp_only_layers")
+    period = count(hf, "decoder_sparse_step", 1)
+    return [index not in dense_layers and (index + 1) % period == 0 for index in range(layers)]
 
 
 def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
     assert config.mixture
-    counts = dict.fromkeys([name for name in _COUNTS if name in hf] or _COUNTS[:1], config.mixture.experts)
-    return llama.write_like_llama(hf, config) | counts | {"moe_intermediate_size": config.mixture.mlp}
+    written = llama.write_like_llama(hf, config)
+    # The number of experts goes under whichever of its names the config already uses.
+    names_in_use = [name for name in ("num_experts", "num_local_experts") if name in hf]
+    for name in names_in_use or ["num_experts"]:
+        written[name] = config.mixture.experts
+    written["moe_intermediate_size"] = config.mixture.mlp
+    return written
 
 
 QWEN3_MOE = replace(
@@ -44,6 +64,8 @@ QWEN3_MOE = replace(
     modules=(
         *llama.LLAMA.modules,
         llama.in_layer("mlp.gate", "router"),
-        *(llama.in_layer(f"mlp.experts.{{e}}.{name}_proj", name, expert="each") for name in ("gate", "up", "down")),
+        llama.in_layer("mlp.experts.{e}.gate_proj", "gate", expert="each"),
+        llama.in_layer("mlp.experts.{e}.up_proj", "up", expert="each"),
+        llama.in_layer("mlp.experts.{e}.down_proj", "down", expert="each"),
     ),
 )
