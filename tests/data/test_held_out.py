@@ -285,3 +285,26 @@ def test_quantize_starts_from_the_loss_that_shrink_ended_with(row, model, cli, t
     cli("quantize --format q8_0 --seed 3 --model", tmp_path / "small", *shared, "--out", tmp_path / "q")
     ended, started = read_json(tmp_path / "small/summary.json"), read_json(tmp_path / "q/summary.json")["before"]
     assert started["eval/loss"] == pytest.approx(ended["eval/loss"], rel=1e-5)
+
+
+def test_a_conversation_of_several_rows_falls_on_one_side_though_all_open_alike(tmp_path):
+    """This template shows an answer another way once it is history, so each answer has a row of its own."""
+    (tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}{{ m.role[0] }}{% if m.role == 'assistant' and loop.last %}!{% endif %}"
+        "{{ m.content }};{% endfor %}{% if add_generation_prompt %}a!{% endif %}"
+    )
+    tokenizer = ft.load("tiny-llama").with_chat_template(str(tmp_path / "t.jinja")).tokenizer
+    lines = []
+    for n in range(100, 200):
+        contents = ["Hello", "Hi", f"Order {n}?", f"id {n}", "thanks", "ok"]
+        turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
+        lines.append(json.dumps({"messages": turns}))
+    (tmp_path / "chats.jsonl").write_text("\n".join(lines))
+    data = ft.data.prepare(str(tmp_path / "chats.jsonl"), tokenizer, length=64, batch_size=1, eval_windows=99)
+
+    def texts(batches):
+        return [tokenizer.decode(row.tolist()) for batch in batches for row in batch["inputs"]]
+
+    held_out, trained = texts(data.held_out), texts(data.leading(data.rows))
+    orders = [set(re.findall(r"\d+", " ".join(side))) for side in (held_out, trained)]
+    assert len(orders[0]) == 5 and not orders[0] & orders[1] and not set(held_out) & set(trained)

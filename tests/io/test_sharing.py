@@ -156,3 +156,25 @@ def test_a_wrapped_model_keeps_its_generation_settings_and_no_path(tmp_path):
     ft.save(tmp_path / "model", ft.load(tmp_path / "source", wrap=True))
     assert read_json(tmp_path / "model/generation_config.json")["top_k"] == 7
     assert leaks(tmp_path / "model") == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "data:/home/canary/x",
+        "| data |/home/canary/x|",
+        "**/home/canary/x**",
+        "<code>/home/canary/x</code>",
+        "C:/Users/canary/d",
+        "/My Drive/canary/d",
+        "./canary/d.jsonl",
+        "$HOME/canary/d",
+    ],
+)
+def test_a_path_in_any_markup_is_left_out_of_the_card(line, tmp_path):
+    kept = "Code and/or <b>text</b><br/> at https://example.org/a/b/c, 3/4 of it."
+    card = f"---\nlicense: mit\n---\n{kept}\n{line}\n".encode()
+    base = ft.load("tiny-llama")
+    ft.save(tmp_path, replace(base, files={"README.md": card}, config={**base.config, "by": {"/home/canary/x": 1}}))
+    assert kept in (tmp_path / "README.md").read_text()
+    assert not [file.name for file in tmp_path.iterdir() if b"canary" in file.read_bytes()]

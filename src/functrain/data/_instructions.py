@@ -12,6 +12,7 @@ import numpy as np
 
 from functrain import limits
 from functrain.data._documents import IGNORED
+from functrain.data._held_out import content_hash
 from functrain.data._record_tokens import Question as Question
 from functrain.data._record_tokens import RecordEncoder as RecordEncoder
 from functrain.data._record_tokens import clipped, encoded, question_of, with_input
@@ -39,6 +40,8 @@ class Examples(NamedTuple):
     dropped: int
     groups: Sequence[int] | None = None
     """Each row has a 63-bit hash of its record's first prompt. Rows with the same one are held out together."""
+    records: Sequence[int] | None = None
+    """Each row also has a hash of all rows of its record, which is never divided by the split."""
 
     def batches(self, size: int) -> list[Batch]:
         """Return batches of `size` rows, with one record in each. The losses do no work on the padding."""
@@ -64,6 +67,7 @@ def tokenize_records(
     limit = length or positions or limits.RECORD
     tally = _Tally()
     groups = array("q")
+    record_hashes = array("q")
 
     def each_row() -> Iterator[Tokens]:
         for record in records:
@@ -71,12 +75,13 @@ def tokenize_records(
             tally.count(record, kept=bool(rows), too_long=too_long)
             if rows:
                 groups.extend([_group(record)] * len(rows))
+                record_hashes.extend([content_hash(b"".join(row.tobytes() for row in rows))] * len(rows))
             yield from rows
 
     rows = Spool(each_row()) if isinstance(records, Spool) else list(each_row())
     source = records[0].place.rpartition(",")[0] if records else "The data"
     tally.judge(source, len(records), limit, cuts_asked_for=length is not None)
-    return Examples(rows, tally.truncated, tally.dropped, groups)
+    return Examples(rows, tally.truncated, tally.dropped, groups, record_hashes)
 
 
 class _Tally:
@@ -129,14 +134,17 @@ class _Tally:
 
 
 def _group(record: Record) -> int:
-    """Hash the turns before the first answer, whatever their spacing. Every process gets the same number."""
+    """Hash the turns before the first answer, whatever their spacing and the system prompt.
+
+    Every process gets the same number."""
     digest = hashlib.sha256()
     if record.tokens:
         ids, labels = _as_given(record).T
         first_target = np.argmax(labels != IGNORED)
         digest.update((ids[:first_target] if first_target > 1 else ids).tobytes())  # it may have no prompt but BOS
     for turn in takewhile(lambda turn: not has_answer(turn), record.messages):
-        digest.update(" ".join([turn["role"], *turn["content"].split(), "\n"]).encode())
+        if turn["role"] != "system":
+            digest.update(" ".join([turn["role"], *turn["content"].split(), "\n"]).encode())
     return int.from_bytes(digest.digest()[:8]) >> 1
 
 

@@ -20,8 +20,9 @@ class Records:
     def __init__(self, examples: Examples) -> None:
         self._rows = examples.rows
         self._contents = np.array([content_hash(row.tobytes()) for row in self._rows], np.int64)
-        self._prompts = self._contents if examples.groups is None else np.asarray(examples.groups, np.int64)
-        self._groups = _groups(self._prompts, self._contents)
+        self._records = self._contents if examples.records is None else np.asarray(examples.records, np.int64)
+        self._prompts = self._records if examples.groups is None else np.asarray(examples.groups, np.int64)
+        self._groups = _groups(self._prompts, self._records)
 
     def hold_out(self, count: int | None) -> HeldOut:
         groups = np.unique(self._groups)  # sorted by their hashes, which is a shuffle that only content decides
@@ -35,22 +36,25 @@ class Records:
         _, first_copies = np.unique(self._contents[places], return_index=True)
         distinct = places[first_copies]
         in_order = distinct[np.argsort(self._groups[distinct], kind="stable")]
+        # Conversations that open alike, as with a greeting, may share their first row with those that are trained on.
+        is_unseen = ~np.isin(self._contents[in_order], np.delete(self._contents, places))
+        in_order = in_order[is_unseen] if is_unseen.any() else in_order
         rows = [self._rows[place] for place in in_order[:count].tolist()]
         prompts = frozenset(self._prompts[places].tolist())
-        records = frozenset(self._contents[places].tolist())
+        records = frozenset(self._records[places].tolist())
         return HeldOut(rows, prompts=prompts, records=records)
 
     def hold_out_all(self, count: int | None) -> HeldOut:
         """Hold out every record, and give the leading `count` rows."""
         prompts = frozenset(self._prompts.tolist())
-        records = frozenset(self._contents.tolist())
+        records = frozenset(self._records.tolist())
         return HeldOut(self._rows[:count], prompts=prompts, records=records)
 
     def overlaps(self, held: HeldOut) -> bool:
         return not self._kept(held).all()
 
     def equals(self, held: HeldOut) -> bool:
-        return bool(held.records) and held.records == set(self._contents.tolist())
+        return bool(held.records) and held.records == set(self._records.tolist())
 
     def rows_apart_from(self, held: HeldOut) -> Rows:
         places = np.flatnonzero(self._kept(held))
@@ -60,19 +64,19 @@ class Records:
         return Rows(lambda place: self._rows[int(places[place])], len(places), fingerprint)
 
     def _kept(self, held: HeldOut) -> NDArray[np.bool_]:
-        is_new = ~np.isin(self._contents, list(held.records))
+        is_new = ~np.isin(self._records, list(held.records))
         has_new_prompt = is_new & ~np.isin(self._groups, list(held.prompts | held.records))
         # Evaluation data that asks every prompt again, for other answers, was split by answer on purpose.
         return has_new_prompt if has_new_prompt.any() else is_new
 
 
-def _groups(prompts: NDArray[np.int64], contents: NDArray[np.int64]) -> NDArray[np.int64]:
+def _groups(prompts: NDArray[np.int64], records: NDArray[np.int64]) -> NDArray[np.int64]:
     """Group the rows by their prompts, but for a prompt that says nothing about its record.
 
     That is one which many different records share, or all of them, such as "Hello" or "Write a poem". Such a record
     is grouped with its copies alone.
     """
-    _, different_records = np.unique(contents, return_index=True)
+    _, different_records = np.unique(records, return_index=True)
     distinct, counts = np.unique(prompts[different_records], return_counts=True)
     common = distinct[counts > _MOST_WITH_ONE_PROMPT] if len(distinct) > 1 else distinct
-    return np.where(np.isin(prompts, common), contents, prompts)
+    return np.where(np.isin(prompts, common), records, prompts)

@@ -6,7 +6,8 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import TypeVar, overload
+from contextlib import suppress
+from typing import IO, TypeVar, overload
 
 T = TypeVar("T")
 
@@ -16,7 +17,7 @@ class Scratch:
 
     def __init__(self, parts: Iterable[bytes | memoryview]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _discard, self._file)
         self._file.writelines(parts)
         self._file.flush()
 
@@ -24,6 +25,11 @@ class Scratch:
         first = start - start % mmap.ALLOCATIONGRANULARITY
         with mmap.mmap(self._file.fileno(), end - first, access=mmap.ACCESS_READ, offset=first) as mapped:
             return mapped[start - first :]
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # On a full disk, closing tries the write that failed once more.
+        file.close()
 
 
 class Spool(Sequence[T]):

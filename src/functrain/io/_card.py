@@ -30,7 +30,16 @@ _HISTORY = re.compile(f"(?ms)^{_START}(.*?)^{_END}")
 _FRONT_MATTER = re.compile(r"(?s)---\n(.*?\n)---(\n|\Z)")
 _ENTRY = re.compile(r"    ([^:]+): (.*)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_LOCAL_PATH = re.compile(r"""(?:^|[\s"'`(\[=,])(?:~?/[\w.-]+/|~/|\.\./|[A-Za-z]:\\)|file://""")
+_URL = re.compile(r"https?://[^\s<>)\]]+")
+_LOCAL_PATH = re.compile(
+    r"""
+    (?<![\w<)\]/])/[\w.-][\w .-]*/   # /home/me, but neither and/or nor </code>
+    | (?<![\w.])(~|\.\.?|\$\{?\w+\}?)[/\\]   # ~/data, ./data or $HOME/data
+    | \b[A-Za-z]:[/\\]   # C:/Users
+    | file://
+    """,
+    re.VERBOSE,
+)
 
 _KEPT_METADATA = ("license", "license_name", "license_link", "language", "pipeline_tag", "library_name", "tags")
 _FORMAT_TAGS = {
@@ -150,9 +159,13 @@ def _shareable(card: Card) -> Card:
     lines = [
         line
         for line in card.text.splitlines(keepends=True)
-        if not _LOCAL_PATH.search(line) and not any(name in line for name in local_bases)
+        if not _has_local_path(line) and not any(name in line for name in local_bases)
     ]
     return Card(metadata, _shareable_history(card), "".join(lines))
+
+
+def _has_local_path(text: str) -> bool:
+    return bool(_LOCAL_PATH.search(_URL.sub("", text)))
 
 
 def _is_kept(key: str, value: Any) -> bool:
@@ -162,7 +175,7 @@ def _is_kept(key: str, value: Any) -> bool:
         return value in LICENCES or str(value).startswith(("https://", "http://"))
     texts = texts_in(value)
     is_text_alone = isinstance(value, str) or value == texts
-    return key in _KEPT_METADATA and is_text_alone and not any(map(_LOCAL_PATH.search, texts))
+    return key in _KEPT_METADATA and is_text_alone and not any(map(_has_local_path, texts))
 
 
 def _shareable_history(card: Card) -> str:

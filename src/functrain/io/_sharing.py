@@ -57,7 +57,7 @@ def without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """
     kept: dict[str, Any] = {}
     for key, value in settings.items():
-        if key == "auto_map" or _names_a_path(str(key), value):
+        if key == "auto_map" or re.search(r"[/\\]", str(key)) or _names_a_path(str(key), value):
             continue
         kept[key] = without_paths(value) if isinstance(value, Mapping) else value
     return kept
