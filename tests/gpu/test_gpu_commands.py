@@ -71,6 +71,6 @@ def test_hidden_states_on_the_host_change_no_bit(family, monkeypatch):
     base, windows = bundle_of(family).to("cuda"), [batch(seed, 4, 40) for seed in range(2)]
     method = [ft.passes.refit(), ft.passes.quantize("w8a16")]
     on_the_gpu = ft.passes.run(base, windows, method)
-    monkeypatch.setattr("functrain.passes._calibration._SHARE_OF_GPU", 0)
-    assert ft.passes.Calibration(base.model, base.params, windows).hidden[0].is_cpu
+    monkeypatch.setattr("functrain.models._stream._SHARE_OF_GPU", 0)
+    assert ft.passes.Calibration(base.model, base.params, windows).stream.hidden[0].is_cpu
     assert_same_bits(ft.passes.run(base, windows, method).params, on_the_gpu.params)

@@ -52,17 +52,19 @@ def test_9_passes_resume_after_any_block_to_the_same_bits(family, method, tmp_pa
     assert_same_bits(*((now.bundle.params, now.bundle.masks, now.notes) for now in (found, expected)))
 
 
-def test_a_folder_of_other_work_or_a_damaged_block_is_named(tmp_path):
+def test_a_folder_of_other_work_is_named_and_a_damaged_block_is_made_again(tmp_path, caplog):
     base, method = bundle_of("llama"), [passes.sparsify()]
-    passes.run(base, WINDOWS, method, folder=tmp_path)
+    expected = passes.run(base, WINDOWS, method, folder=tmp_path)
     negated = replace(base, params=ft.tree.scale(-1.0, base.params))
     others = {"passes": (base, WINDOWS, [passes.sparsify(0.5)]), "windows": (base, WINDOWS[1:], method)}
     for what, arguments in (others | {"weights": (negated, WINDOWS, method)}).items():
         with pytest.raises(ft.InputError, match=f"with other {what}"):
             passes.run(*arguments, folder=tmp_path)
     (tmp_path / "block-0001.safetensors").write_bytes(b"cut short")
-    with pytest.raises(ft.InputError, match=r"block-0001\.safetensors is damaged"):
-        passes.run(base, WINDOWS, method, folder=tmp_path)
+    with caplog.at_level("INFO", "functrain"):
+        again = passes.run(base, WINDOWS, method, folder=tmp_path)
+    assert "block-0001.safetensors fails its checksum" in caplog.text
+    assert_same_bits((again.params, again.masks), (expected.params, expected.masks))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
@@ -100,7 +102,9 @@ def test_a_quantizer_for_each_matrix_is_exported_as_such(tmp_path):
 def test_dead_units_are_sliced_out_first():
     base = bundle_of("llama")
     state = ft.prune.cut(
-        base.axes, ft.make_step(None, ft.optim.chain()).init(base.params), [("mlp.0", 1), ("residual", 3)]
+        base.axes,
+        ft.make_step(ft.losses.next_token(base.model), ft.optim.chain()).init(base.params),
+        [("mlp.0", 1), ("residual", 3)],
     )
     found = passes.run(base.at(state), [], [])
     assert found.params["blocks.0.up.weight"].shape == (47, 31) and not found.masks

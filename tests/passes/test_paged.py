@@ -30,7 +30,7 @@ def held(monkeypatch):
 
     monkeypatch.setattr(Paged, "read", counting)
     monkeypatch.setattr("functrain.evaluate._generate.RESIDENT", 0)
-    monkeypatch.setattr("functrain_recipes.common.damage._GENERAL_LENGTH", 4)
+    monkeypatch.setattr("functrain.data._general._MOST_TOKENS", 4)
     return found
 
 

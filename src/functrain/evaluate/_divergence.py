@@ -10,7 +10,7 @@ from functrain._runtime.heap import kept_heap
 from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.losses._objectives import head_factors, logits_of, weighted_targets
-from functrain.models import Decoder, LanguageModel
+from functrain.models import LanguageModel, Model
 from functrain.parallel._together import in_turns
 from functrain.progress import bar
 from functrain.tree import Params
@@ -79,7 +79,7 @@ class Reference:
 
     def _factors(self, place: int, batch: Batch, head: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The head is not kept between calls, since that of a paged model belongs on disk."""
-        if (features := self._kept.get(place)) is not None and isinstance(self._model, Decoder):
+        if (features := self._kept.get(place)) is not None and isinstance(self._model, Model):
             return features, self._model.head_inputs(self._params, features[:0])[1] if head is None else head
         features, head = head_factors(self._model, self._params, batch, None)
         held = sum(x.nbytes for x in self._kept.values()) + features.nbytes

@@ -12,6 +12,7 @@ from functrain._runtime.paged import is_paged, resident
 from functrain.errors import InputError
 from functrain.evaluate._beams import Reader, beam_search
 from functrain.models import Cache, Decoder
+from functrain.models._decoder.model import as_decoder
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -45,10 +46,11 @@ def generate(
     An answer has from `min_new_tokens` to `max_new_tokens` tokens. Sampling is among the `top_k` likeliest, and of
     those the fewest that together have the probability `top_p`. `on_done()` is called for each finished answer.
     """
+    model = as_decoder(model, "Generation")
     _require_room(model, prompts, max_new_tokens)
     if beams > 1 and temperature:
         raise InputError("Beam search does not sample. Give beams or a temperature, not both.")
-    params, device = for_writing(model, params), params["embed.weight"].device
+    params, device = for_writing(model, params), model.placed_like(params).device
     stop, root = sorted({token for token in stop if token < model.vocab}), random.key(key, device)
     written: dict[int, list[int]] = {}
 
@@ -87,8 +89,8 @@ def generate(
 
 def for_writing(model: Decoder, params: Params, room: float = math.inf) -> Params:
     """Rounded once and for all. Each token needs every weight, so as many paged ones are read as there is room for."""
-    params, device = quant.rounded(model, params), params["embed.weight"].device
-    if not (is_paged(params) and model.config.gains) or model.overlaid(params):
+    params, device = quant.rounded(model, params), model.placed_like(params).device
+    if not (is_paged(params) and model.takes_narrow_matrices) or model.overlaid(params):
         return params
     room = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else min(room, RESIDENT)
     return resident(params, room, model.dtype)

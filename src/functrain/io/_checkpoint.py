@@ -11,17 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from functrain import models, parallel
+from functrain import parallel
 from functrain._files import is_taken, read_json, replacing, require_format, strict, write_files, write_json
 from functrain.errors import InputError
-from functrain.io import _wrapped
-from functrain.io._described import checked_config, overlays_from_json, overlays_to_json
+from functrain.io._described import described, model_from_json
 from functrain.io._load import companions
 from functrain.io._structure import describe, leaf_names, rebuild
 from functrain.io._tensors import STATE, read_state, write_state
-from functrain.models import Decoder, ModuleLM
+from functrain.models import Model, ModuleLM
 from functrain.models._bundle import Bundle
-from functrain.models._decoder.families import is_implemented
 from functrain.text._tokenizer import tokenizer_in
 from functrain.train import Cursor, TrainState
 from functrain.tree import Params
@@ -44,7 +42,7 @@ class Checkpoint(NamedTuple):
     folder: Path
 
     @property
-    def model(self) -> Decoder | ModuleLM | None:
+    def model(self) -> Model | ModuleLM | None:
         return self.bundle.model if self.bundle else None
 
 
@@ -85,14 +83,6 @@ def _require_room(folder: Path) -> None:
         raise InputError(f"{folder} exists and is not a checkpoint. Name a new folder.")
 
 
-def described(bundle: Bundle) -> dict[str, Any]:
-    """All of a bundle but its tensors and files. It raises if that would load as another model."""
-    found = {"config": bundle.config, "stored_dtype": bundle.stored_dtype, "frozen": bundle.frozen}
-    if not isinstance(bundle.model, Decoder):
-        return found
-    return found | {"config": checked_config(bundle.model, bundle.config)} | overlays_to_json(bundle.model)
-
-
 def load_checkpoint(
     path: str | Path,
     *,
@@ -100,11 +90,13 @@ def load_checkpoint(
     shard: bool = False,
     model_only: bool = False,
     paged: bool = False,
+    model: Model | None = None,
 ) -> Checkpoint:
     """The checkpoint at `path`, or the newest whole one of that run folder, saved by any number of ranks.
 
     With `shard`, each rank reads only its rows. `model_only` leaves `opt` and `probes` empty, and gives the `averaged`
-    weights. `load` explains `paged`.
+    weights. `load` explains `paged`. A checkpoint holds no code, so if its `model` is one of your own, give that again.
+    It gets its overlays back. Without it the result has the state, and no bundle.
     """
     path = Path(path)
     if not path.is_dir():
@@ -119,7 +111,7 @@ def load_checkpoint(
     without = ("probes", *["opt"] * (not averaging)) if model_only else ()
     state = stored_state(folder, manifest, device, shard, without, paged)
     state = state.averaged()._replace(opt={}) if model_only else state
-    bundle = _bundle(manifest["model"], folder / "files").at(state) if manifest["model"] else None
+    bundle = _bundle(manifest["model"], folder / "files", model, state) if manifest["model"] else None
     return Checkpoint(state, manifest["cursor"], bundle, manifest["totals"], folder)
 
 
@@ -231,9 +223,11 @@ def stored_state(
     return state
 
 
-def _bundle(saved: Mapping[str, Any], files: Path) -> Bundle:
-    config = saved["config"]
-    model = models.decoder(config) if is_implemented(config) else _wrapped.shapes(config).model
-    model = overlays_from_json(model, saved) if isinstance(model, Decoder) else model
-    bundle = Bundle(model, {}, config, frozen=tuple(saved["frozen"]), stored_dtype=saved["stored_dtype"])
-    return replace(bundle, tokenizer=tokenizer_in(files), files=companions(files)) if files.is_dir() else bundle
+def _bundle(saved: Mapping[str, Any], files: Path, given: Model | None, state: TrainState) -> Bundle | None:
+    model = model_from_json(saved, given)
+    if model is None:
+        return None
+    bundle = Bundle(model, {}, saved["config"], frozen=tuple(saved["frozen"]), stored_dtype=saved["stored_dtype"])
+    if files.is_dir():
+        bundle = replace(bundle, tokenizer=tokenizer_in(files), files=companions(files))
+    return bundle.at(state)

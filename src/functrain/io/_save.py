@@ -20,7 +20,7 @@ from functrain.io import _wrapped
 from functrain.io._bits import pack
 from functrain.io._card import Card, inherited, write_card
 from functrain.io._companions import shareable
-from functrain.io._described import checked_config, overlays_to_json, require_declared_biases
+from functrain.io._described import checked_config, overlays_to_json, require_declared_biases, require_exportable
 from functrain.io._gguf.write import save_gguf
 from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from functrain.io._sharing import CARD, GENERATION_CONFIG, without_paths
@@ -72,6 +72,7 @@ def save(
     """
     if (dtype or bundle.stored_dtype) not in STORED_TYPES:
         raise InputError(f"Weights cannot be stored as {dtype!r}. Choose one of: {', '.join(STORED_TYPES)}.")
+    require_exportable(bundle.model)
     folder = Path(folder)
     is_gguf = folder.suffix.lower() == ".gguf"
     if isinstance(bundle.model, Decoder):

@@ -9,6 +9,7 @@ from functrain import axes, masks, passes, quant
 from functrain.errors import require_among
 from functrain.losses import Batch
 from functrain.models import Bundle
+from functrain.models._bundle import model_of
 from functrain.passes._driver import OnBlock
 from functrain.passes._quantize import usual_group_size
 from functrain.passes._solver import RIDGE, output_energy
@@ -73,13 +74,14 @@ def compress(
         donate=donate,
         progress=progress,
     )
-    return replace(bundle, model=replace(bundle.decoder, linear=format)) if format else bundle
+    return replace(bundle, model=model_of(bundle).with_linear(format)) if format else bundle
 
 
 def _group_size(bundle: Bundle) -> int:
     """Return the size of int4's groups for the widths that remain once the driver has sliced out the dead units."""
     live_widths = {axis: len(places) for axis, places in masks.live_indices(bundle.masks).items()}
-    return usual_group_size(bundle.decoder, axes.resized(bundle.decoder.axes, bundle.params, live_widths))
+    model = model_of(bundle)
+    return usual_group_size(model, bundle.params | axes.resized(model.axes, bundle.params, live_widths))
 
 
 def _note_errors(site: passes.Site) -> passes.Site:

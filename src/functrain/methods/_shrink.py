@@ -31,6 +31,7 @@ from functrain.passes._scores import (
     unit_scores,
     untrained_state,
 )
+from functrain.passes._site import branch_at
 from functrain.quant._format import with_overlays
 from functrain.random import Key
 
@@ -194,7 +195,7 @@ def _with_blocks_silenced(steps: Sequence[Pass], model: Decoder, removed: Sequen
     silenced = {branch.writer for index in removed for branch in model.layout[index].branches}
 
     def apply(site: Site) -> Site:
-        writer = site.branch.writer
+        writer = branch_at(site).writer
         if writer in silenced:
             names = [name for name in site.params if name.startswith(f"{writer}.")]
             return site.with_leaves({name: torch.zeros_like(site.params[name]) for name in names})

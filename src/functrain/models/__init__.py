@@ -1,4 +1,6 @@
-"""Models as frozen configs with pure `init` and `apply`: one decoder for every family, and a wrapper for the rest.
+"""A model is a frozen description with pure functions of its params. One decoder computes every built-in family.
+
+A subclass of `Model` is a model of your own, and `from_module` wraps any `nn.Module`.
 
 >>> model = decoder("tiny-gpt2")
 >>> params = model.init(key=0)
@@ -16,9 +18,10 @@ from functrain.models._decoder.config import Config, Rotary
 from functrain.models._decoder.families import SIZES, decoder
 from functrain.models._decoder.layers import linear
 from functrain.models._decoder.layout import Block, Branch, Context
-from functrain.models._decoder.model import Decoder, LanguageModel
+from functrain.models._decoder.model import Decoder
 from functrain.models._decoder.weights import from_stock_weights, to_stock_weights
 from functrain.models._module import ModuleLM, ModuleModel, from_module
+from functrain.models._protocol import Group, LanguageModel, Linear, Model, Tap
 
 __all__ = [
     "SIZES",
@@ -29,10 +32,14 @@ __all__ = [
     "Config",
     "Context",
     "Decoder",
+    "Group",
     "LanguageModel",
+    "Linear",
+    "Model",
     "ModuleLM",
     "ModuleModel",
     "Rotary",
+    "Tap",
     "decoder",
     "from_module",
     "from_stock_weights",

@@ -18,6 +18,7 @@ from functrain.masks import Masks
 from functrain.models._decoder.model import Decoder
 from functrain.models._module import ModuleLM
 from functrain.models._overlay import step_names
+from functrain.models._protocol import Model, active_overlays
 from functrain.text._templates import with_template
 from functrain.text._tokenizer import NO_TEMPLATE, Tokenizer, chat_of, on_day, with_tokens
 from functrain.tree import Params
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 STORED_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-Model = TypeVar("Model", bound=Decoder | ModuleLM, default=Decoder | ModuleLM, covariant=True)
+AnyModel = TypeVar("AnyModel", bound=Model | ModuleLM, default=Model | ModuleLM, covariant=True)
 Placer: TypeAlias = Callable[[Any], Any]
 
 
@@ -39,12 +40,12 @@ def placer(device: torch.device | str, shard: bool, paged: bool = False) -> Plac
 
 
 @dataclass(frozen=True, repr=False)
-class Bundle(Generic[Model]):
+class Bundle(Generic[AnyModel]):
     """What `load` returns and `save` takes. Change a field with `dataclasses.replace`."""
 
-    model: Model
+    model: AnyModel
     params: Params
-    config: Mapping[str, Any]
+    config: Mapping[str, Any] = field(default_factory=dict)
     """The source's `config.json`."""
     tokenizer: Tokenizer | None = None
     masks: Masks = field(default_factory=dict)
@@ -59,9 +60,7 @@ class Bundle(Generic[Model]):
     def decoder(self) -> Decoder:
         """The model, for work that needs named axes or a cache."""
         if not isinstance(self.model, Decoder):
-            raise InputError(
-                f"functrain's decoder does not implement this {self.config['model_type']}, and this needs it."
-            )
+            raise InputError(f"functrain's decoder does not implement this {model_type(self)}, and this needs it.")
         return self.model
 
     @property
@@ -74,7 +73,7 @@ class Bundle(Generic[Model]):
             object.__setattr__(self, "model", replace(model, config=replace(model.config, layers=depth)))
             object.__setattr__(self, "frozen", tuple(name for name in self.frozen if name in self.params))
         # Overlays' frozen leaves come and go with the params.
-        stacks = self.model.overlaid(self.params) if isinstance(self.model, Decoder) else {}
+        stacks = active_overlays(self.model, self.params)
         own = [f"{name}.{leaf}" for name, stack in stacks.items() for overlay in stack for leaf in overlay.frozen]
         scales = set(step_names(self.frozen))
         kept = [name for name in self.frozen if name not in scales]
@@ -118,12 +117,27 @@ class Bundle(Generic[Model]):
     def to(self, device: torch.device | str, *, shard: bool = False) -> Self:
         """With `shard`, each rank keeps only its rows of each matrix."""
         if shard and not isinstance(self.model, Decoder):
-            raise InputError(f"Sharding needs functrain's decoder, which lacks {self.config['model_type']}.")
+            raise InputError(f"Sharding needs functrain's decoder, which lacks {model_type(self)}.")
         params, masks, buffers = placer(device, shard)((self.params, self.masks, self.buffers))
         return replace(self, params=params, masks=masks, buffers=buffers)
 
     def __repr__(self) -> str:
-        return f"Bundle({self.config.get('model_type')}, {len(self.params)} leaves)"
+        return f"Bundle({model_type(self)}, {len(self.params)} leaves)"
+
+
+def model_type(bundle: Bundle) -> str:
+    """Return what to call the model in a message."""
+    return str(bundle.config.get("model_type", type(bundle.model).__name__))
+
+
+def model_of(bundle: Bundle) -> Model:
+    """Return the bundle's model, for work that goes through its blocks. A wrapped module does not show them."""
+    if not isinstance(bundle.model, Model):
+        raise InputError(
+            f"functrain's decoder does not implement this {model_type(bundle)}, and this needs it or another "
+            "`models.Model`."
+        )
+    return bundle.model
 
 
 def tokenizer_of(bundle: Bundle) -> Tokenizer:

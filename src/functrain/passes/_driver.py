@@ -1,10 +1,10 @@
-"""The one driver: through the model a site at a time, with the changed model's stream and, if need be, the source's."""
+"""The one driver, which takes a list of passes through a model, a site at a time."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +15,10 @@ from functrain._runtime.heap import kept_heap
 from functrain._runtime.paged import is_paged
 from functrain.errors import InputError
 from functrain.losses import Batch
-from functrain.models import Block, Branch, Bundle
+from functrain.models import Bundle, Group, Model
+from functrain.models._bundle import model_of
+from functrain.models._decoder.model import as_decoder
+from functrain.models._protocol import starting_with
 from functrain.passes._experts import through_experts
 from functrain.passes._head import refitted_head
 from functrain.passes._site import NEEDS, Pass, Passes, Site, as_passes
@@ -35,10 +38,10 @@ class BlockDone(NamedTuple):
     """`by_block` yields this after each block."""
 
     blocks: int
-    """How many are done."""
+    """So many blocks are done."""
     bundle: Bundle
     notes: Params
-    """All that the passes have noted so far."""
+    """This is all that the passes have noted so far."""
 
 
 def run(
@@ -52,12 +55,12 @@ def run(
     donate: bool = False,
     progress: bool = True,
 ) -> Bundle:
-    """The model after `passes`, which are applied in order at each site, calibrated on the batches `windows`.
+    """Return the model after `passes`, which are applied in order at each site, and calibrated on `windows`.
 
     Without `sequential`, a block's statistics are all taken before it changes, as in SparseGPT. Each finished block
     is kept in `folder`, and the same call then resumes there. With `donate`, each old leaf is freed once its block is
     done. Under `parallel.joined`, the ranks share the windows. Units that the masks call dead are sliced out
-    first. The source keeps them with the weights that the params give them, so `refit` can make up for them.
+    first. The original model keeps them with the weights that the params give them, so `refit` can make up for them.
 
     `on_block(count, notes)` is called after each block, also after one that was read from `folder`. It gets the number
     of finished blocks, and all that the passes have noted so far. It may raise to stop the run.
@@ -82,91 +85,151 @@ def by_block(
     donate: bool = False,
     progress: bool = True,
 ) -> Iterator[BlockDone]:
-    """`run`, as a generator that yields after each block."""
+    """Do what `run` does, as a generator that yields after each block."""
     method = as_passes(passes)
-    needs, model, notes = {need for each in method for need in each.needs}, bundle.decoder, Params()
-    take = axes.taker(model.axes, bundle.params, kept := masks.live_indices(bundle.masks))
-    start, alive = ({k: take(k, x) for k, x in tree.items()} for tree in (bundle.params, masks.weights(bundle.masks)))
-    params, streams = dict(start), Streams(bundle, windows, needs, sequential)
-    stored = StoredBlocks(folder, bundle, windows, method, sequential) if folder else None
-    tables = [_table(name) for name in ("embed", "head") if "tables" in needs and name in model.overlayable]
+    needs = {need for step in method for need in step.needs}
+    model = model_of(bundle)
+    parts = _parts(model, with_tables="tables" in needs)
 
-    with bar("Block", len(model.layout), visible=progress) as advance:
-        for index, block in enumerate([*tables, *model.layout], -len(tables)):
-            old, like = block.leaves(start), start["embed.weight"]
-            if not (changed := stored and stored.read(index, like)):
-                gathered = replace(bundle, model=model, params=params | parallel.whole(old))
-                own = [each for each in method if index >= 0 or "tables" in each.needs]
+    live_indices = masks.live_indices(bundle.masks)
+    take = axes.taker(model.axes, bundle.params, live_indices)
+    start = {name: take(name, leaf) for name, leaf in bundle.params.items()}
+    alive = {name: take(name, mask) for name, mask in masks.weights(bundle.masks).items()}
+    like = model.placed_like(start)
+    params = dict(start)
+    notes: Params = {}
+    refits_head = "head" in needs and "residual" in live_indices
+    if refits_head:
+        as_decoder(model, "Refitting the head after a cut")
+
+    streams = Streams(bundle, windows, needs, sequential)
+    stored = StoredBlocks(folder, bundle, windows, method, sequential) if folder else None
+    with bar("Block", len(model.blocks), visible=progress) as advance:
+        for part in parts:
+            old = part.leaves(start)
+            changed = stored.read(part.index, like) if stored else None
+            if changed is None:
+                gathered = params | parallel.whole(old)
                 # A heap kept for longer, or for a model in memory, has holes that grow with the depth.
                 with kept_heap(like, large=False) if is_paged(start) else nullcontext():
-                    changed = _changed(gathered, parallel.whole(block.leaves(alive)), block, own, streams, index)
-                if stored:
-                    stored.write(index, changed)
-                    changed = (is_paged(like) and stored.read(index, like)) or changed
+                    changed = _change(part, model, gathered, parallel.whole(part.leaves(alive)), method, streams)
                 del gathered
-            if (stacks := model.overlaid(params)) | changed.overlays != stacks:
+                if stored:
+                    stored.write(part.index, changed)
+                if stored and is_paged(like):  # the block's file then serves as its pages
+                    changed = stored.read(part.index, like) or changed
+
+            stacks = model.overlaid(params)
+            if stacks | changed.overlays != stacks:
                 model = with_overlays(model, stacks | changed.overlays)
-            params, alive = params | parallel.like(changed.params, like), alive | parallel.like(changed.masks, like)
+            params = params | parallel.like(changed.params, like)
+            alive = alive | parallel.like(changed.masks, like)
             notes = notes | changed.notes
-            if index < 0:
+            if part.is_table:
                 continue
-            streams.leave(index)
-            for name in (name for name in old if donate and params[name] is not old[name]):
-                retire(old[name])
-            if index + 1 == len(model.layout) and "head" in needs and "residual" in kept:
-                head = parallel.from_first(refitted_head(model, bundle.params, params, kept["residual"], streams))
-                params |= masks.apply(None, {k: alive[k] for k in head if k in alive}, parallel.like(head, like))
-            if index + 1 == len(model.layout) and streams.starved:
-                _tell_of_experts(sum(streams.starved.values()), len(streams.starved))
+
+            streams.leave(part.index)
+            if donate:
+                _free_replaced(old, params)
+            if part is parts[-1] and refits_head:
+                head = refitted_head(model, bundle.params, params, live_indices["residual"], streams)
+                head = parallel.like(parallel.from_first(head), like)
+                params |= masks.apply(None, {name: alive[name] for name in head if name in alive}, head)
+            if part is parts[-1] and streams.starved:
+                _log_starved_experts(sum(streams.starved.values()), len(streams.starved))
             advance()
-            yield BlockDone(index + 1, replace(bundle, model=model, params=params, masks=alive), notes)
+            yield BlockDone(part.index + 1, replace(bundle, model=model, params=params, masks=alive), notes)
 
 
-def _tell_of_experts(starved: int, experts: int) -> None:
-    said = f"{starved:,} of {experts:,} experts saw fewer calibration tokens than their matrices have inputs."
-    log.info(f"{said} More windows would serve them better." if starved else said)
+class _Part(NamedTuple):
+    """The driver changes and stores a part at a time. That is a block, or with a negative `index` a table."""
+
+    index: int  # type: ignore[assignment]
+    prefix: str
+    groups: Sequence[Group]
+
+    @property
+    def is_table(self) -> bool:
+        return self.index < 0
+
+    def leaves(self, tree: Params) -> Params:
+        return starting_with(self.prefix, tree)
 
 
-def _table(name: str) -> Block:
-    """The embedding or the head, as a block with one site."""
-    return Block(f"{name}.", (Branch("head", "final_norm", (name,), lambda _, x, __: x[0], "", (), None),))
+def _parts(model: Model, with_tables: bool) -> list[_Part]:
+    tables = model.tables if with_tables else ()
+    parts = [_Part(index, f"{name}.", [Group((name,))]) for index, name in enumerate(tables, -len(tables))]
+    for index, groups in enumerate(model.blocks):
+        prefix = model.prefix(index)
+        if strays := [name for group in groups for name in group.matrices if not name.startswith(prefix)]:
+            raise InputError(f"{strays[0]} is in block {index}, so its name must start with that `prefix`, {prefix}")
+        parts.append(_Part(index, prefix, groups))
+    return parts
 
 
-def _changed(
-    bundle: Bundle, alive: Params, block: Block, method: Sequence[Pass], streams: Streams, index: int
+def _change(
+    part: _Part, model: Model, params: Params, alive: Params, method: Sequence[Pass], streams: Streams
 ) -> Changed:
-    """One block, after every pass at each of its sites."""
-    model, params, notes = bundle.decoder, bundle.params, Params()
-    entered, observe = params, streams.enter(model, params, index)
-    for branch in block.branches:
-        for names in (branch.readers, (branch.writer,)) if branch.writer else (branch.readers,):
-            weight = torch.cat([model.overlays.weight(params, name) for name in names])
-            site = Site(
-                model, params, alive, branch, names, weight, cache(partial(observe, model, params, branch, names))
-            )
-            apply = partial(reduce, lambda site, each: _applied(each, site), method)
-            site = through_experts(site, apply, streams.by_expert(site)) if branch.router else apply(site)
-            new = {name: leaf for name, leaf in site.params.items() if leaf is not params.get(name)}
-            if strays := new.keys() - block.leaves(new).keys():
-                raise InputError(f"A pass at {names[0]} changed {min(strays)}, which is outside of that block.")
-            if any(not name.startswith(f"{branch.writer}.") for name in new):
-                streams.forget_channels()
-            # From the first rank, so that a near tie falls the same way on nodes that round differently.
-            new, alive, noted = parallel.from_first((new, block.leaves(site.masks), site.notes))
-            model, params, notes = site.model, params | new, notes | noted
-    own = {name: leaf for name, leaf in block.leaves(params).items() if leaf is not entered.get(name)}
-    stacks = {name: stack for name, stack in model.overlaid(params).items() if f"{name}.".startswith(block.prefix)}
-    return Changed(own, alive, stacks, notes)
+    """Apply every pass at each site of a part, whose leaves in `params` and masks `alive` have all their rows."""
+    steps = [step for step in method if not part.is_table or "tables" in step.needs]
+    before = params
+    notes: Params = {}
+    observe = streams.enter(model, params, part.index)
+    for group in part.groups:
+        first = group.matrices[0]
+        branch = model.branch_of(first)
+        weight = torch.cat([model.overlays.weight(params, name) for name in group.matrices])
+        site = Site(model, params, alive, branch, group.matrices, weight, cache(partial(observe, model, params, group)))
+        if branch and branch.router:
+            site = through_experts(site, partial(_apply_all, steps), streams.by_expert(site))
+        else:
+            site = _apply_all(steps, site)
+
+        new = _replaced_leaves(params, site.params)
+        if strays := new.keys() - part.leaves(new).keys():
+            raise InputError(f"A pass at {first} changed {min(strays)}, which is outside of that block.")
+        if not all(group.writes_residual and name.startswith(f"{first}.") for name in new):
+            streams.forget_kept_inputs()
+        # All ranks take the first one's result, so that a near tie falls the same way on nodes that round differently.
+        new, alive, site_notes = parallel.from_first((new, part.leaves(site.masks), site.notes))
+        model = site.model
+        params = params | new
+        notes = notes | site_notes
+
+    stacks = {name: stack for name, stack in model.overlaid(params).items() if f"{name}.".startswith(part.prefix)}
+    return Changed(_replaced_leaves(before, part.leaves(params)), alive, stacks, notes)
 
 
-def _applied(step: Pass, site: Site) -> Site:
+def _replaced_leaves(before: Params, after: Params) -> Params:
+    return {name: leaf for name, leaf in after.items() if leaf is not before.get(name)}
+
+
+def _apply_all(steps: Sequence[Pass], site: Site) -> Site:
+    for step in steps:
+        site = _apply(step, site)
+    return site
+
+
+def _apply(step: Pass, site: Site) -> Site:
     try:
-        found = step.apply(site)
+        result = step.apply(site)
     except Exception as error:
-        others = ", ".join(need for need in NEEDS[:3] if need not in step.needs)
-        hint = f" Statistics for {others} are only taken if it lists them in `needs`." * bool(others)
-        error.add_note(f"In the pass {step.name[:80]}, at {site.matrices[0]}.{hint}")
+        note = f"In the pass {step.name[:80]}, at {site.matrices[0]}."
+        if unlisted := [need for need in NEEDS[:3] if need not in step.needs]:
+            note += f" Statistics for {', '.join(unlisted)} are only taken if it lists them in `needs`."
+        error.add_note(note)
         raise
-    if not isinstance(found, Site):
-        raise InputError(f"The pass {step.name} returned {type(found).__name__}. It must return a site.")
-    return found
+    if not isinstance(result, Site):
+        raise InputError(f"The pass {step.name} returned {type(result).__name__}. It must return a site.")
+    return result
+
+
+def _free_replaced(old: Params, params: Params) -> None:
+    for name, leaf in old.items():
+        if params[name] is not leaf:
+            retire(leaf)
+
+
+def _log_starved_experts(starved: int, experts: int) -> None:
+    message = f"{starved:,} of {experts:,} experts saw fewer calibration tokens than their matrices have inputs."
+    log.info(f"{message} More windows would serve them better." if starved else message)

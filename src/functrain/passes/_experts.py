@@ -1,7 +1,7 @@
-"""A mixture's site as one site for each expert, with the statistics of that expert's own tokens."""
+"""A MoE layer's site becomes one site for each expert, with the statistics of that expert's own tokens."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -10,181 +10,263 @@ from torch import Tensor
 
 from functrain import parallel
 from functrain.errors import InputError
+from functrain.models import Decoder, Model
 from functrain.models._decoder.experts import apart, stacked_dims, tokens_of
-from functrain.passes._site import Site
+from functrain.models._decoder.model import as_decoder
+from functrain.passes._site import Site, branch_at
 from functrain.passes._statistics import Statistics
 from functrain.quant._folding import rounded_in
 from functrain.tree import Params
 
-_BORROWED = 256  # tokens
+_BORROWED_TOKENS = 256
 
 
 class Rows(NamedTuple):
-    """One batch at a mixture."""
+    """This is one batch at a MoE layer."""
 
     x: Tensor
     gates: Tensor
-    wanted: Tensor | None
-    """At the readers, the source's `x`. At the writer, the sum that the experts should give."""
-    weights: Tensor | None
+    target: Tensor | None
+    """At the readers this is the original model's `x`. At the writer it is the sum that the experts should give."""
+    token_weights: Tensor | None
     held: Tensor | None
 
 
-@dataclass
-class ByExpert:
-    """Takes each expert's statistics when a pass reads them.
+class _Forward(NamedTuple):
+    """An expert gave these on some tokens, before it was changed."""
 
-    A token counts by its squared gate. Each writer in turn aims at what the experts' sum still lacks on its tokens.
+    channels: Tensor
+    output: Tensor
+
+
+class ByExpert:
+    """It takes each expert's statistics when a pass reads them.
+
+    A token counts by its squared gate. Each writer in turn is fitted to the residual that the experts' sum leaves on
+    its tokens. `read_rows` gives the batches, `fresh` gives empty statistics, and `finish` gets the finished ones with
+    their expert. `starved` is told whether an expert saw fewer tokens than the matrices have inputs.
     """
 
-    site: Site
-    rows: Callable[[], list[Rows]]
-    fresh: Callable[[], Statistics]
-    finish: Callable[[Statistics, int], None]
-    """Gets the finished statistics and their expert."""
-    starved: dict[tuple[str, int], bool]
-    _changes: list[tuple[Site, bool]] = field(default_factory=list)
-    _latest: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+    def __init__(
+        self,
+        site: Site,
+        read_rows: Callable[[], list[Rows]],
+        fresh: Callable[[], Statistics],
+        finish: Callable[[Statistics, int], None],
+        starved: dict[tuple[str, int], bool],
+    ) -> None:
+        self._site = site
+        self._model = _decoder_at(site)
+        self._branch = branch_at(site)
+        self._is_writer = site.group.writes_residual
+        self._read_rows = read_rows
+        self._fresh = fresh
+        self._finish = finish
+        self._starved = starved
+        self._changes: list[tuple[Site, bool]] = []
+        self._latest_forwards: dict[int, list[_Forward]] = {}
 
     def observe(self, expert: int) -> Statistics:
-        branch, found = self.site.branch, self.fresh()
-        self._take_in_changes()
-        width = self.site.aim.shape[1]
-        few = self._counts[expert] < width
-        self.starved[branch.router, expert] = few or self.starved.get((branch.router, expert), False)
+        self._update_residuals()
+        is_starved = self._token_counts[expert] < self._site.aim.shape[1]
+        key = (self._branch.router, expert)
+        self._starved[key] = is_starved or self._starved.get(key, False)
 
-        def add(
-            rows: Rows, places: Tensor, gates: Tensor, made: tuple[Tensor, Tensor] | None, borrowed: bool = False
-        ) -> None:
-            x, y = rows.x[places], None if rows.wanted is None else rows.wanted[places]
-            if self._is_writer and y is not None:
-                x, output = made or self._through(expert, x)
-                y = output + y / gates[:, None] * (not borrowed)
-            elif self._is_writer:
-                x = self.site.model.mix(self._own[expert], branch, x)
-            weights = gates.square() if rows.weights is None else gates.square() * rows.weights[places]
-            found.add(x, y, weights, None if rows.held is None else rows.held[places] & (not borrowed))
-
-        made = self._made(expert) if self._aims_at_the_sum else [None] * len(self._batches)
-        for rows, places, own in zip(self._batches, self._places, made, strict=True):
-            add(rows, places[expert], rows.gates[places[expert], expert].clamp(min=1e-6), own)
-        if few:  # other tokens stand in, with little weight, or it would be taken for dead
+        statistics = self._fresh()
+        for number, rows in enumerate(self._batches):
+            places = self._places[number][expert]
+            gates = rows.gates[places, expert].clamp(min=1e-6)
+            forward = self._forwards(expert)[number] if self._fits_the_sum else None
+            self._add(statistics, expert, rows, places, gates, forward)
+        if is_starved:  # other tokens stand in, with little weight, or its channels would be taken for dead
             rows = self._batches[0]
-            first = torch.arange(min(_BORROWED, len(rows.x)), device=rows.x.device)
-            add(rows, first, rows.x.new_full(first.shape, 1 / rows.gates.shape[1]), None, borrowed=True)
-        found.sum_over_ranks()
-        self.finish(found, expert)
-        return found
+            places = torch.arange(min(_BORROWED_TOKENS, len(rows.x)), device=rows.x.device)
+            gates = rows.x.new_full(places.shape, 1 / rows.gates.shape[1])
+            forward = self._forward(expert, rows.x[places]) if self._fits_the_sum else None
+            self._add(statistics, expert, rows, places, gates, forward, borrowed=True)
+        statistics.sum_over_ranks()
+        self._finish(statistics, expert)
+        return statistics
 
-    def changed(self, site: Site, readers_too: bool) -> None:
+    def note_change(self, site: Site, readers_too: bool) -> None:
+        """Remember that an expert has changed, since the later ones must be fitted to the new sum."""
         if self._is_writer:
             self._changes.append((site, readers_too))
 
-    @property
-    def _is_writer(self) -> bool:
-        return self.site.matrices == (self.site.branch.writer,)
+    def _add(
+        self,
+        statistics: Statistics,
+        expert: int,
+        rows: Rows,
+        places: Tensor,
+        gates: Tensor,
+        forward: _Forward | None,
+        borrowed: bool = False,
+    ) -> None:
+        """Add the tokens at `places`. A `borrowed` token's target is the expert's old output, and none is held out."""
+        x = rows.x[places]
+        y = None if rows.target is None else rows.target[places]
+        if forward and y is not None:
+            x = forward.channels
+            y = forward.output if borrowed else forward.output + y / gates[:, None]
+        elif self._is_writer:
+            x = self._model.mix(self._experts[expert], self._branch, x)
+        weights = gates.square()
+        if rows.token_weights is not None:
+            weights = weights * rows.token_weights[places]
+        held = None if rows.held is None else rows.held[places]
+        if borrowed and held is not None:
+            held = torch.zeros_like(held)
+        statistics.add(x, y, weights, held)
 
     @property
-    def _aims_at_the_sum(self) -> bool:
+    def _fits_the_sum(self) -> bool:
         """Only then are the experts' outputs needed."""
-        return self._is_writer and self._batches[0].wanted is not None
+        return self._is_writer and self._batches[0].target is not None
 
     @cached_property
     def _params(self) -> Params:
-        return rounded_in(self.site.model, self.site.params, self.site.branch)
+        return rounded_in(self._model, self._site.params, self._branch.matrices)
 
     @cached_property
-    def _own(self) -> list[Params]:
-        return self.site.model.experts(self._params, self.site.branch)
+    def _experts(self) -> list[Params]:
+        return self._model.experts(self._params, self._branch)
 
     @cached_property
     def _batches(self) -> list[Rows]:
-        """At the writer, `wanted` becomes what is lacking."""
-        site, found = self.site, self.rows()
-        for rows in found if self._is_writer else ():
-            if rows.wanted is not None:
-                rows.wanted.sub_(site.model.mixture(self._params, site.branch, rows.x))
-        return found
+        """At the writer, each `target` becomes the residual that the experts' sum leaves."""
+        batches = self._read_rows()
+        for rows in batches:
+            if self._is_writer and rows.target is not None:
+                rows.target.sub_(self._model.mixture(self._params, self._branch, rows.x))
+        return batches
 
     @cached_property
     def _places(self) -> list[Sequence[Tensor]]:
+        """These are the places of each expert's tokens, for each batch."""
         return [tokens_of(rows.gates) for rows in self._batches]
 
     @cached_property
-    def _counts(self) -> list[int]:
+    def _token_counts(self) -> list[int]:
         counts: list[int] = parallel.total(sum((rows.gates != 0).sum(0) for rows in self._batches)).tolist()
         return counts
 
-    def _through(self, expert: int, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The channels and the output of the expert as it was."""
-        model, branch, own = self.site.model, self.site.branch, self._own[expert]
-        return (channels := model.mix(own, branch, x)), model.linear(own, branch.writer, channels)
+    def _forward(self, expert: int, x: Tensor) -> _Forward:
+        leaves = self._experts[expert]
+        channels = self._model.mix(leaves, self._branch, x)
+        return _Forward(channels, self._model.linear(leaves, self._branch.writer, channels))
 
-    def _made(self, expert: int) -> list[tuple[Tensor, Tensor]]:
-        """`_through` on its tokens of each batch. The latest expert's serve again once it has changed."""
-        if expert not in self._latest:
-            pairs = zip(self._batches, self._places, strict=True)
-            self._latest = {expert: [self._through(expert, rows.x[places[expert]]) for rows, places in pairs]}
-        return self._latest[expert]
+    def _forwards(self, expert: int) -> list[_Forward]:
+        """Run an expert on its tokens of each batch. The latest expert's results serve again once it has changed."""
+        if expert not in self._latest_forwards:
+            batches = zip(self._batches, self._places, strict=True)
+            self._latest_forwards = {
+                expert: [self._forward(expert, rows.x[places[expert]]) for rows, places in batches]
+            }
+        return self._latest_forwards[expert]
 
-    def _take_in_changes(self) -> None:
-        changes, self._changes, branch = self._changes, [], self.site.branch
-        for site, readers_too in changes if self._aims_at_the_sum else ():
-            expert, params = site.expert, rounded_in(site.model, site.params, branch)
+    def _update_residuals(self) -> None:
+        """Take the changes of earlier experts out of the residuals."""
+        changes = self._changes
+        self._changes = []
+        if not self._fits_the_sum:
+            return
+        branch = self._branch
+        for site, readers_too in changes:
+            expert = site.expert
             assert expert is not None
-            for rows, places, (channels, old) in zip(self._batches, self._places, self._made(expert), strict=True):
-                if rows.wanted is not None and len(own := places[expert]):
-                    x = site.model.mix(params, branch, rows.x[own]) if readers_too else channels
-                    change = old - site.model.linear(params, branch.writer, x)
-                    rows.wanted.index_add_(0, own, change * rows.gates[own, expert, None])
+            model = _decoder_at(site)
+            params = rounded_in(model, site.params, branch.matrices)
+            for rows, by_expert, old in zip(self._batches, self._places, self._forwards(expert), strict=True):
+                places = by_expert[expert]
+                if rows.target is None or not len(places):
+                    continue
+                channels = model.mix(params, branch, rows.x[places]) if readers_too else old.channels
+                change = old.output - model.linear(params, branch.writer, channels)
+                rows.target.index_add_(0, places, change * rows.gates[places, expert, None])
 
 
-def through_experts(site: Site, apply: Callable[[Site], Site], seen: ByExpert) -> Site:
-    """The mixture's site, after `apply` at each expert's."""
-    branch, leaves = site.branch, site.model.experts(site.params, site.branch)
-    names, count = (*branch.readers, branch.writer), len(leaves)
-    # The norm feeds the router and all experts, so no expert may fold a scale into it.
-    dense, masks, done = branch._replace(router="", norm=""), apart(site.model.overlays, names, site.masks, count), []
-    for expert in range(count):
-        own = replace(
+def through_experts(site: Site, apply: Callable[[Site], Site], by_expert: ByExpert) -> Site:
+    """Return the MoE layer's site, after `apply` at the site of each expert."""
+    branch = branch_at(site)
+    expert_leaves = _decoder_at(site).experts(site.params, branch)
+    expert_masks = apart(site.model.overlays, branch.matrices, site.masks, len(expert_leaves))
+    results = []
+    for expert, leaves in enumerate(expert_leaves):
+        start = replace(
             site,
-            params=site.params | leaves[expert],
-            masks=site.masks | masks[expert],
-            branch=dense,
+            params=site.params | leaves,
+            masks=site.masks | expert_masks[expert],
+            branch=branch._replace(router="", norm=""),  # the norm belongs to no one expert
             expert=expert,
-            observe=cache(partial(seen.observe, expert)),
+            observe=cache(partial(by_expert.observe, expert)),
         )
-        own = apply(replace(own, aim=own.weight))
-        new = [name for name, leaf in leaves[expert].items() if own.params[name] is not leaf]
-        if new or own.model is not site.model:
-            seen.changed(own, readers_too=any(not name.startswith(f"{branch.writer}.") for name in new))
-        done.append(replace(own, aim=site.aim, observe=site.observe, before_cut=None))  # which frees its statistics
-    model = done[0].model
-    if any(own.model.overlaid(own.params) != model.overlaid(done[0].params) for own in done if own.model is not model):
-        raise InputError(f"A pass gave the experts of {names[0]} different overlays. They need the same ones.")
-    dims = stacked_dims(model.overlays, names, done[0].params)
-    scales = {f"{n}.{leaf}" for n in names for each in model.overlays.of(n) if each.quantizes for leaf in each.axes}
+        result = apply(replace(start, aim=start.weight))
+        replaced = [name for name, leaf in leaves.items() if result.params[name] is not leaf]
+        if replaced or result.model is not site.model:
+            by_expert.note_change(
+                result, readers_too=any(not name.startswith(f"{branch.writer}.") for name in replaced)
+            )
+        # This lets go of the expert's statistics.
+        results.append(replace(result, aim=site.aim, observe=site.observe, before_cut=None))
+        del start, result
+    return _joined(site, expert_leaves, results)
 
-    def joined(name: str) -> Tensor:
-        parts, before = [own.params[name] for own in done], site.params.get(name)
-        if before is not None and all(x is own.get(name, before) for x, own in zip(parts, leaves, strict=True)):
-            return before
-        if (dim := dims.get(name)) is not None:
+
+def _joined(site: Site, expert_leaves: Sequence[Params], results: Sequence[Site]) -> Site:
+    """Stack the experts' sites into one again. `expert_leaves` are what each of them started with."""
+    names = branch_at(site).matrices
+    first = results[0]
+    model = first.model
+    for result in results:
+        if result.model is not model and result.model.overlaid(result.params) != model.overlaid(first.params):
+            raise InputError(f"A pass gave the experts of {names[0]} different overlays. They need the same ones.")
+    dims = stacked_dims(model.overlays, names, first.params)
+    scales = _scale_names(model, names)
+
+    def joined_leaf(name: str) -> Tensor:
+        parts = [result.params[name] for result in results]
+        if name in site.params:
+            before = site.params[name]
+            if all(part is leaves.get(name, before) for part, leaves in zip(parts, expert_leaves, strict=True)):
+                return before
+        dim = dims.get(name)
+        if dim is not None:
             return torch.cat(parts, dim)
         if name not in scales and not all(torch.equal(part, parts[0]) for part in parts):
             raise InputError(f"A pass gave each expert its own {name}, which they share.")
-        return torch.stack(parts).amax(0)  # the scale that covers them all
+        return torch.stack(parts).amax(0)  # the largest scale covers them all
 
     def joined_mask(name: str) -> Tensor:
         if name not in dims:
             return site.masks[name]
-        return torch.cat([own.masks.get(name, torch.ones_like(own.params[name], dtype=torch.bool)) for own in done])
+        return torch.cat(
+            [result.masks.get(name, torch.ones_like(result.params[name], dtype=torch.bool)) for result in results]
+        )
 
-    noted = {name: torch.stack([own.notes[name] for own in done if name in own.notes]) for name in done[0].notes}
+    def joined_note(name: str) -> Tensor:
+        """Single numbers are averaged over the experts, and anything larger is stacked."""
+        stacked = torch.stack([result.notes[name] for result in results if name in result.notes])
+        return stacked.double().mean().to(stacked.dtype) if stacked.ndim == 1 else stacked
+
+    masked = dict.fromkeys(name for result in results for name in result.masks)
     return replace(
         site,
         model=model,
-        params={name: joined(name) for name in done[0].params},
-        masks={name: joined_mask(name) for name in dict.fromkeys(name for own in done for name in own.masks)},
-        notes={name: x.double().mean().to(x.dtype) if x.ndim == 1 else x for name, x in noted.items()},
+        params={name: joined_leaf(name) for name in first.params},
+        masks={name: joined_mask(name) for name in masked},
+        notes={name: joined_note(name) for name in first.notes},
     )
+
+
+def _scale_names(model: Model, matrices: Sequence[str]) -> set[str]:
+    names = set()
+    for matrix in matrices:
+        for overlay in model.overlays.of(matrix):
+            if overlay.quantizes:
+                names |= {f"{matrix}.{leaf}" for leaf in overlay.axes}
+    return names
+
+
+def _decoder_at(site: Site) -> Decoder:
+    return as_decoder(site.model, "Calibrating experts")

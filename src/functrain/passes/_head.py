@@ -5,7 +5,8 @@ from torch import Tensor
 
 from functrain import parallel
 from functrain._runtime.kernels import matmul
-from functrain.models import Decoder
+from functrain.models import Model
+from functrain.models._decoder.model import as_decoder
 from functrain.passes._solver import refitted
 from functrain.passes._statistics import Statistics
 from functrain.passes._streams import Streams
@@ -14,30 +15,59 @@ from functrain.tree import Params
 _LOGITS_AT_ONCE = 1 << 24
 
 
-def refitted_head(model: Decoder, source: Params, params: Params, kept: Tensor, streams: Streams) -> Params:
-    """The leaves that bring our logits nearest to the source's. `kept` has the places of our residual dimensions."""
-    head, seen = (
-        model.overlays.computed(source, model.config.head_name),
-        Statistics("head", gram=True),
-    )
-    shares, means = head.new_zeros(len(head)), head.new_zeros(head.shape[1], head.shape[1])
-    for theirs, ours, held in streams.ends(model, params):
-        seen.add(ours, theirs, held=held)
-        for rows in theirs[held].split(max(1, _LOGITS_AT_ONCE // len(head))) if model.config.tied else ():
-            chances = matmul(rows, head.T).softmax(1)
-            mean = matmul(chances, head)
-            shares, means = shares + chances.sum(0), means + mean.T @ mean
-    seen.sum_over_ranks()
-    assert seen.gram is not None and seen.cross is not None
-    if not model.config.tied:  # a map from our features to the source's, which starts as their selection
-        start = torch.eye(head.shape[1], dtype=head.dtype, device=head.device)[:, kept]
-        return {"head.weight": matmul(head, refitted(seen, start, [len(start)], None)[0])}
-    if not model.config.gains:
+def refitted_head(model: Model, original: Params, params: Params, kept: Tensor, streams: Streams) -> Params:
+    """Return the leaves that bring the compressed model's logits nearest to the original's.
+
+    `kept` has the places of the residual dimensions that remain.
+    """
+    config = as_decoder(model, "Refitting the head after a cut").config
+    head = model.overlays.computed(original, model.head_name)
+    statistics = Statistics("head", gram=True)
+    curvature = _SoftmaxCurvature(head)
+    for original_features, features, held in streams.head_inputs(model, params):
+        statistics.add(features, original_features, held=held)
+        if config.tied:
+            curvature.add(original_features[held])
+    statistics.sum_over_ranks()
+
+    if not config.tied:
+        # The fit is a map from the compressed model's features to the original's. It starts as their selection.
+        selection = torch.eye(head.shape[1], dtype=head.dtype, device=head.device)[:, kept]
+        mapping, _ = refitted(statistics, selection, [len(selection)], None)
+        return {"head.weight": matmul(head, mapping)}
+    if not config.gains:
         return {}
-    # A tied head has only the last gain to fit. To second order, KL weighs the features' error by softmax's Hessian.
-    shares, means = parallel.total((shares, means))
-    metric = (matmul(head.T * shares, head) - means).double()[kept]
-    system, goal = metric[:, kept] * seen.gram, (metric * seen.cross.T).sum(1)
-    ridge = (1e-4 * system.diagonal().median()).clamp(min=1e-30)
-    factors = torch.linalg.solve(system.diagonal_scatter(system.diagonal() + ridge), goal + ridge)
+    # A tied head is also the embedding, so only the last norm's weight is free.
+    factors = _norm_factors(statistics, curvature.total().double()[kept], kept)
     return {"final_norm.weight": params["final_norm.weight"] * factors.to(head.dtype)}
+
+
+class _SoftmaxCurvature:
+    """This sums the Hessian of KL by the features over tokens, which is W' (diag(p) - p p') W."""
+
+    def __init__(self, head: Tensor) -> None:
+        self._head = head
+        self._probabilities = head.new_zeros(len(head))
+        self._mean_products = head.new_zeros(head.shape[1], head.shape[1])
+
+    def add(self, features: Tensor) -> None:
+        for rows in features.split(max(1, _LOGITS_AT_ONCE // len(self._head))):
+            probabilities = matmul(rows, self._head.T).softmax(1)
+            means = matmul(probabilities, self._head)
+            self._probabilities = self._probabilities + probabilities.sum(0)
+            self._mean_products = self._mean_products + means.T @ means
+
+    def total(self) -> Tensor:
+        probabilities, mean_products = parallel.total((self._probabilities, self._mean_products))
+        hessian: Tensor = matmul(self._head.T * probabilities, self._head) - mean_products
+        return hessian
+
+
+def _norm_factors(statistics: Statistics, metric: Tensor, kept: Tensor) -> Tensor:
+    """Return the factor for each feature that minimizes their error under `metric`, with a small ridge towards 1."""
+    assert statistics.gram is not None and statistics.cross is not None
+    system = metric[:, kept] * statistics.gram
+    target = (metric * statistics.cross.T).sum(1)
+    ridge = (1e-4 * system.diagonal().median()).clamp(min=1e-30)
+    factors: Tensor = torch.linalg.solve(system.diagonal_scatter(system.diagonal() + ridge), target + ridge)
+    return factors

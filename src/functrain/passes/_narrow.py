@@ -25,7 +25,7 @@ from functrain.passes._scores import (
     require_unit_scores,
     untrained_state,
 )
-from functrain.passes._site import Pass, Site, name_of
+from functrain.passes._site import Pass, Site, branch_at, name_of
 from functrain.passes._statistics import Statistics
 from functrain.random import Key
 from functrain.sparse import find_pattern
@@ -58,7 +58,7 @@ def narrow(widths: Mapping[str, int], score: Score | Mapping[str, Tensor] = "act
             raise InputError(f"The width of {axis} is {width}. Keep at least one unit.")
 
     def apply(site: Site) -> Site:
-        branch = site.branch
+        branch = branch_at(site)
         if site.matrices != (branch.writer,):
             return site
         sizes = dict(zip(branch.axes, shape_of(site.model.axes, branch, site.params), strict=True))
@@ -87,7 +87,7 @@ def _channel_scores(
         return at_site(site, key).view(shape)
 
     given = dict(score) if isinstance(score, Mapping) else _call_on_branch(score, site, narrowed, key)
-    first_axis = site.branch.axes[0]
+    first_axis = branch_at(site).axes[0]
     if first_axis in given:
         if site.expert is not None and given[first_axis].ndim == 2:  # each expert has scores of its own
             given[first_axis] = given[first_axis][site.expert]
@@ -97,7 +97,7 @@ def _channel_scores(
     # These are scores of whole units. A channel gets the sum of its units' ranks, which keeps the order on each axis.
     total = torch.zeros(shape, device=site.aim.device)
     for axis in narrowed:
-        dim = site.branch.axes.index(axis)
+        dim = branch_at(site).axes.index(axis)
         require_unit_scores(given, axis, shape[dim])
         ranks = given[axis].argsort(stable=True).argsort()
         total.movedim(dim, -1).add_(ranks.to(total))
@@ -107,11 +107,11 @@ def _channel_scores(
 def _call_on_branch(score: ScoreFunction, site: Site, narrowed: Sequence[str], key: Key) -> Scores:
     """Call a user's function as if the site's branch were the whole model."""
     axes = site.model.axes
-    prefixes = tuple(f"{name}." for name in (*site.branch.readers, site.branch.writer))
+    prefixes = tuple(f"{name}." for name in (*branch_at(site).readers, branch_at(site).writer))
     params = {name: leaf for name, leaf in site.params.items() if name.startswith(prefixes) and name in axes.patterns}
     known_sizes = dict(axes.known)
     if site.expert is not None:  # the site holds the rows of one expert
-        known_sizes[site.branch.axes[0].replace("mlp", "experts")] = 1
+        known_sizes[branch_at(site).axes[0].replace("mlp", "experts")] = 1
     branch_axes = Axes({name: axes.patterns[name] for name in params}, known_sizes)
     state = untrained_state(params, {name: live for name, live in site.masks.items() if name in params}, key)
     scores: Scores = {}
@@ -138,7 +138,7 @@ def _highest(scores: Tensor, count: int) -> Tensor:
 
 def _with_only(site: Site, channels: Tensor, shape: list[int]) -> Site:
     """Return the site with these channels alone, in every leaf that has them."""
-    branch = site.branch
+    branch = branch_at(site)
     dims = _dims_with_overlays(site)
     size_of = dict(zip(branch.axes, shape, strict=True))
     coordinates = dict(zip(branch.axes, torch.unravel_index(channels, shape), strict=True))
@@ -173,7 +173,7 @@ def _dims_with_overlays(site: Site) -> dict[str, list[list[str]]]:
     patterns = dict(axes.patterns)
     for name, stack in site.model.overlaid(site.params).items():
         for overlay in stack:
-            if name == site.branch.writer and overlay.quantizes:
+            if name == branch_at(site).writer and overlay.quantizes:
                 raise InputError(f"{name} is quantized, so a cut would break its groups. Cut first, and then quantize.")
             patterns |= patterns_of(name, overlay, axes.dims[f"{name}.weight"])
     return Axes(patterns).dims

@@ -9,12 +9,8 @@ from typing import Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
-from functrain import axes
 from functrain.errors import InputError, require_among
-from functrain.models import Decoder
-from functrain.models._decoder.config import fresh_sizes
-from functrain.models._decoder.export import hf_sized_config
-from functrain.models._decoder.weights import stored_tensors
+from functrain.models import Model
 from functrain.models._overlay import Stack, matching
 from functrain.passes._rounding import round_left_to_right, round_with_search
 from functrain.passes._scaling import with_scaled_channels
@@ -68,9 +64,11 @@ def quantize(
 
         if weight_quantizers := [quantizer for stack in stacks.values() for quantizer in of_weights(stack)]:
             site = with_scaled_channels(site, weight_quantizers[0], smooth_alpha)
-        if site.matrices == (site.branch.writer,):
-            # The writer's channel scales were folded into a reader, whose second quantizer must follow.
-            site = site.with_leaves(_later_scales(site, site.branch.readers, site.model.overlaid(site.params)))
+        producer = site.group.folds_into
+        if producer and producer in site.model.in_blocks:
+            # Channel scales may have been folded into that matrix, whose second quantizer must follow.
+            earlier = site.model.group_of(producer).matrices
+            site = site.with_leaves(_later_scales(site, earlier, site.model.overlaid(site.params)))
         for stack, names in groupby(stacks, key=lambda name: stacks[name]):
             site = _with_quantizers(site, tuple(names), stack, rounding, fused=not has_presets)
         return site
@@ -85,18 +83,16 @@ def quantize(
     return Pass(apply, needs, f"quantize({schemes}, {rounding}, {smooth_alpha})")
 
 
-def usual_group_size(model: Decoder, params: Params) -> int:
+def usual_group_size(model: Model, params: Params) -> int:
     """Return the largest of 128, 64 and 32 that divides the stored widths, or else 32, to which `save` pads the MLP."""
-    config = hf_sized_config(model.config, axes.sizes(model.axes, params))
-    size_of = fresh_sizes(config)
-    widths = [axes.shape(model.axes, f"{names[0]}.weight", size_of)[1] for names in model.matrices]
+    widths = model.stored_widths(params)
     for size in (128, 64):
         if all(width % size == 0 for width in widths):
             return size
     return 32
 
 
-def _require_matches(schemes: Mapping[str, Scheme], model: Decoder) -> None:
+def _require_matches(schemes: Mapping[str, Scheme], model: Model) -> None:
     """Raise for a glob that matches no matrix, since that is a typo."""
     names = model.overlayable
     matching(names, schemes.keys() - {*names, *_TABLES})
@@ -196,7 +192,7 @@ def _round(site: Site, quantizer: Quantizer, rounding: Rounding, fused: bool) ->
 
 def _gains_nothing_from_gptq(site: Site, quantizer: Quantizer) -> bool:
     # An embedding that is not also the head multiplies no inputs.
-    is_only_looked_up = site.matrices == ("embed",) and not site.model.config.tied
+    is_only_looked_up = site.matrices == ("embed",) and site.model.head_name != "embed"
     # A scale that all experts share is known only once they are all done.
     has_unknown_grid = site.expert is not None and quantizer.per == "tensor"
     # The head's statistics cost another forward pass, which 8 bits do not repay.
@@ -221,12 +217,12 @@ def _later_scales(site: Site, names: Sequence[str], stacks: Mapping[str, Stack])
     return scales
 
 
-def _fit_scales(model: Decoder, quantizer: Quantizer, weights: Sequence[Tensor], fused: bool = False) -> list[Tensor]:
+def _fit_scales(model: Model, quantizer: Quantizer, weights: Sequence[Tensor], fused: bool = False) -> list[Tensor]:
     """Return the quantizer's leaf for each of the matrices.
 
     They share a whole-tensor scale if they will be `fused`, as in vLLM, or if the model's family stores them as one.
     """
-    if quantizer.per == "tensor" and (fused or any(len(stored.parts) > 1 for stored in stored_tensors(model))):
+    if quantizer.per == "tensor" and (fused or model.fuses_matrices):
         together = torch.cat(list(weights))
         return [quantizer.fit(together) for _ in weights]
     return [quantizer.fit(weight) for weight in weights]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from functrain.passes._channels import shape_of
+from functrain import axes
 from functrain.passes._site import Site
 from functrain.passes._solver import output_energy
 from functrain.passes._statistics import Statistics
@@ -17,20 +17,16 @@ _LARGEST_SCALE = 1e4
 
 
 def with_scaled_channels(site: Site, quantizer: Quantizer, smooth_alpha: float) -> Site:
-    """Return the site with W s, and with 1 / s folded into the norm or the reader that makes its inputs.
+    """Return the site with W s, and with 1 / s folded into the norm or the matrix that makes its inputs.
 
     The site stays as it is if the quantizer asks for no scaling, or if nothing linear comes before it.
     """
-    branch = site.branch
-    producer = branch.linear_in if site.matrices == (branch.writer,) else branch.norm
+    producer = site.group.folds_into
     if not (quantizer.scaling and producer and _can_absorb_scales(site, producer)):
         return site
 
-    # The channels are seen as (KV groups, heads in a group, channels of a head), with ones for what a site lacks.
-    # The heads of a group read the same rows of v, so they must share their scales.
     weight = site.weight
-    sizes = [weight.shape[1]] if producer == branch.norm else shape_of(site.model.axes, branch, site.params)
-    shape = [1, 1, *sizes][-3:]
+    shape = _channel_shape(site, producer)
     if quantizer.scaling == "awq":
         scales = _awq_scales(weight, site.statistics, shape, quantizer)
     else:
@@ -40,6 +36,19 @@ def with_scaled_channels(site: Site, quantizer: Quantizer, smooth_alpha: float) 
     site = _with_outputs_divided(site, producer, scales.view(shape)[:, 0].flatten())
     site = replace(site, aim=site.aim * scales, observe=lambda: scaled_inputs, before_cut=None)
     return site.with_weight(weight * scales)
+
+
+def _channel_shape(site: Site, producer: str) -> list[int]:
+    """Return the inputs' shape as (KV groups, heads in a group, channels of a head), with ones for absent axes.
+
+    The heads of a KV group read the same rows of v, so they must share their scales.
+    """
+    channel_axes = site.group.channel_axes
+    if not channel_axes:
+        return [1, 1, site.aim.shape[1]]
+    names = (*site.model.group_of(producer).matrices, *site.matrices)
+    size_of = axes.sizes(site.model.axes, {f"{name}.weight": site.params[f"{name}.weight"] for name in names})
+    return [size_of[axis] for axis in channel_axes]
 
 
 def _can_absorb_scales(site: Site, producer: str) -> bool:

@@ -22,7 +22,7 @@ from functrain.models import Decoder
 from functrain.passes._calibration import Calibration
 from functrain.passes._channels import head_scores, shape_of, sum_by_channel, weights_of
 from functrain.passes._fisher import fisher
-from functrain.passes._site import Site
+from functrain.passes._site import Site, branch_at
 from functrain.passes._taylor import taylor
 from functrain.passes._weight_scores import attribution, magnitude, random_scores
 from functrain.random import Key
@@ -142,8 +142,8 @@ def _magnitude_of_units(evidence: Evidence, kind: str) -> Scores:
 
 
 def _magnitude_at_site(site: Site, key: Key) -> Tensor:
-    squares = {name: site.params[name].square() for name in weights_of(site.branch)}
-    return sum_by_channel(site.model.axes, site.branch, squares).sqrt()
+    squares = {name: site.params[name].square() for name in weights_of(branch_at(site))}
+    return sum_by_channel(site.model.axes, branch_at(site), squares).sqrt()
 
 
 def _random_of_units(evidence: Evidence, kind: str) -> Scores:
@@ -151,10 +151,10 @@ def _random_of_units(evidence: Evidence, kind: str) -> Scores:
 
 
 def _random_at_site(site: Site, key: Key) -> Tensor:
-    key = random.fold_in(key, site.branch.axes[0])
+    key = random.fold_in(key, branch_at(site).axes[0])
     if site.expert is not None:
         key = random.fold_in(key, site.expert)
-    return random.uniform(key, shape_of(site.model.axes, site.branch, site.params))
+    return random.uniform(key, shape_of(site.model.axes, branch_at(site), site.params))
 
 
 def _units_from_channels(axes: Axes, kind: str, channels: Scores) -> Scores:

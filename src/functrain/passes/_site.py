@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from functrain.errors import InputError, require_among
-from functrain.models import Branch, Decoder
+from functrain.models import Branch, Group, Model
 from functrain.models._overlay import Overlay, require_fitting
 from functrain.passes._statistics import Statistics
 from functrain.quant._format import with_overlays
@@ -19,16 +19,17 @@ from functrain.tree import Params
 
 @dataclass(frozen=True, repr=False)
 class Site:
-    """The matrices of a branch that share an input: first its readers, and then its writer.
+    """A site is a group of matrices that share an input, with all that a pass needs to change them.
 
     It is never changed in place. The `with_` methods give a new one. All of its block's tensors have all their rows.
     """
 
-    model: Decoder
+    model: Model
     params: Params
     """The whole model's, as they are by now. A pass may change those of this block."""
     masks: Params
-    branch: Branch
+    branch: Branch | None
+    """This is how the decoder wires the matrices. Other models have none, so prefer `group`."""
     matrices: tuple[str, ...]
     aim: Tensor
     """The dense weights that `weight` stands for: at first its own, and after a refit the best ones."""
@@ -38,6 +39,15 @@ class Site:
     """After a cut: the statistics of the remaining channels, with the writer's outputs before the cut as their aim."""
     expert: int | None = None
     """In a mixture each expert has sites of its own, whose params and masks hold its rows alone, as a dense MLP's."""
+
+    @property
+    def group(self) -> Group:
+        """This is what the model says of the matrices."""
+        group = self.model.group_of(self.matrices[0])
+        if self.expert is not None and not group.writes_residual:
+            # The norm feeds the router and all experts, so no expert may fold a scale into it.
+            return group._replace(folds_into=None)
+        return group
 
     @property
     def statistics(self) -> Statistics:
@@ -95,6 +105,13 @@ class Site:
     def with_notes(self, notes: Mapping[str, Tensor]) -> "Site":
         """With figures that `by_block` hands out, also after a resume."""
         return replace(self, notes={**self.notes, **notes})
+
+
+def branch_at(site: Site) -> Branch:
+    """Return the site's branch, for work that only the decoder allows."""
+    if site.branch is None:
+        raise InputError(f"This pass needs functrain's decoder, and the model is a {type(site.model).__name__}.")
+    return site.branch
 
 
 class Pass(NamedTuple):

@@ -22,6 +22,8 @@ class Statistics:
     their part of `gram` and `cross`.
     """
 
+    squares: Tensor
+
     def __init__(self, name: str, *, gram: bool, ranges: bool = False) -> None:
         self.name = name
         self.tokens = 0
@@ -62,7 +64,7 @@ class Statistics:
     def _start(self, x: Tensor) -> None:
         """Make the sums, whose width, type and device only the first rows tell."""
         width = x.shape[1]
-        self.squares: Tensor = x.new_zeros(width)
+        self.squares = x.new_zeros(width)
         self._upper_gram: Tensor | None = x.new_zeros(width, width) if self._wants_gram else None
         if self._wants_ranges:
             self.peak: Tensor = x.new_zeros(width)

@@ -19,6 +19,7 @@ from functrain.io._tensors import write_tensors
 from functrain.losses import Batch
 from functrain.losses._objectives import before_padding
 from functrain.models import Bundle
+from functrain.models._bundle import model_of
 from functrain.models._overlay import Stack
 from functrain.passes._site import Pass
 from functrain.tree import Params
@@ -45,7 +46,7 @@ class StoredBlocks:
         self._folder = Path(folder)
         self._identity = {
             "passes": repr([each.name for each in method] + [sequential]),
-            "weights": f"{bundle.decoder.config} {tree.checksum((bundle.params, dict(bundle.masks)))}",
+            "weights": f"{model_of(bundle).identity} {tree.checksum((bundle.params, dict(bundle.masks)))}",
             "windows": tree.checksum(tokens),
         }
 

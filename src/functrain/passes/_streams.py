@@ -1,7 +1,8 @@
-"""The statistics of each site, from the changed model's stream and from the source's."""
+"""The statistics of each site, from the streams of the compressed model and of the original one."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, cached_property
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,125 +10,151 @@ from torch import Tensor
 from functrain import axes, masks
 from functrain._runtime.kernels import matmul
 from functrain.losses import Batch
-from functrain.models import Branch, Bundle, Decoder
+from functrain.models import Bundle, Group, Model
+from functrain.models._bundle import model_of
 from functrain.passes._calibration import Calibration
 from functrain.passes._experts import ByExpert, Rows
-from functrain.passes._site import Site
+from functrain.passes._site import Site, branch_at
 from functrain.passes._statistics import Statistics
 from functrain.tree import Params
 
-Observe = Callable[[Decoder, Params, Branch, tuple[str, ...]], Statistics]
+Observe: TypeAlias = Callable[[Model, Params, Group], Statistics]
+
+
+class _Target(NamedTuple):
+    """A group is fitted to this on one batch."""
+
+    y: Tensor | None = None
+    token_weights: Tensor | None = None
 
 
 class Streams:
-    """Ours starts, and moves on, only when a pass reads statistics."""
+    """The compressed model's stream starts, and moves on, only when a pass reads statistics.
 
-    def __init__(self, source: Bundle, windows: Sequence[Batch], needs: Collection[str], sequential: bool) -> None:
-        """`source` still has the units that its masks call dead, and ours does not."""
-        self._model, self._params, self._windows, self._needs = source.decoder, source.params, windows, needs
-        self._wanted = {name: name in needs for name in ("gram", "ranges")}
+    The `original` still has the units that its masks call dead, and the compressed model does not.
+    """
+
+    def __init__(self, original: Bundle, windows: Sequence[Batch], needs: Collection[str], sequential: bool) -> None:
+        self._model = model_of(original)
+        self._params = original.params
+        self._windows = windows
+        self._needs = needs
+        self._sums = {"gram": "gram" in needs, "ranges": "ranges" in needs}
         self._sequential = sequential or "source" in needs or "held_out" in needs
-        self._alive = {axis: units.alive for axis, units in masks.units(source.masks).items()}
+        self._alive = {axis: units.alive for axis, units in masks.units(original.masks).items()}
         self._sizes = axes.sizes(self._model.axes, self._params)
-        self._source = Calibration(self._model, self._params, windows) if "source" in needs else None
-        self._ours: Calibration | None = None
+        self._original = Calibration(self._model, self._params, windows) if "source" in needs else None
+        self._compressed: Calibration | None = None
         self.starved: dict[tuple[str, int], bool] = {}
-        """For each expert whose statistics were taken, whether it saw fewer tokens than a matrix has inputs."""
+        """This tells, for each expert with statistics, whether it saw fewer tokens than a matrix has inputs."""
 
-    def enter(self, model: Decoder, params: Params, index: int) -> Observe:
-        """What takes the statistics in this block. Those before the first are the tables."""
+    def enter(self, model: Model, params: Params, index: int) -> Observe:
+        """Return the function that takes the statistics in one block. A negative `index` stands for a table."""
         if index < 0:
-            return lambda model, params, branch, names: self._of_head
+            return lambda model, params, group: self._of_head
         if self._sequential:
             return self._observe
-        of_block = cache(lambda: self._stream(model, params).of_block(params, index, **self._wanted))
-        return lambda model, params, branch, names: of_block()[names[0]]
-
-    def by_expert(self, site: Site) -> ByExpert:
-        """What takes the statistics of a mixture's experts, which are always sequential."""
-        branch, name = site.branch, site.matrices[0]
-
-        def rows() -> list[Rows]:
-            ours = self._stream(site.model, site.params)
-            wanted, inputs = self._wanted_outputs(ours, site.params, branch, name), ours.routed(site.params, name)
-            held = ours.held_out if "held_out" in self._needs else [None] * len(ours.held_out)
-            return [Rows(*x, *y, flags) for y, x, flags in zip(wanted, inputs, held, strict=True)]
-
-        @cache
-        def source_readers() -> Tensor:
-            count = len(site.params[f"{branch.router}.weight"])
-            return torch.cat([self._source_rows(name).unflatten(0, (count, -1)) for name in site.matrices], 1)
-
-        def finish(found: Statistics, expert: int) -> None:
-            if name != branch.writer:
-                _through_readers(found, lambda: source_readers()[expert])
-
-        return ByExpert(site, rows, lambda: Statistics(name, **self._wanted), finish, self.starved)
+        of_block = cache(lambda: self._compressed_stream(model, params).of_block(params, index, **self._sums))
+        return lambda model, params, group: of_block()[group.matrices[0]]
 
     def leave(self, index: int) -> None:
-        """After this, the block's old weights are not read again."""
-        if self._source:
-            self._source.move_to(self._params, self._model.layout[index].branches[-1].writer, after=True)
+        """Move the original model past a block, whose old weights are then not read again."""
+        if self._original:
+            self._original.stream.move_past(self._params, index)
 
-    def forget_channels(self) -> None:
-        if self._ours:
-            self._ours.kept.clear()
+    def forget_kept_inputs(self) -> None:
+        if self._compressed:
+            self._compressed.stream.forget()
+
+    def by_expert(self, site: Site) -> ByExpert:
+        """Return what takes the statistics of a MoE layer's experts. Those are always sequential."""
+        group = site.group
+        name = group.matrices[0]
+
+        def rows() -> list[Rows]:
+            compressed = self._compressed_stream(site.model, site.params)
+            targets = self._targets(compressed, site.params, group)
+            routed = compressed.routed(site.params, name)
+            batches = zip(targets, routed, self._held_out_flags(compressed), strict=True)
+            return [Rows(x, gates, target.y, target.token_weights, held) for target, (x, gates), held in batches]
+
+        @cache
+        def original_weights() -> Tensor:
+            experts = len(site.params[f"{branch_at(site).router}.weight"])
+            return torch.cat([self._original_rows(name).unflatten(0, (experts, -1)) for name in group.matrices], 1)
+
+        def finish(statistics: Statistics, expert: int) -> None:
+            if not group.writes_residual:
+                _inputs_to_outputs(statistics, lambda: original_weights()[expert])
+
+        return ByExpert(site, rows, lambda: Statistics(name, **self._sums), finish, self.starved)
+
+    def head_inputs(self, model: Model, params: Params) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield the head's inputs in the original model and in the compressed one, with the held-out rows' flags."""
+        assert self._original
+        compressed = self._compressed_stream(model, params)
+        original_outputs = self._original.stream.outputs(self._params)
+        outputs = compressed.stream.outputs(params)
+        for original_x, x, held in zip(original_outputs, outputs, compressed.held_out, strict=True):
+            original_features = self._model.features(self._params, original_x)
+            features = model.features(params, x)
+            yield original_features.to(x.dtype), features.to(x.dtype), held
 
     @cached_property
     def _of_head(self) -> Statistics:
-        return Calibration(self._model, self._params, self._windows).of_head(self._params, **self._wanted)
+        return Calibration(self._model, self._params, self._windows).of_head(self._params, **self._sums)
 
-    def _stream(self, model: Decoder, params: Params) -> Calibration:
-        self._ours = self._ours or Calibration(model, params, self._windows)
-        self._ours.model = model
-        return self._ours
+    def _compressed_stream(self, model: Model, params: Params) -> Calibration:
+        self._compressed = self._compressed or Calibration(model, params, self._windows)
+        self._compressed.stream.model = model  # passes may have added overlays
+        return self._compressed
 
-    def ends(self, model: Decoder, params: Params) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """The head's input in the source and in ours, with the flags of the held-out rows."""
-        assert self._source
-        ours, last = self._stream(model, params), model.layout[-1].branches[-1].writer
-        streams = self._source.residual(self._params, last, after=True), ours.residual(params, last, after=True)
-        for theirs, own, held in zip(*streams, ours.held_out, strict=True):
-            normed = self._model.features(self._params, theirs), model.features(params, own)
-            yield normed[0].to(own.dtype), normed[1].to(own.dtype), held
+    def _held_out_flags(self, compressed: Calibration) -> Sequence[Tensor | None]:
+        return compressed.held_out if "held_out" in self._needs else [None for _ in compressed.held_out]
 
-    def _observe(self, model: Decoder, params: Params, branch: Branch, names: tuple[str, ...]) -> Statistics:
-        ours, found = self._stream(model, params), Statistics(names[0], **self._wanted)
-        wanted = self._wanted_outputs(ours, params, branch, names[0])
-        inputs = ours.inputs(params, names[0], keep=self._source is not None)
-        for (y, weights), x, held in zip(wanted, inputs, ours.held_out, strict=True):
-            found.add(x, y, weights, held if "held_out" in self._needs else None)
-        found.sum_over_ranks()
-        if names[0] != branch.writer:
-            _through_readers(found, lambda: torch.cat([self._source_rows(name) for name in names]))
-        return found
+    def _observe(self, model: Model, params: Params, group: Group) -> Statistics:
+        name = group.matrices[0]
+        compressed = self._compressed_stream(model, params)
+        statistics = Statistics(name, **self._sums)
+        targets = self._targets(compressed, params, group)
+        inputs = compressed.inputs(params, name, keep=self._original is not None)
+        for target, x, held in zip(targets, inputs, self._held_out_flags(compressed), strict=True):
+            statistics.add(x, target.y, target.token_weights, held)
+        statistics.sum_over_ranks()
+        if not group.writes_residual:
+            _inputs_to_outputs(statistics, lambda: torch.cat([self._original_rows(name) for name in group.matrices]))
+        return statistics
 
-    def _wanted_outputs(
-        self, ours: Calibration, params: Params, branch: Branch, name: str
-    ) -> Iterator[tuple[Tensor | None, Tensor | None]]:
-        """For each batch, Y and the tokens' weights."""
-        if not self._source:
-            yield from [(None, None)] * len(ours.hidden)
-        elif name != branch.writer:  # Y = X_source W', and X_source' X is the smaller product
-            yield from ((x, None) for x in self._source.inputs(self._params, name))
-        elif branch.post_norm:  # the stream is not linear in the writer, so that aims at the source's own outputs
-            weight = self._source_rows(name)
-            yield from ((matmul(x, weight.T), None) for x in self._source.inputs(self._params, name))
-        else:  # what the stream still lacks of the source's, so the drift is made up for too
-            pairs = zip(self._source.residual(self._params, name, after=True), ours.residual(params, name), strict=True)
-            for goal, now in pairs:
-                weights = 1 / (goal.square().mean(1) + self._model.config.eps) if "weighted" in self._needs else None
-                lacking = goal[:, self._alive.get("residual", slice(None))] - now
-                yield lacking / branch.scale - params.get(f"{name}.bias", 0), weights
+    def _targets(self, compressed: Calibration, params: Params, group: Group) -> Iterator[_Target]:
+        name = group.matrices[0]
+        if not self._original:
+            for _ in compressed.held_out:
+                yield _Target()
+        elif not group.writes_residual:
+            # The target is X_original W'. X_original' X is the smaller product, so W is applied afterwards.
+            for x in self._original.inputs(self._params, name):
+                yield _Target(x)
+        elif group.residual_scale is None:
+            # The stream is not linear in this matrix, so its target is the original matrix's output.
+            weight = self._original_rows(name)
+            for x in self._original.inputs(self._params, name):
+                yield _Target(matmul(x, weight.T))
+        else:
+            # The target is the residual between the two streams, so that the drift is made up for too.
+            goals = self._original.residual(self._params, name, after=True)
+            for goal, stream in zip(goals, compressed.residual(params, name), strict=True):
+                weights = 1 / (goal.square().mean(1) + self._model.norm_eps) if "weighted" in self._needs else None
+                residual = goal[:, self._alive.get("residual", slice(None))] - stream
+                yield _Target(residual / group.residual_scale - params.get(f"{name}.bias", 0), weights)
 
-    def _source_rows(self, name: str) -> Tensor:
-        """The source's matrix, with the rows that ours still has."""
-        rows = axes.flags_by_dim(self._model.axes, self._alive, f"{name}.weight", self._sizes).get(0, slice(None))
-        return self._model.overlays.computed(self._params, name)[rows]
+    def _original_rows(self, name: str) -> Tensor:
+        """Return the original matrix, with the rows that the compressed one still has."""
+        flags = axes.flags_by_dim(self._model.axes, self._alive, f"{name}.weight", self._sizes)
+        return self._model.overlays.computed(self._params, name)[flags.get(0, slice(None))]
 
 
-def _through_readers(found: Statistics, readers: Callable[[], Tensor]) -> None:
-    """Turn the sums with the source's inputs into those with its outputs."""
-    for part in (found, found.held_out):
+def _inputs_to_outputs(statistics: Statistics, original_weight: Callable[[], Tensor]) -> None:
+    """Turn the sums with the original model's inputs into those with its outputs."""
+    for part in (statistics, statistics.held_out):
         if part and part.cross is not None:
-            part.cross = matmul(readers(), part.cross)
+            part.cross = matmul(original_weight(), part.cross)

@@ -1,15 +1,17 @@
-"""Between the stored weights and those that the overlays compute."""
+"""Folding turns the weights that overlays compute into stored ones."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from functrain import parallel, random, tree
+from functrain import masks, parallel, random, tree
 from functrain.errors import InputError
-from functrain.masks import weights
-from functrain.models import Branch, Bundle, Decoder, LanguageModel
+from functrain.models import Bundle, LanguageModel, Model
+from functrain.models._bundle import model_of
 from functrain.models._overlay import ByMatrix, Overlay, Stack
+from functrain.models._protocol import SomeModel, active_overlays, starting_with
 from functrain.quant._blocks import BlockQuantizer
 from functrain.quant._format import with_overlays
 from functrain.quant._quantizer import Quantizer, of_inputs, of_weights
@@ -21,8 +23,8 @@ def replaced_methods(quantizer: Overlay) -> set[str]:
     """Return the names of the methods and properties of our quantizer that a user's subclass has replaced."""
     if not isinstance(quantizer, Quantizer):
         return set()
-    ours = BlockQuantizer if isinstance(quantizer, BlockQuantizer) else Quantizer
-    members = {name: getattr(ours, name) for name in dir(ours) if not name.startswith("__")}
+    built_in = BlockQuantizer if isinstance(quantizer, BlockQuantizer) else Quantizer
+    members = {name: getattr(built_in, name) for name in dir(built_in) if not name.startswith("__")}
     methods = {name: member for name, member in members.items() if callable(member) or isinstance(member, property)}
     return {name for name, method in methods.items() if getattr(type(quantizer), name) is not method}
 
@@ -33,52 +35,55 @@ def has_own_grid(quantizer: Overlay) -> bool:
 
 
 def _folded_in(params: Params, stacks: dict[str, Stack]) -> Params:
-    """With these overlays applied to the weights, and without their leaves."""
+    """Return the params with these overlays applied to the weights, and without their leaves."""
     spent = {f"{name}.{leaf}" for name, stack in stacks.items() for overlay in stack for leaf in overlay.axes}
     weights = {f"{name}.weight": ByMatrix(stacks).weight(params, name) for name, stack in stacks.items() if stack}
     return {name: weights.get(name, leaf) for name, leaf in params.items() if name not in spent}
 
 
 def weight_quantizers(model: LanguageModel, params: Params) -> dict[str, Stack]:
-    """The quantizers of the weights, for each matrix that has no other kind of overlay."""
-    stacks = model.overlaid(params) if isinstance(model, Decoder) else {}
-    return {name: own for name, x in stacks.items() if all(o.quantizes for o in x) and (own := tuple(of_weights(x)))}
+    """Return the quantizers of the weights, for each matrix that has no other kind of overlay."""
+    quantizers: dict[str, Stack] = {}
+    for name, stack in active_overlays(model, params).items():
+        if all(overlay.quantizes for overlay in stack) and of_weights(stack):
+            quantizers[name] = tuple(of_weights(stack))
+    return quantizers
 
 
 def rounded(model: LanguageModel, params: Params) -> Params:
-    """The same function with its weights rounded once and for all, and their quantizers off.
-
-    It returns the new params.
-    """
-    return _folded_in(params, stacks) if (stacks := weight_quantizers(model, params)) else params
-
-
-def rounded_in(model: Decoder, params: Params, branch: Branch) -> Params:
-    """`rounded`, in this branch alone."""
-    stacks = {
-        name: own for name, own in weight_quantizers(model, params).items() if name in (*branch.readers, branch.writer)
-    }
+    """Return params that compute the same, with the weights rounded once and for all and their quantizers off."""
+    stacks = weight_quantizers(model, params)
     return _folded_in(params, stacks) if stacks else params
 
 
-def folded(model: Decoder, params: Params) -> tuple[Decoder, Params]:
-    """The same function with no overlay but quantizers. One that lies under another kind is folded in too."""
-    going, staying = dict[str, Stack](), model.overlaid(params)
-    for name, stack in staying.items():
-        if own := [x for x in stack if not x.quantizes and type(x).inputs is not Overlay.inputs]:
-            raise InputError(f"The overlay {own[0]} changes the inputs of {name}, which a plain weight cannot do.")
-        last = max([place for place, overlay in enumerate(stack, 1) if not overlay.quantizes], default=0)
-        going[name] = tuple(overlay for overlay in stack[:last] if overlay is not of_inputs(stack))
+def rounded_in(model: Model, params: Params, matrices: Collection[str]) -> Params:
+    """Do what `rounded` does, to these matrices alone."""
+    stacks = {name: stack for name, stack in weight_quantizers(model, params).items() if name in matrices}
+    return _folded_in(params, stacks) if stacks else params
+
+
+def folded(model: SomeModel, params: Params) -> tuple[SomeModel, Params]:
+    """Return the same function with no overlay but quantizers. One that lies under another kind is folded in too."""
+    going: dict[str, Stack] = {}
+    staying: dict[str, Stack] = {}
+    for name, stack in model.overlaid(params).items():
+        end_of_others = 0
+        for place, overlay in enumerate(stack):
+            if overlay.quantizes:
+                continue
+            if type(overlay).inputs is not Overlay.inputs:
+                raise InputError(f"The overlay {overlay} changes the inputs of {name}, which a plain weight cannot do.")
+            end_of_others = place + 1
+        going[name] = tuple(overlay for overlay in stack[:end_of_others] if overlay is not of_inputs(stack))
         staying[name] = tuple(overlay for overlay in stack if overlay not in going[name])
-    return (with_overlays(model, staying), _folded_in(params, going)) if any(going.values()) else (model, params)
+    if not any(going.values()):
+        return model, params
+    return with_overlays(model, staying), _folded_in(params, going)
 
 
-def unquantized(model: Decoder, params: Params) -> tuple[Decoder, Params]:
-    """A plain model with all overlays folded into its weights. Its inputs are no longer rounded.
-
-    It returns `(model, params)`.
-    """
-    if not isinstance(model, Decoder) or model.linear is not model.overlays:
+def unquantized(model: SomeModel, params: Params) -> tuple[SomeModel, Params]:
+    """Return a plain model and its params, with all overlays folded into the weights. It rounds no inputs."""
+    if not isinstance(model, Model) or model.linear is not model.overlays:
         return model, params
     model, params = folded(model, params)
     return with_overlays(model, {}), _folded_in(params, model.overlaid(params))
@@ -86,47 +91,57 @@ def unquantized(model: Decoder, params: Params) -> tuple[Decoder, Params]:
 
 def without_overlays(bundle: Bundle) -> Bundle:
     """Return the bundle with all its overlays folded into its weights, as in `unquantized`."""
-    model, params = unquantized(bundle.decoder, bundle.params)
+    model, params = unquantized(model_of(bundle), bundle.params)
     frozen = tuple(name for name in bundle.frozen if name in params)
     return replace(bundle, model=model, params=params, frozen=frozen)
 
 
 def dithered(model: LanguageModel, params: Params, key: Key) -> Params:
-    """The same function, with each matrix that lies on its grid moved to random places that round back to it.
+    """Return params that compute the same, with each matrix that lies on its grid moved to random places near it.
 
     From the grid, no code changes until its updates add up to half a scale, which a short run never reaches. From a
-    uniform place, the expected change of a rounded weight is its update. It returns the new params.
+    uniform place, the expected change of a rounded weight is its update.
     """
-    moved, overlays = dict(params), ByMatrix(stacks := weight_quantizers(model, params))
+    stacks = weight_quantizers(model, params)
+    overlays = ByMatrix(stacks)
+    moved = dict(params)
     for name, stack in stacks.items():
-        own = parallel.whole({key: leaf for key, leaf in params.items() if key.startswith(f"{name}.")})
-        weight, target, first = own[f"{name}.weight"], overlays.weight(own, name), of_weights(stack)[0]
+        leaves = parallel.whole(starting_with(f"{name}.", params))
+        weight = leaves[f"{name}.weight"]
+        target = overlays.weight(leaves, name)
         if not on_grid(weight, target):
             continue
-        scale = own[f"{name}.{first.leaf}"]
-        centre = first.round(weight, scale)
-        # FP8 has 8 values to each doubling, so their spacing is at least a sixteenth of their size.
-        spacing = centre.abs() / 16 if first.number == "fp8" else first.spread(scale, weight.shape[1])
-        noisy = centre + spacing * (random.uniform(random.fold_in(key.to(weight.device), name), weight.shape) - 0.5)
-        found = torch.where(overlays.weight(own | {f"{name}.weight": noisy}, name) == target, noisy, weight)
-        moved[f"{name}.weight"] = parallel.like(found.to(weight.dtype), params[f"{name}.weight"])
+        first = of_weights(stack)[0]
+        noisy = _with_noise(first, weight, leaves[f"{name}.{first.leaf}"], random.fold_in(key.to(weight.device), name))
+        rounds_back = overlays.weight(leaves | {f"{name}.weight": noisy}, name) == target
+        weight = torch.where(rounds_back, noisy, weight).to(weight.dtype)
+        moved[f"{name}.weight"] = parallel.like(weight, params[f"{name}.weight"])
     return moved
 
 
+def _with_noise(quantizer: Quantizer, weight: Tensor, scale: Tensor, key: Key) -> Tensor:
+    """Return each weight's grid point, plus uniform noise as wide as the grid's spacing."""
+    centre = quantizer.round(weight, scale)
+    # FP8 has 8 values to each doubling, so their spacing is at least a sixteenth of their size.
+    spacing = centre.abs() / 16 if quantizer.number == "fp8" else quantizer.spread(scale, weight.shape[1])
+    return centre + spacing * (random.uniform(key, weight.shape) - 0.5)
+
+
 def on_grid(weight: Tensor, rounded: Tensor) -> bool:
-    """Up to what storing in bfloat16 adds, which is well below the error of any of the formats."""
+    """Tell whether rounding changes no more than storing in bfloat16 does, which is far less than any format."""
     return bool((weight - rounded).norm() <= 0.003 * weight.norm())
 
 
 def fold(bundle: Bundle) -> Bundle:
-    """The same function, with every overlay but the quantizers folded into its weights, which can be trained again."""
-    model, params = folded(bundle.decoder, bundle.params)
+    """Return the same function with every overlay but the quantizers folded into its weights, which can train again."""
+    model, params = folded(model_of(bundle), bundle.params)
     if model is bundle.model:
         return bundle
-    for name, live in weights(bundle.masks).items():
+    for name, live in masks.weights(bundle.masks).items():
         if params[name] is not bundle.params[name] and tree.nonzeros(params[name] * ~live):
             raise InputError(f"An overlay fills in masked weights of {name}. Drop its mask, or keep its zeros.")
     # LoRA keeps the matrices that it freezes in 16 bits.
-    params = {k: x.float() if x.itemsize == 2 and x.ndim == 2 else x for k, x in params.items()}
-    frozen = () if params.keys() <= set(bundle.frozen) else tuple(name for name in bundle.frozen if name in params)
+    params = {name: leaf.float() if leaf.itemsize == 2 and leaf.ndim == 2 else leaf for name, leaf in params.items()}
+    all_are_frozen = params.keys() <= set(bundle.frozen)
+    frozen = () if all_are_frozen else tuple(name for name in bundle.frozen if name in params)
     return replace(bundle, model=model, params=params, frozen=frozen)

@@ -1,20 +1,21 @@
 """A `Format` gives all matrices of the blocks the quantizers of one of Model Optimizer's presets."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from functrain import models
 from functrain.errors import InputError, require_among
-from functrain.models import Decoder, LanguageModel
+from functrain.models import LanguageModel, Model
 from functrain.models._overlay import ByMatrix, Overlays, Stack
+from functrain.models._protocol import SomeModel
 from functrain.quant._quantizer import Number, Quantizer, of_inputs, of_weights
 from functrain.quant._table import DEFAULT_GROUP_SIZE, format_names, quantizers_named
 
 
 @dataclass(frozen=True)
 class Format(Overlays):
-    """This is a decoder's `linear` that computes Q(x) Q(W)' + b, under one of Model Optimizer's presets.
+    """This is a model's `linear` that computes Q(x) Q(W)' + b, under one of Model Optimizer's presets.
 
     A quantizer whose scale is not in the params is off.
     """
@@ -58,7 +59,7 @@ class Format(Overlays):
 
 def format_of(model: LanguageModel) -> Format | None:
     """Return the `Format` that a model's quantizers make up, or None if they make up none."""
-    if not isinstance(model, Decoder):
+    if not isinstance(model, Model):
         return None
     if isinstance(model.linear, Format):
         return model.linear
@@ -79,12 +80,12 @@ def format_of(model: LanguageModel) -> Format | None:
     return None
 
 
-def with_overlays(model: Decoder, stacks: Mapping[str, Stack]) -> Decoder:
+def with_overlays(model: SomeModel, stacks: Mapping[str, Stack]) -> SomeModel:
     """Return the model with these overlays and no others. Its `linear` is the simplest that computes them."""
     if model.linear is not models.linear and not isinstance(model.linear, Overlays):
         raise InputError("This model has a `linear` of its own, which overlays would replace. Write it as an overlay.")
     stacks = {name: stack for name, stack in stacks.items() if stack}
-    model = replace(model, linear=ByMatrix(stacks) if stacks else models.linear)
+    model = model.with_linear(ByMatrix(stacks) if stacks else models.linear)
     only_quantizers = all(overlay.quantizes for stack in stacks.values() for overlay in stack)
     format = format_of(model)
-    return replace(model, linear=format) if format and only_quantizers else model
+    return model.with_linear(format) if format and only_quantizers else model

@@ -12,6 +12,7 @@ from functrain.masks import Masks
 from functrain.models import Bundle, Decoder
 from functrain.models._bundle import STORED_TYPES
 from functrain.models._decoder.export import to_hf
+from functrain.models._protocol import active_overlays
 from functrain.quant._folding import folded
 from functrain.train import TrainState
 from functrain.tree import Params, Tree
@@ -21,7 +22,7 @@ _LONG_WORK = 1 << 35  # products, which a CPU takes so long over that one timing
 
 def count_parameters(bundle: Bundle) -> int:
     """Without the leaves of overlays."""
-    stacks = bundle.model.overlaid(bundle.params) if isinstance(bundle.model, Decoder) else {}
+    stacks = active_overlays(bundle.model, bundle.params)
     added = {f"{name}.{leaf}" for name, stack in stacks.items() for overlay in stack for leaf in overlay.axes}
     return tree.size([leaf for name, leaf in bundle.params.items() if name not in added])
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from functrain import parallel, tree
 from functrain.io import check_save
-from functrain.io._checkpoint import described
+from functrain.io._described import described
 from functrain.io._gguf.shape import quantizers_of, shaped
 from functrain.io._gguf.write import header_bytes
-from functrain.models import Bundle, Decoder
+from functrain.models import Bundle, Decoder, Model
 from functrain.tree import Tree
 
 
@@ -34,11 +34,16 @@ def _size(params: Tree) -> float:
 
 def _settings(bundle: Bundle) -> dict[str, Any]:
     """All that the model computes with beside its weights, but for the sizes that a stage may change."""
-    if not isinstance(bundle.model, Decoder):
-        return {name: x for name, x in sorted(bundle.config.items()) if name[0] != "_" and "version" not in name}
-    config = replace(bundle.model.config, layers=1)
-    defaults = {field.name: field.default for field in fields(config)}  # so that a new field changes no older run
-    return {name: x for name, x in vars(config).items() if x != defaults[name] and name not in ("vocab", "init_std")}
+    model = bundle.model
+    if isinstance(model, Decoder):
+        config = replace(model.config, layers=1)
+        # Defaults are left out, so that a new field changes no older run.
+        defaults = {field.name: field.default for field in fields(config)}
+        settings = {name: value for name, value in vars(config).items() if value != defaults[name]}
+        return {name: value for name, value in settings.items() if name not in ("vocab", "init_std")}
+    if isinstance(model, Model):
+        return {"identity": model.identity}
+    return {name: value for name, value in sorted(bundle.config.items()) if name[0] != "_" and "version" not in name}
 
 
 def require_storable(bundle: Bundle, allow_dequantized: bool) -> None:

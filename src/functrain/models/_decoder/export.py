@@ -1,6 +1,7 @@
 """A pruned decoder as the Hugging Face model that gives the same logits."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -55,7 +56,7 @@ def padded_masks(model: Decoder, live: Params, now: dict[str, int], size_of: dic
     return {name: ~flags for name, flags in dead.items()}
 
 
-def hf_sized_config(config: Config, size_of: dict[str, int]) -> Config:
+def hf_sized_config(config: Config, size_of: Mapping[str, int]) -> Config:
     """Return the config of the smallest Hugging Face model that holds these sizes, and that servers load."""
     config = widest_config(config, size_of)
     if config.norm == "layer":
@@ -72,7 +73,7 @@ def hf_sized_config(config: Config, size_of: dict[str, int]) -> Config:
     return config
 
 
-def widest_config(config: Config, size_of: dict[str, int]) -> Config:
+def widest_config(config: Config, size_of: Mapping[str, int]) -> Config:
     """Return the config in which every layer is as wide as the widest of these sizes."""
 
     def widest(kind: str, routed: bool | None = None) -> int:

@@ -12,6 +12,7 @@ from functrain.models._decoder.activations import ACTIVATIONS
 from functrain.models._decoder.attention import Spans, attend, attend_by_span
 from functrain.models._decoder.cache import Cache
 from functrain.models._decoder.config import Config
+from functrain.models._protocol import Group
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -62,6 +63,24 @@ class Branch(NamedTuple):
     """Whether it reads the block's input, and not the stream after the branch before it."""
     post_norm: str = ""
     router: str = ""
+
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        """These are the readers, and then the writer."""
+        return (*self.readers, self.writer)
+
+    @property
+    def groups(self) -> tuple[Group, Group]:
+        """The readers make one group, and the writer another."""
+        readers = Group(self.readers, folds_into=self.norm or None)
+        writer = Group(
+            (self.writer,),
+            folds_into=self.linear_in,
+            writes_residual=True,
+            residual_scale=None if self.post_norm else self.scale,
+            channel_axes=self.axes if self.kind == "attention" else (),
+        )
+        return readers, writer
 
 
 class Block(NamedTuple):

@@ -2,10 +2,10 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,27 +24,16 @@ from functrain.models._decoder.cache import Cache
 from functrain.models._decoder.checks import require_field, require_finite
 from functrain.models._decoder.config import Config, Rotary, declare_axes, fresh_sizes
 from functrain.models._decoder.layout import Block, Branch, Context, lay_out
-from functrain.models._overlay import Overlays, Stack, patterns_of
+from functrain.models._decoder.stream import BranchStream
+from functrain.models._overlay import Overlays
+from functrain.models._protocol import Group, Linear, Model, Tap
+from functrain.models._stream import Rounder, Stream, Window
 from functrain.random import Key
 from functrain.tree import Params
 
-Linear: TypeAlias = Callable[[Params, str, Tensor], Tensor]
-
-
-class LanguageModel(Protocol):
-    """What losses, evaluation and runs need of a model."""
-
-    @property
-    def vocab(self) -> int: ...
-    @property
-    def positions(self) -> int | None: ...
-    @property
-    def axes(self) -> Axes | None: ...
-    def apply(self, params: Params, tokens: Tensor, /, *, key: Key | None = None) -> Tensor: ...
-
 
 @dataclass(frozen=True)
-class Decoder:
+class Decoder(Model):
     """A config and how to run it; it holds no tensors. Change a setting with `dataclasses.replace`."""
 
     config: Config
@@ -68,16 +57,8 @@ class Decoder:
 
     @cached_property
     def axes(self) -> Axes:
-        """Of every leaf but the quantizers' scales, whose groups no cut could keep."""
-        plain = declare_axes(self.config)
-        added = {
-            leaf: pattern
-            for name in self.overlayable
-            for overlay in self.overlays.of(name)
-            if not overlay.quantizes
-            for leaf, pattern in patterns_of(name, overlay, plain.dims[f"{name}.weight"]).items()
-        }
-        return replace(plain, patterns={**plain.patterns, **added})
+        """Every leaf has axes, except the quantizers' scales, whose groups no cut could keep."""
+        return self.with_overlay_axes(declare_axes(self.config))
 
     @cached_property
     def layout(self) -> tuple[Block, ...]:
@@ -85,34 +66,45 @@ class Decoder:
         return tuple(lay_out(self.config, index, f"blocks.{index}.") for index in range(self.config.layers))
 
     @cached_property
-    def matrices(self) -> list[tuple[str, ...]]:
-        """The names that `linear` is called with, in the model's order, those that share an input together."""
-        return [names for block in self.layout for b in block.branches for names in (b.readers, (b.writer,))]
-
-    @cached_property
-    def in_blocks(self) -> list[str]:
-        """The names in `matrices`, as one list."""
-        return [name for names in self.matrices for name in names]
+    def blocks(self) -> tuple[tuple[Group, ...], ...]:
+        """Each branch gives two groups: its readers, and its writer."""
+        return tuple(tuple(group for branch in block.branches for group in branch.groups) for block in self.layout)
 
     @cached_property
     def routers(self) -> list[str]:
         """Those of the layers with experts. They are no part of `matrices`, and stay in full precision."""
         return [branch.router for block in self.layout for branch in block.branches if branch.router]
 
-    @cached_property
-    def overlayable(self) -> list[str]:
-        """The matrices that can have overlays: those of the blocks, the embedding, and a head of its own."""
-        return [*self.in_blocks, "embed", *["head"] * (not self.config.tied)]
+    @property
+    def tables(self) -> tuple[str, ...]:
+        return ("embed",) if self.config.tied else ("embed", "head")
 
     @property
-    def overlays(self) -> Overlays:
-        """`linear`, if it applies overlays."""
-        return self.linear if isinstance(self.linear, Overlays) else Overlays()
+    def head_name(self) -> str:
+        return self.config.head_name
 
-    def overlaid(self, params: Params) -> dict[str, Stack]:
-        """The overlays that are on, by matrix."""
-        found = {name: tuple(each for each, _ in self.overlays.active(params, name)) for name in self.overlayable}
-        return {name: stack for name, stack in found.items() if stack}
+    @property
+    def norm_eps(self) -> float:
+        return self.config.eps
+
+    @property
+    def packs_records(self) -> bool:
+        return True
+
+    @property
+    def takes_narrow_matrices(self) -> bool:
+        """The norm weights tell the type of the residual stream. Without any, the embedding does."""
+        return self.config.gains
+
+    @property
+    def fuses_matrices(self) -> bool:
+        from functrain.models._decoder.weights import stored_tensors  # which imports this module
+
+        return any(len(stored.parts) > 1 for stored in stored_tensors(self))
+
+    @property
+    def identity(self) -> str:
+        return str(self.config)
 
     @property
     def vocab(self) -> int:
@@ -121,6 +113,28 @@ class Decoder:
     @property
     def positions(self) -> int:
         return self.config.positions
+
+    def stored_widths(self, params: Params) -> list[int]:
+        """A Hugging Face config gives all layers one width, to which `save` pads them."""
+        from functrain.models._decoder.export import hf_sized_config  # which imports this module
+
+        size_of = fresh_sizes(hf_sized_config(self.config, axes.sizes(self.axes, params)))
+        return [axes.shape(self.axes, f"{names[0]}.weight", size_of)[1] for names in self.matrices]
+
+    def placed_like(self, params: Params) -> Tensor:
+        return params["embed.weight"]
+
+    def plain_leaves(self, params: Params) -> list[str]:
+        return list(declare_axes(self.config).patterns)
+
+    def branch_of(self, name: str) -> Branch:
+        """A table gets a branch of the kind `"head"`, whose one reader it is."""
+        if name in self.tables:
+            return Branch("head", "final_norm", (name,), lambda params, outputs, context: outputs[0], "", (), None)
+        return next(branch for block in self.layout for branch in block.branches if name in branch.matrices)
+
+    def stream(self, params: Params, windows: Sequence[Window], rounded: Rounder) -> Stream:
+        return BranchStream(self, params, windows, rounded)
 
     def init(self, key: Key | int, place: Callable[[Tensor], Tensor] = lambda leaf: leaf) -> Params:
         """Fresh fp32 weights: normal matrices, unit gains and zero biases. Each goes through `place` as it is made."""
@@ -208,6 +222,15 @@ class Decoder:
         first, *others = (of_kind(*kind) for kind in config.attention_kinds)
         return first._replace(others=tuple(others))
 
+    def context_of(self, params: Params, batch: Mapping[str, Tensor]) -> Context:
+        """Return the context of a batch, in which records may share a row."""
+        layout: dict[str, Any] = {name: batch[name] for name in ("positions", "segments") if name in batch}
+        return self.context(params, batch["inputs"], **layout)
+
+    def enter(self, params: Params, batch: Mapping[str, Tensor]) -> tuple[Tensor, Context]:
+        context = self.context_of(params, batch)
+        return self.embed(params, batch["inputs"], context), context
+
     def embed(self, params: Params, tokens: Tensor, context: Context) -> Tensor:
         x = layers.embedding(self.overlays.computed(params, "embed"), tokens).to(_stream_type(params))
         x = x if self.config.embed_factor == 1 else x * self.config.embed_factor
@@ -216,8 +239,10 @@ class Decoder:
             x = x + layers.embedding(parallel.whole(params["positions.weight"]), places)
         return context.drop(-1, x)
 
-    def block(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
-        """The residual stream after one block."""
+    def block(self, params: Params, index: int, x: Tensor, context: Context, *, tap: Tap | None = None) -> Tensor:
+        """Return the residual stream after one block. With a `tap`, it has no dropout and is never compiled."""
+        if tap:
+            return self._tapped_block(self.gathered(params, index), index, x, context, tap)
         block = self.layout[index]
         if context.key is not None:
             context = context._replace(key=random.fold_in(context.key, index), dropout=self.dropout)
@@ -288,16 +313,6 @@ class Decoder:
 
         return experts.mixed(expert, self.gates(params, branch, rows), rows).view(x.shape)
 
-    def head(self, params: Params, x: Tensor) -> Tensor:
-        """Logits from the residual stream, in its type."""
-        features, weight = self.head_inputs(params, x)
-        return layers.linear({"head.weight": weight}, "head", features).to(x.dtype)
-
-    def head_inputs(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The two factors of the logits, for losses that never form them whole."""
-        head = self.overlays.computed(params, self.config.head_name)
-        return self.features(params, x), head
-
     def features(self, params: Params, x: Tensor) -> Tensor:
         """What the head multiplies."""
         x = self.normed(params, "final_norm", x)
@@ -358,6 +373,19 @@ class Decoder:
             return torch.cat([x, chances.to(x.dtype)], -1)
         return x
 
+    def _tapped_block(self, params: Params, index: int, x: Tensor, context: Context, tap: Tap) -> Tensor:
+        entered = x
+        for branch in self.layout[index].branches:
+            normed = self.normed(params, branch.norm, entered if branch.parallel else x)
+            tap(branch.readers[0], normed)
+            if branch.router:  # each expert's writer has inputs of its own, so there is no one input to show
+                x = x + self._finished(params, branch, self.mixture(params, branch, normed))
+            else:
+                channels = self.mix(params, branch, normed, context)
+                tap(branch.writer, channels, x)
+                x = x + self.write(params, branch, channels)
+        return x
+
     def _finished(self, params: Params, branch: Branch, output: Tensor) -> Tensor:
         if branch.post_norm:
             output = layers.norm(
@@ -375,6 +403,13 @@ class Decoder:
         for index, model in enumerate(models):
             vars(model)["layout"] = (lay_out(self.config, index, ""),)
         return models
+
+
+def as_decoder(model: object, purpose: str) -> Decoder:
+    """Return the model if it is the decoder, which alone has cuts, experts, a KV cache and exports."""
+    if not isinstance(model, Decoder):
+        raise InputError(f"{purpose} needs functrain's decoder, and this model is a {type(model).__name__}.")
+    return model
 
 
 def _stream_type(params: Params) -> torch.dtype:

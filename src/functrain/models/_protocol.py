@@ -1,0 +1,275 @@
+"""What passes, overlays, evaluation and checkpoints ask of a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+
+from torch import Tensor
+
+from functrain import parallel
+from functrain.axes import Axes
+from functrain.errors import InputError
+from functrain.models._decoder import layers
+from functrain.models._overlay import Overlays, Stack, patterns_of
+from functrain.models._stream import Rounder, Stream, Window
+from functrain.random import Key
+from functrain.tree import Params
+
+if TYPE_CHECKING:
+    from functrain.models._decoder.layout import Branch
+
+Leaf = TypeVar("Leaf")
+SomeModel = TypeVar("SomeModel", bound="Model")
+Linear: TypeAlias = Callable[[Params, str, Tensor], Tensor]
+
+
+class LanguageModel(Protocol):
+    """This is all that losses and evaluation need. A `Model` has it, and so does a wrapped module."""
+
+    @property
+    def vocab(self) -> int: ...
+    @property
+    def positions(self) -> int | None: ...
+    @property
+    def axes(self) -> Axes | None: ...
+    def apply(self, params: Params, tokens: Tensor, /, *, key: Key | None = None) -> Tensor: ...
+
+
+class Group(NamedTuple):
+    """A group is the matrices of a block that read the same input. Each has a leaf `NAME.weight` of (out, in)."""
+
+    matrices: tuple[str, ...]
+    folds_into: str | None = None
+    """The input is linear in each output of this norm or matrix of the block, which can so absorb channel scales."""
+    writes_residual: bool = False
+    """The group is one matrix whose output is added to the residual stream, so a refit can make up for its drift."""
+    residual_scale: float | None = 1.0
+    """That output is first multiplied by this. It is None if something that is not linear, such as a norm, follows."""
+    channel_axes: tuple[str, ...] = ()
+    """For attention's output, these axes are (KV groups, heads in a group, channels of a head)."""
+
+
+class Tap(Protocol):
+    """A block shows a tap the inputs `x` of the matrix `name`, as (batch, time, channels).
+
+    For a matrix that writes the residual stream, it also shows the `residual` to which the output is added.
+    """
+
+    def __call__(self, name: str, x: Tensor, residual: Tensor | None = None) -> None: ...
+
+
+class Model:
+    """A model is a chain of blocks between an embedding and a head. It holds no tensors.
+
+    Subclass it as a frozen dataclass with the field `linear: Linear = functrain.models.linear`, and multiply by each
+    matrix of a block through `self.linear`, which is how overlays reach it. Give it `vocab`, `blocks`, `enter`, `block`
+    and `features`. All other members have defaults.
+    """
+
+    if TYPE_CHECKING:  # At run time, a property here would keep a subclass from declaring a field of that name.
+
+        @property
+        def vocab(self) -> int: ...
+        @property
+        def blocks(self) -> Sequence[Sequence[Group]]: ...
+
+    def enter(self, params: Params, batch: Mapping[str, Tensor]) -> tuple[Tensor, Any]:
+        """Return the hidden states of `batch["inputs"]`, and a context with all else that the blocks need."""
+        raise NotImplementedError(f"{type(self).__name__} needs an `enter`.")
+
+    def block(self, params: Params, index: int, x: Tensor, context: Any, *, tap: Tap | None = None) -> Tensor:
+        """Return the hidden states after one block, and show `tap` the input of each group's first matrix.
+
+        Calibration runs a block several times on the same `x` and `context`, so each run must give the same.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a `block`.")
+
+    def features(self, params: Params, x: Tensor) -> Tensor:
+        """Return what the head multiplies, from the hidden states after the last block."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `features`.")
+
+    # These describe the model. A subclass replaces those whose default is wrong for it.
+
+    def prefix(self, index: int) -> str:
+        """Return the start of the names of all leaves of one block, and of no others."""
+        return f"blocks.{index}."
+
+    @property
+    def axes(self) -> Axes:
+        """These are the axes of as many leaves as are known. Pass them through `with_overlay_axes`."""
+        return Axes({})
+
+    @property
+    def head_name(self) -> str:
+        """This matrix turns the features into logits."""
+        return "head"
+
+    @property
+    def tables(self) -> Sequence[str]:
+        """These, of the matrices `embed` and `head`, are read with `overlays.computed`, and so can have overlays."""
+        return ()
+
+    @property
+    def positions(self) -> int | None:
+        """A row may have so many tokens. None is any number."""
+        return None
+
+    @property
+    def norm_eps(self) -> float:
+        """This is added to the mean square of a token's hidden state before dividing by it."""
+        return 1e-6
+
+    @property
+    def packs_records(self) -> bool:
+        """This tells whether `enter` reads a batch's `segments` and `positions`, to keep records in one row apart."""
+        return False
+
+    @property
+    def takes_narrow_matrices(self) -> bool:
+        """This tells whether the model computes the same if its matrices and tables are held in 16 bits."""
+        return False
+
+    @property
+    def fuses_matrices(self) -> bool:
+        """This tells whether the model's files store several matrices as one, which then has one whole-tensor scale."""
+        return False
+
+    @property
+    def linear(self) -> Linear:
+        """Every matmul in a block goes through this."""
+        return layers.linear
+
+    @property
+    def identity(self) -> str:
+        """This text tells the model from another with the same weights, so that a run resumes only on its own."""
+        settings: dict[str, Any] = (
+            {field.name: getattr(self, field.name) for field in fields(self)} if is_dataclass(self) else {}
+        )
+        printable = {name: value for name, value in settings.items() if name != "linear" and not callable(value)}
+        return f"{type(self).__name__}({printable})"
+
+    def stored_widths(self, params: Params) -> list[int]:
+        """Return the number of inputs that each group has in the model's files."""
+        return [params[f"{names[0]}.weight"].shape[1] for names in self.matrices]
+
+    def placed_like(self, params: Params) -> Tensor:
+        """Return a weight that shows where the model is held: on which device, and whether sharded or paged."""
+        return params[f"{self.in_blocks[0]}.weight"]
+
+    def branch_of(self, name: str) -> "Branch | None":
+        """Return the decoder's branch with this matrix, which cuts and experts need. Other models have none."""
+        return None
+
+    def stream(self, params: Params, windows: Sequence[Window], rounded: Rounder) -> Stream:
+        """Return the hidden states that calibration moves through the model. The default runs whole blocks."""
+        return Stream(self, params, windows, rounded)
+
+    # The rest follows from the members above.
+
+    def apply(self, params: Params, tokens: Tensor, *, key: Key | None = None) -> Tensor:
+        """Return the logits, as (batch, time, vocab). A model that draws from `key` replaces this."""
+        x, context = self.enter(params, {"inputs": tokens})
+        for index in range(len(self.blocks)):
+            x = self.block(params, index, x, context)
+        return self.head(params, x)
+
+    def head(self, params: Params, x: Tensor) -> Tensor:
+        """Return the logits of the last hidden states, in their type."""
+        features, weight = self.head_inputs(params, x)
+        return layers.linear({"head.weight": weight}, "head", features).to(x.dtype)
+
+    def head_inputs(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the two factors of the logits, for losses that never form them whole."""
+        head = self.overlays.computed(params, self.head_name)
+        return self.features(params, x), head
+
+    def tapped(self, tap: Tap | None) -> Callable[..., Tensor]:
+        """Return `linear` as a function of `(params, name, x, residual=None)` that first shows its inputs to `tap`."""
+
+        def linear(params: Params, name: str, x: Tensor, residual: Tensor | None = None) -> Tensor:
+            if tap:
+                tap(name, x, residual)
+            return self.linear(params, name, x)
+
+        return linear
+
+    @cached_property
+    def matrices(self) -> list[tuple[str, ...]]:
+        """These are the names of each group's matrices, in the model's order."""
+        return [group.matrices for groups in self.blocks for group in groups]
+
+    @cached_property
+    def in_blocks(self) -> list[str]:
+        """These are the names in `matrices`, as one list."""
+        return [name for names in self.matrices for name in names]
+
+    @cached_property
+    def overlayable(self) -> list[str]:
+        """These matrices can have overlays: those of the blocks, and the tables."""
+        return [*self.in_blocks, *self.tables]
+
+    def group_of(self, name: str) -> Group:
+        """Return the group of a matrix. A table is a group by itself."""
+        for groups in self.blocks:
+            for group in groups:
+                if name in group.matrices:
+                    return group
+        if name not in self.tables:
+            raise InputError(f"The model has no matrix {name}.")
+        return Group((name,))
+
+    def block_leaves(self, tree: Mapping[str, Leaf], index: int) -> dict[str, Leaf]:
+        """Return one block's part of any tree that has the parameters' names."""
+        return starting_with(self.prefix(index), tree)
+
+    def gathered(self, params: Params, index: int) -> Params:
+        """Return the parameters with all rows of one block at hand, if they are sharded or paged."""
+        whole: Params = parallel.whole(self.block_leaves(params, index))
+        return params | whole
+
+    @property
+    def overlays(self) -> Overlays:
+        """This is `linear` if that applies overlays, and otherwise has none."""
+        return self.linear if isinstance(self.linear, Overlays) else Overlays()
+
+    def overlaid(self, params: Params) -> dict[str, Stack]:
+        """Return the overlays that are on, by matrix."""
+        stacks = {}
+        for name in self.overlayable:
+            if active := self.overlays.active(params, name):
+                stacks[name] = tuple(overlay for overlay, _ in active)
+        return stacks
+
+    def plain_leaves(self, params: Params) -> list[str]:
+        """Return the names of the leaves that the model has without any overlay."""
+        of_overlays = {
+            f"{name}.{leaf}" for name in self.overlayable for overlay in self.overlays.of(name) for leaf in overlay.axes
+        }
+        return [name for name in params if name not in of_overlays]
+
+    def with_overlay_axes(self, plain: Axes) -> Axes:
+        """Return these axes with those of the overlays' leaves. Quantizers' scales get none: no cut could keep them."""
+        patterns = dict(plain.patterns)
+        for name in self.overlayable:
+            for overlay in self.overlays.of(name):
+                if not overlay.quantizes and f"{name}.weight" in plain.dims:
+                    patterns |= patterns_of(name, overlay, plain.dims[f"{name}.weight"])
+        return replace(plain, patterns=patterns)
+
+    def with_linear(self, linear: Linear) -> Self:
+        """Return the same model with another `linear`."""
+        if linear is self.linear:
+            return self
+        if "linear" not in getattr(self, "__dataclass_fields__", ()):
+            raise InputError(f"Overlays need {type(self).__name__} to be a dataclass with a field `linear`.")
+        return replace(self, linear=linear)  # type: ignore[type-var]
+
+
+def starting_with(prefix: str, tree: Mapping[str, Leaf]) -> dict[str, Leaf]:
+    return {name: leaf for name, leaf in tree.items() if name.startswith(prefix)}
+
+
+def active_overlays(model: LanguageModel, params: Params) -> dict[str, Stack]:
+    """Return `model.overlaid(params)`. A wrapped module has no overlays."""
+    return model.overlaid(params) if isinstance(model, Model) else {}
