@@ -150,7 +150,7 @@ def test_lora_trains_its_adapters_alone_and_folds(base):
 def test_a_checkpoint_holds_its_state_and_its_overlays(base, tmp_path):
     adapted = ft.overlays.lora(passes.run(base, WINDOWS, METHOD), rank=2)
     state = trained(adapted, steps=1)
-    ft.save_checkpoint(tmp_path, state, bundle=adapted)
+    ft.io.save_checkpoint(tmp_path, state, bundle=adapted)
     without_code = ft.load_checkpoint(tmp_path)
     assert without_code.bundle is None
     assert_same_bits(without_code.state, state)

@@ -95,7 +95,6 @@ def by_block(
     take = axes.taker(model.axes, bundle.params, live_indices)
     start = {name: take(name, leaf) for name, leaf in bundle.params.items()}
     alive = {name: take(name, mask) for name, mask in masks.weights(bundle.masks).items()}
-    like = model.placed_like(start)
     params = dict(start)
     notes: Params = {}
     refits_head = "head" in needs and "residual" in live_indices
@@ -107,6 +106,7 @@ def by_block(
     with bar("Block", len(model.blocks), visible=progress) as advance:
         for part in parts:
             old = part.leaves(start)
+            like = model.placed_like(params)
             changed = stored.read(part.index, like) if stored else None
             if changed is None:
                 gathered = params | parallel.whole(old)
