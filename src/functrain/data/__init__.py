@@ -25,6 +25,7 @@ True
 
 from functrain.data._general import general_windows
 from functrain.data._instructions import Examples, Question, prompt_of, questions, shown, tokenize_records
+from functrain.data._lengths import longest_record
 from functrain.data._mixture import mix
 from functrain.data._prepare import EVAL_SPLITS, Data, prepare, prepare_records, windows
 from functrain.data._records import holds_records, read_records
@@ -45,6 +46,7 @@ __all__ = [
     "from_batches",
     "general_windows",
     "holds_records",
+    "longest_record",
     "mix",
     "own_windows",
     "prepare",

@@ -11,6 +11,7 @@ tensor([3.5000])
 """
 
 from functrain._files import write_json
+from functrain.run._answers import Answer, answer_records, score_answers
 from functrain.run._best import best_checkpoint
 from functrain.run._compare import compare
 from functrain.run._config import RunConfig, check_folder, edited_options, first_options, read_config
@@ -25,9 +26,12 @@ from functrain.run._one_shot import one_shot
 from functrain.run._record import Columns
 from functrain.run._report import report
 from functrain.run._stages import Stage, Stopped, blocks_folder, current_stage, finished_stages
+from functrain.run._trial import safe_lr
+from functrain.run._untrained import with_original_settings
 from functrain.tree import checksum, fingerprint
 
 __all__ = [
+    "Answer",
     "Columns",
     "Judge",
     "Logger",
@@ -39,6 +43,7 @@ __all__ = [
     "Stopped",
     "TensorBoard",
     "Wandb",
+    "answer_records",
     "best_checkpoint",
     "blocks_folder",
     "check_folder",
@@ -59,5 +64,8 @@ __all__ = [
     "one_shot",
     "read_config",
     "report",
+    "safe_lr",
+    "score_answers",
+    "with_original_settings",
     "write_json",
 ]

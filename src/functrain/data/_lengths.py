@@ -1,0 +1,47 @@
+"""The length of row that a source's records need."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from functrain.data._instructions import tokenize_records
+from functrain.data._record_tokens import RecordEncoder
+from functrain.data._records import holds_records, read_records
+from functrain.data._text import Text
+
+log = logging.getLogger("functrain")
+
+
+def longest_record(
+    text: Text,
+    tokenizer: RecordEncoder,
+    splits: tuple[str, ...] = ("train",),
+    *,
+    beside_text: tuple[str, ...] = ("instruction", "messages"),
+    positions: int | None = None,
+) -> int:
+    """Return the tokens in the longest row that the records of `text` make, or 0 if it holds no records.
+
+    `splits` and `beside_text` are as in `holds_records`. The result is at most the model's `positions`, and it raises
+    if many records need more. It takes a pass over the data, and logs nothing about it.
+
+    >>> with open("sums.jsonl", "w") as file:
+    ...     print('{"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}', file=file)
+    >>> longest_record(Text("sums.jsonl"), ft.load("tiny-llama").tokenizer, beside_text=("labels",))
+    4
+    """
+    with _unlogged():  # the caller will read the same data again, and each warning should show once
+        if not holds_records(text, splits, beside_text=beside_text):
+            return 0
+        examples = tokenize_records(read_records(text, splits, on_disk=True), tokenizer, positions=positions)
+        return max(len(row) for row in examples.rows)
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    was_disabled = log.disabled
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
