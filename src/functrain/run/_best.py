@@ -20,12 +20,12 @@ _LOSS = "eval/loss"
 
 
 def _folder(out: Path, stage: int) -> Path:
-    return out / "checkpoints" / f"{f'stage-{stage}-' * (stage > 0)}best"
+    return out / "checkpoints" / (f"stage-{stage}-best" if stage else "best")
 
 
 @parallel.once
 def _recorded(folder: Path) -> dict[str, Any]:
-    """The file decides, and not the run's totals: after a kill it may be ahead of the checkpoint."""
+    """Read the best state's manifest. The run's totals will not do, since after a kill they may be behind it."""
     recover(folder)
     return dict(read_json(folder / MANIFEST)) if (folder / MANIFEST).exists() else {}
 
@@ -39,8 +39,9 @@ def _loss(evaluation: dict[str, Any]) -> float:
 def offer(out: Path, stage: int, state: TrainState, evaluation: dict[str, Any], bundle: Bundle | None) -> None:
     """Keep the state if it is the stage's first, or its best so far."""
     folder = _folder(out, stage)
-    best, loss = _recorded(folder), _loss(evaluation)
-    if not (state.step and best) or loss < _loss(best["totals"]):
+    best = _recorded(folder)
+    loss = _loss(evaluation)
+    if not state.step or not best or loss < _loss(best["totals"]):
         io.save_checkpoint(folder, state._replace(opt={}, probes={}), bundle=bundle, totals=evaluation)
 
 
@@ -61,7 +62,7 @@ def evaluate_again(
 def restored(
     out: Path, stage: int, state: TrainState, evaluation: dict[str, Any]
 ) -> tuple[TrainState, dict[str, Any], int]:
-    """The state with the best weights in place of its last ones, their evaluation, and their step."""
+    """Return the state with the best weights in place of its last ones, their evaluation, and their step."""
     folder = _folder(out, stage)
     best = _recorded(folder)
     # On a tie the earlier weights win, since training has then gained nothing.
@@ -82,6 +83,10 @@ def discard(out: Path, stages: Iterable[int]) -> None:
 
 
 def best_checkpoint(out: str | Path) -> Path:
-    """What to give `load_checkpoint` for the result of a run's newest stage: its best state, if it kept one."""
-    newest = newest_whole(Path(out, "checkpoints"))
-    return folder if newest and _recorded(folder := _folder(Path(out), newest.place.stage)) else Path(out)
+    """Return what `load_checkpoint` takes for the result of a run's newest stage: its best state, if it kept one."""
+    out = Path(out)
+    newest = newest_whole(out / "checkpoints")
+    if not newest:
+        return out
+    folder = _folder(out, newest.place.stage)
+    return folder if _recorded(folder) else out

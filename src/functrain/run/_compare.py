@@ -19,7 +19,9 @@ from functrain.text._tokenizer import tokenizer_difference
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_PROMPTS, _PROMPT_TOKENS, _ANSWER_TOKENS = 4, 24, 48
+_PROMPTS = 4
+_PROMPT_TOKENS = 24
+_ANSWER_TOKENS = 48
 
 Model = Bundle | str | Path
 
@@ -34,8 +36,9 @@ def compare(
     load: Callable[..., Bundle] = io.load,
     progress: bool = False,
 ) -> list[dict[str, Any]]:
-    """For the reference and then each model: `model`, `bytes`, `parameters`, `perplexity`, `kl` and `top1_agreement`.
+    """Return a row for the reference, and then one for each of the models.
 
+    A row has `model`, `bytes`, `parameters`, `perplexity`, `kl` and `top1_agreement`.
     A model is a bundle, or a name that `load` reads when its turn comes. `windows` are batches, or a function that
     makes them for the reference. `kl` is KL(reference || model) in nats a token. `out` is a page to write, with size
     against KL and the models' answers to `prompts`, which are by default the windows' openings. `revision` is the
@@ -46,22 +49,22 @@ def compare(
     [False, True]
     """
     page = parallel.once(page_at)(out) if out else None
-    labels = [
-        f"model {place}" if isinstance(own, Bundle) else str(own) for place, own in enumerate((reference, *models))
-    ]
+    labels = [_label(place, model) for place, model in enumerate((reference, *models))]
     base = reference if isinstance(reference, Bundle) else load(reference, wrap=True, revision=revision)
     batches = list(windows(base) if callable(windows) else windows)
     for label, model in zip(labels[1:], models, strict=True):  # before the long work, from configs and tokenizers
         _require_comparable(labels[0], base, label, model, batches, load)
     asked = _prompts(base, prompts, batches) if page else []
-    judge, rows, answers = evaluate.Reference(base.model, own := base.params | base.buffers, batches), [], []
-    for place, (label, model) in enumerate(zip(labels, (reference, *models), strict=True)):
-        bundle = base if not place else model if isinstance(model, Bundle) else load(model, wrap=True)
-        found = judge.compared(bundle.model, bundle.params | bundle.buffers if place else own, progress=progress)
-        sizes = sizes_of(bundle, None)
-        size = None if isinstance(model, Bundle) else io.weight_bytes(model, None if place else revision)
-        rows.append({"model": label, "bytes": size or sizes["bytes"], "parameters": sizes["parameters"]})
-        rows[-1] |= {name: found[name] for name in ("perplexity", "kl", "top1_agreement")}
+    base_weights = base.params | base.buffers
+    judge = evaluate.Reference(base.model, base_weights, batches)
+
+    figures = judge.compared(base.model, base_weights, progress=progress)
+    rows = [_row(labels[0], reference, base, figures, revision)]
+    answers = [_answers(base, asked)]
+    for label, model in zip(labels[1:], models, strict=True):
+        bundle = model if isinstance(model, Bundle) else load(model, wrap=True)
+        figures = judge.compared(bundle.model, bundle.params | bundle.buffers, progress=progress)
+        rows.append(_row(label, model, bundle, figures, None))
         answers.append(_answers(bundle, asked))
         del bundle  # before the next is loaded
     if page:
@@ -69,16 +72,31 @@ def compare(
     return rows
 
 
+def _label(place: int, model: Model) -> str:
+    return f"model {place}" if isinstance(model, Bundle) else str(model)
+
+
+def _row(label: str, model: Model, bundle: Bundle, figures: Mapping[str, Any], revision: str | None) -> dict[str, Any]:
+    """Return a model's row. Its size is that of its files, if it has any."""
+    sizes = sizes_of(bundle, None)
+    file_bytes = None if isinstance(model, Bundle) else io.weight_bytes(model, revision)
+    row = {"model": label, "bytes": file_bytes or sizes["bytes"], "parameters": sizes["parameters"]}
+    return row | {name: figures[name] for name in ("perplexity", "kl", "top1_agreement")}
+
+
 def _require_comparable(
     first: str, base: Bundle, label: str, model: Model, batches: Sequence[Batch], load: Callable[..., Bundle]
 ) -> None:
     other = model if isinstance(model, Bundle) else load(model, wrap=True, weights="shapes")
-    if base.tokenizer and other.tokenizer and (difference := tokenizer_difference(base.tokenizer, other.tokenizer)):
+    difference = base.tokenizer and other.tokenizer and tokenizer_difference(base.tokenizer, other.tokenizer)
+    if difference:
         raise InputError(f"{first} and {label} have different tokenizers, so they cannot be compared: {difference}.")
     for batch in batches:
-        if (largest := int(batch["inputs"].max().maximum(batch["targets"].max()))) >= other.model.vocab:
+        largest = int(batch["inputs"].max().maximum(batch["targets"].max()))
+        if largest >= other.model.vocab:
             raise InputError(f"The text has the token id {largest}, and {label} has only {other.model.vocab:,} tokens.")
-        if (length := batch["inputs"].shape[1]) > (other.model.positions or math.inf):
+        length = batch["inputs"].shape[1]
+        if length > (other.model.positions or math.inf):
             raise InputError(
                 f"{label} has {other.model.positions} positions, and the windows {length + 1}. Lower `length`."
             )
@@ -89,15 +107,16 @@ def _prompts(base: Bundle, prompts: Sequence[str], batches: Sequence[Batch]) -> 
         return []
     given = [io.tokenizer_of(base).encode(prompt, special=True) for prompt in prompts]
     rows = [row[:_PROMPT_TOKENS].tolist() for batch in batches for row in batch["inputs"]]
-    return given or rows[:: -(-len(rows) // _PROMPTS)]
+    return given or rows[:: math.ceil(len(rows) / _PROMPTS)]
 
 
 def _answers(bundle: Bundle, prompts: list[list[int]]) -> list[str]:
     if not (prompts and isinstance(bundle.model, Decoder) and bundle.tokenizer):
         return ["(functrain cannot generate with this model)"] * len(prompts)
-    room, decode = min(_ANSWER_TOKENS, bundle.model.positions - max(map(len, prompts))), bundle.tokenizer.decode
+    room = min(_ANSWER_TOKENS, bundle.model.positions - max(map(len, prompts)))
+    decode = bundle.tokenizer.decode
     written = evaluate.generate(bundle.model, bundle.params, prompts, max(1, room), stop=io.stop_tokens(bundle))
-    return [decode(prompt + own)[len(decode(prompt)) :] for prompt, own in zip(prompts, written, strict=True)]
+    return [decode(prompt + tokens)[len(decode(prompt)) :] for prompt, tokens in zip(prompts, written, strict=True)]
 
 
 def _write(page: Path, rows: list[dict[str, Any]], prompts: list[str], answers: list[list[str]]) -> None:
@@ -105,13 +124,10 @@ def _write(page: Path, rows: list[dict[str, Any]], prompts: list[str], answers: 
         return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
     labels = [f"{place + 1}. {row['model']}" for place, row in enumerate(rows)]
-    side_by_side = line("th", ["prompt", *labels]) + "".join(
-        line("td", own) for own in zip(prompts, *answers, strict=True)
-    )
-    above, plot = (
-        table(dict(zip(labels, rows, strict=True)), list(rows[0])[1:]),
-        drawn("Size against KL", partial(_points, rows)),
-    )
+    side_by_side = line("th", ["prompt", *labels])
+    side_by_side += "".join(line("td", cells) for cells in zip(prompts, *answers, strict=True))
+    above = table(dict(zip(labels, rows, strict=True)), list(rows[0])[1:])
+    plot = drawn("Size against KL", partial(_points, rows))
     below = f'<h2>Answers</h2><table class="answers">{side_by_side}</table>' if prompts else ""
     write_page(page, f"Compared with {rows[0]['model']}", above, [plot], below)
 

@@ -23,8 +23,8 @@ log = logging.getLogger("functrain")
 
 FORMAT = 2
 CONFIG = "config.json"
-_OWN_TEXT = ("self.jsonl", "self-eval.jsonl")  # a model writes these before its run can begin
-_OF_THE_SPLIT = ("data", "first batch")  # fingerprints
+_SAMPLED_TEXT = ("self.jsonl", "self-eval.jsonl")  # a model writes these before its run can begin
+_FINGERPRINTS_OF_THE_SPLIT = ("data", "first batch")
 _OTHER_OUT = "Name another `out`"
 
 
@@ -50,7 +50,7 @@ class RunConfig:
 
 
 def read_config(file: str | Path) -> dict[str, Any]:
-    """A run's `config.json`."""
+    """Read a run's `config.json`, and raise if the file is anything else."""
     saved = read_json(Path(file))
     if "format" in saved:
         require_format(Path(file), saved, FORMAT)
@@ -70,7 +70,7 @@ def read_config(file: str | Path) -> dict[str, Any]:
 
 
 def edited_options(saved: Mapping[str, Any]) -> list[str]:
-    """The options that someone has changed in the `saved` config, as `read_config` gives it, since its run wrote it."""
+    """Return the options that someone has edited in the `saved` config, which comes from `read_config`."""
     # Format 1 has no seals, and tells only of the options that were derived.
     seals = saved.get("seals") or {name: _seal(value) for name, value in saved.get("as_derived", {}).items()}
     return [
@@ -79,6 +79,7 @@ def edited_options(saved: Mapping[str, Any]) -> list[str]:
 
 
 def _seal(value: Any) -> str:
+    """Return a short hash that is stored beside an option, so that an edit by hand shows."""
     return hashlib.sha256(json.dumps(strict(value), sort_keys=True).encode()).hexdigest()[:8]
 
 
@@ -87,7 +88,9 @@ def require_run_folder(out: Path) -> None:
     for path in (out, *out.parents):
         if path.is_file():
             raise InputError(f"{path} is a file, and a run needs a folder. {_OTHER_OUT}.")
-    is_empty = not out.exists() or all(entry.name.startswith(".") or entry.name in _OWN_TEXT for entry in out.iterdir())
+    is_empty = not out.exists() or all(
+        entry.name.startswith(".") or entry.name in _SAMPLED_TEXT for entry in out.iterdir()
+    )
     if not (is_empty or holds_run(out)):
         raise InputError(f"{out} is not empty, and is not a functrain run. {_OTHER_OUT}.")
 
@@ -113,28 +116,35 @@ def check_folder(out: str | Path, config: RunConfig) -> None:
                 f"{_OTHER_OUT} to start a run with it, or undo the edit."
             )
 
-    # An option that a later release added is absent from an older run, and is no difference.
-    now, then = strict(config.options), saved["options"]
-    changed = [name for name in now if not _is_harmless(config, name, then.get(name, now[name]), now[name])]
-    typed = [name for name in changed if name not in config.derived]
     is_older = saved.get("format") == 1
-    if is_older:  # it goes on with today's defaults, and with today's split of its data
-        changed = [name for name in typed if now[name] is not None or name not in saved.get("derived", ())]
-    else:
-        changed = typed or changed
-    if changed:
-        differences = "; ".join(f"{name} is {then[name]} there and {now[name]} here" for name in changed[:3])
+    if changed := _changed_options(saved, config, is_older):
+        now = strict(config.options)
+        differences = "; ".join(
+            f"{name} is {saved['options'][name]} there and {now[name]} here" for name in changed[:3]
+        )
         raise InputError(
             f"{out} holds a different run: {differences}. {_OTHER_OUT}, or repeat its options to resume it."
         )
     for name in _changed_fingerprints(saved, config):
-        if not (is_older and name in _OF_THE_SPLIT):
+        if not (is_older and name in _FINGERPRINTS_OF_THE_SPLIT):
             raise InputError(f"{out} holds a different run: the {name} changed since it began. {_OTHER_OUT}.")
+
+
+def _changed_options(saved: Mapping[str, Any], config: RunConfig, is_older: bool) -> list[str]:
+    """Return the options that keep the run from resuming. If the user gave some of them, those alone are named."""
+    now = strict(config.options)
+    then = saved["options"]
+    # An option that a later release added is absent from an older run, and is no difference.
+    changed = [name for name in now if name in then and not _is_harmless(config, name, then[name], now[name])]
+    given = [name for name in changed if name not in config.derived]
+    if is_older:  # it goes on with today's defaults, and with today's split of its data
+        return [name for name in given if now[name] is not None or name not in saved.get("derived", ())]
+    return given or changed
 
 
 @parallel.once
 def was_split_otherwise(out: Path, config: RunConfig) -> bool:
-    """Whether the run in `out`, which passes `check_folder`, began with an earlier release's split of its data."""
+    """Tell whether the run in `out`, which passes `check_folder`, began with an earlier release's split of its data."""
     return holds_run(out) and bool(_changed_fingerprints(read_config(out / CONFIG), config))
 
 
@@ -145,7 +155,8 @@ def _changed_fingerprints(saved: Mapping[str, Any], config: RunConfig) -> list[s
         return bool(then != now)
 
     free = (*config.adjustable, *config.unspent)
-    now, then = strict(config.fingerprints), saved["fingerprints"]
+    now = strict(config.fingerprints)
+    then = saved["fingerprints"]
     return [name for name in now if name in then and name not in free and differs(then[name], now[name])]
 
 
@@ -155,21 +166,27 @@ def _is_harmless(config: RunConfig, name: str, then: Any, now: Any) -> bool:
     if None in (then, now):
         return False
     if name in config.movable:
-        then, now = (x if isinstance(x, list) else [x] for x in (then, now))
-        return len(then) == len(now) and all(
-            old == new or _is_there(str(new)) for old, new in zip(then, now, strict=True)
-        )
+        return _have_moved(then, now)
     return name in config.extensible and now > then
 
 
-def _is_there(source: str) -> bool:
-    """A mixture's weight may follow the path, after a colon."""
-    return any(path and (glob.glob(path) or Path(path).exists()) for path in (source, source.rpartition(":")[0]))  # noqa: PTH207
+def _have_moved(then: Any, now: Any) -> bool:
+    """Tell whether each path that differs, of one or of a list, now names something that exists."""
+    old_paths = then if isinstance(then, list) else [then]
+    new_paths = now if isinstance(now, list) else [now]
+    if len(old_paths) != len(new_paths):
+        return False
+    return all(old == new or _exists(str(new)) for old, new in zip(old_paths, new_paths, strict=True))
+
+
+def _exists(source: str) -> bool:
+    without_weight = source.rpartition(":")[0]  # in a data mixture, a weight may follow the path
+    return any(path and (glob.glob(path) or Path(path).exists()) for path in (source, without_weight))  # noqa: PTH207
 
 
 @parallel.once
 def first_options(out: str | Path) -> dict[str, Any]:
-    """The options that the run in `out` began with; none if there is no run."""
+    """Return the options that the run in `out` began with, or none if there is no run."""
     if not holds_run(Path(out)):
         return {}
     saved = read_config(Path(out, CONFIG))
@@ -181,28 +198,39 @@ def first_options(out: str | Path) -> dict[str, Any]:
 
 @parallel.once
 def write_config(out: Path, config: RunConfig, step: int) -> None:
+    """Write `config.json` for a run that begins, or that resumes from `step`."""
     machine = {"threads": torch.get_num_threads(), "matmul": matmul_kernel(), "torch": str(torch.__version__)}
-    machine |= {"ranks": parallel.size()} if parallel.size() > 1 else {}
+    if parallel.size() > 1:
+        machine["ranks"] = parallel.size()
     before = read_json(out / CONFIG) if (out / CONFIG).exists() else {"machine": machine, "fingerprints": {}}
     if before["machine"] != machine:
         log.warning(f"This run began with {before['machine']} and goes on with {machine}, so its last bits differ.")
     versions = {"functrain": __version__, "python": platform.python_version()}
     versions |= {package: version(package) for package in ("torch", "transformers")}
-    fingerprints = {**before["fingerprints"], **config.fingerprints}
-    recorded: dict[str, Any] = {
+    content = {
+        "format": FORMAT,
+        "command": config.command,
         "options": config.options,
         "derived": sorted(config.derived),
         "seals": {name: _seal(value) for name, value in config.options.items()},
-        "fingerprints": fingerprints,
+        "fingerprints": {**before["fingerprints"], **config.fingerprints},
+        **_history(before, strict(config.options), step),
+        "versions": versions,
+        "machine": machine,
     }
-    now, then = strict(config.options), before.get("options", {})
-    if changed := {name: value for name, value in then.items() if now.get(name, value) != value}:
-        recorded["earlier"] = [*before.get("earlier", ()), {"until_step": step, "options": changed}]
-    elif "earlier" in before:
-        recorded["earlier"] = before["earlier"]
-    if then and (added := {*before.get("added", ()), *(now.keys() - then.keys())}):
-        recorded["added"] = sorted(added)
-    write_json(
-        out / CONFIG,
-        {"format": FORMAT, "command": config.command, **recorded, "versions": versions, "machine": machine},
-    )
+    write_json(out / CONFIG, content)
+
+
+def _history(before: Mapping[str, Any], options: Mapping[str, Any], step: int) -> dict[str, Any]:
+    """Return the values that options had `earlier` in the run, and the options that were `added` since it began."""
+    then = before.get("options", {})
+    earlier = list(before.get("earlier", ()))
+    if changed := {name: value for name, value in then.items() if options.get(name, value) != value}:
+        earlier.append({"until_step": step, "options": changed})
+    added = {*before.get("added", ()), *(options.keys() - then.keys())}
+    history: dict[str, Any] = {}
+    if earlier:
+        history["earlier"] = earlier
+    if then and added:
+        history["added"] = sorted(added)
+    return history

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -40,11 +40,11 @@ class Result(NamedTuple):
     """What `fit` returns."""
 
     state: TrainState
-    """Once the run has finished, the `averaged` one."""
+    """Once the run has finished, this is the `averaged` state."""
     cursor: Cursor
     summary: dict[str, Any]
     finished: bool
-    """False if `stop_at` came first."""
+    """This is False if `stop_at` came first."""
 
 
 def fit(
@@ -100,14 +100,23 @@ def fit(
     of the exported weights, and `report` writes `report.html`. `step` comes from `make_step`, and `cursor` is where a
     new run starts in the data. `allow_dequantized` is as in `save`. It returns a `Result`.
     """
-    out, whole_run, first = Path(out), stage is None, parallel.rank() == 0
-    stage = stage or Stage(0, last=True, own_folder=False)
-    kept = 2 if keep == "auto" else keep
-    counts = (steps if whole_run else steps + 1, log_every, eval_every, save_every, kept, stop_at)
-    if any(value is not None and value < 1 for value in counts):
+    counts = (
+        steps + 1 if stage else steps,
+        log_every,
+        eval_every,
+        save_every,
+        None if keep == "auto" else keep,
+        stop_at,
+    )
+    if any(count is not None and count < 1 for count in counts):
         raise InputError("steps, log_every, eval_every, save_every, keep and stop_at must each be at least 1.")
+    out = Path(out)
+    stage = stage or Stage(0, last=True, own_folder=False)
     source = as_source(source, state)
-    module, bundle = (bundle.model, None) if isinstance(bundle, Wrapped) else (None, bundle)
+    module = None
+    if isinstance(bundle, Wrapped):
+        module = bundle.model
+        bundle = None
 
     with ExitStack() as stack:
         stack.enter_context(folder.exclusive(out))
@@ -132,78 +141,191 @@ def fit(
             keep_best=keep_best,
             assess=assess,
             untrained=untrained,
-            keep=kept,
-            loggers=[Guarded(logger) for logger in loggers if first],
+            keep=2 if keep == "auto" else keep,
+            loggers=[Guarded(logger) for logger in loggers] if parallel.rank() == 0 else [],
             totals=_totals(out, saved, stage),
         )
-        cursor = saved.manifest["cursor"] if saved else cursor
-        end = steps if stop_at is None else min(steps, stop_at - record.offset)
-        resuming = saved is not None and saved.place.stage == stage.number
-        if saved and resuming:
-            state = _resumed(record, saved, state, source, end, donate)
-        elif end < 1 <= steps:
-            return Result(state, cursor, parallel.once(read_json)(out / SUMMARY), False)
-        else:
-            if stage.begin or keep_best:
-                stack.enter_context(folder.claimed(out, config))
-            try:
-                state = _begun(record, state if donate else tree.map(torch.clone, state))
-            except Stopped:
-                return Result(state, cursor, {"steps": record.offset}, False)
-        start = int(state.step)
-        if not resuming and start >= max(1, end):
-            raise InputError(f"The state has taken {start} steps already, so there is none to take before step {end}.")
-        if steps and not resuming:
-            record.offer(state)
+        call = _Call(
+            record=record,
+            stack=stack,
+            step=step,
+            source=source,
+            edit=edit,
+            steps=steps,
+            end=steps if stop_at is None else min(steps, stop_at - record.offset),
+            state=state,
+            cursor=saved.manifest["cursor"] if saved else cursor,
+        )
 
-        interrupted = stack.enter_context(deferred_signals())
-        advance = stack.enter_context(bar("step", end, start=start, visible=progress and start < end))
-        if meter:
-            meter.start()
-        if not steps and not resuming:
-            _open(record, start, stack)
-            record.save(state, cursor)
-        latest: dict[str, Any] = {}
-        for taken in unread_steps(step, state, source, end, cursor=cursor, edit=edit, donate=True):
-            number, state, cursor = taken.step, taken.state, taken.cursor
-            evaluating = _falls_on(number, eval_every) or number == steps
-            probing = any(probe.interval > 1 and _falls_on(number, probe.interval) for probe in step.probes.values())
-            logging_now = evaluating or probing or _falls_on(number, log_every)
-            if logging_now or number == start + 1 or state.step.is_cpu:  # a GPU is left to run ahead in between
-                latest = record.count(taken.read()) or latest
-            if number == start + 1:  # not before, so that a mistake that the first step shows leaves no trace
-                _open(record, start, stack)
-            now = Progress(number, state, cursor, latest)
+        del state  # the call replaces it, and no second reference should keep it in memory
+
+        if saved and saved.place.stage == stage.number:
+            call.resume(saved, donate)
+        elif call.end < 1 <= steps:  # `stop_at` falls in an earlier stage
+            return call.unfinished(parallel.once(read_json)(out / SUMMARY))
+        else:
+            try:
+                call.begin(donate)
+            except Stopped:
+                return call.unfinished({"steps": record.offset})
+        if not call.train(log_every, eval_every, save_every):
+            return call.unfinished({})
+        return call.finish(module, facts or {}, keep_one_checkpoint=keep == "auto", report=report)
+
+
+@dataclass(kw_only=True)
+class _Call:
+    """One call of `fit`: it begins or resumes, trains, and finishes. Each of these replaces `state`."""
+
+    record: Record
+    stack: ExitStack
+    """What is entered here lasts until `fit` returns."""
+    step: Step
+    source: Source
+    edit: Edit | None
+    steps: int
+    """The steps of the whole stage."""
+    end: int
+    """The step that this call stops at."""
+    state: TrainState
+    cursor: Cursor
+    is_resumed: bool = False
+
+    def begin(self, donate: bool) -> None:
+        """Apply the stage's first edit, and note the figures before and after it."""
+        record = self.record
+        stage = record.stage
+        if stage.begin or record.keep_best:  # these write before the first step
+            self.stack.enter_context(folder.claimed(record.out, record.exporter.config))
+        state = self.state if donate else tree.map(torch.clone, self.state)
+        if stage.number <= 1:
+            record.note_figures("before", state)
+        if stage.begin:
+            replaced = (state.opt, state.probes)
+            state = apply_edit(stage.begin, state)
+            folder.release(replaced, but=state)
+        if stage.begin or stage.number > 1:
+            record.note_figures("start", state)
+        elif stage.number:
+            record.totals["start"] = record.totals["before"]
+
+        start = int(state.step)
+        if start >= max(1, self.end):
+            raise InputError(
+                f"The state has taken {start} steps already, so there is none to take before step {self.end}."
+            )
+        if self.steps:
+            record.offer(state)
+        self.state = state
+
+    def resume(self, saved: Whole, donate: bool) -> None:
+        """Take the checkpoint's state, and make the record and the source ready to go on from it."""
+        record = self.record
+        step = saved.place.step
+        new_split = was_split_otherwise(record.out, record.exporter.config)
+        start = record.evaluated(self.state) if new_split and record.stage.number <= 1 else {}
+        # The stage's first edit may have added leaves, such as quantizers' scales.
+        self.state = folder.restored(saved, self.state, own_params=record.stage.begin is not None, donate=donate)
+        self.is_resumed = True
+        log.info(f"Resuming {record.out} from step {record.offset + step}.")
+        if new_split:
+            log.info(
+                "An earlier release began this run. It goes on with today's split into training and held-out data."
+            )
+            record.adopt_new_split(self.state, start)
+            record.save(self.state, self.cursor)
+        if step >= self.end:
+            return
+        if record.totals.get("evaluated_at") == step:
+            # A finished run keeps no second copy of weights that are both its last and its best.
+            record.offer(self.state)
+        if self.cursor is None:  # such a source keeps its own place, so it is moved past what was trained on
+            for _ in range(step):
+                self.source(None)
+
+    def train(self, log_every: int, eval_every: int | None, save_every: int | None) -> bool:
+        """Take the steps up to `end`. Return False if a signal stopped them."""
+        record = self.record
+        start = int(self.state.step)
+        interrupted = self.stack.enter_context(deferred_signals())
+        visible = record.exporter.progress and start < self.end
+        advance = self.stack.enter_context(bar("step", self.end, start=start, visible=visible))
+        if record.meter:
+            record.meter.start()
+        if not self.steps and not self.is_resumed:
+            self._open_logs(start)
+            record.save(self.state, self.cursor)
+
+        probe_intervals = [probe.interval for probe in self.step.probes.values() if probe.interval > 1]
+        metrics: dict[str, Any] = {}
+        for taken in unread_steps(
+            self.step, self.state, self.source, self.end, cursor=self.cursor, edit=self.edit, donate=True
+        ):
+            self.state = taken.state
+            self.cursor = taken.cursor
+            number = taken.step
+            is_first = number == start + 1
+            evaluating = _falls_on(number, eval_every) or number == self.steps
+            logging_now = evaluating or any(_falls_on(number, every) for every in (log_every, *probe_intervals))
+            if logging_now or is_first or self.state.step.is_cpu:  # a GPU is left to run ahead in between
+                metrics = record.count(taken.read()) or metrics
+            if is_first:  # not before, so that a mistake that the first step shows leaves no trace
+                self._open_logs(start)
+            now = Progress(number, self.state, self.cursor, metrics)
             if evaluating:
                 record.evaluate_and_keep_best(now)
             if logging_now:
                 record.log(now, evaluating)
             stopping = interrupted()
-            if stopping or number == end or _falls_on(number, save_every):
-                latest = record.count(taken.read()) or latest
-                record.save(state, cursor)
-            advance(note=f"loss {latest['loss']:.4f}")
+            if stopping or number == self.end or _falls_on(number, save_every):
+                metrics = record.count(taken.read()) or metrics
+                record.save(self.state, self.cursor)
+            advance(note=f"loss {metrics['loss']:.4f}")
             if stopping:
                 log.info(f"Interrupted, and saved at step {record.offset + number}. The same command resumes.")
-                return Result(state, cursor, {}, False)
+                return False
+        return True
 
-        finished = int(state.step) >= steps
-        state = record.best_of_stage(state.averaged()) if finished and steps else state
-        diverged = record.divergence(steps, edited=edit is not None) if finished else None
-        finished = finished and not diverged
+    def finish(self, module: Any, facts: Mapping[str, Any], *, keep_one_checkpoint: bool, report: bool) -> Result:
+        """Write the summary and the report, and the stage's result if it has taken all of its steps."""
+        record = self.record
+        stage = record.stage
+        finished = int(self.state.step) >= self.steps
+        if finished and self.steps:
+            self.state = record.best_of_stage(self.state.averaged())
+        diverged = record.divergence(self.steps, edited=self.edit is not None) if finished else None
+        if diverged:
+            finished = False
+            facts = {**facts, **diverged.as_figures()}
         if finished and stage.end:
-            state = stage.end(state)
+            self.state = stage.end(self.state)
         if finished and stage.last and module:
-            save_module(out / "model", module.to_module(parallel.whole(state.params) | state.buffers))
-        summary = record.conclude(state, finished, {**(facts or {}), **(diverged.as_figures() if diverged else {})})
-        if finished and stage.last and keep == "auto":
-            record.keep_one_checkpoint(int(state.step))
+            weights = parallel.whole(self.state.params) | self.state.buffers
+            save_module(record.out / "model", module.to_module(weights))
+        summary = record.conclude(self.state, finished, facts)
+        if finished and stage.last and keep_one_checkpoint:
+            record.keep_one_checkpoint(int(self.state.step))
         if report:
-            with phase("Writing the report", visible=progress, routine=not stage.last):
-                parallel.once(write_report)(out)
+            with phase("Writing the report", visible=record.exporter.progress, routine=not stage.last):
+                parallel.once(write_report)(record.out)
         if diverged:
             raise InputError(f"{diverged.message} Lower the learning rate, and name another `out`.")
-    return Result(state, cursor, summary, finished)
+        return Result(self.state, self.cursor, summary, finished)
+
+    def unfinished(self, summary: dict[str, Any]) -> Result:
+        return Result(self.state, self.cursor, summary, finished=False)
+
+    def _open_logs(self, start: int) -> None:
+        """Bring the folder back to step `start`, so that no step is logged twice, and open the loggers."""
+        record = self.record
+        config = record.exporter.config
+        step_of_run = record.offset + start
+        write_config(record.out, config, step_of_run)
+        folder.discard_checkpoints(record.out, after=Place(record.stage.number, start))
+        parallel.once(drop_rows_after)(record.out / METRICS, step_of_run)
+        for logger in record.loggers:
+            logger.open(record.out, strict(config.options), step_of_run)
+            self.stack.callback(logger.close)
 
 
 def _identified(
@@ -214,6 +336,7 @@ def _identified(
     batch: Any,
     bundle: Bundle | None,
 ) -> RunConfig:
+    """Add to the caller's config what `fit` itself knows of the run: its steps, seed, weights and first batch."""
     config = config if isinstance(config, RunConfig) else RunConfig(config or {})
     if not stage.number:
         config = replace(config, options={"steps": steps, **config.options}, extensible={"steps", *config.extensible})
@@ -230,7 +353,7 @@ def _identified(
 
 @parallel.once
 def _totals(out: Path, saved: Whole | None, stage: Stage) -> dict[str, Any]:
-    """Those of this stage's checkpoint, or what carries over from the stage before."""
+    """Return the totals of this stage's checkpoint, or what carries over from the stage before."""
     reached = saved.place.stage if saved else 0
     if saved and reached == stage.number:
         return dict(saved.manifest["totals"])
@@ -248,53 +371,6 @@ def _totals(out: Path, saved: Whole | None, stage: Stage) -> dict[str, Any]:
     of_one_stage = ("first_loss", "last_losses", "evaluated_at")
     carried = {name: value for name, value in saved.manifest["totals"].items() if name not in of_one_stage}
     return carried | {"offset": summary["steps"], "skipped": summary["skipped"]}
-
-
-def _resumed(record: Record, saved: Whole, template: TrainState, source: Source, end: int, donate: bool) -> TrainState:
-    """The checkpoint's state, with the record and the source made ready to go on from it."""
-    stage, step = record.stage, saved.place.step
-    new_split = was_split_otherwise(record.out, record.exporter.config)
-    start = record.evaluated(template) if new_split and stage.number <= 1 else {}
-    # The stage's first edit may have added leaves, such as quantizers' scales.
-    state = folder.restored(saved, template, own_params=stage.begin is not None, donate=donate)
-    log.info(f"Resuming {record.out} from step {record.offset + step}.")
-    if new_split:
-        log.info("An earlier release began this run. It goes on with today's split into training and held-out data.")
-        record.adopt_new_split(state, start)
-        record.save(state, saved.manifest["cursor"])
-    if step < end and record.totals.get("evaluated_at") == step:
-        record.offer(state)  # a finished run keeps no second copy of weights that are both its last and its best
-    if step < end and saved.manifest["cursor"] is None:
-        for _ in range(step):  # a source with no cursor keeps its own place, so it is moved past what was trained on
-            source(None)
-    return state
-
-
-def _begun(record: Record, state: TrainState) -> TrainState:
-    """The state after the stage's first edit, with the figures before and after it noted."""
-    totals, stage = record.totals, record.stage
-    if stage.number <= 1:
-        totals["latest"] = record.evaluated(state)
-        totals["before"] = totals["latest"] | record.figures(state)
-    if stage.begin:
-        before, state = state, apply_edit(stage.begin, state)
-        folder.release((before.opt, before.probes), but=state)
-    if stage.begin or stage.number > 1:
-        totals["latest"] = record.evaluated(state)
-        totals["start"] = totals["latest"] | record.figures(state)
-    elif stage.number:
-        totals["start"] = totals["before"]
-    return state
-
-
-def _open(record: Record, start: int, stack: ExitStack) -> None:
-    """Bring the folder back to step `start`, so that no step is logged twice."""
-    write_config(record.out, record.exporter.config, record.offset + start)
-    folder.discard_checkpoints(record.out, after=Place(record.stage.number, start))
-    parallel.once(drop_rows_after)(record.out / METRICS, record.offset + start)
-    for logger in record.loggers:
-        logger.open(record.out, strict(record.exporter.config.options), record.offset + start)
-        stack.callback(logger.close)
 
 
 def _falls_on(step: int, interval: int | None) -> bool:

@@ -52,7 +52,7 @@ def exclusive(out: Path) -> Iterator[None]:
 
     @parallel.once
     def acquire() -> tuple[list[Path], set[Path]]:
-        """It returns the folders that it made, and what was in `out` before."""
+        """Return the folders that it made, and what was in `out` before."""
         require_run_folder(out)
         made = [path for path in (out, *out.parents) if not path.exists()]
         try:
@@ -94,41 +94,44 @@ def _remove(entries: set[Path], empty_folders: list[Path]) -> None:
 @contextmanager
 def claimed(out: Path, config: RunConfig) -> Iterator[None]:
     """Make a new folder this run's, so that work before the first checkpoint resumes. A mistake leaves no trace."""
-    if new := not parallel.once(Path.exists)(out / CONFIG):
+    is_new = not parallel.once(Path.exists)(out / CONFIG)
+    if is_new:
         write_config(out, config, 0)
         parallel.once(Path.touch)(out / METRICS)
     try:
         yield
     except Exception as error:
         worth_keeping = blocks_folder(out).exists() and not isinstance(error, InputError)
-        if (
-            new
-            and not worth_keeping
-            and parallel.rank() == 0
-            and not ((out / METRICS).stat().st_size or saved_places(out / "checkpoints"))
-        ):
+        if is_new and not worth_keeping and parallel.rank() == 0 and not _has_progress(out):
             shutil.rmtree(out / "checkpoints", ignore_errors=True)
             for name in (METRICS, CONFIG):
                 (out / name).unlink()
         raise
 
 
+def _has_progress(out: Path) -> bool:
+    return bool((out / METRICS).stat().st_size or saved_places(out / "checkpoints"))
+
+
 def restored(saved: Whole, template: TrainState, own_params: bool, donate: bool) -> TrainState:
-    """The saved values, in the template's node types, on its device and sharded as it is.
+    """Return the saved values, in the template's node types, on its device and sharded as it is.
 
     Masks and shapes are the checkpoint's own, and with `own_params` so are the names of the parameters.
     """
-    device, shard, paged = template.step.device, parallel.is_sharded(template.params), is_paged(template.params)
-    release(template if donate else ())  # first, so that there are never two states
+    device = template.step.device
+    shard = parallel.is_sharded(template.params)
+    paged = is_paged(template.params)
+    if donate:
+        release(template)  # first, so that there are never two states
     state = stored_state(saved.folder, saved.manifest, device, shard, paged=paged)
     edited = own_params or saved.place.stage > 1
     if edited and isinstance(template.params, dict) and template.params.keys() - state.params.keys():
         return state  # leaves have gone, as with whole blocks, and so has the optimizer's state for them
     template = template._replace(masks={}, params=state.params if own_params else template.params)
-    found = tree.named(state._replace(masks={}))
-    if odd := found.keys() ^ tree.named(template).keys():
-        raise InputError(f"{saved.folder} belongs to a different run: only one of the two states has {min(odd)}.")
-    result: TrainState = tree.map_named(lambda name, leaf: parallel.like(found[name], leaf), template)
+    stored = tree.named(state._replace(masks={}))
+    if unmatched := stored.keys() ^ tree.named(template).keys():
+        raise InputError(f"{saved.folder} belongs to a different run: only one of the two states has {min(unmatched)}.")
+    result: TrainState = tree.map_named(lambda name, leaf: parallel.like(stored[name], leaf), template)
     return result._replace(masks=state.masks)
 
 
@@ -142,7 +145,7 @@ def release(state: Tree, but: Tree = ()) -> None:
 
 @parallel.once
 def discard_checkpoints(out: Path, *, after: Place, keep: int | None = None) -> None:
-    """Remove those beyond `after`, which are damaged, and all but the newest `keep` of the rest."""
+    """Remove the checkpoints beyond `after`, which are damaged, and all but the newest `keep` of the rest."""
     saved = saved_places(out / "checkpoints")
     whole = [place for place in saved if place <= after]
     for place in saved.keys() - set(whole[-keep:] if keep else whole):

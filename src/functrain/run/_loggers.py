@@ -17,7 +17,7 @@ class Logger(Protocol):
     """A place for copies of the metrics. `fit` calls it on the first rank."""
 
     def open(self, out: Path, options: Mapping[str, Any], step: int) -> None:
-        """`step` is the one that the run resumes from, or 0."""
+        """Get ready to write. `step` is the one that the run resumes from, or 0."""
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Take one row of `metrics.jsonl`."""
@@ -32,7 +32,9 @@ class Guarded:
     """
 
     def __init__(self, logger: Logger) -> None:
-        self._logger, self._is_open, self._warned = logger, False, False
+        self._logger = logger
+        self._is_open = False
+        self._warned = False
 
     def open(self, out: Path, options: Mapping[str, Any], step: int) -> None:
         with self._survived("start"):
@@ -69,11 +71,12 @@ def _require(package: str) -> None:
 
 
 class Wandb:
-    """Set `WANDB_MODE=offline` to log without an account. A resumed run keeps its id."""
+    """A logger for Weights & Biases. A resumed run keeps its id, and `WANDB_MODE=offline` needs no account."""
 
     def __init__(self, project: str = "functrain", entity: str | None = None) -> None:
         _require("wandb")
-        self._project, self._entity = project, entity
+        self._project = project
+        self._entity = entity
 
     def open(self, out: Path, options: Mapping[str, Any], step: int) -> None:
         import wandb
@@ -104,7 +107,7 @@ class Wandb:
 
 
 class TensorBoard:
-    """Writes to `tensorboard/` in the run folder."""
+    """A logger that writes to `tensorboard/` in the run folder."""
 
     def __init__(self) -> None:
         _require("tensorboard")

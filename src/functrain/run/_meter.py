@@ -18,13 +18,13 @@ from functrain.tree import Params
 log = logging.getLogger("functrain")
 
 PEAK_BFLOAT16 = {"A40": 149.7e12, "A100": 312e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12}
-"""Dense FLOP/s by a word of the device's name. Any H100 but the PCIe one is taken for the SXM."""
+"""These are dense FLOP/s, by words of the device's name. Any H100 but the PCIe one is taken for the SXM."""
 
 _RAPL = Path("/sys/class/powercap")
 
 
 class Meter:
-    """Gives `fit` the columns `tokens_per_second`, `mfu` and, where it can be known, the energy so far.
+    """A meter gives `fit` the columns `tokens_per_second`, `mfu` and, where it can be known, the energy so far.
 
     MFU = (6 P + 12 L d T) x tokens a second / peak, for P weights in matmuls, L layers, width d and length T. The peak
     is `peak_flops`, a known GPU's, or that of a matmul timed now, for each rank. Energy comes from NVML or RAPL as
@@ -40,18 +40,21 @@ class Meter:
         peak_flops: float | None = None,
         watts: float | None = None,
     ) -> None:
-        config, embedding = model.config, params["embed.weight"]
-        in_matmuls = embedding.numel() + sum(x.numel() for name, x in params.items() if block_matrices(name, x))
-        for branch in (b for block in model.layout for b in block.branches if config.mixture and b.router):
-            idle = 1 - config.mixture.chosen / len(params[f"{branch.router}.weight"])  # type: ignore[union-attr]
-            in_matmuls -= round(
-                idle * sum(params[f"{name}.weight"].numel() for name in (*branch.readers, branch.writer))
-            )
-        self.flops_per_token = 6 * in_matmuls + 12 * config.layers * embedding.shape[1] * length
-        self._device, self._dtype, self._peak_flops = embedding.device, model.dtype or embedding.dtype, peak_flops
+        embedding = params["embed.weight"]
+        attention = 12 * model.config.layers * embedding.shape[1] * length
+        self.flops_per_token = 6 * _active_weights(model, params) + attention
+        self._device = embedding.device
+        self._dtype = model.dtype or embedding.dtype
+        self._peak_flops = peak_flops
+
         counter = _nvml(self._device) if self._device.type == "cuda" else _rapl()
-        counter = counter if all(parallel.from_each(counter is not None)) else None
-        self.energy_name = "energy_joules" if counter else "estimated_energy_joules" if watts else None
+        if not all(parallel.from_each(counter is not None)):
+            counter = None
+        self.energy_name: str | None = None
+        if counter:
+            self.energy_name = "energy_joules"
+        elif watts:
+            self.energy_name = "estimated_energy_joules"
         self._joules = counter or (lambda: (watts or 0) * time.monotonic())
         self._last = 0.0
         # A GPU's counter is its rank's alone, and any other figure is that of a whole node.
@@ -71,20 +74,36 @@ class Meter:
         return {"tokens_per_second": tokens / seconds, "mfu": self.flops_per_token * tokens / seconds / self.peak_flops}
 
     def energy(self) -> float:
-        """Joules since the last call, or since `start`."""
-        before, self._last = self._last, self._joules()
+        """Return the joules since the last call, or since `start`."""
+        before = self._last
+        self._last = self._joules()
         return sum(parallel.from_each(self._last - before if self._counts else 0.0))
 
 
+def _active_weights(model: Decoder, params: Params) -> int:
+    """Count the weights that multiply each token: those of the head and the blocks, without the idle experts."""
+    count = params["embed.weight"].numel()
+    count += sum(leaf.numel() for name, leaf in params.items() if block_matrices(name, leaf))
+    moe = model.config.mixture
+    for block in model.layout:
+        for branch in block.branches:
+            if moe and branch.router:
+                idle_share = 1 - moe.chosen / len(params[f"{branch.router}.weight"])
+                weights = sum(params[f"{name}.weight"].numel() for name in (*branch.readers, branch.writer))
+                count -= round(idle_share * weights)
+    return count
+
+
 def known_peak(device_name: str) -> float | None:
-    """The bfloat16 FLOP/s of an A40, A100, H100 or H200. `device_name` is torch's. Any other gives None."""
+    """Return the bfloat16 FLOP/s of an A40, A100, H100 or H200. `device_name` is torch's. Any other gives None."""
     words = set(device_name.upper().replace("-", " ").replace("_", " ").split())
     return next((peak for name, peak in PEAK_BFLOAT16.items() if words >= set(name.upper().split())), None)
 
 
 def _timed_peak(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 768
-    x, seconds = torch.ones(size, size, device=device, dtype=dtype), []
+    x = torch.ones(size, size, device=device, dtype=dtype)
+    seconds = []
     for _ in range(6):
         start = time.perf_counter()
         models.linear({"x.weight": x}, "x", x)[0, 0].item()
@@ -106,9 +125,9 @@ def _nvml(device: torch.device) -> Callable[[], float] | None:
 
 
 def _rapl() -> Callable[[], float] | None:
-    """The processor packages' counters, which wrap around. Other zones are parts of these, or the whole machine."""
+    """Sum the processor packages' counters, which wrap around. Other zones are parts of these, or the whole machine."""
     try:
-        zones = [z for z in _RAPL.glob("intel-rapl:*") if (z / "name").read_text().startswith("package")]
+        zones = [zone for zone in _RAPL.glob("intel-rapl:*") if (zone / "name").read_text().startswith("package")]
         ranges = {zone: int((zone / "max_energy_range_uj").read_text()) for zone in zones}
         last = {zone: int((zone / "energy_uj").read_text()) for zone in zones}
     except OSError:
@@ -119,7 +138,8 @@ def _rapl() -> Callable[[], float] | None:
         nonlocal total
         for zone in zones:
             now = int((zone / "energy_uj").read_text())
-            total, last[zone] = total + (now - last[zone]) % ranges[zone], now
+            total += (now - last[zone]) % ranges[zone]
+            last[zone] = now
         return total / 1e6
 
     return joules if zones else None

@@ -16,7 +16,7 @@ METRICS = "metrics.jsonl"
 
 
 def read_rows(file: Path) -> list[dict[str, Any]]:
-    """The whole rows. A last line with no line end may have been torn by a crash, or still be in the writing."""
+    """Return the whole rows. A last line with no line end may have been torn by a crash, or still be in the writing."""
     rows = []
     for number, line in enumerate(file.read_bytes().splitlines(keepends=True), 1):
         try:
@@ -40,14 +40,16 @@ def drop_rows_after(file: Path, step: int) -> None:
 
 
 def load_metrics(run: str | Path) -> dict[str, NDArray[Any]]:
-    """A run's metrics as columns of equal length, with NaN where a row has null or lacks the key.
+    """Return a run's metrics as columns of equal length, with NaN where a row has null or lacks the key.
 
     `pandas.DataFrame(load_metrics(run))` makes a table of them.
     """
     file = Path(run) if Path(run).is_file() else Path(run, METRICS)
     if not file.exists():
         raise InputError(f"{run} is not a run folder: it has no {METRICS}.")
-    if (config := file.with_name(CONFIG)).exists() and "format" in (saved := read_json(config)):
+    config = file.with_name(CONFIG)
+    saved = read_json(config) if config.exists() else {}
+    if "format" in saved:
         require_format(config, saved, FORMAT)
     rows = read_rows(file)
     names = dict.fromkeys(name for row in rows for name in row)

@@ -94,10 +94,11 @@ def one_shot(
 
 @parallel.once
 def _finished_summary(out: Path, config: RunConfig) -> dict[str, Any] | None:
-    """None unless the model that is asked for is there."""
+    """Return the summary if the run has already written the model that is asked for, and otherwise None."""
     if not (holds_run(out) and (out / SUMMARY).exists() and ((out / "model").exists() or (out / RUN_GGUF).exists())):
         return None
-    summary, stored_as = read_json(out / SUMMARY), read_config(out / CONFIG)["options"].get("export_dtype")
+    summary = read_json(out / SUMMARY)
+    stored_as = read_config(out / CONFIG)["options"].get("export_dtype")
     return summary if summary.get("finished") and stored_as == config.options.get("export_dtype") else None
 
 

@@ -1,6 +1,7 @@
 """The plots of a report."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -42,7 +43,9 @@ UNPLOTTED = {
     "validation/loss",
 }
 _STYLES = ("-", "--", ":")
-_MARKERS_UP_TO, _MAP_COLUMNS, _LONGEST_LABEL = 30, 300, 60
+_MARKERS_UP_TO = 30  # points in a line
+_MAP_COLUMNS = 300
+_LONGEST_LABEL = 60
 
 
 class Plot(NamedTuple):
@@ -51,38 +54,50 @@ class Plot(NamedTuple):
 
 
 def drawable(values: NDArray[Any]) -> NDArray[Any]:
-    """With NaN, which leaves a gap, for each number that would overflow the arithmetic of an axis."""
+    """Put NaN, which leaves a gap, in place of each number that would overflow the arithmetic of an axis."""
     return values if values.dtype == object else np.where(np.abs(values) < 1e100, values, np.nan)
 
 
 def plots(runs: Runs) -> Iterator[Plot]:
+    """Draw every numeric column: first those that share a plot, then the spectra, and then the rest."""
     numeric = (name for run in runs.values() for name, column in run.items() if column.dtype != object)
-    left = [name for name in dict.fromkeys(numeric) if name not in UNPLOTTED]
-    if "skipped" in left and not any(np.any(run.get("skipped", ())) for run in runs.values()):
-        left.remove("skipped")
+    remaining = [name for name in dict.fromkeys(numeric) if name not in UNPLOTTED]
+    if "skipped" in remaining and not any(np.any(run.get("skipped", ())) for run in runs.values()):
+        remaining.remove("skipped")
     for title, names in _TOGETHER.items():
-        if present := [name for name in names if name in left]:
+        if present := [name for name in names if name in remaining]:
             yield drawn(title, partial(_lines, runs, present))
-            left = [name for name in left if name not in present]
-
+            remaining = [name for name in remaining if name not in present]
     for label, run in runs.items():
         if "spectrum/nodes" in run:
-            yield drawn("Hessian spectrum" + f": {label}" * (len(runs) > 1), partial(_spectra, run))
+            yield drawn(_title("Hessian spectrum", label, runs), partial(_spectra, run))
+    for family, members in _families(remaining):
+        yield from _family_plots(runs, family, members)
 
+
+def _families(names: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Group the columns that give one figure for each layer, with the widths first. Any other column stands alone."""
     families: dict[str, list[str]] = {}
-    for name in left:
+    for name in names:
         match = re.match(r"width/[^.]+(?=\.\d+$)|by_layer/[^/]+(?=/)", name)
         families.setdefault(match[0] if match else name, []).append(name)
-    for family, members in sorted(families.items(), key=lambda item: not item[0].startswith("width/")):
-        if members == [family]:
-            yield drawn(family, partial(_lines, runs, members))
-            continue
-        if family.startswith("width/"):
-            yield drawn(f"Final {family[6:]} width of each layer", partial(_final_widths, runs, members))
-        for label, run in runs.items():
-            if own := [name for name in members if name in run]:
-                title = family if len(runs) == 1 else f"{family}: {label}"
-                yield drawn(title, partial(_heat_map, run, own, len(family) + 1))
+    return sorted(families.items(), key=lambda item: not item[0].startswith("width/"))
+
+
+def _family_plots(runs: Runs, family: str, members: list[str]) -> Iterator[Plot]:
+    if members == [family]:
+        yield drawn(family, partial(_lines, runs, members))
+        return
+    if family.startswith("width/"):
+        kind = family.removeprefix("width/")
+        yield drawn(f"Final {kind} width of each layer", partial(_final_widths, runs, members))
+    for label, run in runs.items():
+        if present := [name for name in members if name in run]:
+            yield drawn(_title(family, label, runs), partial(_heat_map, run, present, len(family) + 1))
+
+
+def _title(subject: str, label: str, runs: Runs) -> str:
+    return subject if len(runs) == 1 else f"{subject}: {label}"
 
 
 def drawn(title: str, draw: Callable[["Axes"], None]) -> Plot:
@@ -93,7 +108,8 @@ def drawn(title: str, draw: Callable[["Axes"], None]) -> Plot:
     style: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9, "axes.titley": 1.0}
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure, svg = Figure(figsize=(5.6, 3.3)), io.BytesIO()
+        figure = Figure(figsize=(5.6, 3.3))
+        svg = io.BytesIO()
         # Fixed margins, since measuring the labels takes twice as long as drawing. Only a map has long ones.
         axes = figure.subplots()
         figure.subplots_adjust(left=0.125, right=0.98, bottom=0.14, top=0.94)
@@ -107,24 +123,39 @@ def drawn(title: str, draw: Callable[["Axes"], None]) -> Plot:
 
 
 def _lines(runs: Runs, names: Sequence[str], axes: "Axes") -> None:
-    lines, labels = [], []
-    for run_number, (label, run) in enumerate(runs.items()):
+    """Draw columns against the step. Colours tell the runs apart, or the columns if there is only one run."""
+    lines = []
+    labels = []
+    for run_number, (run_label, run) in enumerate(runs.items()):
         for number, name in enumerate(names):
             if name not in run:
                 continue
+            if len(runs) == 1:
+                color = f"C{number}"
+                style = "-"
+                label = name
+            else:
+                color = f"C{run_number % 10}"
+                style = _STYLES[number]
+                label = f"{run_label}: {name}" if len(names) > 1 else run_label
             known = ~np.isnan(run[name])
-            style = (f"C{number}", "-") if len(runs) == 1 else (f"C{run_number % 10}", _STYLES[number])
             marker = "." if known.sum() <= _MARKERS_UP_TO else None
-            lines += axes.plot(run["step"][known], run[name][known], color=style[0], ls=style[1], marker=marker, lw=1)
-            labels.append(": ".join([label] * (len(runs) > 1) + [name] * (len(names) > 1)))
+            lines += axes.plot(run["step"][known], run[name][known], color=color, ls=style, marker=marker, lw=1)
+            labels.append(label)
     finish(axes, "step", lines, labels)
 
 
 def _spectra(run: Mapping[str, NDArray[Any]], axes: "Axes") -> None:
-    """Of up to five steps, the first and last among them."""
+    """Draw the spectra of up to five steps, with the first and the last among them."""
     rows = zip(run["step"], run["spectrum/nodes"], run["spectrum/weights"], strict=True)
-    known = [(step, torch.tensor(x), torch.tensor(w)) for step, x, w in rows if isinstance(x, list) and None not in x]
-    shown, lines = [known[i] for i in np.unique(np.linspace(0, len(known) - 1, min(5, len(known))).astype(int))], []
+    known = [
+        (step, torch.tensor(nodes), torch.tensor(weights))
+        for step, nodes, weights in rows
+        if isinstance(nodes, list) and None not in nodes
+    ]
+    places = np.unique(np.linspace(0, len(known) - 1, min(5, len(known))).astype(int))
+    shown = [known[place] for place in places]
+    lines = []
     for _, nodes, weights in shown:
         width = max(float(nodes.max() - nodes.min()) / 100, 1e-12)
         points = torch.linspace(nodes.min() - 4 * width, nodes.max() + 4 * width, 400)
@@ -133,7 +164,8 @@ def _spectra(run: Mapping[str, NDArray[Any]], axes: "Axes") -> None:
 
 
 def _final_widths(runs: Runs, names: Sequence[str], axes: "Axes") -> None:
-    bars, share = [], 0.8 / len(runs)
+    bars = []
+    share = 0.8 / len(runs)
     for number, run in enumerate(runs.values()):
         widths = [run[name][-1] if name in run else np.nan for name in names]
         bars.append(axes.bar(np.arange(len(names)) + (number + 0.5) * share - 0.4, widths, share))
@@ -148,7 +180,7 @@ def _heat_map(run: Mapping[str, NDArray[Any]], names: Sequence[str], prefix: int
         known = known[np.unique(np.linspace(0, len(known) - 1, _MAP_COLUMNS).astype(int))]
         mesh = axes.pcolormesh(run["step"][known], np.arange(len(names)), values[:, known], rasterized=True)
         axes.figure.colorbar(mesh)
-    ticks = range(0, len(names), -(-len(names) // 16))
+    ticks = range(0, len(names), math.ceil(len(names) / 16))
     axes.set_yticks(ticks, [as_label(names[tick][prefix:]) for tick in ticks], fontsize=7)
     axes.set_xlabel("step")
 
@@ -162,16 +194,17 @@ def finish(axes: "Axes", x_label: str, handles: Sequence[Any], labels: Sequence[
 
 
 def visible(text: str) -> str:
-    """With escapes for what SVG or UTF-8 cannot hold: control characters, and a path's bytes that are not text."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)
+    """Escape what SVG or UTF-8 cannot hold: control characters, and a path's bytes that are not text."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def as_label(text: str) -> str:
-    """Without its middle, if it would leave no room for the plot."""
-    text, half = visible(text), _LONGEST_LABEL // 2
+    """Cut the middle out of a label that would leave no room for the plot."""
+    text = visible(text)
+    half = _LONGEST_LABEL // 2
     return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[-half:]}"
 
 
 def by_number(name: str) -> str:
-    """A sorting key that puts layer 2 before layer 10."""
+    """Return a sorting key that puts layer 2 before layer 10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(6), name)

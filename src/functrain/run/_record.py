@@ -31,15 +31,24 @@ _CHOSEN_ON = "The weights were chosen by their loss on these rows."
 _SPLIT_OTHERWISE = "The run began under an earlier release, which may have trained on some of these rows."
 
 
+def _is_sound(metrics: Mapping[str, Any]) -> bool:
+    """Tell whether a step had a finite loss and a gradient, or else no targets at all."""
+    # Once a norm's sum of squares overflows, its output is zero: the loss is finite, and has no gradient.
+    overflowed = metrics.get("grad_norm") == 0 and metrics["loss"] > 1
+    return not metrics["weight"] or (math.isfinite(metrics["loss"]) and not overflowed)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Record:
+    """The run folder as one stage writes to it. Most fields are the arguments of `fit` with the same names."""
+
     out: Path
     exporter: Exporter
     stage: Stage
-    """Number 0 for a run without stages."""
+    """A run without stages has the number 0."""
     bundle: Bundle | None
     sample: Tree
-    """A batch to time the model on."""
+    """The model is timed on this batch."""
     columns: Columns | None
     evaluate: Columns | None
     meter: Meter | None
@@ -50,7 +59,7 @@ class Record:
     keep: int | None
     loggers: Sequence[Logger]
     totals: dict[str, Any]
-    """All that must outlive a stop, and so goes into each checkpoint."""
+    """These must outlive a stop, so they go into each checkpoint."""
 
     @property
     def offset(self) -> int:
@@ -65,9 +74,12 @@ class Record:
 
     def figures(self, state: TrainState) -> dict[str, Any]:
         if not self.bundle:
-            return {**state_figures(state), **self._described(state)}
+            return {**state_figures(state), **self._callers_columns(state)}
         with phase("Timing the model", visible=self.exporter.progress, routine=True):
-            return {**model_figures(self.bundle.at(state), self.sample, self.exporter.dtype), **self._described(state)}
+            return {
+                **model_figures(self.bundle.at(state), self.sample, self.exporter.dtype),
+                **self._callers_columns(state),
+            }
 
     def count(self, steps: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
         """Add these steps' metrics to the totals, and return the last."""
@@ -77,16 +89,19 @@ class Record:
         totals["tokens"] += sum(round(metrics["weight"]) for metrics in steps)
         totals["seconds"] += sum(metrics["step_seconds"] for metrics in steps)
         for metrics in steps:
-            # Once a norm's sum of squares overflows, its output is zero: the loss is finite, and has no gradient.
-            overflowed = metrics.get("grad_norm") == 0 and metrics["loss"] > 1
-            sound = not metrics["weight"] or (math.isfinite(metrics["loss"]) and not overflowed)
-            totals["not_finite"] = 0 if sound else totals.get("not_finite", 0) + 1
+            totals["not_finite"] = 0 if _is_sound(metrics) else totals.get("not_finite", 0) + 1
             if math.isfinite(metrics["loss"]):
                 totals.setdefault("first_loss", metrics["loss"])
                 totals["last_losses"] = [*totals.get("last_losses", ()), metrics["loss"]][-LAST_STEPS:]
-        if self.meter and (name := self.meter.energy_name):
+        if self.meter and self.meter.energy_name:
+            name = self.meter.energy_name
             totals["energy"] = {name: totals.get("energy", {}).get(name, 0.0) + self.meter.energy()}
         return steps[-1]
+
+    def note_figures(self, name: str, state: TrainState) -> None:
+        """Evaluate and measure the state, and keep the figures in the totals under `name`."""
+        self.totals["latest"] = self.evaluated(state)
+        self.totals[name] = self.totals["latest"] | self.figures(state)
 
     def evaluate_and_keep_best(self, now: Progress) -> None:
         latest = self.totals["latest"] = self.evaluated(now.state)
@@ -102,7 +117,9 @@ class Record:
         if self.keep_best:
             self.totals.setdefault("not_held_out", _CHOSEN_ON)
             with phase("Saving the best weights", visible=self.exporter.progress, routine=True):
-                _best.offer(self.out, self.stage.number, state.averaged(), self.totals["latest"], self._carded(state))
+                _best.offer(
+                    self.out, self.stage.number, state.averaged(), self.totals["latest"], self._with_card(state)
+                )
 
     def adopt_new_split(self, state: TrainState, start: Mapping[str, Any]) -> None:
         """Take the figures again on today's held-out rows. `start` is the starting model's evaluation, if known."""
@@ -111,7 +128,7 @@ class Record:
         totals["before"] = totals["before"] | start
         totals["latest"] = self.evaluated(state)
         totals.pop("best", None)
-        _best.evaluate_again(self.out, self.stage.number, state, self.evaluated, self._carded(state))
+        _best.evaluate_again(self.out, self.stage.number, state, self.evaluated, self._with_card(state))
 
     def best_of_stage(self, state: TrainState) -> TrainState:
         if self.keep_best:
@@ -120,21 +137,30 @@ class Record:
         return state
 
     def divergence(self, steps: int, edited: bool) -> Verdict | None:
-        """The verdict on a stage that has finished its `steps`, if it diverged."""
-        totals, training = self.totals, None
+        """Return the verdict on a stage that has finished its `steps`, if it diverged."""
+        totals = self.totals
+        training = None
         if steps and totals["latest"].get("best_step", self.offset + steps) == self.offset + steps:
-            losses = totals.get("first_loss"), totals.get("last_losses", [])
-            training = Training(steps, totals.get("not_finite", 0), *losses, edited)
+            training = Training(
+                steps=steps,
+                unsound_steps=totals.get("not_finite", 0),
+                first_loss=totals.get("first_loss"),
+                last_losses=totals.get("last_losses", []),
+                edited=edited,
+            )
         start = totals.get("start") or totals["before"]
         return divergence(start, totals["latest"], training, self.bundle.model.vocab if self.bundle else None)
 
     def log(self, now: Progress, evaluating: bool) -> None:
-        row = {"step": self.offset + now.step, **self._staged, **now.metrics, "tokens": self.totals["tokens"]}
+        row = {"step": self.offset + now.step, **self._stage_column, **now.metrics, "tokens": self.totals["tokens"]}
         if isinstance(now.cursor, dict) and "batches" in now.cursor:
             row["batches"] = now.cursor["batches"]
         if self.meter:
             row |= self.meter.rates(now.metrics["weight"], now.metrics["step_seconds"]) | self.totals.get("energy", {})
-        row = strict({**row, **self._described(now.state), **(self.totals["latest"] if evaluating else {})})
+        row |= self._callers_columns(now.state)
+        if evaluating:
+            row |= self.totals["latest"]
+        row = strict(row)
         if parallel.rank() == 0:
             append_row(self.out / METRICS, row)
         for logger in self.loggers:
@@ -145,7 +171,7 @@ class Record:
         parallel.once(flush)(self.out / METRICS)
         with phase("Saving a checkpoint", visible=self.exporter.progress, routine=True):
             target = self.out / "checkpoints" / place.name
-            io.save_checkpoint(target, state, cursor, bundle=self._carded(state), totals=self.totals)
+            io.save_checkpoint(target, state, cursor, bundle=self._with_card(state), totals=self.totals)
         folder.discard_checkpoints(self.out, after=place, keep=self.keep)
         parallel.once(shutil.rmtree)(blocks_folder(self.out), ignore_errors=True)
         _best.discard(self.out, range(1, self.stage.number - 1))  # a damaged checkpoint sends the run back one stage
@@ -159,9 +185,12 @@ class Record:
 
     def conclude(self, state: TrainState, finished: bool, facts: Mapping[str, Any]) -> dict[str, Any]:
         """Export a finished stage's result, and write the summary."""
-        totals, stage = self.totals, self.stage
+        totals = self.totals
+        stage = self.stage
         # With no steps, what the first edit found still stands, also after a resume that did not repeat it.
-        figures = ({} if state.step else totals["start"]) | (totals["latest"] if finished else {})
+        figures = {} if state.step else dict(totals["start"])
+        if finished:
+            figures |= totals["latest"]
         if state.step or stage.end:
             figures |= self.figures(state)
         so_far = self._so_far(state)
@@ -182,8 +211,10 @@ class Record:
         }
         if self.meter and totals["seconds"]:
             summary |= self.meter.rates(totals["tokens"], totals["seconds"]) | totals.get("energy", {})
-        summary |= figures | peak_memory() | ({"best": totals["best"]} if "best" in totals else {})
-        this_stage = {**self._staged, "steps": int(state.step), **figures, "start": totals.get("start")}
+        summary |= figures | peak_memory()
+        if "best" in totals:
+            summary["best"] = totals["best"]
+        this_stage = {**self._stage_column, "steps": int(state.step), **figures, "start": totals.get("start")}
         return self._write_summary(summary, this_stage if finished else None)
 
     def _hand_back(self, bundle: Bundle, state: TrainState, summary: Mapping[str, Any]) -> dict[str, Any]:
@@ -208,16 +239,16 @@ class Record:
         return read_json(self.out / SUMMARY)
 
     @property
-    def _staged(self) -> dict[str, int]:
+    def _stage_column(self) -> dict[str, int]:
         return {"stage": self.stage.number} if self.stage.number else {}
 
-    def _described(self, state: TrainState) -> Mapping[str, Any]:
+    def _callers_columns(self, state: TrainState) -> Mapping[str, Any]:
         return self.columns(state) if self.columns else {}
 
     def _so_far(self, state: TrainState) -> dict[str, Any]:
-        """The part of the summary that every card needs."""
-        carried = {name: x for name, x in self.totals.items() if name in ("tokens", "before", "not_held_out")}
-        return {**self._staged, "steps": self.offset + int(state.step), **carried}
+        """Return the part of the summary that every card needs."""
+        carried = {name: value for name, value in self.totals.items() if name in ("tokens", "before", "not_held_out")}
+        return {**self._stage_column, "steps": self.offset + int(state.step), **carried}
 
-    def _carded(self, state: TrainState) -> Bundle | None:
+    def _with_card(self, state: TrainState) -> Bundle | None:
         return self.bundle and self.exporter.with_card(self.bundle.at(state), self._so_far(state))

@@ -33,18 +33,28 @@ def report(runs: Sequence[str | Path] | str | Path, out: str | Path | None = Non
     folders = list(dict.fromkeys(map(Path, [runs] if isinstance(runs, str | Path) else runs)))
     if not folders:
         raise InputError("Name at least one run folder.")
-    names = [folder.resolve().name for folder in folders]
-    by_label = dict(zip(names if len(set(names)) == len(names) else map(str, folders), folders, strict=True))
+    by_label = _labelled(folders)
     columns = {label: _columns(folder) for label, folder in by_label.items()}
-    page = page_at(out or (folders[0] / "report.html" if len(folders) == 1 and folders[0].is_dir() else "report.html"))
+    is_one_folder = len(folders) == 1 and folders[0].is_dir()
+    page = page_at(out or (folders[0] / "report.html" if is_one_folder else "report.html"))
     summaries = {label: _saved(folder, "summary.json") for label, folder in by_label.items()}
-    sets = _evaluation_sets(by_label, summaries)
-    drawn = list(plots({label: _apart(own, sets[label]) for label, own in columns.items()} if sets else columns))
+
+    plotted = columns
+    if sets := _evaluation_sets(by_label, summaries):
+        plotted = {label: _apart(columns[label], number) for label, number in sets.items()}
+        summaries = {label: {"evaluation set": number, **summaries[label]} for label, number in sets.items()}
+    drawn = list(plots(plotted))
     for label, summary in summaries.items():
-        drawn[1:1] = stage_plots(f": {label}" * (len(folders) > 1), columns[label], summary)
-    named = {label: {"evaluation set": sets[label], **own} for label, own in summaries.items()} if sets else summaries
-    write_page(page, ", ".join(by_label), _summaries(named), drawn, _options(by_label))
+        suffix = f": {label}" if len(folders) > 1 else ""
+        drawn[1:1] = stage_plots(suffix, columns[label], summary)  # just after the plot of the loss
+    write_page(page, ", ".join(by_label), _summaries(summaries), drawn, _options(by_label))
     return page
+
+
+def _labelled(folders: Sequence[Path]) -> dict[str, Path]:
+    """Label each run with its folder's name, or with its path if two have the same name."""
+    by_name = {folder.resolve().name: folder for folder in folders}
+    return by_name if len(by_name) == len(folders) else {str(folder): folder for folder in folders}
 
 
 def _columns(run: Path) -> dict[str, Any]:
@@ -59,7 +69,7 @@ def page_at(out: str | Path) -> Path:
 
 
 def write_page(page: Path, title: str, above: str, drawn: Sequence[Plot], below: str) -> None:
-    """`above` and `below` the plots is HTML."""
+    """Write a page of plots, with the HTML that goes `above` and `below` them."""
     figures = (
         f'<figure><figcaption>{escape(plot.title)}</figcaption><img alt="{escape(plot.title)}" '
         f'src="data:image/svg+xml;base64,{base64.b64encode(plot.svg).decode()}"></figure>'
@@ -71,24 +81,29 @@ def write_page(page: Path, title: str, above: str, drawn: Sequence[Plot], below:
 
 
 def _evaluation_sets(runs: Mapping[str, Path], summaries: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
-    """A number for each run's held-out data; nothing if all are known to have the same."""
+    """Return a number for each run's held-out data, or nothing if all are known to have the same."""
 
     def identity(label: str) -> Any:
         # The data's fingerprint ends with that of its held-out rows. A script may have none, and then only the same
         # figures at the start show that its rows were the same.
         data = _saved(runs[label], "config.json").get("fingerprints", {}).get("data")
+        if data:
+            return str(data)[-16:]
         before = summaries[label].get("before", {})
-        return str(data)[-16:] if data else repr([x for name, x in before.items() if name.startswith("eval/")] or label)
+        return repr([value for name, value in before.items() if name.startswith("eval/")] or label)
 
-    found = {label: identity(label) for label in runs}
-    different = list(dict.fromkeys(found.values()))
-    return {label: different.index(own) + 1 for label, own in found.items()} if len(different) > 1 else {}
+    identities = {label: identity(label) for label in runs}
+    different = list(dict.fromkeys(identities.values()))
+    return {label: different.index(identities[label]) + 1 for label in runs} if len(different) > 1 else {}
 
 
 def _apart(columns: Mapping[str, Any], number: int) -> dict[str, Any]:
-    """Under these names, the held-out figures of each set get plots of their own."""
+    """Add the evaluation set's number to the names of held-out figures, so that each set gets its own plots."""
     kept = {name: column for name, column in columns.items() if not (name.startswith("eval/") and name in UNPLOTTED)}
-    return {f"{name}, evaluation set {number}" if name.startswith("eval/") else name: x for name, x in kept.items()}
+    return {
+        f"{name}, evaluation set {number}" if name.startswith("eval/") else name: column
+        for name, column in kept.items()
+    }
 
 
 def _saved(folder: Path, name: str) -> dict[str, Any]:
@@ -115,16 +130,19 @@ def _figures(summaries: Mapping[str, Mapping[str, Any]]) -> str:
 
 def _options(runs: Mapping[str, Path]) -> str:
     options = {label: _saved(folder, "config.json").get("options", {}) for label, folder in runs.items()}
-    names = list(dict.fromkeys(name for found in options.values() for name in found if found[name] is not None))
+    names = list(dict.fromkeys(name for of_run in options.values() for name in of_run if of_run[name] is not None))
     if len(runs) > 1:
-        names = [name for name in names if len({repr(found.get(name)) for found in options.values()}) > 1]
+        names = [name for name in names if len({repr(of_run.get(name)) for of_run in options.values()}) > 1]
     return f"<h2>{'Options' if len(runs) == 1 else 'Options that differ'}</h2>{table(options, names)}"
 
 
 def table(columns: Mapping[str, Mapping[str, Any]], names: Sequence[str]) -> str:
     def cell(value: Any) -> str:
-        shown = f"{value:.5g}" if type(value) is float else f"{value:,}" if type(value) is int else value
-        return f"<td>{escape('' if shown is None else str(shown))}</td>"
+        if type(value) is float:
+            value = f"{value:.5g}"
+        elif type(value) is int:
+            value = f"{value:,}"
+        return f"<td>{escape('' if value is None else str(value))}</td>"
 
     head = "".join(f"<th>{escape(label)}</th>" for label in ("", *columns))
     rows = (f"<tr>{cell(name)}{''.join(cell(column.get(name)) for column in columns.values())}</tr>" for name in names)

@@ -1,5 +1,6 @@
 """The plots that come from a run's stages and its summary."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,7 @@ _NAMED_ROWS = 26
 
 
 def stage_plots(label: str, columns: Mapping[str, NDArray[Any]], summary: Mapping[str, Any]) -> Iterator[Plot]:
-    """`label` goes after each title."""
+    """Draw what the run's stages and its summary have to show. `label` goes after each title."""
     stages = summary.get("stages", [])
     if "stage" in columns:
         yield drawn(f"Loss in each stage{label}", partial(_losses, columns))
@@ -42,7 +43,9 @@ def stage_plots(label: str, columns: Mapping[str, NDArray[Any]], summary: Mappin
 def _losses(columns: Mapping[str, NDArray[Any]], axes: "Axes") -> None:
     from matplotlib import colormaps
 
-    numbers, lines, offset = np.unique(columns["stage"]), [], 0
+    numbers = np.unique(columns["stage"])
+    lines = []
+    offset = 0
     for number, shade in zip(numbers, np.linspace(0, 0.75, len(numbers)), strict=True):
         steps, losses = (columns[name][columns["stage"] == number] for name in ("step", "loss"))
         lines += axes.plot(steps - offset, losses, color=colormaps["viridis"](shade), lw=1)
@@ -55,12 +58,11 @@ def _densities(stages: Sequence[Mapping[str, Any]], axes: "Axes") -> None:
     values = [[stage.get(name, 1.0) for stage in stages] for name in names]
     image = axes.imshow(values, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     axes.figure.colorbar(image)
-    ticks = range(0, len(names), -(-len(names) // _NAMED_ROWS))
+    ticks = range(0, len(names), math.ceil(len(names) / _NAMED_ROWS))
     labels = [as_label(names[tick].removeprefix("density/").removesuffix(".weight")) for tick in ticks]
     axes.set_yticks(ticks, labels, fontsize=6)
-    axes.set_xticks(
-        range(len(stages)), [as_label(f"stage {s['stage']}") if "stage" in s else "" for s in stages], fontsize=7
-    )
+    stage_labels = [as_label(f"stage {stage['stage']}") if "stage" in stage else "" for stage in stages]
+    axes.set_xticks(range(len(stages)), stage_labels, fontsize=7)
 
 
 def _errors(stage: Mapping[str, Any], axes: "Axes") -> None:

@@ -15,14 +15,14 @@ class Stage(NamedTuple):
     """One call of `fit` among several. Its state starts at step 0, while the data and the logged steps carry on."""
 
     number: int
-    """From 1."""
+    """Stages are numbered from 1."""
     last: bool = False
     """Whether its result is also the run's `model/`."""
     begin: Edit | None = None
-    """Applied before the first step, and so not once the stage has a checkpoint. Its passes can keep their work in
-    `blocks_folder(out)` until then, and it can raise `Stopped`."""
+    """This is applied before the first step, and so not once the stage has a checkpoint. Its passes can keep their
+    work in `blocks_folder(out)` until then, and it can raise `Stopped`."""
     end: Edit | None = None
-    """Applied after the last step and its checkpoint, to give the stage's result."""
+    """This is applied after the last step and its checkpoint, to give the stage's result."""
     own_folder: bool = True
     """Whether its result goes to `stages/N/`."""
 
@@ -32,21 +32,21 @@ class Stopped(Exception):
 
 
 def blocks_folder(out: str | Path) -> Path:
-    """The `folder` for the passes of a stage's `begin`. The next checkpoint replaces it."""
+    """Return the `folder` for the passes of a stage's `begin`. The next checkpoint replaces it."""
     return Path(out, "checkpoints", "blocks")
 
 
 def current_stage(out: str | Path) -> int:
-    """The stage to start the loop at: that of the newest whole checkpoint, or 1.
+    """Return the stage to start the loop at: that of the newest whole checkpoint, or 1.
 
     `fit` takes that stage's state from the checkpoint, so any state of the same structure will do for it.
     """
-    found = newest_whole(Path(out) / "checkpoints")
-    return max(1, found.place.stage) if found else 1
+    newest = newest_whole(Path(out) / "checkpoints")
+    return max(1, newest.place.stage) if newest else 1
 
 
 @parallel.once
 def finished_stages(out: str | Path) -> int:
-    """How many stages the run's summary records as complete."""
+    """Return how many stages the run's summary records as complete."""
     summary = Path(out) / SUMMARY
     return len(read_json(summary).get("stages", ())) if summary.exists() else 0

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 Kind: TypeAlias = Literal["sound", "nothing learnt", "narrowed", "damaged", "diverged"]
 
 LAST_STEPS = 5
-"""The last steps, which tell how training ended. Fewer may be bad batches."""
+"""So many last steps tell how training ended. Fewer might just be bad batches."""
 _LARGE_RISE = 0.5  # nats a token, which multiplies the perplexity by 1.6
 _LEAST_RISE = 0.05  # a loss near zero may double by chance
 _LOST_ANSWERS = 0.1  # of those that were right before
@@ -19,7 +19,9 @@ class Verdict(NamedTuple):
     message: str = ""
 
     def as_figures(self) -> dict[str, str]:
-        return {"verdict": self.kind} | ({"verdict_message": self.message} if self.message else {})
+        if not self.message:
+            return {"verdict": self.kind}
+        return {"verdict": self.kind, "verdict_message": self.message}
 
 
 class Training(NamedTuple):
@@ -37,7 +39,7 @@ class Training(NamedTuple):
 def divergence(
     start: Mapping[str, Any], end: Mapping[str, Any], training: Training | None, vocab: int | None
 ) -> Verdict | None:
-    """The verdict on a stage whose weights are no result at all.
+    """Return the verdict on a stage whose weights are no result at all.
 
     `start` and `end` are its evaluations. `training` is None unless the weights are those of its last step. Losses have
     a known scale only in a language model, which has a `vocab`.
@@ -63,7 +65,8 @@ def _blown_up(before: float | None, after: float | None, training: Training, voc
     """`before` and `after` are the held-out losses, if there is an evaluation."""
     if training.first_loss is None:
         return None
-    first, last = training.first_loss, fmean(training.last_losses)
+    first = training.first_loss
+    last = fmean(training.last_losses)
     guessing = math.log(vocab) + _LARGE_RISE
     if before is None or after is None:
         is_blown_up = last > max(first + _LARGE_RISE, guessing)
@@ -77,7 +80,7 @@ def _blown_up(before: float | None, after: float | None, training: Training, voc
 
 
 def verdict_on(summary: Mapping[str, Any], *, learnt_nothing: bool, judged_loss: str) -> Verdict:
-    """The verdict on a model that was written. `judged_loss` is the key in the `summary` of its held-out loss."""
+    """Return the verdict on a model that was written. `judged_loss` is the `summary`'s key for its held-out loss."""
     on_its_data = _lost_answers(summary) or _risen_loss(summary["before"].get("eval/loss"), summary.get(judged_loss))
     on_general_text = _lost_general_text(summary)
     kind: Kind = "nothing learnt" if learnt_nothing else "sound"
@@ -99,9 +102,11 @@ def _lost_answers(summary: Mapping[str, Any]) -> str | None:
     """A model can keep nearly all of its tokens, and still get one of them wrong in every answer."""
     if "exact_answers" not in summary or "exact_answers" not in summary["before"]:
         return None
-    before, after, asked = summary["before"]["exact_answers"], summary["exact_answers"], summary["eval/windows"]
-    one_may_be_chance = asked > 2
-    if before - after > max(_LOST_ANSWERS * before, one_may_be_chance):
+    before = summary["before"]["exact_answers"]
+    after = summary["exact_answers"]
+    asked = summary["eval/windows"]
+    lost_by_chance = 1 if asked > 2 else 0
+    if before - after > max(_LOST_ANSWERS * before, lost_by_chance):
         return f"it gets {after} of {asked} answers exactly right, where the original got {before}"
     return None
 
