@@ -38,7 +38,8 @@ def main() -> None:
     parser.add_argument("--layers", nargs=2, type=int, default=[6, 30])
     options, sizes, met = parser.parse_args(), [], []
     with tempfile.TemporaryDirectory() as folder:
-        (text := Path(folder, "text.txt")).write_text("".join(f"{n} squared is {n * n}.\n" for n in range(2000)))
+        text = Path(folder, "text.txt")
+        text.write_text("".join(f"{n} squared is {n * n}.\n" for n in range(2000)))
         for layers in options.layers:
             bundle = ft.load(SHAPE | {"num_hidden_layers": layers}, tokenizer="bytes")
             ft.save(Path(folder, str(layers)), bundle, dtype="bfloat16")

@@ -54,7 +54,8 @@ def power_iteration(options: argparse.Namespace, rows: torch.Tensor):
                 length = dot(image, image) ** 0.5
                 if value is not None and length**2 - value**2 <= (options.tolerance * value) ** 2:
                     break
-                torch._foreach_div_(vector := image, length)
+                vector = image
+                torch._foreach_div_(vector, length)
                 image = [x.contiguous() for x in torch.autograd.grad(grads, params, vector, retain_graph=True)]
                 value, products = dot(image, vector), products + 1
             found.append(vector)

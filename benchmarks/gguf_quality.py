@@ -43,7 +43,8 @@ def theirs(base: ft.Bundle, row: str, work: Path) -> Path:
         how = [row]
     else:
         how = ["--pure", "--token-embedding-type", ft.methods.choose_types(base, row).types["embed"], row]
-    if not (file := work / f"theirs-{row}.gguf").exists():
+    file = work / f"theirs-{row}.gguf"
+    if not file.exists():
         run("llama-quantize", "--imatrix", work / "imatrix.gguf", *how[:-1], work / SOURCE, work / "new", how[-1], 1)
         (work / "new").rename(file)
     return file
@@ -82,7 +83,8 @@ def main() -> None:
         ft.save(work / SOURCE, base, dtype=options.dtype)
     windows = calibration(base, work, settings)
     for row in options.rows:
-        if not (ours := work / f"ours-{row}.gguf").exists():
+        ours = work / f"ours-{row}.gguf"
+        if not ours.exists():
             asked = {"max_size": int(float(row[:-2]) * 1e6)} if row.endswith("MB") else {"format": row}
             ft.save(ours, ft.quantize(base, windows, **asked))
         files = ours, theirs(base, row, work)

@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import functrain as ft
+import functrain.models._decoder.attention
 from side_by_side import verdict
 from speed_sides import CLIP, LR, SHAPES, Work, adamw, their_loss
 
@@ -50,7 +51,8 @@ def flash_on_meta() -> None:
     def rms_norm(x: Any, shape: Any, gain: Any, eps: float) -> Any:
         return aten.native_layer_norm(x, shape, gain, None, eps)[0]
 
-    torch.nn.functional.scaled_dot_product_attention = ft.models._attention.scaled_dot_product_attention = attention
+    torch.nn.functional.scaled_dot_product_attention = attention
+    functrain.models._decoder.attention.scaled_dot_product_attention = attention
     torch.nn.functional.rms_norm = rms_norm
 
 

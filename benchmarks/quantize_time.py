@@ -29,7 +29,8 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=32)
     options, threads = parser.parse_args(), torch.get_num_threads()
     with tempfile.TemporaryDirectory() as work:
-        ft.save(source := f"{work}/f16.gguf", ft.load(options.model), dtype="float16")
+        source = f"{work}/f16.gguf"
+        ft.save(source, ft.load(options.model), dtype="float16")
         theirs = seconds(
             f"llama-imatrix -m {source} -f {options.text} -o {work}/imatrix.gguf --no-ppl -t {threads} "
             f"-c {LENGTH} -b {LENGTH} --chunks {options.windows}",

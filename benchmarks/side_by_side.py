@@ -28,7 +28,8 @@ class Measured:
 
 def peak_bytes() -> int:
     """This process's peak resident size so far; if it uses a GPU, its peak there."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
     if sys.platform == "linux":  # where `getrusage` gives a new process at least its parent's peak
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])

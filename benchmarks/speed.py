@@ -126,7 +126,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = options.model
         if model in ft.models.SIZES or model.endswith(".json"):  # so that both sides get the same fresh weights
-            ft.save(model := str(Path(scratch, "model")), ft.load(options.model))
+            model = str(Path(scratch, "model"))
+            ft.save(model, ft.load(options.model))
         work = Work(model, options.rows, options.length, options.device, options.remat, options.bfloat16)
         raise SystemExit(not all(JOBS[options.job](work, options)))
 

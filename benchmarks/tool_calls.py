@@ -40,7 +40,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/tool-calls"))
     parser.add_argument("--rows", nargs="+", default=["before", "lora", "full"])
     options = parser.parse_args()
-    REQUESTS["write"](out := options.out)
+    out = options.out
+    REQUESTS["write"](out)
     tests = {name: json.loads((out / f"{name}.json").read_text()) for name in ("seen", "held-out")}
     for row in options.rows:
         if row == "before":

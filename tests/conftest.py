@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 from types import SimpleNamespace
 
@@ -54,10 +55,15 @@ def cli(capsys):
 
 @pytest.fixture
 def refused(cli):
-    """Runs a command that must end in one plain message and status 2, and returns the message."""
+    """Runs a command that must end in one plain message and status 2, and returns the message.
+
+    About a mistake in the flags, the message is the box that tyro draws, and it is returned as one line.
+    """
 
     def run(*arguments):
         err = cli(*arguments, status=2).err
+        if err.count("For full helptext") == 1 and "Traceback" not in err:
+            return " ".join(re.sub(r"-{3,}", " ", err).split())
         messages = [line for line in err.splitlines() if line.startswith("functrain")]
         assert len(messages) == 1 and err.endswith(messages[0] + "\n") and "Traceback" not in err, err
         return messages[0]

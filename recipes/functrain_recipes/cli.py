@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import Any, TextIO, cast
 
 import functrain as ft
-from functrain_recipes.common.messages import UntilClosed
+from functrain_recipes.command_line.help import print_completion
+from functrain_recipes.command_line.messages import UntilClosed
 
 COMMANDS = {
     "demo": "An offline tour: train a small model, prune it, and compare",
@@ -38,14 +39,17 @@ def _command(name: str) -> Any:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    out, err = (cast(TextIO, UntilClosed(stream)) for stream in (sys.stdout, sys.stderr))
+    """Run the command that the arguments name. By default they are the process's."""
+    out = cast(TextIO, UntilClosed(sys.stdout))
+    err = cast(TextIO, UntilClosed(sys.stderr))
     with redirect_stdout(out), redirect_stderr(err):
         _run(arguments)
         out.flush()
 
 
 def _run(arguments: Sequence[str] | None) -> None:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    arguments = sys.argv[1:] if arguments is None else arguments
+    name, *rest = arguments or ["--help"]
     command = name.replace("_", "-")
     if name in ("-h", "--help"):
         lines = "\n".join(f"  {command:<13}{job}" for command, job in COMMANDS.items())
@@ -56,8 +60,6 @@ def _run(arguments: Sequence[str] | None) -> None:
         if rest not in (["bash"], ["zsh"], ["tcsh"]):
             print("functrain: --completion takes a shell: bash, zsh or tcsh.", file=sys.stderr)
             raise SystemExit(2)
-        from functrain_recipes.common.help import print_completion
-
         print_completion(rest[0], {command: _command(command).options for command in COMMANDS})
     elif command in COMMANDS:
         _command(command).run(rest)

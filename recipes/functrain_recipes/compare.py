@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,14 +11,17 @@ from typing import Any
 from tyro.conf import Positional, Suppress
 
 import functrain as ft
-from functrain_recipes.common import loading, memory, results
-from functrain_recipes.common.command import Command
-from functrain_recipes.common.messages import TextOnly
-from functrain_recipes.common.options import Count, ModelOptions, ShardOptions, TextOptions
+from functrain_recipes.command_line import results
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.messages import TextOnly
+from functrain_recipes.command_line.values import Count
+from functrain_recipes.options import memory
+from functrain_recipes.options.data import TextOptions, eval_shape, eval_windows
+from functrain_recipes.options.model import ShardOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ShardOptions, TextOptions, ModelOptions):
+class Options(TextOptions, ShardOptions):
     """Measure how far each model is from the first. The table goes to standard error, and JSON to standard output."""
 
     models: Positional[tuple[str, ...]]
@@ -37,18 +39,18 @@ class Options(ShardOptions, TextOptions, ModelOptions):
     """For that page. By default the openings of four windows."""
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> list[dict[str, Any]]:
     if len(options.models) < 2:
         raise ft.InputError("compare needs a reference and at least one model to compare with it.")
 
     def load(model: str, revision: str | None = None, **how: Any) -> ft.Bundle:
-        return loading.load_paged(replace(options, model=model, revision=revision), **how)
+        return replace(options.loader, model=model, revision=revision).load_paged(**how)
 
     def windows(base: ft.Bundle) -> list[ft.losses.Batch]:
-        rows, length, _ = loading.eval_shape(options, base, options.windows, options.batch_size)
-        paged = loading.stays_paged(options, base)
-        memory.of_inference(options, base, rows, length, paged=paged)
-        return list(loading.eval_windows(options, base, options.windows, options.batch_size, options.seed))
+        rows, length = eval_shape(options, base, options.batch_size)
+        paged = options.loader.stays_paged(base)
+        memory.announce_inference(options.loader, base, rows, length, paged=paged)
+        return list(eval_windows(options, base, options.windows, options.batch_size, options.seed))
 
     rows = ft.compare(
         *options.models,
@@ -62,8 +64,8 @@ def main(options: Options) -> None:
     if ft.parallel.rank() == 0:
         with contextlib.redirect_stdout(TextOnly(sys.stderr)):
             results.print_table(rows)
-    finite = [{k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in row.items()} for row in rows]
-    print(json.dumps(finite))
+    print(json.dumps([results.for_json(row) for row in rows]))
+    return rows
 
 
 COMMAND = Command(

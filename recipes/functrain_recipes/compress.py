@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import functrain as ft
-from functrain_recipes.common import compressing, loading, one_shot, results, training
-from functrain_recipes.common.command import Command
-from functrain_recipes.common.compressing import CompressOptions
+from functrain_recipes.command_line import results
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.options import compression, one_shot, plans
+from functrain_recipes.options.compression import CompressOptions
+from functrain_recipes.options.data import is_sampled
+from functrain_recipes.options.run import identify, in_run_folder
 
 MOST_TOKENS = 65_536
 
@@ -22,29 +25,32 @@ class Options(one_shot.OneShotOptions, CompressOptions):
     """The run folder. The same command again resumes it."""
 
 
+@in_run_folder
 def main(given: Options) -> dict[str, Any] | None:
-    compressing.check(given)
-    base = loading.load_paged(given)
-    options = compressing.resolve(given, base, "refit")
-    if not compressing.asked_for(options):
+    compression.check(given)
+    base = given.loader.load_paged()
+    options = compression.resolve(given, base, "refit")
+    if not compression.asked_for(options):
         raise ft.InputError("There is nothing to do: --sparse-fmt is dense, and no --quant-cfg is given.")
     options, length = one_shot.resolve(options, base, given.export_dtype or base.stored_dtype)
-    config = training.identify("compress", given, options, adjustable=("batch_size",))
+    config = identify("compress", given, options, adjustable=("batch_size",))
     if options.dry_run:
         one_shot.announce_memory(options, base, length, options.calib_size, MOST_TOKENS)
-        results.print_plan(
-            options, config, [{"": "compressed", **results.sizes(base), **compressing.described(options)}]
-        )
+        plans.print_plan(config, [{"": "compressed", **plans.sizes(base), **compression.described(options)}])
         return None
 
     data, windows = one_shot.load_data(options, base, length, options.calib_size, MOST_TOKENS)
     errors: dict[str, float] = {}
 
     def compress(original: ft.Bundle, folder: Path) -> ft.Bundle:
-        model = compressing.with_format(options, original)
-        return compressing.compressed(options, model, windows, folder, errors, options.stop_at)
+        model = compression.with_format(options, original)
+        return compression.compressed(options, model, windows, folder, errors, options.stop_at)
 
-    return one_shot.run(options, config, base, data, compress, facts=errors)
+    summary = one_shot.run(options, config, base, data, compress, facts=errors)
+    both = bool(options.pattern and options.quant_cfg)
+    removal = results.Removal(could_sample=not is_sampled(options.data), trains=False, sparse_and_quantized=both)
+    results.conclude(options.out, summary, push_to_hub=options.push_to_hub, removal=removal)
+    return summary
 
 
 PUBLISHED = {"model": "meta-llama/Llama-2-7b-hf", "sparse_fmt": "sparsegpt", "length": 1024, "calib_size": 512}
@@ -53,7 +59,7 @@ COMMAND = Command(
     "compress",
     Options,
     main,
-    compressing.ALIASES,
+    compression.ALIASES,
     {"published": PUBLISHED},
     example="--data my_text/ --pattern 2:4 --quant-cfg INT4_AWQ_CFG --out runs/small",
 )

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Literal
 
 import functrain as ft
-from functrain_recipes.common import damage, loading, optimizing, pretraining, results, training
-from functrain_recipes.common.command import Command
-from functrain_recipes.common.options import Count, OptimizerName, Share, Whole
-from functrain_recipes.common.pretraining import PretrainOptions
+from functrain_recipes.command_line import results
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.values import Count, OptimizerName, Share, Whole
+from functrain_recipes.options import fitting, optimizing, plans, pretraining
+from functrain_recipes.options.model import is_fresh
+from functrain_recipes.options.pretraining import PretrainOptions
+from functrain_recipes.options.run import identify, in_run_folder
 
 log = logging.getLogger("functrain")
 
@@ -35,23 +38,23 @@ class Options(PretrainOptions):
     """Set survivors to their values after this many steps of the first generation, not to signs: a lottery ticket."""
 
 
+@in_run_folder
 def main(given: Options) -> ft.run.Result | None:
     if (given.rewind_point or 0) >= given.steps:
         raise ft.InputError(f"--rewind-point is {given.rewind_point}. It must be below --steps, {given.steps}.")
     base = pretraining.load_model(given)
     pretraining.require_unquantized(base)
-    options, last = pretraining.resolve(given, base, from_scratch=True), given.num_generations
-    config = training.identify("connectome", given, options, pretraining.ADJUSTABLE, extensible=())
+    options = pretraining.resolve(given, base, from_scratch=True)
+    last = options.num_generations
+    config = identify("connectome", given, options, pretraining.ADJUSTABLE, extensible=())
     if options.dry_run:
-        live = [f"{(1 - options.prune_pct) ** generation:.1%}" for generation in range(1, last + 1)]
-        masks = {name: leaf != 0 for name, leaf in base.params.items() if leaf.ndim >= 2}
-        work = results.planned(options, replace(base, masks=masks))
-        results.print_plan(options, config, [{"generation": n, **work, "left": x} for n, x in enumerate(live, 1)])
+        show_plan(options, config, base)
         return None
 
-    run = training.prepare(options, config, base, steps=last * options.steps)
+    run = fitting.prepare(options, config, base, steps=last * options.steps)
     measures = pretraining.measures(options, base, run)
-    measures |= {} if loading.is_fresh(options.model) else {"assess": damage.assessment(options, run.data.held_out)}
+    if not is_fresh(options.model):
+        measures["assess"] = fitting.assessment(options, run.data.held_out)
     for generation in range(ft.run.current_stage(options.out), last + 1):
         log.info(f"Generation {generation} of {last}.")
         # A later generation starts at the rewind point, so its own start is the place to go back to.
@@ -65,15 +68,13 @@ def main(given: Options) -> ft.run.Result | None:
         base = base.at(result.state)
         ft.io.save_connectome(Path(options.out, "connectome.safetensors"), base)
     else:
-        shown = {"eval/loss": "held-out loss, as trained", "nonzeros": "non-zeros, once pruned"}
-        stages = result.summary["stages"]
-        results.print_table([{"generation": s["stage"]} | {shown[key]: s[key] for key in shown} for s in stages])
-        print(f"Next:   functrain pretrain --init-from {options.out}\n")
-    return results.finish(options, result)
+        print_generations(options.out, result)
+    results.conclude(options.out, result.summary, push_to_hub=options.push_to_hub)
+    return result
 
 
 def select(options: Options, state: ft.TrainState) -> ft.TrainState:
-    """What a trained generation hands on to the next."""
+    """Return what a trained generation hands on to the next."""
     scope: Literal["global", "matrix"] = "global" if options.pruning_strategy == "global" else "matrix"
     masks = ft.sparse.prune_smallest(state.params, state.masks, options.prune_pct, scope=scope)
     if options.rewind_point is None:
@@ -81,6 +82,29 @@ def select(options: Options, state: ft.TrainState) -> ft.TrainState:
     else:
         params = ft.masks.apply(None, masks, state.params | state.probes["rewind"])
     return state._replace(params=params, masks=masks, opt={}, probes={})
+
+
+def show_plan(options: Options, config: ft.run.RunConfig, base: ft.Bundle) -> None:
+    masks = {name: leaf != 0 for name, leaf in base.params.items() if leaf.ndim >= 2}
+    work = plans.planned(options, replace(base, masks=masks))
+    rows = [
+        {"generation": generation, **work, "left": f"{(1 - options.prune_pct) ** generation:.1%}"}
+        for generation in range(1, options.num_generations + 1)
+    ]
+    plans.print_plan(config, rows)
+
+
+def print_generations(out: str, result: ft.run.Result) -> None:
+    rows = [
+        {
+            "generation": stage["stage"],
+            "held-out loss, as trained": stage["eval/loss"],
+            "non-zeros, once pruned": stage["nonzeros"],
+        }
+        for stage in result.summary["stages"]
+    ]
+    results.print_table(rows)
+    print(f"Next:   functrain pretrain --init-from {out}\n")
 
 
 PUBLISHED = pretraining.PUBLISHED | {"steps": 7001, "warmdown": 1800}

@@ -1,5 +1,7 @@
 """An offline tour of pruning while training."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import statistics
@@ -8,9 +10,9 @@ from pathlib import Path
 
 import functrain as ft
 from functrain_recipes import prune_train
-from functrain_recipes.common import results
-from functrain_recipes.common.command import Command
-from functrain_recipes.common.options import Count
+from functrain_recipes.command_line import results
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.values import Count
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,9 @@ class Options:
     """Steps in each of the two."""
 
 
-def main(options: Options) -> None:
-    dense, pruned = (str(Path(options.out, name)) for name in ("dense", "pruned"))
+def main(options: Options) -> ft.run.Result:
+    dense = str(Path(options.out, "dense"))
+    pruned = str(Path(options.out, "pruned"))
     shared = prune_train.Options(steps=options.steps, batch_size=12, length=128, lr=3e-3, eval_windows=96, round_to=8)
 
     print("1. Training a small Llama, byte by byte, on the source of Python's standard library.", flush=True)
@@ -40,6 +43,7 @@ def main(options: Options) -> None:
     print(f"\nA training step took {before * 1e3:.0f} ms before pruning, and {after * 1e3:.0f} ms after.")
     results.print_result(pruned, result.summary)
     print(f'Try:    functrain generate --model {pruned} --prompt "def " --temperature 0.7')
+    return result
 
 
 COMMAND = Command("demo", Options, main, example="--out runs/demo")

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import functrain as ft
-from functrain_recipes.common import loading, optimizing, results, training
-from functrain_recipes.common.command import Command
-from functrain_recipes.common.options import Amount, Count, ScheduleName, TrainOptions
+from functrain_recipes.command_line import results
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.values import Amount, Count, ScheduleName
+from functrain_recipes.options import fitting, optimizing, plans, training
+from functrain_recipes.options.run import identify, in_run_folder
+from functrain_recipes.options.training import TrainOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,36 +34,39 @@ class Options(TrainOptions):
     """The limit on the gradient's norm; 0 is none. The diagnostics always see the unclipped gradient."""
 
 
+@in_run_folder
 def main(given: Options) -> ft.run.Result | None:
-    base = loading.load_model(given, wrap=True, init_from=given.init_from)
+    base = given.loader.load(wrap=True, init_from=given.init_from)
     if given.preset == "published" and given.lr is None:  # as if typed, so that --config repeats it
         given = replace(given, lr=optimizing.usual_lr(given, adam=3e-4, sgdm=1.0))
-    lr, decay = (
-        optimizing.default_lr(given, adam=1e-3, sgdm=0.3),
-        1e-6 if given.optimizer in ("adam", "sgd", "sgdm") else 0.1,
-    )
+    lr = optimizing.default_lr(given, adam=1e-3, sgdm=0.3)
+    decay = 1e-6 if given.optimizer in ("adam", "sgd", "sgdm") else 0.1
     options = training.resolve(given, base, length=128, lr=lr, weight_decay=decay, log_every=1)
-    config = training.identify("diagnose", given, options)
+    config = identify("diagnose", given, options)
     optimizer = optimizing.make_optimizer(options, record_update=True)
     probes = {"diagnostics": ft.probes.diagnostics().every(options.probe_every)}
     if options.dry_run:
-        results.print_plan(options, config, [{"": "run", **results.planned(options, base, optimizer, **probes)}])
+        plans.print_plan(config, [{"": "run", **plans.planned(options, base, optimizer, **probes)}])
         return None
 
-    run = training.prepare(options, config, base)
-    options, run = optimizing.back_off(given, options, base, run)
-    optimizer = optimizing.make_optimizer(options, record_update=True)
-    result = run.fit(options, base, run.step(options, base, optimizer, **probes))
+    run = fitting.prepare(options, config, base, init_from=options.init_from)
+    if not options.init_from:
+        options, run = fitting.back_off(given, options, base, run)
+        optimizer = optimizing.make_optimizer(options, record_update=True)
+    step = run.step(options, base, optimizer, **probes)
+    result = run.fit(options, base, step)
     ft.parallel.once(print_sums)(options.out)
-    return results.finish(options, result)
+    results.conclude(options.out, result.summary, push_to_hub=options.push_to_hub)
+    return result
 
 
 def print_sums(out: str) -> None:
-    """The two sides of the identity: with random scaling, the first two agree in expectation."""
+    """Print the sides of the identity. With random scaling, the first two agree in expectation."""
     columns = ft.load_metrics(out)
     for name in ("f(x_t,z_t)-f(x_{t-1},z_t)", "<g_t, Delta_t>", "<g_t, x_t-x_{t-1}>"):
-        if known := [value for value in columns.get(f"smooth/{name}_sum", ()) if value == value]:
-            print(f" sum of {name:<27}{known[-1]:10.4f}")
+        sums = [value for value in columns.get(f"smooth/{name}_sum", ()) if not math.isnan(value)]
+        if sums:
+            print(f" sum of {name:<27}{sums[-1]:10.4f}")
 
 
 PUBLISHED = {

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 
 import functrain as ft
-from functrain_recipes.common import loading, memory
-from functrain_recipes.common.command import Command
-from functrain_recipes.common.options import Count, ModelOptions, RestoreOptions, ShardOptions, TextOptions, Whole
-from functrain_recipes.common.records import tokenized
+from functrain_recipes.command_line import results
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.values import Count, Whole
+from functrain_recipes.options import memory, records
+from functrain_recipes.options.data import TextOptions, eval_shape, eval_windows, is_sampled
+from functrain_recipes.options.model import RestoreOptions, ShardOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ShardOptions, TextOptions, ModelOptions, RestoreOptions):
+class Options(TextOptions, ShardOptions, RestoreOptions):
     """Cut the text into windows of --length tokens (by default 512), and print their perplexity as JSON.
 
     Records give the loss of their answers; and of the model's own, ROUGE, exact match and the share that ended."""
@@ -36,72 +36,65 @@ class Options(ShardOptions, TextOptions, ModelOptions, RestoreOptions):
     """Write each prompt, answer and reference to this new JSONL file."""
 
 
-def main(options: Options) -> None:
-    text = loading.text_of(options)
-    on_records = not loading.is_own(options.data) and ft.data.holds_records(text, ft.data.EVAL_SPLITS)
-    records = ft.data.read_records(text, ft.data.EVAL_SPLITS)[: options.windows] if on_records else None
-    if records and options.rouge:
+def main(options: Options) -> dict[str, float]:
+    text = options.text()
+    on_records = not is_sampled(options.data) and ft.data.holds_records(text, ft.data.EVAL_SPLITS)
+    rows = ft.data.read_records(text, ft.data.EVAL_SPLITS)[: options.windows] if on_records else []
+    check(options, answering=bool(rows) and options.rouge)
+
+    base = options.loader.load_for_inference(wrap=True)
+    batch_size, length = eval_shape(options, base, options.batch_size)
+    memory.announce_inference(options.loader, base, 1 if rows else batch_size, length)
+    base = replace(base, params=ft.quant.rounded(base.model, base.params))  # once, and not in every forward pass
+
+    figures = of_records(options, base, length, rows) if rows else of_text(options, base)
+    print(json.dumps(results.for_json(figures)))
+    return figures
+
+
+def check(options: Options, answering: bool) -> None:
+    """Raise now for what would otherwise fail after the answers are generated."""
+    if answering:
         try:
-            ft.evaluate.rouge([""], [""])  # a missing package shows now, and not after the answers are written
+            ft.evaluate.rouge([""], [""])  # it needs an extra package
         except ft.InputError as error:
             raise ft.InputError(f"--no-rouge gives the loss alone. {error}") from None
-    if options.answers and not (records and options.rouge):
+    if options.answers and not answering:
         raise ft.InputError("--answers has nothing to write: answers are generated only for ROUGE, on records.")
     if options.answers and (Path(options.answers).exists() or not Path(options.answers).parent.is_dir()):
         raise ft.InputError(f"--answers {options.answers} must be a new file in a folder that exists.")
-    base = loading.load_for_inference(options, wrap=True)
-    rows, length, _ = loading.eval_shape(options, base, options.windows, options.batch_size)
-    memory.of_inference(options, base, 1 if records else rows, length)
-    base = replace(base, params=ft.quant.rounded(base.model, base.params))  # once, and not in every forward pass
-    found = of_records(options, base, length, records) if records else of_text(options, base)
-    print(json.dumps({name: value if math.isfinite(value) else None for name, value in found.items()}))
 
 
 def of_text(options: Options, base: ft.Bundle) -> dict[str, float]:
-    windows = loading.eval_windows(options, base, options.windows, options.batch_size, options.seed)
+    windows = eval_windows(options, base, options.windows, options.batch_size, options.seed)
     # Read whole, the text shows any mistake before the long work, and gives the bar its end.
     return perplexity(base, windows if options.streaming else list(windows))
 
 
-def of_records(options: Options, base: ft.Bundle, length: int, records: list[ft.data.Record]) -> dict[str, float]:
-    tokenizer, size = ft.io.tokenizer_of(base), options.batch_size or 16
-    examples, found = tokenized(records, base, length)
-    if not options.rouge:
-        return perplexity(base, examples.batches(size)) | found
-    if (room := min(length, base.decoder.positions - options.max_new_tokens)) < 1:
-        raise ft.InputError(
-            f"--max-new-tokens leaves none of the model's {base.decoder.positions} positions. Lower it."
-        )
-    asked = ft.data.questions(records, tokenizer, room=room)
-    with ft.progress.bar("Answering", len(asked)) as advance:
-        written = ft.evaluate.generate(
-            base.decoder,
-            base.params,
-            [question.prompt for question in asked],
-            options.max_new_tokens,
-            stop={*ft.io.stop_tokens(base), *(question.end for question in asked if question.end is not None)},
+def of_records(options: Options, base: ft.Bundle, length: int, rows: list[ft.data.Record]) -> dict[str, float]:
+    batch_size = options.batch_size or 16
+    examples, counts = records.tokenized(rows, base, length)
+    scores: dict[str, float] = {}
+    if options.rouge:
+        answers = ft.run.answer_records(
+            base,
+            rows,
+            length=length,
+            max_new_tokens=options.max_new_tokens,
             min_new_tokens=options.min_new_tokens,
             beams=options.num_beams,
-            batch_size=size,
-            on_done=advance,
+            batch_size=batch_size,
+            progress=True,
         )
-    rows = [
-        {"prompt": tokenizer.decode(question.prompt), "answer": tokenizer.decode(tokens), "reference": question.answer}
-        for question, tokens in zip(asked, written, strict=True)
-    ]
-    if options.answers:
-        ft.parallel.once(Path(options.answers).write_text)(
-            "".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8"
-        )
-    scores = ft.evaluate.rouge([row["answer"] for row in rows], [row["reference"] for row in rows])
-    scores["exact_match"] = fmean(final(row["answer"]) == final(row["reference"]) for row in rows)
-    scores["ended"] = fmean(len(tokens) < options.max_new_tokens for tokens in written)
-    return perplexity(base, examples.batches(size)) | found | scores
+        if options.answers:
+            write_answers(Path(options.answers), answers)
+        scores = ft.run.score_answers(answers)
+    return perplexity(base, examples.batches(batch_size)) | counts | scores
 
 
-def final(answer: str) -> str:
-    """Without the reasoning before it, and the spaces around it."""
-    return answer.rpartition("</think>")[2].strip()
+def write_answers(file: Path, answers: list[ft.run.Answer]) -> None:
+    rows = [{"prompt": answer.prompt, "answer": answer.text, "reference": answer.reference} for answer in answers]
+    ft.parallel.once(file.write_text)("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 
 def perplexity(base: ft.Bundle, batches: Iterable[ft.losses.Batch]) -> dict[str, float]:

@@ -9,9 +9,10 @@ from pathlib import Path
 from tyro.conf import Positional
 
 import functrain as ft
-from functrain_recipes.common import memory
-from functrain_recipes.common.command import Command
-from functrain_recipes.common.options import StoredType
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.values import StoredType
+from functrain_recipes.options import memory
+from functrain_recipes.options.model import Loader
 
 
 @dataclass(frozen=True)
@@ -32,24 +33,27 @@ class Options:
     """Under torchrun, split the weights over the ranks, for a model that one process cannot hold."""
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> Path:
     if options.push_to_hub:
         ft.parallel.once(ft.io.check_push)(options.push_to_hub)
     source = Path(options.checkpoint)
     if (source / "checkpoints").is_dir() or (source / "manifest.json").exists() or source.parent.name == "checkpoints":
         name, bundle = from_checkpoint(options)
     else:
-        name, bundle = options.checkpoint, ft.load(options.checkpoint, shard=options.shard, paged=not options.shard)
-    memory.of_inference(options, bundle, 0, 0, paged=True)
+        name = options.checkpoint
+        bundle = ft.load(name, shard=options.shard, paged=not options.shard)
+    memory.announce_inference(Loader(model=name, device="cpu", shard=options.shard), bundle, 0, 0, paged=True)
     ft.save(options.out, bundle, dtype=options.export_dtype, allow_dequantized=options.allow_dequantized)
     print(f"Exported {name} to {options.out}")
     if name.startswith("stage-") and not name.endswith("-best") and not ft.quant.step_names(bundle.params):
         print("These are the weights as trained. What a finished stage hands on, such as a connectome, is in stages/.")
     if options.push_to_hub and ft.parallel.rank() == 0:
         print(f"Pushed: {ft.io.push(options.out, options.push_to_hub)}")
+    return Path(options.out)
 
 
 def from_checkpoint(options: Options) -> tuple[str, ft.Bundle]:
+    """Return the name and the model of the checkpoint to export."""
     summary = Path(options.checkpoint, "summary.json")
     finished = summary.is_file() and json.loads(summary.read_bytes()).get("finished")
     folder = ft.run.best_checkpoint(options.checkpoint) if finished else options.checkpoint

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,28 +14,21 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import functrain as ft
-from functrain_recipes.common import (
-    adapting,
-    compressing,
-    damage,
-    loading,
-    memory,
-    optimizing,
-    records,
-    results,
-    trainer,
-    training,
-)
-from functrain_recipes.common.adapting import AdaptOptions
-from functrain_recipes.common.command import Command, Range, with_cache_dir
-from functrain_recipes.common.compressing import CompressOptions
-from functrain_recipes.common.messages import TextOnly
-from functrain_recipes.common.options import Amount, Count, TrainOptions, Whole
+from functrain_recipes.command_line import results, trainer_flags
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.messages import TextOnly
+from functrain_recipes.command_line.values import Amount, Count, Range, Whole
+from functrain_recipes.options import compression, fitting, lora, memory, optimizing, plans, records, training
+from functrain_recipes.options.compression import CompressOptions
+from functrain_recipes.options.data import ALL_SHAPES, is_sampled, longest_row
+from functrain_recipes.options.lora import LoraOptions
+from functrain_recipes.options.run import identify, in_run_folder, sample_text
+from functrain_recipes.options.training import TrainOptions
 
 log = logging.getLogger("functrain")
 
-EMBEDDINGS = adapting.EMBEDDINGS
-MOST_OWN_ROWS = 64
+
+MOST_SAMPLED_ROWS = 64
 """The most rows that the model samples for a mixture with `self`."""
 USUAL_LENGTH = 512
 """The tokens in a window of text. Longer records raise it."""
@@ -42,7 +36,7 @@ _SHOWN_WITHIN = 100  # records
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TrainOptions, CompressOptions, AdaptOptions):
+class Options(TrainOptions, CompressOptions, LoraOptions):
     """Tune on records, with the loss on the answers alone, or on text. Any sparsity and quantization are held.
 
     With --sparse-fmt, --pattern or --quant-cfg it compresses first, calibrating on the training data."""
@@ -52,13 +46,13 @@ class Options(TrainOptions, CompressOptions, AdaptOptions):
     data: str = ""
     """Records (messages, ShareGPT, prompt and completion, Alpaca, or input_ids with labels), or text: a file, a folder
     or a Hub id."""
-    out: str = trainer.OUT
+    out: str = trainer_flags.OUT
     """The run folder. The same command again resumes it."""
     epochs: Amount = 3
     """Passes over the data."""
     steps: Whole = 0
     """Optimizer steps, in place of --epochs."""
-    batch_size: Count = trainer.BATCH_SIZE
+    batch_size: Count = trainer_flags.BATCH_SIZE
     """Records, or windows of text, in one optimizer step."""
     eval_batch_size: Count | None = None
     """Rows in one forward pass of an evaluation. By default a micro-batch."""
@@ -77,6 +71,14 @@ class Options(TrainOptions, CompressOptions, AdaptOptions):
     cache_dir: str | None = None
     """Where downloads from the Hub go."""
 
+    def apply_to_process(self) -> None:
+        if self.cache_dir:  # huggingface_hub reads its folders once, when it is imported
+            os.environ["HF_HUB_CACHE"] = os.environ["HF_DATASETS_CACHE"] = self.cache_dir
+        if self.tf32:
+            import torch
+
+            torch.backends.cuda.matmul.allow_tf32 = True
+
 
 ADJUSTABLE = ("eval_batch_size", "each_epoch", "tf32", "cache_dir")
 
@@ -91,51 +93,76 @@ PUBLISHED = {
 }
 
 
+@in_run_folder
 def main(given: Options) -> ft.run.Result | None:
-    if not given.data or loading.is_own(given.data):
+    if not given.data or is_sampled(given.data):
         raise ft.InputError("finetune needs records or text to train on. Name their file with --data.")
-    compressing.check(given)
-    adapting.check(given)
-    apply_to_process(given)
+    compression.check(given)
+    lora.check(given)
     read = read_records(given)
-    base = loading.load_model(given, weights="shapes" if given.dry_run else "stored")
-    base = base.with_tokens(given.add_tokens) if given.add_tokens else base
-    options = replace(compressing.resolve(given, base, "dense"), length=choose_length(given, base))
-    options = replace(options, eval_windows=training.held_out_rows(options, options.length or USUAL_LENGTH))
+    base = given.loader.load(weights="shapes" if given.dry_run else "stored")
+    if given.add_tokens:
+        base = base.with_tokens(given.add_tokens)
+    options = compression.resolve(given, base, "dense")
+    length = choose_length(given, base)
+    options = replace(options, length=length, eval_windows=options.held_out_rows(length))
     if given.dry_run:
-        print_plan(given, options, base, read)
+        show_plan(given, options, base, read)
         return None
 
+    # The steps depend on the size of the data, so that is loaded before the options are complete.
     prompts = prompts_in_use(options, base, read)
     require_same_sources(given)
-    own_rows = min(len(read.training), MOST_OWN_ROWS) if read else MOST_OWN_ROWS
-    loading.write_own_text(options, base, options.length or USUAL_LENGTH, own_rows)
+    sampled_rows = min(len(read.training), MOST_SAMPLED_ROWS) if read else MOST_SAMPLED_ROWS
+    sample_text(options, base, length, sampled_rows)
     data, counts = load_data(options, base, read)
     options = resolve(options, base, data.rows or 0)
-    config = training.identify("finetune", given, options, ADJUSTABLE)
-    base = compressing.with_format(options, remembering(prompts, base))
-    run, tuning = training.prepare(options, config, base, data=data), None
+    config = identify("finetune", given, options, ADJUSTABLE)
+    base = compression.with_format(options, remembering(prompts, base))
+    run = fitting.prepare(options, config, base, data=data)
     options, run = with_safe_lr(given, options, base, run)
-    if compressing.asked_for(options):
-        base, tuning = compressed(options, base, run), ft.run.Stage(2, last=True, own_folder=False)
 
-    frozen_before = base.frozen
-    base = adapting.trainable(options, base, key=options.seed, in_template="chat" in prompts)
-    adapted = adapting.adapter_base(options, base) if options.lora_rank else None
+    stage = assess = None
+    if compression.asked_for(options):
+        base = compressed(options, base, run)
+        stage = ft.run.Stage(2, last=True, own_folder=False)
+        assess = fitting.assessment(options, data.held_out)
+
+    frozen_as_loaded = base.frozen
+    base = lora.trainable(options, base, key=options.seed, in_template="chat" in prompts)
+    restored = bool(options.modelopt_restore_path)
+    adapter_base = lora.adapter_base(options.model, base, restored=restored) if options.lora_rank else None
     step = run.on(base).step(options, base, optimizing.make_optimizer(options))
-    frozen, base = base.frozen, replace(base, frozen=frozen_before)
-    assess = damage.assessment(options, data.held_out) if tuning else None
-    untrained = partial(damage.with_original_settings, options)
+    frozen_in_training = base.frozen
+    base = replace(base, frozen=frozen_as_loaded)  # what this run leaves alone is not frozen for the next one
     result = run.fit(
-        options, base, step, tuning, facts=counts, keep_best=options.keep_best, assess=assess, untrained=untrained
+        options,
+        base,
+        step,
+        stage,
+        facts=counts,
+        keep_best=options.keep_best,
+        assess=assess,
+        untrained=partial(with_original_settings, options),
     )
+
     if result.finished and options.modelopt_restore_path:
-        file, tuned = Path(options.out, "finetuned_modelopt_state.pth"), base.at(result.state)
-        ft.io.save_modelopt(file, tuned, like=options.modelopt_restore_path, dtype=options.export_dtype)
-    if result.finished and adapted and result.summary.get("best_step") != 0:  # else it has learnt nothing
-        tuned = replace(base.at(result.state), frozen=frozen)
-        ft.io.save_adapter(Path(options.out, "adapter"), tuned, adapted, revision=options.revision and options.commit)
-    return results.finish(options, result)
+        file = Path(options.out, "finetuned_modelopt_state.pth")
+        ft.io.save_modelopt(file, base.at(result.state), like=options.modelopt_restore_path, dtype=options.export_dtype)
+    if result.finished and adapter_base and result.summary.get("best_step") != 0:  # else it has learnt nothing
+        tuned = replace(base.at(result.state), frozen=frozen_in_training)
+        revision = options.commit if options.revision else None
+        ft.io.save_adapter(Path(options.out, "adapter"), tuned, adapter_base, revision=revision)
+    both = bool(options.pattern and options.quant_cfg)
+    removal = results.Removal(could_sample=False, trains=True, sparse_and_quantized=both) if stage else None
+    results.conclude(options.out, result.summary, push_to_hub=options.push_to_hub, removal=removal)
+    return result
+
+
+def with_original_settings(options: Options, untrained: ft.Bundle) -> ft.Bundle:
+    """Undo --chat-template and --add-tokens, in a model whose best weights are those from before training."""
+    original = replace(options.loader, chat_template=None).load_paged()
+    return ft.run.with_original_settings(untrained, original)
 
 
 def require_same_sources(given: Options) -> None:
@@ -144,16 +171,16 @@ def require_same_sources(given: Options) -> None:
     ft.run.check_folder(given.out, ft.run.RunConfig(sources, command="finetune", movable=sources))
 
 
-def with_safe_lr(given: Options, options: Options, base: ft.Bundle, run: training.Run) -> tuple[Options, training.Run]:
+def with_safe_lr(given: Options, options: Options, base: ft.Bundle, run: fitting.Run) -> tuple[Options, fitting.Run]:
     """Try a default learning rate on what will be trained, and lower it if it harms the model."""
-    trained = adapting.trainable(options, base, key=options.seed)
-    options, tried = optimizing.back_off(given, options, trained, run.on(trained))
+    trained = lora.trainable(options, base, key=options.seed)
+    options, tried = fitting.back_off(given, options, trained, run.on(trained))
     return options, replace(run, config=tried.config)
 
 
 def read_records(options: Options) -> records.Records | None:
     """Return the records of --data, or None if that is text."""
-    if not ft.data.holds_records(loading.text_of(options), beside_text=records.ALL_SHAPES):
+    if not ft.data.holds_records(options.text(), beside_text=ALL_SHAPES):
         if options.streaming and (not options.steps or options.each_epoch):
             raise ft.InputError("A stream has no epochs. Give --steps and no --each-epoch, or leave out --streaming.")
         return None
@@ -161,14 +188,14 @@ def read_records(options: Options) -> records.Records | None:
         log.warning("--no-pack has no effect on records.")
     if options.max_token_share:
         log.warning("--max-token-share has no effect on records.")
-    return records.read(options, records.ALL_SHAPES)
+    return records.read(options, ALL_SHAPES)
 
 
 def choose_length(options: Options, base: ft.Bundle) -> int:
     """Return --length, or else a length in which every record is whole."""
     if options.length:
-        return loading.choose_length(options, base, USUAL_LENGTH)
-    longest = records.longest_row(records.sources_of(options, records.ALL_SHAPES), base) or 0
+        return options.choose_length(base, USUAL_LENGTH)
+    longest = longest_row(options.record_sources(ALL_SHAPES), base) or 0
     return max(longest, min(USUAL_LENGTH, base.model.positions or USUAL_LENGTH))
 
 
@@ -181,25 +208,25 @@ def load_data(options: Options, base: ft.Bundle, read: records.Records | None) -
 
 
 def eval_rows(options: Options) -> int:
-    return options.eval_batch_size or training.rows_at_once(options)
+    return options.eval_batch_size or options.rows_at_once()
 
 
 def prompts_in_use(options: Options, base: ft.Bundle, read: records.Records | None) -> set[str]:
     """Return the kinds of prompt that the training records are shown in, as `ft.data.prompt_of` names them."""
-    mixed = filter(ft.data.holds_records, loading.mixed_texts(options))
-    others = (ft.data.read_records(text, on_disk=True) for text in mixed)
+    mixed_in = filter(ft.data.holds_records, options.mixed_texts())
+    others = (ft.data.read_records(text, on_disk=True) for text in mixed_in)
     every_record = chain(read.training if read else (), *others)
     return {ft.data.prompt_of(record, ft.io.tokenizer_of(base)) for record in every_record}
 
 
-def print_plan(given: Options, options: Options, base: ft.Bundle, read: records.Records | None) -> None:
+def show_plan(given: Options, options: Options, base: ft.Bundle, read: records.Records | None) -> None:
     first_rows = rows_of_first_source(options, base, read)
     options = resolve(options, base, planned_rows(options, first_rows))
-    plan = {"": "run"} | results.planned(options, with_frozen(options, base)) | compressing.described(options)
+    plan = {"": "run"} | plans.planned(options, lora.trainable(options, base)) | compression.described(options)
     if read:  # records have all lengths, so the options do not tell how many tokens they make
         del plan["tokens"]
         plan["records"] = first_rows
-    results.print_plan(options, training.identify("finetune", given, options, ADJUSTABLE), [plan])
+    plans.print_plan(identify("finetune", given, options, ADJUSTABLE), [plan])
     if read and base.tokenizer and ft.parallel.rank() == 0:
         show_record(read.training, base, options.length or USUAL_LENGTH)
 
@@ -212,19 +239,19 @@ def rows_of_first_source(options: Options, base: ft.Bundle, read: records.Record
         return len(read.training)
     # A dry run cannot sample text, and text that is sampled takes nothing from --data.
     alone = replace(options, mix=())
-    if loading.is_own(options.eval_data):
+    if is_sampled(options.eval_data):
         alone = replace(alone, eval_data=None, eval_windows=0)
     return load_data(alone, base, read)[0].rows or 0
 
 
 def planned_rows(options: Options, first: int) -> int:
     """Return the rows of an epoch, with those of the other sources, if the `first` has so many."""
-    for source, text in zip(options.mix, loading.mixed_texts(options), strict=True):
-        if not loading.is_own(source):
+    for source, text in zip(options.mix, options.mixed_texts(), strict=True):
+        if not is_sampled(source):
             text.files()  # it raises if there are none
-    if options.mix and not loading.weights_of(options):
+    if options.mix and not options.source_weights():
         log.info("The plan counts the first source alone. The others count by their sizes, which add steps.")
-    weights = loading.weights_of(options) or [1]
+    weights = options.source_weights() or [1]
     return round(first * sum(weights) / weights[0]) if min(weights) > 0 else first
 
 
@@ -247,16 +274,13 @@ def show_record(read: Sequence[ft.data.Record], base: ft.Bundle, length: int) ->
             return
 
 
-def with_frozen(options: Options, base: ft.Bundle) -> ft.Bundle:
-    return adapting.trainable(options, base)
-
-
 def resolve(given: Options, base: ft.Bundle, rows: int) -> Options:
+    """Work out the options that were not given, for an epoch of so many `rows`."""
     if not (given.steps or given.epochs):
         raise ft.InputError("--epochs is 0, and no --steps are given.")
     epoch = rows / given.batch_size
     steps = given.steps or math.ceil(round(given.epochs * epoch, 9))
-    begun = training.first_steps(replace(given, steps=steps))
+    begun = replace(given, steps=steps).first_steps()
     settled = replace(
         given,
         steps=steps,
@@ -270,28 +294,30 @@ def resolve(given: Options, base: ft.Bundle, rows: int) -> Options:
     return training.resolve(settled, base, length=USUAL_LENGTH, lr=lr, eval_every=every)
 
 
-def compressed(options: Options, base: ft.Bundle, run: training.Run) -> ft.Bundle:
-    """The model after the run's first stage. Once the second has begun, any state of the same form will do."""
+def compressed(options: Options, base: ft.Bundle, run: fitting.Run) -> ft.Bundle:
+    """Return the model after the run's first stage. Once the second has begun, any state of the same form will do."""
     if ft.run.current_stage(options.out) > 1:
-        saved = loading.saved_model(options, base)
-        own = {*base.params, *ft.quant.step_names(saved.params)}  # and not the leaves of its adapters
-        return replace(saved, params={name: leaf.float() for name, leaf in saved.params.items() if name in own})
-    windows = run.data.calibration(options.calib_size or compressing.MOST_ROWS)
-    memory.of_passes(options, base, options.length or 1, compressing.tokens_of(windows), trains=True)
-    stage, columns = compressing.stage(options, base.decoder, windows, last=False)
-    idle = compressing.idle_step(base)
-    return base.at(run.fit(replace(options, steps=0), base, idle, stage, columns=columns).state)
+        saved = fitting.saved_model(options, base)
+        kept = {*base.params, *ft.quant.step_names(saved.params)}  # and not the leaves of its adapters
+        return replace(saved, params={name: leaf.float() for name, leaf in saved.params.items() if name in kept})
+
+    windows = run.data.calibration(options.calib_size or compression.MOST_ROWS)
+    memory.announce_passes(options, base, options.length or 1, compression.tokens_of(windows), trains=True)
+    errors: dict[str, float] = {}
+
+    def compress(state: ft.TrainState) -> ft.TrainState:
+        dense = ft.Bundle(base.model, state.params, {}, masks=state.masks)
+        result = compression.compressed(options, dense, windows, ft.run.blocks_folder(options.out), errors)
+        return state._replace(params=result.params, masks=result.masks)
+
+    # This stage takes no steps, so its optimizer needs no moments.
+    idle = ft.make_step(ft.losses.next_token(base.model), ft.optim.chain(), frozen=base.frozen)
+    stage = ft.run.Stage(1, begin=compress)
+    result = run.fit(replace(options, steps=0), base, idle, stage, columns=lambda state: errors)
+    return base.at(result.state)
 
 
-def apply_to_process(options: Options) -> None:
-    import torch
-
-    with_cache_dir(options)
-    if options.tf32:
-        torch.backends.cuda.matmul.allow_tf32 = True
-
-
-ALIASES = {**compressing.ALIASES, **trainer.ALIASES}
+ALIASES = {**compression.ALIASES, **trainer_flags.ALIASES}
 
 COMMAND = Command(
     "finetune",

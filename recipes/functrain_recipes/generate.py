@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 import functrain as ft
-from functrain_recipes.common import loading, memory
-from functrain_recipes.common.command import Command, Range
-from functrain_recipes.common.options import Amount, Count, ModelOptions
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.values import Amount, Count, Range
+from functrain_recipes.options import memory
+from functrain_recipes.options.model import ModelOptions
 
 log = logging.getLogger("functrain")
 
@@ -38,39 +39,50 @@ class Options(ModelOptions):
     """Sample among the likeliest tokens that together have this probability."""
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> str:
+    """Return the text that was printed, or in a conversation the last answer."""
     if not options.temperature and (options.top_k or options.top_p < 1):
         raise ft.InputError("--top-k and --top-p shape the sampling, so they need a --temperature above 0.")
     if options.system is not None and not options.chat:
         raise ft.InputError("--system is a part of a conversation, so it needs --chat.")
-    base = loading.load_for_inference(options)
-    memory.of_inference(options, base, 1, 1)
-    base, tokenizer = replace(base, params=ft.quant.rounded(base.model, base.params)), ft.io.tokenizer_of(base)
+    base = options.loader.load_for_inference()
+    memory.announce_inference(options.loader, base, 1, 1)
+    base = replace(base, params=ft.quant.rounded(base.model, base.params))
     if options.chat:
         return converse(options, base)
+    tokenizer = ft.io.tokenizer_of(base)
     ends = [] if tokenizer.eos is None else [tokenizer.eos]
     prompt = tokenizer.encode(options.prompt, special=True) or ends
-    write(options, base, prompt, options.max_new_tokens or 100, lead=options.prompt)
+    return write(options, base, prompt, options.max_new_tokens or 100, lead=options.prompt)
 
 
-def converse(options: Options, base: ft.Bundle) -> None:
+def converse(options: Options, base: ft.Bundle) -> str:
     system = [] if options.system is None else [{"role": "system", "content": options.system}]
-    turns, most = list[dict[str, str]](), options.max_new_tokens or 512
+    turns: list[dict[str, str]] = []
+    most = options.max_new_tokens or 512
     ft.io.chat_prompt(base, [*system, {"role": "user", "content": "a"}])  # a mistake shows before anyone types
     room = base.decoder.positions - min(most, base.decoder.positions // 2)
-    for said in [options.prompt] if options.prompt else typed():
-        turns.append({"role": "user", "content": said})
-        while len(prompt := ft.io.chat_prompt(base, system + turns)) > room and len(turns) > 1:
+    messages = [options.prompt] if options.prompt else typed()
+    answer = ""
+    for message in messages:
+        turns.append({"role": "user", "content": message})
+        prompt = ft.io.chat_prompt(base, system + turns)
+        while len(prompt) > room and len(turns) > 1:
             log.info("The conversation has outgrown the model's positions, so its oldest exchange is left out.")
             del turns[:2]
-        turns.append({"role": "assistant", "content": write(options, base, prompt, most)})
+            prompt = ft.io.chat_prompt(base, system + turns)
+        answer = write(options, base, prompt, most)
+        turns.append({"role": "assistant", "content": answer})
+    return answer
 
 
 def typed() -> Iterator[str]:
-    """The lines of standard input that are not empty."""
+    """Yield the lines of standard input that are not empty."""
     while True:
-        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
             return
         if line.strip():
             yield line.strip()
@@ -78,7 +90,9 @@ def typed() -> Iterator[str]:
 
 def write(options: Options, base: ft.Bundle, prompt: list[int], most: int, lead: str | None = None) -> str:
     """Print the model's text as it comes, after `lead` if it continues that, and return it."""
-    tokenizer, tokens, shown = ft.io.tokenizer_of(base), [] if lead is None else [*prompt], ""
+    tokenizer = ft.io.tokenizer_of(base)
+    tokens = [] if lead is None else [*prompt]
+    shown = ""
     # Decoded with the prompt, since some tokenizers drop the space before a first token.
     start = len(tokenizer.decode(tokens))
 
@@ -86,7 +100,7 @@ def write(options: Options, base: ft.Bundle, prompt: list[int], most: int, lead:
         nonlocal shown
         text = (lead or "") + tokenizer.decode(tokens)[start:]
         text = text if last else text.rstrip("\ufffd\r")  # the next token may complete a character or a line end
-        print(text[len(shown) :], end="\n" * last, flush=True)
+        print(text[len(shown) :], end="\n" if last else "", flush=True)
         shown = max(shown, text, key=len)
 
     def on_token(place: int, token: int) -> None:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import functrain as ft
-from functrain_recipes.common import optimizing, pretraining, results, training
-from functrain_recipes.common.command import Command, Range
-from functrain_recipes.common.options import Count, Share
-from functrain_recipes.common.pretraining import PretrainOptions
+from functrain_recipes.command_line import results
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.values import Count, Range, Share
+from functrain_recipes.options import fitting, optimizing, plans, pretraining
+from functrain_recipes.options.pretraining import PretrainOptions
+from functrain_recipes.options.run import identify, in_run_folder
 
 log = logging.getLogger("functrain")
 
@@ -39,6 +41,7 @@ class Options(PretrainOptions):
     """The steps between two changes of the masks, which end after three quarters. By default a 20th, at most 100."""
 
 
+@in_run_folder
 def main(given: Options) -> ft.run.Result | None:
     if not given.init_from and given.init_method not in (None, "dense"):
         raise ft.InputError(f"--init-method {given.init_method} needs a model to start from. Name it with --init-from.")
@@ -48,24 +51,27 @@ def main(given: Options) -> ft.run.Result | None:
     base = pretraining.load_model(given, init_from=given.init_from, weights="fresh" if fresh else "stored")
     if given.init_from:
         pretraining.require_unquantized(base)
-    method, from_scratch = "init_pruned" if given.init_from else None, fresh or bool(given.init_from)
+    method = "init_pruned" if given.init_from else None
+    from_scratch = fresh or bool(given.init_from)
     options = pretraining.resolve(given, base, from_scratch, init_method=method, warmdown=given.steps * 7 // 8)
     check_masks(given)
     if given.mask_method != "static" and not given.mask_every:
-        options = replace(options, mask_every=max(1, min(100, training.first_steps(options) // 20)))
-    config = training.identify("pretrain", given, options, pretraining.ADJUSTABLE)
+        options = replace(options, mask_every=max(1, min(100, options.first_steps() // 20)))
+    config = identify("pretrain", given, options, pretraining.ADJUSTABLE)
     if options.dry_run:
-        results.print_plan(options, config, [{"": "run", **results.planned(options, base)}])
+        plans.print_plan(config, [{"": "run", **plans.planned(options, base)}])
         return None
 
     params, masks = start(options, base)
-    run = training.prepare(options, config, base)  # with the model as loaded, which is what --teacher self means
-    if not fresh:
-        options, run = optimizing.back_off(given, options, base, run)
+    # The run is prepared with the model as loaded, which is what --teacher self means.
+    run = fitting.prepare(options, config, base, init_from=options.init_from, reinitialized=fresh)
+    if not from_scratch:
+        options, run = fitting.back_off(given, options, base, run)
     base, edit, probes = with_moving_masks(options, replace(base, params=params, masks=masks))
     step = run.step(options, base, optimizing.make_optimizer(options), **probes)
     result = run.fit(options, base, step, edit=edit, best="validation/loss", **pretraining.measures(options, base, run))
-    return results.finish(options, result)
+    results.conclude(options.out, result.summary, push_to_hub=options.push_to_hub)
+    return result
 
 
 def check_masks(options: Options) -> None:
@@ -76,9 +82,10 @@ def check_masks(options: Options) -> None:
 
 
 def with_moving_masks(options: Options, base: ft.Bundle) -> tuple[ft.Bundle, ft.train.Edit | None, dict[str, ft.Probe]]:
-    """The model with its first masks, the edit that moves them, and the probes that it reads."""
+    """Return the model with its first masks, the edit that moves them, and the probes that it reads."""
     where = ft.optim.block_matrices if options.fully_train_embs else ft.optim.matrices
-    end, every = max(1, training.first_steps(options) * 3 // 4), options.mask_every or 1
+    end = max(1, options.first_steps() * 3 // 4)
+    every = options.mask_every or 1
     if options.sparsity or options.mask_method != "static":
         pretraining.require_unquantized(base)
     if options.mask_method == "magnitude":
@@ -96,8 +103,9 @@ def with_moving_masks(options: Options, base: ft.Bundle) -> tuple[ft.Bundle, ft.
 
 
 def start(options: Options, base: ft.Bundle) -> ft.sparse.Wiring:
-    """The first weights, and the masks to hold."""
-    key, method = ft.random.fold_in(ft.random.key(options.seed), "wiring"), options.init_method
+    """Return the first weights, and the masks to hold."""
+    key = ft.random.fold_in(ft.random.key(options.seed), "wiring")
+    method = options.init_method
     wiring = ft.sparse.Wiring(base.params, ft.masks.weights(base.masks))
     if method == "largest":
         wiring = ft.sparse.keep_largest(base.params, options.init_alpha)
@@ -111,16 +119,22 @@ def start(options: Options, base: ft.Bundle) -> ft.sparse.Wiring:
             ) from None
     if method == "init_pruned" and Path(options.init_from or "").suffix in (".pt", ".pth", ".ckpt"):
         wiring = ft.sparse.to_signs(*wiring)
-    elif method == "init_pruned" and any(
-        ft.tree.nonzeros(live & ((wiring.params[name].abs() - ft.sparse.MAGNITUDE).abs() > 1e-4))
-        for name, live in wiring.masks.items()
-    ):
+    elif method == "init_pruned" and not is_signs(wiring):
         log.warning(f"The live weights of {options.init_from} are not all +-0.02. They start as stored, as a ticket.")
     if method == "random":
         wiring = ft.sparse.random_wiring(wiring, key)
     if method == "shuffled_signs":
         wiring = ft.sparse.shuffled_signs(wiring, key)
     return ft.sparse.dense_embeddings(wiring, ft.random.fold_in(key, "dense")) if options.fully_train_embs else wiring
+
+
+def is_signs(wiring: ft.sparse.Wiring) -> bool:
+    """Tell whether every live weight has a connectome's magnitude."""
+    for name, live in wiring.masks.items():
+        deviation = (wiring.params[name].abs() - ft.sparse.MAGNITUDE).abs()
+        if ft.tree.nonzeros(live & (deviation > 1e-4)):
+            return False
+    return True
 
 
 PUBLISHED = pretraining.PUBLISHED | {"steps": 2001, "warmdown": 1750}

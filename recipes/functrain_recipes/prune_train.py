@@ -6,20 +6,44 @@ import logging
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import functrain as ft
-from functrain_recipes.common import damage, loading, optimizing, results, training
-from functrain_recipes.common.command import Command, Range
-from functrain_recipes.common.options import Count, RefitOptions, Share, TrainOptions, Whole
-from functrain_recipes.common.spellings import Spellings, launched_ranks, value_of
+from functrain_recipes.command_line import results
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.spellings import Spellings, launched_ranks, value_of
+from functrain_recipes.command_line.values import Count, Range, Share, Whole
+from functrain_recipes.options import fitting, optimizing, plans, training
+from functrain_recipes.options.data import is_sampled
+from functrain_recipes.options.refit import RefitOptions
+from functrain_recipes.options.run import identify, in_run_folder
+from functrain_recipes.options.training import TrainOptions
 
 log = logging.getLogger("functrain")
 
-LABELS = {"neuron": "mlp", "residual": "residual"}
-"""The word that the options use for each kind of axis."""
+
 MOST_WINDOWS = 64
 RESIDUAL_SPARSITY = 0.25
+
+
+class Cuts(NamedTuple):
+    """The options of one kind of unit."""
+
+    label: str
+    """The word that its flags begin with."""
+    kind: str
+    """The kind of its axes."""
+    sparsity: float
+    interval: int | None
+    number: int | None
+
+    @property
+    def has_schedule(self) -> bool:
+        return (self.interval or 0) > 0 or self.number is not None
+
+    @property
+    def share_removed(self) -> float:
+        return 0.0 if self.interval == -1 else float(self.sparsity)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,149 +90,163 @@ class Options(RefitOptions, TrainOptions):
     save_mask: bool = False
     """Write mask.pt: each Hugging Face weight's mask, at its original shape."""
 
+    @property
+    def neuron_cuts(self) -> Cuts:
+        return Cuts("neuron", "mlp", self.neuron_sparsity, self.neuron_prune_steps, self.neuron_prune_number)
 
+    @property
+    def residual_cuts(self) -> Cuts:
+        sparsity = self.residual_sparsity or 0.0
+        return Cuts("residual", "residual", sparsity, self.residual_prune_steps, self.residual_prune_number)
+
+
+@in_run_folder
 def main(given: Options) -> ft.run.Result | None:
-    base = loading.load_model(given)
+    base = given.loader.load()
     axes = base.decoder.axes
     ft.prune.require_sliceable(base.decoder, base.masks)
     options = resolve(given, base)
-    plans = [plan(options, base, label) for label in LABELS]
-    neurons, residual = plans
+    neurons, residual = (plan(options, base, cuts) for cuts in (options.neuron_cuts, options.residual_cuts))
     options = replace(
         options,
         neuron_prune_steps=options.neuron_prune_steps or neurons.interval,
         residual_prune_steps=options.residual_prune_steps or residual.interval,
     )
-    config = training.identify("prune-train", given, options, adjustable=("save_mask", "mask_steps"))
-    if options.mask_steps != 1:
-        log.warning(f"--mask-steps {options.mask_steps} has no effect: masks hold at every step.")
-    for each in plans:
-        if each.goal:
-            log.info(f"{each.kind}: {each.goal:,} of {each.total:,} units go; the last cut is at step {each.last_cut}.")
-    cuts = steps_with_cuts(plans)
-    refitting = is_refitting(options)
-    if refitting and len(cuts) > 1:
-        log.info(f"Each of the {len(cuts):,} cuts is followed by a refit. Fewer cuts, or --no-repair, take less time.")
+    config = identify("prune-train", given, options, adjustable=("save_mask", "mask_steps"))
+    cut_plans = [neurons, residual]
+    cut_count = len(steps_with_cuts(cut_plans))
+    announce(options, cut_plans, cut_count)
 
     score = options.score
     assert score is not None
-    averaging = score == "attribution" and cuts
-    probes = {"ema": ft.probes.grad_ema(options.ema_alpha)} if averaging else {}
+    probes = {"ema": ft.probes.grad_ema(options.ema_alpha)} if score == "attribution" and cut_count else {}
     if options.dry_run:
-        optimizer = optimizing.make_optimizer(options)
-        start = {"": "start", **results.sizes(base), **results.memory(options, base, optimizer, **probes)}
-        after = {"": "pruned", **planned_sizes(base, plans), **results.work(options)}
-        results.print_plan(options, config, [start, after])
+        start = {
+            "": "start",
+            **plans.sizes(base),
+            **plans.needs(options, base, optimizing.make_optimizer(options), **probes),
+        }
+        after = {"": "pruned", **planned_sizes(base, cut_plans), **plans.work(options)}
+        plans.print_plan(config, [start, after])
         return None
 
-    calibrating = bool(cuts) and (refitting or score == "fisher")
-    run = training.prepare(options, config, base, calibration_rows=calibrating * (options.calib_size or MOST_WINDOWS))
-    options, run = optimizing.back_off(given, options, base, run)
+    calibrating = cut_count > 0 and (is_refitting(options) or score == "fisher")
+    calibration_rows = (options.calib_size or MOST_WINDOWS) if calibrating else 0
+    run = fitting.prepare(options, config, base, calibration_rows=calibration_rows)
+    options, run = fitting.back_off(given, options, base, run)
     count = options.calib_size or min(MOST_WINDOWS, run.data.rows or MOST_WINDOWS)
     windows = run.data.calibration(count) if calibrating else []
     edit = ft.prune.gradual(
         axes,
-        plans,
+        cut_plans,
         score=score,
         donate=True,
         calibration=(base.decoder, windows),
-        refit=ft.passes.refit(ridge=options.ridge) if refitting else None,
+        refit=ft.passes.refit(ridge=options.ridge) if is_refitting(options) else None,
     )
+    step = run.step(options, base, optimizing.make_optimizer(options), **probes)
     result = run.fit(
         options,
         base,
-        run.step(options, base, optimizing.make_optimizer(options), **probes),
+        step,
         edit=edit,
-        assess=damage.assessment(options, run.data.held_out) if cuts else None,
+        assess=fitting.assessment(options, run.data.held_out) if cut_count else None,
         columns=lambda state: ft.prune.progress(axes, state, neuron="mlp", residual="residual"),
     )
+
     ft.parallel.once(write_narrow_files)(options, run.config, base, result)
-    return results.finish(options, result)
+    if_padded = "--scope layer keeps the layers equally wide." if options.scope == "global" else ""
+    removal = results.Removal(
+        could_sample=not is_sampled(options.data), trains=True, refits=options.repair, if_padded=if_padded
+    )
+    results.conclude(options.out, result.summary, push_to_hub=options.push_to_hub, removal=removal)
+    return result
+
+
+def announce(options: Options, cut_plans: list[ft.prune.Plan], cut_count: int) -> None:
+    if options.mask_steps != 1:
+        log.warning(f"--mask-steps {options.mask_steps} has no effect: masks hold at every step.")
+    for each in cut_plans:
+        if each.goal:
+            log.info(f"{each.kind}: {each.goal:,} of {each.total:,} units go; the last cut is at step {each.last_cut}.")
+    if is_refitting(options) and cut_count > 1:
+        log.info(f"Each of the {cut_count:,} cuts is followed by a refit. Fewer cuts, or --no-repair, take less time.")
 
 
 def resolve(given: Options, base: ft.Bundle) -> Options:
-    """Works out the options that were not given, but for the intervals between cuts, which the plans choose."""
+    """Work out the options that were not given, but for the intervals between cuts, which the plans choose."""
     options = given
     if given.residual_sparsity is None:
         possible = "residual" not in base.decoder.axes.uncuttable
         # With a schedule the user has asked for such cuts, so a model that cannot take them is refused.
-        wanted = possible or has_schedule(given, "residual")
+        wanted = possible or given.residual_cuts.has_schedule
         options = replace(given, residual_sparsity=RESIDUAL_SPARSITY if wanted else 0.0)
 
     once = cuts_once(options)
     score = options.score or ("fisher" if once else "attribution")
-    warmup = 0 if once and score != "attribution" else min(100, training.first_steps(options) // 10)
+    warmup = 0 if once and score != "attribution" else min(100, options.first_steps() // 10)
     lr = optimizing.default_lr(options, adam=3e-4 if is_refitting(options) else 2e-4, sgdm=0.1)
     return training.resolve(options, base, length=256, lr=lr, pruning_warmup_steps=warmup, score=score)
 
 
-def has_schedule(options: Options, label: str) -> bool:
-    """Tells whether the options give an interval or a number for the cuts of this kind."""
-    interval = getattr(options, f"{label}_prune_steps") or 0
-    return interval > 0 or getattr(options, f"{label}_prune_number") is not None
-
-
 def cuts_once(options: Options) -> bool:
-    return options.repair and not any(has_schedule(options, label) for label in LABELS)
+    return options.repair and not (options.neuron_cuts.has_schedule or options.residual_cuts.has_schedule)
 
 
 def is_refitting(options: Options) -> bool:
-    return options.repair and any(sparsity_of(options, label) for label in LABELS)
+    return options.repair and bool(options.neuron_cuts.share_removed or options.residual_cuts.share_removed)
 
 
-def steps_with_cuts(plans: list[ft.prune.Plan]) -> set[int]:
+def steps_with_cuts(cut_plans: list[ft.prune.Plan]) -> set[int]:
     return {
         step
-        for each in plans
+        for each in cut_plans
         for step in range(0, each.last_cut + 1, each.interval)
         if each.gone_by(step) > each.gone_by(step - 1)
     }
 
 
-def planned_sizes(base: ft.Bundle, plans: list[ft.prune.Plan]) -> dict[str, Any]:
-    """With the survivors spread evenly over the layers, which gives the right number of parameters."""
+def planned_sizes(base: ft.Bundle, cut_plans: list[ft.prune.Plan]) -> dict[str, Any]:
+    """Spread the survivors evenly over the layers, which gives the right number of parameters."""
     kept: dict[str, int] = {}
-    for found in plans:
-        names = base.decoder.axes.of_kind(found.kind)
-        kept |= {axis: len(range(place, found.total - found.goal, len(names))) for place, axis in enumerate(names)}
-    return results.sizes(base, ft.axes.resized(base.decoder.axes, base.params, kept))
+    for each in cut_plans:
+        names = base.decoder.axes.of_kind(each.kind)
+        kept |= {axis: len(range(place, each.total - each.goal, len(names))) for place, axis in enumerate(names)}
+    return plans.sizes(base, ft.axes.resized(base.decoder.axes, base.params, kept))
 
 
-def sparsity_of(options: Options, label: str) -> float:
-    return 0.0 if getattr(options, f"{label}_prune_steps") == -1 else float(getattr(options, f"{label}_sparsity"))
-
-
-def plan(options: Options, base: ft.Bundle, label: str) -> ft.prune.Plan:
+def plan(options: Options, base: ft.Bundle, cuts: Cuts) -> ft.prune.Plan:
     if cuts_once(options):
-        interval, number = 1, sys.maxsize
-    else:
-        interval, number = getattr(options, f"{label}_prune_steps"), getattr(options, f"{label}_prune_number")
+        cuts = cuts._replace(interval=1, number=sys.maxsize)
     try:
         return ft.prune.plan(
             base.decoder.axes,
             base.params,
-            LABELS[label],
-            sparsity_of(options, label),
-            number=number,
-            steps=training.first_steps(options),
+            cuts.kind,
+            cuts.share_removed,
+            number=cuts.number,
+            steps=options.first_steps(),
             warmup=options.pruning_warmup_steps or 0,
-            interval=None if interval == -1 else interval,
+            interval=None if cuts.interval == -1 else cuts.interval,
             scope=options.scope,
             round_to=options.round_to,
         )
     except ft.InputError as error:
-        flags = f"--{label}-sparsity (0 turns it off), --{label}-prune-steps and --{label}-prune-number"
+        flags = f"--{cuts.label}-sparsity (0 turns it off), --{cuts.label}-prune-steps and --{cuts.label}-prune-number"
         raise ft.InputError(f"{error} Its options are {flags}.") from None
 
 
 def write_narrow_files(options: Options, config: ft.run.RunConfig, base: ft.Bundle, result: ft.run.Result) -> None:
-    """The files that scripts written for the original implementation read."""
+    """Write the files that scripts written for the original implementation read."""
     import torch
 
-    out, state, summary = Path(options.out), result.state, result.summary
+    state = result.state
+    summary = result.summary
     files = {
-        "pruned_neurons_order": [[int(axis[4:]), i] for axis, i in ft.masks.removal_order(state.masks, "mlp")],
-        "pruned_residuals_order": [i for _, i in ft.masks.removal_order(state.masks, "residual")],
+        "pruned_neurons_order": [
+            [int(axis.removeprefix("mlp.")), unit] for axis, unit in ft.masks.removal_order(state.masks, "mlp")
+        ],
+        "pruned_residuals_order": [unit for _, unit in ft.masks.removal_order(state.masks, "residual")],
         "final_metrics": {
             "final_neuron_sparsity": summary["neuron_sparsity"],
             "final_residual_sparsity": summary["residual_sparsity"],
@@ -221,10 +259,10 @@ def write_narrow_files(options: Options, config: ft.run.RunConfig, base: ft.Bund
         "training_args": config.options,
     }
     for name, content in files.items():
-        ft.run.write_json(out / f"{name}.json", content)
+        ft.run.write_json(Path(options.out, f"{name}.json"), content)
     if options.save_mask:
         live = ft.masks.at_original_shapes(base.decoder.axes, state.masks, state.params)
-        torch.save(ft.models.to_stock_weights(base.decoder, live), out / "mask.pt")
+        torch.save(ft.models.to_stock_weights(base.decoder, live), Path(options.out, "mask.pt"))
 
 
 def accumulations(times: str, rest: list[str]) -> list[str]:

@@ -14,9 +14,13 @@ from typing import Any
 from tyro.conf import Suppress
 
 import functrain as ft
-from functrain_recipes.common import compressing, loading, one_shot, results, training
-from functrain_recipes.common.command import Command
-from functrain_recipes.common.options import Count, RefitOptions
+from functrain_recipes.command_line import results
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.values import Count
+from functrain_recipes.options import compression, one_shot, plans
+from functrain_recipes.options.data import is_sampled
+from functrain_recipes.options.refit import RefitOptions
+from functrain_recipes.options.run import identify, in_run_folder
 
 log = logging.getLogger("functrain")
 
@@ -43,17 +47,18 @@ class Options(one_shot.OneShotOptions, RefitOptions):
     """Evenly spaced windows or records to calibrate on. By default 16,384 tokens of text, or up to 512 records."""
     preset: Suppress[None] = None
     types: Suppress[tuple[str, ...]] = ()
-    """What a run has chosen within a size, so that it resumes with the same on any machine."""
+    """A run records the types that it chose within a size, so that it resumes with the same on any machine."""
 
 
+@in_run_folder
 def main(given: Options) -> dict[str, Any] | None:
-    base = loading.load_paged(given, **{"weights": "shapes"} if given.dry_run else {})
+    base = given.loader.load_paged(weights="shapes" if given.dry_run else "stored")
     chosen = plan(given, base)  # before any work, so that a mistake shows at once
     options, length = one_shot.resolve(given, base, chosen.dtype)
-    config = training.identify("quantize", given, options, ADJUSTABLE)
+    config = identify("quantize", given, options, ADJUSTABLE)
     if options.dry_run:
         one_shot.announce_memory(options, base, length, options.calib_size, MOST_TOKENS)
-        results.print_plan(options, config, described(ft.methods.prepared(base, chosen), chosen))
+        plans.print_plan(config, described(ft.methods.prepared(base, chosen), chosen))
         if chosen.is_guess:
             log.info("These types are a guess. The run chooses them by what each matrix matters, within the same size.")
         return None
@@ -64,25 +69,29 @@ def main(given: Options) -> dict[str, Any] | None:
         fixed = replace(given, format=None, keep_precision=given.keep_precision + earlier)
         chosen = plan(fixed, base) if earlier else plan(given, base, windows)
         options = replace(options, types=tuple(f"{name}={type}" for name, type in chosen.types.items()))
-        config = training.identify("quantize", given, options, ADJUSTABLE)
+        config = identify("quantize", given, options, ADJUSTABLE)
     prepared = ft.methods.prepared(base, chosen)
 
     def quantize(original: ft.Bundle, folder: Path) -> ft.Bundle:
         types = Counter(chosen.types.get(name, chosen.dtype) for name in prepared.decoder.overlayable)
         counts = ", ".join(f"{count} in {name}" for name, count in types.most_common())
         log.info(f"Quantizing matrices to {chosen.bytes / 1e6:,.2f} MB: {counts}.")
-        on_block = compressing.stopping_at(options.stop_at, prepared.decoder)
+        on_block = compression.stopping_at(options.stop_at, prepared.decoder)
         return ft.quantize(
             prepared, windows, chosen, ridge=options.ridge, folder=folder, on_block=on_block, donate=True, progress=True
         )
 
-    return one_shot.run(options, config, base, data, quantize)
+    summary = one_shot.run(options, config, base, data, quantize)
+    removal = results.Removal(could_sample=not is_sampled(options.data), trains=False)
+    results.conclude(options.out, summary, push_to_hub=options.push_to_hub, removal=removal)
+    return summary
 
 
 def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | None = None) -> ft.methods.ChosenTypes:
+    """Choose each matrix's type. With no `windows` to measure on, the types within a size are a guess."""
     if malformed := [entry for entry in options.keep_precision if "=" not in entry]:
         raise ft.InputError(f"--keep-precision takes GLOB=NAME, as in embed=q8_0, and was given {malformed[0]!r}.")
-    kept = dict[str, str]()
+    kept: dict[str, str] = {}
     for entry in options.keep_precision:
         kept.setdefault(*entry.rsplit("=", 1))
     try:
@@ -102,24 +111,31 @@ def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | Non
 
 
 def max_bytes(options: Options, base: ft.Bundle) -> int | None:
+    """Return --max-size in bytes."""
     if options.max_size is None:
         return None
-    if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(%|([KMG]?)(I?)B?)", options.max_size.strip().upper())):
+    pattern = r"(?P<number>\d+\.?\d*|\.\d+) ?(?:(?P<percent>%)|(?P<prefix>[KMG]?)(?P<binary>I?)B?)"
+    size = re.fullmatch(pattern, options.max_size.strip().upper())
+    if not size:
         raise ft.InputError(f"--max-size {options.max_size!r} is not a size. Write it as in 80MB, 1.5GB or 30%.")
-    if found[2] == "%":  # a dry run has not fetched a Hub model's files
-        revision = options.commit or options.revision
-        size = (
-            ft.io.weight_bytes(options.model, revision) if Path(options.model).exists() or not options.dry_run else None
-        )
-        return int(
-            Decimal(found[1]) * (size or ft.tree.size(base.params) * (2 + 2 * (base.stored_dtype == "float32"))) / 100
-        )
-    return int(Decimal(found[1]) * (1024 if found[4] else 1000) ** " KMG".index(found[3] or " "))
+    number = Decimal(size["number"])
+    if size["percent"]:
+        return int(number * source_bytes(options, base) / 100)
+    thousand = 1024 if size["binary"] else 1000
+    return int(number * thousand ** ["", "K", "M", "G"].index(size["prefix"]))
+
+
+def source_bytes(options: Options, base: ft.Bundle) -> int:
+    """Return the size of the original model's files, or an estimate if it has none here."""
+    is_fetched = Path(options.model).exists() or not options.dry_run  # a dry run fetches no weights from the Hub
+    stored = ft.io.weight_bytes(options.model, options.commit or options.revision) if is_fetched else None
+    return stored or ft.tree.size(base.params) * (4 if base.stored_dtype == "float32" else 2)
 
 
 def described(base: ft.Bundle, chosen: ft.methods.ChosenTypes) -> list[dict[str, object]]:
-    """A row for each kind of matrix and type, and one for the whole."""
-    counts, weights = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    """Return a row for each kind of matrix and type, and one for the whole."""
+    counts: Counter[tuple[str, str]] = Counter()
+    weights: Counter[tuple[str, str]] = Counter()
     for name in base.decoder.overlayable:
         kind = re.sub(r"^blocks\.\d+", "*", name), chosen.types.get(name, chosen.dtype)
         counts[kind] += 1

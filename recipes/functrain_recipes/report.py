@@ -1,11 +1,14 @@
 """Plots of one run, or of several on the same axes."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from pathlib import Path
 
 from tyro.conf import Positional
 
 import functrain as ft
-from functrain_recipes.common.command import Command
+from functrain_recipes.command_line.command import Command
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,10 @@ class Options:
     """By default the run's own report.html, or report.html here for several runs."""
 
 
-def main(options: Options) -> None:
-    print(ft.run.report(options.runs, options.out))
+def main(options: Options) -> Path:
+    page = ft.run.report(options.runs, options.out)
+    print(page)
+    return page
 
 
 COMMAND = Command("report", Options, main, example="runs/scaled runs/plain")

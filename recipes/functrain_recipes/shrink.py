@@ -13,14 +13,21 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import functrain as ft
-from functrain_recipes.common import damage, loading, memory, optimizing, results, training
-from functrain_recipes.common.command import Command
-from functrain_recipes.common.options import Count, RefitOptions, Share, TrainOptions, Whole, token_count
-from functrain_recipes.common.spellings import Spellings, value_of
+from functrain_recipes.command_line import results
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.spellings import Spellings, value_of
+from functrain_recipes.command_line.values import Count, Share, Whole, token_count
+from functrain_recipes.options import fitting, memory, optimizing, plans, training
+from functrain_recipes.options.data import is_sampled
+from functrain_recipes.options.model import in_memory
+from functrain_recipes.options.refit import RefitOptions
+from functrain_recipes.options.run import identify, in_run_folder
+from functrain_recipes.options.training import TrainOptions
 
 log = logging.getLogger("functrain")
 
 SHORTEST_WARMUP = 10
+USUAL_LENGTH = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +55,7 @@ class Options(RefitOptions, TrainOptions):
     target_mlp_dim: Count | None = None
     """The MLP width to end at, or that of each expert. It overrides --sparsity."""
     target_experts: Count | None = None
-    """The number of experts that each mixture ends with."""
+    """The number of experts that each MoE layer ends with."""
     prune_shots: Count = 4
     """How many cuts. One cut has no training of its own."""
     prune_mode: Literal["fisher", "acts", "taylor", "magnitude", "random"] | None = None
@@ -101,78 +108,107 @@ CUTTING = (
 
 
 class Part(NamedTuple):
-    """A shot, or the fine-tune."""
+    """A part of the run is a shot, or the fine-tune."""
 
     name: str
     goal: ft.prune.Goal
     options: Options
 
 
+@in_run_folder
 def main(given: Options) -> ft.run.Result | None:
-    base, shots = loading.load_paged(given), given.prune_shots
+    base = given.loader.load_paged()
     ft.prune.require_sliceable(base.decoder, base.masks)
     parts = plan(given, base)
-    options = replace(parts[-1].options, steps=given.steps, warmup=given.warmup, warmdown=given.warmdown)
-    parts = parts[:-1] if given.mode == "prune" or not parts[-1].options.steps else parts
+    fine_tune = parts[-1].options
+    options = replace(fine_tune, steps=given.steps, warmup=given.warmup, warmdown=given.warmdown)
+    if given.mode == "prune" or not fine_tune.steps:
+        parts.pop()
+    shots = options.prune_shots
     first = ft.run.current_stage(options.out)
-    # Until the fine-tune has begun its length is open, and under --mode ft so are its data and optimizer.
-    untouched = ("ft_tokens", "steps", *(asdict(options).keys() - set(CUTTING) if given.mode == "ft" else ()))
-    config = training.identify("shrink", given, options, ["mode"], extensible=(), unspent=untouched * (first <= shots))
-    steps, length = sum(part.options.steps for part in parts), loading.choose_length(given, base, 512)
+    unspent = open_options(given) if first <= shots else ()
+    config = identify("shrink", given, options, ["mode"], extensible=(), unspent=unspent)
+    steps = sum(part.options.steps for part in parts)
     if given.mode != "ft" and first <= shots:
-        memory.of_passes(options, base, length, options.calib_size * length, trains=steps > 0)
+        length = given.choose_length(base, USUAL_LENGTH)
+        memory.announce_passes(options, base, length, options.calib_size * length, trains=steps > 0)
     if options.dry_run:
-        smaller = [ft.prune.preview(base, part.goal) for part in parts]
-        rows = [
-            {"": p.name, **results.planned(p.options, x), **stored(options, x)}
-            for p, x in zip(parts, smaller, strict=True)
-        ]
-        results.print_plan(options, config, [{"": "start", **results.sizes(base), **stored(options, base)}, *rows])
-        if options.max_parameters:
-            log.info("These widths are a guess. The run chooses them by their scores, within the same limit.")
+        show_plan(options, config, base, parts)
         return None
 
     if first > len(parts):
         raise ft.InputError(f"{options.out} has finished its shots and begun its fine-tune. Go on with --mode ft.")
     if given.mode == "ft" and len(parts) == shots:
         raise ft.InputError("--mode ft has no tokens to train on. Give --ft-tokens.")
-    base = loading.in_memory(base) if steps else base
+    if steps:
+        base = in_memory(base)
     shrunk = last_shot(options, base) if given.mode == "ft" and first <= shots else None
-    run = training.prepare(
+    run = fitting.prepare(
         options, config, base, steps=steps, calibration_rows=options.calib_size, sample_anew=shrunk is not None
     )
     if steps:
-        options, run = optimizing.back_off(given, options, base, run)
+        options, run = fitting.back_off(given, options, base, run)
         parts = plan(replace(given, lr=options.lr), base)[: len(parts)]
     windows = [] if given.mode == "ft" else run.data.calibration(options.calib_size)
     if shrunk:
-        base, first, shrunk = shrunk, shots + 1, None
-        if json.loads(Path(options.out, "config.json").read_bytes())["fingerprints"]["data"] != run.data.fingerprint:
-            log.warning("The fine-tune has other data than the shots, so their perplexities may not be comparable.")
+        warn_of_other_data(options.out, run.data)
+        base = shrunk
+        first = shots + 1
+    del shrunk  # so that its weights are freed once the fine-tune has replaced them
+
+    assess = fitting.assessment(options, run.data.held_out)
     for number, part in enumerate(parts[first - 1 :], first):
         log.info(f"{part.name}: {described(part.goal)}, {part.options.steps:,} steps.")
         optimizer = optimizing.make_optimizer(part.options) if part.options.steps else ft.optim.chain()
         step = run.step(part.options, base, optimizer)
         begin = partial(cut, options, base, step, windows, part.goal) if number <= shots else None
         stage = ft.run.Stage(number, last=number == len(parts), begin=begin, own_folder=number <= shots)
-        assess = damage.assessment(options, run.data.held_out)
         result = run.fit(part.options, base, step, stage, keep_best=options.keep_best, assess=assess)
         if not result.finished:
             break
-        base, result = base.at(result.state), result._replace(state=result.state._replace(opt={}))
+        base = base.at(result.state)
+        result = result._replace(state=result.state._replace(opt={}))  # the next stage needs the moments' memory
     else:
         print_stages(parts, result)
-    return results.finish(options, result)
+
+    removal = results.Removal(could_sample=not is_sampled(options.data), trains=True, refits=options.repair)
+    results.conclude(options.out, result.summary, push_to_hub=options.push_to_hub, removal=removal)
+    return result
+
+
+def open_options(given: Options) -> tuple[str, ...]:
+    """Until the fine-tune has begun its length may change, and under --mode ft so may its data and optimizer."""
+    others = asdict(given).keys() - set(CUTTING) if given.mode == "ft" else ()
+    return ("ft_tokens", "steps", *others)
+
+
+def warn_of_other_data(out: str, data: ft.data.Data) -> None:
+    recorded = json.loads(Path(out, "config.json").read_bytes())["fingerprints"]["data"]
+    if recorded != data.fingerprint:
+        log.warning("The fine-tune has other data than the shots, so their perplexities may not be comparable.")
+
+
+def show_plan(options: Options, config: ft.run.RunConfig, base: ft.Bundle, parts: list[Part]) -> None:
+    rows = [{"": "start", **plans.sizes(base), **stored(options, base)}]
+    for part in parts:
+        smaller = ft.prune.preview(base, part.goal)
+        rows.append({"": part.name, **plans.planned(part.options, smaller), **stored(options, smaller)})
+    plans.print_plan(config, rows)
+    if options.max_parameters:
+        log.info("These widths are a guess. The run chooses them by their scores, within the same limit.")
 
 
 def final_goal(given: Options, base: ft.Bundle) -> ft.prune.Goal:
-    now, head_dim = ft.prune.Widths.of(base.decoder.axes, base.params), base.decoder.config.head_dim
+    """Return the size that the last shot ends at."""
+    now = ft.prune.Widths.of(base.decoder.axes, base.params)
+    head_dim = base.decoder.config.head_dim
     wanted = {"attention": given.target_mha_dim, "kv_heads": given.target_kv_heads, "mlp": given.target_mlp_dim}
     if given.max_parameters and (given.sparsity is not None or any(wanted.values())):
         raise ft.InputError("--max-parameters chooses the widths itself. Leave out --sparsity and the target widths.")
     if given.widths_by_layer and not given.max_parameters:
         raise ft.InputError("--widths-by-layer needs --max-parameters, which it shares out among the layers.")
-    if given.sparsity and not given.target_mha_dim and (reason := base.decoder.axes.uncuttable.get("group")):
+    reason = base.decoder.axes.uncuttable.get("group")
+    if reason and given.sparsity and not given.target_mha_dim:
         raise ft.InputError(f"--sparsity cuts heads too, but {reason}. Use --target-mlp-dim or --max-parameters.")
     size = ft.prune.count_parameters(base.decoder, base.params, padded=not given.widths_by_layer)
     if text := given.max_parameters:
@@ -194,44 +230,56 @@ def final_goal(given: Options, base: ft.Bundle) -> ft.prune.Goal:
 
 
 def described(goal: ft.prune.Goal) -> str:
-    widths = f"{goal.widths.heads} heads, MLP {goal.widths.mlp:,}" if goal.widths else f"{goal.parameters:,} parameters"
-    return widths + f", {goal.experts} experts" * bool(goal.experts) + f", {goal.layers} blocks" * bool(goal.layers)
+    text = f"{goal.widths.heads} heads, MLP {goal.widths.mlp:,}" if goal.widths else f"{goal.parameters:,} parameters"
+    if goal.experts:
+        text += f", {goal.experts} experts"
+    if goal.layers:
+        text += f", {goal.layers} blocks"
+    return text
 
 
 def plan(given: Options, base: ft.Bundle) -> list[Part]:
-    """The shots, each with an equal part of the cut, and then the fine-tune."""
-    goal, config, count = final_goal(given, base), base.decoder.config, given.prune_shots
-    now, published = ft.prune.Widths.of(base.decoder.axes, base.params), given.rising_lr or not given.repair
+    """Return the shots, each with an equal part of the cut, and then the fine-tune."""
+    goal = final_goal(given, base)
+    config = base.decoder.config
+    count = given.prune_shots
+    now = ft.prune.Widths.of(base.decoder.axes, base.params)
+    published = given.rising_lr or not given.repair
     size = ft.prune.count_parameters(base.decoder, base.params, padded=not goal.by_layer)
-    length = loading.choose_length(given, base, 512)
+    length = given.choose_length(base, USUAL_LENGTH)
     experts = min((len(base.params[f"{router}.weight"]) for router in base.decoder.routers), default=0)
     lr = optimizing.default_lr(given, adam=1e-4, sgdm=0.03) if given.lr is None else given.lr
 
     def steps_for(tokens: int) -> int:
         return max(1, tokens // (given.batch_size * length)) if tokens else 0
 
-    def resolved(own: Options, **defaults: Any) -> Options:
+    def resolved(part: Options, **defaults: Any) -> Options:
         # A fresh Adam's first steps move every weight by the learning rate, which undoes a refit.
-        warmup = min(10_000, max(own.steps // 10, 0 if published else min(own.steps // 2, SHORTEST_WARMUP)))
+        shortest = 0 if published else min(part.steps // 2, SHORTEST_WARMUP)
+        warmup = min(10_000, max(part.steps // 10, shortest))
         score = "fisher" if given.repair else "acts"
-        return training.resolve(own, base, length=length, warmup=warmup, prune_mode=score, **defaults)
+        return training.resolve(part, base, length=length, warmup=warmup, prune_mode=score, **defaults)
 
     def on_the_way(start: int, end: int | None, number: int) -> int | None:
         return end and start - (start - end) * number // count
 
-    parts, shots = [], ft.prune.shots(now, goal.widths or now, config.head_dim, count, token_count(given.prune_tokens))
+    parts = []
+    shots = ft.prune.shots(now, goal.widths or now, config.head_dim, count, token_count(given.prune_tokens))
     for number, shot in enumerate(shots, 1):
         factor = shot.lr_factor if published else min(1.0, shot.lr_factor)
-        own = replace(
-            given, steps=steps_for(shot.tokens), lr=lr * factor, muon_lr=given.muon_lr and given.muon_lr * factor
+        muon_lr = given.muon_lr and given.muon_lr * factor
+        of_shot = replace(given, steps=steps_for(shot.tokens), lr=lr * factor, muon_lr=muon_lr)
+        shot_goal = ft.prune.Goal(
+            shot.widths if goal.widths else None,
+            on_the_way(config.layers, goal.layers, number),
+            on_the_way(size, goal.parameters, number),
+            goal.by_layer,
+            nearest=True,  # widths go in steps, so an earlier shot may have passed this one's size already
+            experts=on_the_way(experts, goal.experts, number),
         )
-        layers, parameters = on_the_way(config.layers, goal.layers, number), on_the_way(size, goal.parameters, number)
-        # Widths go in steps, so an earlier shot may have passed this one's size already.
-        step = ft.prune.Goal(goal.widths and shot.widths, layers, parameters, goal.by_layer, nearest=True)
-        step = step._replace(experts=on_the_way(experts, goal.experts, number))
-        parts.append(Part(f"shot {number}", step, resolved(own, eval_every=None)))
-    own = replace(given, steps=given.steps or steps_for(token_count(given.ft_tokens)))
-    return [*parts, Part("fine-tune", goal, resolved(own, lr=lr, save_every=max(1, own.steps // 10)))]
+        parts.append(Part(f"shot {number}", shot_goal, resolved(of_shot, eval_every=None)))
+    fine_tune = replace(given, steps=given.steps or steps_for(token_count(given.ft_tokens)))
+    return [*parts, Part("fine-tune", goal, resolved(fine_tune, lr=lr, save_every=max(1, fine_tune.steps // 10)))]
 
 
 def cut(
@@ -242,8 +290,8 @@ def cut(
     goal: ft.prune.Goal,
     state: ft.TrainState,
 ) -> ft.TrainState:
-    """The first state of a shot: the smaller model, with a fresh optimizer."""
-    found = ft.prune.shrink(
+    """Return the first state of a shot: the smaller model, with a fresh optimizer."""
+    smaller = ft.prune.shrink(
         base.at(state),
         windows,
         goal,
@@ -256,11 +304,11 @@ def cut(
         folder=ft.run.blocks_folder(options.out),
         progress=True,
     )
-    return step.init(found.params, state.key, masks=found.masks)
+    return step.init(smaller.params, state.key, masks=smaller.masks)
 
 
 def stored(options: Options, bundle: ft.Bundle) -> dict[str, Any]:
-    """The columns of a plan that tell the size of the exported folder."""
+    """Return the columns of a plan that tell the size of the exported folder."""
     count = ft.prune.count_parameters(bundle.decoder, bundle.params, padded=True)
     megabytes = count * (4 if options.export_dtype == "float32" else 2) / 1e6
     return {"blocks": bundle.decoder.config.layers, "stored": count, "MB": f"{megabytes:,.2f}"}
@@ -269,7 +317,7 @@ def stored(options: Options, bundle: ft.Bundle) -> dict[str, Any]:
 def last_shot(options: Options, base: ft.Bundle) -> ft.Bundle:
     if ft.run.finished_stages(options.out) < options.prune_shots:
         raise ft.InputError(f"--mode ft has nothing to carry on from: {options.out} has shots left. Use --mode all.")
-    return loading.saved_model(options, base)
+    return fitting.saved_model(options, base)
 
 
 def print_stages(parts: list[Part], result: ft.run.Result) -> None:
@@ -284,7 +332,8 @@ def print_stages(parts: list[Part], result: ft.run.Result) -> None:
 
 
 def percent(text: str, rest: list[str]) -> list[str]:
-    value = Decimal(found[1]) if (found := re.fullmatch(r"(\d+\.?\d*)%?", text)) else -1
+    match = re.fullmatch(r"(\d+\.?\d*)%?", text)
+    value = Decimal(match[1]) if match else -1
     if not (value == 0 or 1 <= value < 100):
         raise ft.InputError(f"-s takes a percentage from 1 to below 100, not {text}. For a share, use --sparsity.")
     return [*rest, "--sparsity", str(value / 100)]
@@ -292,7 +341,9 @@ def percent(text: str, rest: list[str]) -> list[str]:
 
 def overriding(flag: str, overridden: tuple[str, ...], value: str, rest: list[str]) -> list[str]:
     """What is typed must win over the targets of a preset or a saved config, which would override it."""
-    unset = [word for other in overridden for word in (other, "None")] * (value_of(rest, "--mode") != "ft")
+    if value_of(rest, "--mode") == "ft":
+        return [*rest, flag, value]
+    unset = [word for other in overridden for word in (other, "None")]
     return [*unset, *rest, flag, value]
 
 
@@ -301,7 +352,8 @@ def mode(name: str, rest: list[str]) -> list[str]:
     out = Path(value_of(rest, "--out") or Options.out)
     if name == "ft" and not (out / "config.json").exists():
         raise ft.InputError(f"--mode ft has nothing to carry on from: {out} holds no shots. Run --mode prune first.")
-    return [*["--config", str(out / "config.json"), "--out", str(out)] * (name == "ft"), *rest, "--mode", name]
+    carried_on = ["--config", str(out / "config.json"), "--out", str(out)] if name == "ft" else []
+    return [*carried_on, *rest, "--mode", name]
 
 
 def part_of_a_path(value: str, rest: list[str]) -> list[str]:

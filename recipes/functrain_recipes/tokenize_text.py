@@ -1,12 +1,15 @@
 """Any text to token shards. Named `tokenize.py`, a copy of this script would hide Python's own module of that name."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 import functrain as ft
-from functrain_recipes.common import loading
-from functrain_recipes.common.command import Command, Range
-from functrain_recipes.common.options import Count, SourceOptions
+from functrain_recipes.command_line.command import Command
+from functrain_recipes.command_line.values import Count, Range
+from functrain_recipes.options.data import SourceOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,18 +26,26 @@ class Options(SourceOptions):
     """Threads that tokenize. By default one a core, and at most 8."""
 
 
-def main(options: Options) -> None:
-    tokenizer, counts = ft.io.load_tokenizer(options.tokenizer), list[int]()
+def main(options: Options) -> list[Path]:
+    tokenizer = ft.io.load_tokenizer(options.tokenizer)
+    counts: list[int] = []
     with ft.progress.bar("Tokens", None) as advance:
 
         def count(tokens: int) -> None:
             counts.append(tokens)
             advance(tokens)
 
-        how: dict[str, Any] = {"shard_tokens": options.shard_tokens, "workers": options.workers, "on_tokens": count}
-        files = ft.data.write_shards(loading.text_of(options), tokenizer, options.out, **how)
-    shards = f"{len(files)} shard{'s' * (len(files) > 1)}"
+        files = ft.data.write_shards(
+            options.text(),
+            tokenizer,
+            options.out,
+            shard_tokens=options.shard_tokens,
+            workers=options.workers,
+            on_tokens=count,
+        )
+    shards = f"{len(files)} shards" if len(files) > 1 else f"{len(files)} shard"
     print(f"Wrote {sum(counts):,} tokens (vocabulary {tokenizer.size:,}) to {shards} in {options.out}")
+    return files
 
 
 COMMAND = Command(

@@ -153,7 +153,7 @@ def test_help(command, cli):
         ("--device cuda:99", "--device cuda:99"),
         ("--steps 0", "--steps is 0"),
         ("--steps many", "--steps: invalid"),
-        ("--stepz 3", "--stepz, 3. Perhaps you meant --steps."),
+        ("--stepz 3", "--stepz, 3 Perhaps you meant: --steps"),
         ("--score best", "attribution"),
         ("--lr nan", "--lr"),
         ("--batch_size 4 --accumulations 8", "--batch-size 32 --micro-batch-size 4"),

@@ -264,5 +264,5 @@ def test_compress_starts_from_the_same_loss_whether_or_not_it_can_page(models, c
 
     before(models / "base", "quantized")
     paged = before(tmp_path / "quantized", "paged")
-    monkeypatch.setattr("functrain_recipes.common.loading.can_page", lambda options: False)
+    monkeypatch.setattr("functrain_recipes.options.model.Loader.can_page", lambda loader: False)
     assert paged == pytest.approx(before(tmp_path / "quantized", "whole"), abs=2e-6)

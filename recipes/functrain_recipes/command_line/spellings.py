@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import TypeAlias
 
-from functrain import InputError
-
 Rule: TypeAlias = Callable[[str, list[str]], list[str]]
-"""From a flag's value, which is empty for a bare switch, and the other words, to the words that mean the same."""
+"""A rule takes a flag's value (empty for a bare switch) and the other words, and returns words that mean the same."""
 Spellings: TypeAlias = Mapping[str, str | Rule]
 """Each flag leads to its usual name, or to a rule. Rules run in order, and of two equal flags the later wins."""
 
 
 def respelled(spellings: Spellings, words: Sequence[str]) -> list[str]:
-    words = [usual if isinstance(usual := spellings.get(word), str) else word for word in words]
+    """Return the words with each flag under its usual name, and with each rule applied."""
+    renamed = {alias: flag for alias, flag in spellings.items() if isinstance(flag, str)}
+    words = [renamed.get(word, word) for word in words]
     for flag, rule in spellings.items():
         if callable(rule) and flag in words:
             while flag in words:
@@ -28,7 +28,7 @@ def respelled(spellings: Spellings, words: Sequence[str]) -> list[str]:
 
 
 def without_effect(reasons: Mapping[str, str]) -> dict[str, Rule]:
-    """The rules for flags that are accepted, each with a line that says what happens in its place."""
+    """Return rules for flags that are accepted, each with a line that says what happens in its place."""
 
     def rule(flag: str) -> Rule:
         def dropped(value: str, rest: list[str]) -> list[str]:
@@ -41,22 +41,11 @@ def without_effect(reasons: Mapping[str, str]) -> dict[str, Rule]:
 
 
 def value_of(words: Sequence[str], flag: str) -> str | None:
-    """The word after the last `flag`."""
+    """Return the word after the last `flag`, or None."""
     return next((words[place + 1] for place in reversed(range(len(words) - 1)) if words[place] == flag), None)
 
 
 def launched_ranks(words: Sequence[str] = ()) -> int:
-    """How many ranks torchrun started, or the words' `--ranks` plans for. It needs no torch."""
+    """Return how many ranks torchrun started, or the words' `--ranks` plans for. It needs no torch."""
     planned = value_of(words, "--ranks") or ""
     return int(planned if planned.isdecimal() else os.environ.get("WORLD_SIZE", 1))
-
-
-def weighted(source: str) -> tuple[str, float | None]:
-    """A source apart from its weight, as in `general.txt:0.2`. A path that exists is literal."""
-    found = re.fullmatch(r"(.+):(-?[\d.]+(?:e-?\d+)?)", source)
-    if not found or os.path.exists(source):  # noqa: PTH110  (a name may be too long for `Path.exists`)
-        return source, None
-    try:
-        return found[1], float(found[2])
-    except ValueError:
-        raise InputError(f"The weight in {source} is not a number.") from None

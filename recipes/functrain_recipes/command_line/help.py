@@ -26,21 +26,20 @@ _SHARED = {
     "run": "seed config preset stop_at save_every keep export_dtype allow_dequantized push_to_hub cache_dir",
     "logging": "log_every wandb wandb_project wandb_entity tensorboard",
 }
-"""Under their headings. Any other option is its command's own."""
-_FEW = 12  # options, which need no headings
+"""The shared options are listed under these headings. Any other is listed under its command's name."""
+_MOST_WITHOUT_HEADINGS = 12
 
 
 def print_help(name: str, options: Any, example: str, aliases: Mapping[str, str]) -> None:
-    """The options that most runs need come first, then the command's own, then those that commands share."""
-    fields = options.__dataclass_fields__
-    shared = {heading: [x for x in names.split() if x in fields] for heading, names in _SHARED.items()}
-    own = [x for x in dict.fromkeys([*options.__annotations__, *fields]) if x not in chain(_COMMON, *shared.values())]
+    """Print the help of the command `name`, whose class of options is `options`."""
+    all_fields = options.__dataclass_fields__
 
     def only(names: Iterable[str]) -> type:
-        return type("Options", (options,), {"__dataclass_fields__": {x: fields[x] for x in names}, "__doc__": " "})
+        """Return a subclass with these fields alone, in which tyro still finds their docstrings."""
+        namespace = {"__dataclass_fields__": {name: all_fields[name] for name in names}, "__doc__": " "}
+        return type("Options", (options,), namespace)
 
-    groups = {"common": [x for x in _COMMON if x in fields], name: own, **shared}
-    groups = groups if len(fields) > _FEW else {name: list(fields)}
+    groups = _sections(name, options)
     parts = [
         (f"part{place}", Annotated[only(names), tyro.conf.arg(name=heading, help="")])
         for place, (heading, names) in enumerate(groups.items())
@@ -61,6 +60,18 @@ def print_help(name: str, options: Any, example: str, aliases: Mapping[str, str]
         print("\nOther spellings:", *(f"  {alias} is {flag}" for alias, flag in aliases.items()), sep="\n")
 
 
+def _sections(command: str, options: Any) -> dict[str, list[str]]:
+    """Sort the options under headings: those that most runs need, then the command's own, then the shared ones."""
+    names = list(options.__dataclass_fields__)
+    if len(names) <= _MOST_WITHOUT_HEADINGS:
+        return {command: names}
+    common = [name for name in _COMMON if name in names]
+    shared = {heading: [name for name in listed.split() if name in names] for heading, listed in _SHARED.items()}
+    placed = set(chain(common, *shared.values()))
+    declared_first = dict.fromkeys([*options.__annotations__, *names])
+    return {"common": common, command: [name for name in declared_first if name not in placed], **shared}
+
+
 def print_completion(shell: str, commands: Mapping[str, Any]) -> None:
-    """`commands` has each one's class of options."""
+    """Print a completion script for the shell. `commands` maps each name to its class of options."""
     tyro.extras.subcommand_cli_from_dict(dict(commands), prog="functrain", args=["--tyro-write-completion", shell, "-"])

@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from functrain import InputError
-from functrain_recipes.common.spellings import Spellings, launched_ranks, value_of, without_effect
+from functrain_recipes.command_line.spellings import Spellings, launched_ranks, value_of, without_effect
 
-BATCH_SIZE, OUT = 8, "runs/finetune"
-"""The defaults that these flags build on."""
+# These flags build on two of finetune's defaults.
+BATCH_SIZE = 8
+OUT = "runs/finetune"
 
 _IN_THEIR_PLACE = {
     "--do-train": "finetune always trains",
@@ -29,7 +30,8 @@ def _optim(name: str, rest: list[str]) -> list[str]:
 
 
 def _resume(folder: str, rest: list[str]) -> list[str]:
-    out, named = value_of(rest, "--out") or OUT, folder.lower() not in ("", "true", "false", "none")
+    out = value_of(rest, "--out") or OUT
+    named = folder.lower() not in ("", "true", "false", "none")
     if named and not Path(folder).resolve().is_relative_to(Path(out).resolve()):
         raise InputError(
             f"{folder} is not in {out}. To resume a run, give its folder as --out; to start from it, as --model."
@@ -44,22 +46,28 @@ def _interval(flag: str, steps: str, rest: list[str]) -> list[str]:
 
 
 def _strategy(what: str, strategy: str, rest: list[str]) -> list[str]:
-    if (strategy := strategy.lower()) not in ("no", "steps", "epoch"):
+    strategy = strategy.lower()
+    if strategy not in ("no", "steps", "epoch"):
         raise InputError(f"--{what}-strategy is {strategy}. It must be no, steps or epoch.")
     if strategy == "epoch":
-        return [*rest, "--each-epoch", *["eval"] * (value_of(rest, "--each-epoch") == "eval"), what]
-    return rest + [f"--{what}-every", str(10**9)] * (strategy == "no")
+        earlier = ["eval"] if value_of(rest, "--each-epoch") == "eval" else []
+        return [*rest, "--each-epoch", *earlier, what]
+    if strategy == "no":
+        return [*rest, f"--{what}-every", str(10**9)]
+    return rest
 
 
 def _report_to(names: str, rest: list[str]) -> list[str]:
-    if unknown := (tools := set(re.split("[ ,]+", names.lower()))) - {"none", "all", "wandb", "tensorboard"}:
+    tools = set(re.split("[ ,]+", names.lower()))
+    if unknown := tools - {"none", "all", "wandb", "tensorboard"}:
         raise InputError(f"--report-to {min(unknown)} is not implemented. There are: wandb, tensorboard, none.")
     return [f"--{name}" for name in ("wandb", "tensorboard") if {name, "all"} & tools] + rest
 
 
 def _rows(rows: str, rest: list[str]) -> list[str]:
-    accumulated = "--gradient-accumulation-steps" in rest or "--batch-size" in rest
-    return ["--micro-batch-size", rows, *rest, *["--gradient-accumulation-steps", "1"] * (not accumulated)]
+    if "--gradient-accumulation-steps" in rest or "--batch-size" in rest:
+        return ["--micro-batch-size", rows, *rest]
+    return ["--micro-batch-size", rows, *rest, "--gradient-accumulation-steps", "1"]
 
 
 def _accumulation(times: str, rest: list[str]) -> list[str]:
@@ -96,8 +104,8 @@ ALIASES: Spellings = {
     "--save-strategy": partial(_strategy, "save"),
     "--per-device-train-batch-size": _rows,
     "--gradient-accumulation-steps": _accumulation,
-    "--bf16": lambda on, rest: ["--dtype", "bfloat16"] * (on.lower() in ("", "true")) + rest,
-    "--fsdp": lambda how, rest: ["--shard"] * (how.lower() not in ("", "false", "no_shard")) + rest,
+    "--bf16": lambda on, rest: ["--dtype", "bfloat16", *rest] if on.lower() in ("", "true") else rest,
+    "--fsdp": lambda how, rest: rest if how.lower() in ("", "false", "no_shard") else ["--shard", *rest],
     "--schedule": lambda name, rest: [*rest, "--schedule", name.removesuffix("_with_warmup")],
     "--steps": lambda count, rest: [*rest, "--steps", "0" if count == "-1" else count],
     # What is typed must win over an overriding option from a saved config.

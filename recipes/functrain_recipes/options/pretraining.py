@@ -8,9 +8,12 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 import functrain as ft
-from functrain_recipes.common import loading, optimizing, training
-from functrain_recipes.common.options import Amount, Count, ScheduleName, Share, TrainOptions
-from functrain_recipes.common.spellings import Spellings, value_of, without_effect
+from functrain_recipes.command_line.spellings import Spellings, value_of, without_effect
+from functrain_recipes.command_line.values import Amount, Count, ScheduleName, Share
+from functrain_recipes.options import fitting, optimizing, training
+from functrain_recipes.options.data import is_sampled
+from functrain_recipes.options.model import is_fresh
+from functrain_recipes.options.training import TrainOptions
 
 log = logging.getLogger("functrain")
 
@@ -44,10 +47,10 @@ _GPT2_VOCABULARIES = (50257, 50304)
 
 
 def load_model(options: PretrainOptions, **how: Any) -> ft.Bundle:
-    base = loading.load_model(options, vocab=options.vocab_size, **how)
+    base = options.loader.load(vocab=options.vocab_size, **how)
     as_published = base.config["model_type"] == "connectome_gpt" and base.model.vocab in _GPT2_VOCABULARIES
-    if base.tokenizer is None and as_published and not (options.dry_run or loading.is_own(options.data)):
-        text = loading.text_of(options)
+    if base.tokenizer is None and as_published and not (options.dry_run or is_sampled(options.data)):
+        text = options.text()
         if not text.shards() and (ft.data.holds_records(text) or isinstance(next(text.documents()).content, str)):
             log.info("The model has no tokenizer and GPT-2's vocabulary size, so it gets GPT-2's tokenizer.")
             return replace(base, tokenizer=ft.io.load_tokenizer("openai-community/gpt2"))
@@ -55,7 +58,8 @@ def load_model(options: PretrainOptions, **how: Any) -> ft.Bundle:
 
 
 def require_unquantized(bundle: ft.Bundle) -> None:
-    if (format := ft.quant.format_of(bundle.model)) or ft.quant.step_names(bundle.params):
+    format = ft.quant.format_of(bundle.model)
+    if format or ft.quant.step_names(bundle.params):
         name = f" ({format.name})" if format else ""
         raise ft.InputError(f"This model is quantized{name}, and new wiring would not fit its ranges.")
 
@@ -64,7 +68,7 @@ def resolve(given: Options, base: ft.Bundle, from_scratch: bool = False, **defau
     """Trained weights get a lower default learning rate than fresh ones, unless they are made over `from_scratch`."""
     if given.accelerator_type and not ft.run.known_peak(given.accelerator_type):
         log.warning(f"The peak of a {given.accelerator_type} is not known, so MFU goes by the device at hand.")
-    fresh = from_scratch or loading.is_fresh(given.model)
+    fresh = from_scratch or is_fresh(given.model)
     lr = optimizing.default_lr(given, adam=1.8e-3 if fresh else 1e-4, sgdm=0.3 if fresh else 0.03)
     options = training.resolve(given, base, length=128, lr=lr, **defaults)
     if options.eval_batches:
@@ -72,13 +76,14 @@ def resolve(given: Options, base: ft.Bundle, from_scratch: bool = False, **defau
     return options
 
 
-def measures(options: PretrainOptions, base: ft.Bundle, run: training.Run) -> dict[str, Any]:
-    """The arguments of `fit` that evaluate on both kinds of data, and that measure throughput."""
+def measures(options: PretrainOptions, base: ft.Bundle, run: fitting.Run) -> dict[str, Any]:
+    """Return the arguments of `fit` that evaluate on both kinds of data, and that measure throughput."""
     assert options.length and options.eval_windows, "resolve first"
     leading = run.data.leading(options.eval_windows)
 
     def evaluate(state: ft.TrainState) -> dict[str, float]:
-        held_out, trained_on = run.evaluate(base, state), ft.evaluate.perplexity(base.model, state.params, leading)
+        held_out = run.evaluate(base, state)
+        trained_on = ft.evaluate.perplexity(base.model, state.params, leading)
         return held_out | {"validation/loss": held_out["loss"], "train/loss": trained_on["loss"]}
 
     peak = ft.run.known_peak(options.accelerator_type or "")
@@ -88,18 +93,17 @@ def measures(options: PretrainOptions, base: ft.Bundle, run: training.Run) -> di
 
 def _preset(name: str, rest: list[str]) -> list[str]:
     """As published, Muon's learning rate is AdamW's."""
-    return [
-        *(["--muon-lr", lr] if (lr := value_of(rest, "--lr")) and name == "published" else []),
-        *rest,
-        "--preset",
-        name,
-    ]
+    lr = value_of(rest, "--lr")
+    if lr and name == "published":
+        return ["--muon-lr", lr, *rest, "--preset", name]
+    return [*rest, "--preset", name]
 
 
 def _push_to_hf(wanted: str, rest: list[str]) -> list[str]:
     if wanted.lower() == "false":
         return rest
-    if not (out := value_of(rest, "--out")):
+    out = value_of(rest, "--out")
+    if not out:
         raise ft.InputError("--push_to_hf names the repository after the run. Give --run_name, or --push-to-hub.")
     return ["--push-to-hub", PurePath(out).name, *rest]
 

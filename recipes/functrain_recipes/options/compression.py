@@ -1,4 +1,4 @@
-"""What `compress` and `finetune` share: the options of sparsity and quantization, and the stage that applies them."""
+"""The options of sparsity and quantization, which `compress` and `finetune` share."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import functrain as ft
-from functrain_recipes.common.command import Range
-from functrain_recipes.common.options import Count, RefitOptions, RestoreOptions
+from functrain_recipes.command_line.values import Count, Range
+from functrain_recipes.options.model import RestoreOptions
+from functrain_recipes.options.refit import RefitOptions
+from functrain_recipes.options.run import RunOptions
 
 log = logging.getLogger("functrain")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompressOptions(RefitOptions, RestoreOptions):
+class CompressOptions(RefitOptions, RestoreOptions, RunOptions):
     sparse_fmt: Literal["refit", "sparsegpt", "wanda", "sparse_magnitude", "dense"] | None = None
     """How to sparsify; dense is not at all. By default refit: with a --pattern, or in compress with no --quant-cfg.
     A sparse model that is given --quant-cfg alone keeps its pattern."""
@@ -35,16 +37,20 @@ class CompressOptions(RefitOptions, RestoreOptions):
 
 
 MOST_ROWS = 512
-"""To calibrate on, by default."""
+"""Calibration reads so many rows at most, by default."""
 
-ALIASES = {"--sparsity-fmt": "--sparse-fmt", "--model-name-or-path": "--model", "--output-dir": "--out"}
-ALIASES |= {"--model-max-length": "--length"}
+ALIASES = {
+    "--sparsity-fmt": "--sparse-fmt",
+    "--model-name-or-path": "--model",
+    "--output-dir": "--out",
+    "--model-max-length": "--length",
+}
 
 Options = TypeVar("Options", bound=CompressOptions)
 
 
 def check(options: CompressOptions) -> None:
-    """The mistakes that show without the model."""
+    """Raise for the mistakes that show without the model."""
     if options.pattern is not None:
         ft.sparse.Pattern.parse(options.pattern)
         if options.sparse_fmt == "dense":
@@ -55,12 +61,14 @@ def check(options: CompressOptions) -> None:
 
 def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
     """A run does only what was named. A quantized model that is sparsified keeps its format, unless given another."""
-    method = given.sparse_fmt or ("refit" if given.pattern else "dense" if given.quant_cfg else usual_method)
+    method: str = "dense" if given.quant_cfg else usual_method
+    if given.sparse_fmt or given.pattern:
+        method = given.sparse_fmt or "refit"
     kept = ft.quant.format_of(base.model) if method != "dense" and not given.quant_cfg else None
     name = kept.name if kept else given.quant_cfg
     grouped = name and ft.quant.Format(name).weights[0].per == "group"
     usual_group = kept.group_size if kept else ft.methods.usual_group_size(base.decoder, base.params)
-    usual_group = ft.run.first_options(vars(given)["out"]).get("group_size") or usual_group  # its scales have that size
+    usual_group = ft.run.first_options(given.out).get("group_size") or usual_group  # its scales have that size
     if not name and given.rounding == "gptq":
         raise ft.InputError("--rounding gptq has nothing to round to. Name a format with --quant-cfg.")
     if method != "dense" and not name and ft.quant.step_names(base.params):
@@ -74,15 +82,15 @@ def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
         "sparse_fmt": method,
         "pattern": None if method == "dense" else given.pattern or "2:4",
         "quant_cfg": name,
-        "group_size": given.group_size or usual_group if grouped else None,
+        "group_size": (given.group_size or usual_group) if grouped else None,
     }
     options = replace(given, **resolved)
-    ft.io.check_save(with_format(options, base), allow_dequantized=vars(given)["allow_dequantized"])
+    ft.io.check_save(with_format(options, base), allow_dequantized=given.allow_dequantized)
     return options
 
 
 def described(options: CompressOptions) -> dict[str, str]:
-    """The columns of a plan."""
+    """Return the columns of a plan."""
     sparsity = f"{ft.sparse.Pattern.parse(options.pattern)} by {options.sparse_fmt}" if options.pattern else "-"
     return {"sparsity": sparsity, "format": options.quant_cfg or "-"}
 
@@ -92,7 +100,7 @@ def asked_for(options: CompressOptions) -> bool:
 
 
 def with_format(options: CompressOptions, base: ft.Bundle) -> ft.Bundle:
-    """The model with the new format as its `linear`, whose quantizers stay off until compression adds their scales."""
+    """Give the model the new format as its `linear`. The quantizers stay off until compression adds their scales."""
     if not asked_for(options):
         return base
     model, params = ft.quant.unquantized(base.decoder, base.params)
@@ -100,11 +108,6 @@ def with_format(options: CompressOptions, base: ft.Bundle) -> ft.Bundle:
         return replace(base, model=model, params=params)
     format = ft.quant.Format(options.quant_cfg, options.group_size or 128)
     return replace(base, model=replace(model, linear=format), params=params)
-
-
-def idle_step(base: ft.Bundle) -> ft.train.Step:
-    """For a stage that takes no steps, and so needs no moments."""
-    return ft.make_step(ft.losses.next_token(base.model), ft.optim.chain(), frozen=base.frozen)
 
 
 def stopping_at(stop_at: int | None, model: ft.models.Decoder) -> Callable[[int, ft.tree.Params], None]:
@@ -125,7 +128,7 @@ def compressed(
     errors: dict[str, float],
     stop_at: int | None = None,
 ) -> ft.Bundle:
-    """The model after the passes, whose finished blocks go to `folder`. Each matrix's error is added to `errors`."""
+    """Apply the passes, whose finished blocks go to `folder`. Each matrix's error is added to `errors`."""
     plan = ", ".join(part for part in described(options).values() if part != "-")
     log.info(f"Compressing to {plan}, calibrated on {sum(len(batch['inputs']) for batch in windows):,} rows.")
     stop_if_asked = stopping_at(stop_at, base.decoder)
@@ -147,20 +150,6 @@ def compressed(
         folder=folder,
         progress=True,
     )
-
-
-def stage(
-    options: CompressOptions, model: ft.models.Decoder, windows: list[ft.losses.Batch], *, last: bool
-) -> tuple[ft.run.Stage, ft.run.Columns]:
-    """The first stage of a run that goes on to train, and the columns that give each matrix's error."""
-    errors: dict[str, float] = {}
-
-    def begin(state: ft.TrainState) -> ft.TrainState:
-        base = ft.Bundle(model, state.params, {}, masks=state.masks)
-        result = compressed(options, base, windows, ft.run.blocks_folder(vars(options)["out"]), errors)
-        return state._replace(params=result.params, masks=result.masks)
-
-    return ft.run.Stage(1, begin=begin), lambda state: errors
 
 
 def tokens_of(windows: list[ft.losses.Batch]) -> int:

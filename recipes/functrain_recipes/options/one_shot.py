@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import functrain as ft
-from functrain_recipes.common import compressing, loading, memory, records, results, training
-from functrain_recipes.common.compressing import MOST_ROWS
-from functrain_recipes.common.options import Count, RunOptions
+from functrain_recipes.command_line.values import Count
+from functrain_recipes.options import compression, memory, records
+from functrain_recipes.options.data import is_sampled
+from functrain_recipes.options.run import RunOptions, checksum_of, mixed, sample_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,50 +29,53 @@ Options = TypeVar("Options", bound=OneShotOptions)
 
 
 def resolve(given: Options, base: ft.Bundle, export_dtype: str) -> tuple[Options, int]:
-    """The options with each one that was not given worked out, and the length of a row."""
-    length = loading.choose_length(given, base, 512)
+    """Work out each option that was not given. Return the options, and the length of a row."""
+    length = given.choose_length(base, 512)
     derived: dict[str, Any] = {
         "length": length,
-        "dtype": loading.choose_device(given)[1],
+        "dtype": given.loader.compute_type(),
         "export_dtype": export_dtype,
-        "eval_windows": training.held_out_rows(given, length),
+        "eval_windows": given.held_out_rows(length),
     }
     return replace(given, **derived), length
 
 
 def _usual_rows(length: int, most_tokens: int) -> int:
-    return min(MOST_ROWS, max(1, most_tokens // length))
+    return min(compression.MOST_ROWS, max(1, most_tokens // length))
 
 
 def announce_memory(options: OneShotOptions, base: ft.Bundle, length: int, rows: int | None, most_tokens: int) -> None:
-    """Before any data is read. Records may be short and few, so only text counts with its tokens."""
-    is_text = records.fitting_length(options, base) is None
-    memory.of_passes(options, base, length, length * (rows or _usual_rows(length, most_tokens)) if is_text else 1)
+    """Announce it before any data is read. Records may be short and few, so only text counts with its tokens."""
+    is_text = options.longest_record(base) is None
+    tokens = length * (rows or _usual_rows(length, most_tokens)) if is_text else 1
+    memory.announce_passes(options, base, length, tokens)
 
 
 def load_data(
     options: OneShotOptions, base: ft.Bundle, length: int, rows: int | None, most_tokens: int
 ) -> tuple[ft.data.Data, list[ft.losses.Batch]]:
-    """The data, and the batches to calibrate on: `rows` of them, or by default up to `most_tokens` of text."""
+    """Return the data, and the batches to calibrate on: `rows` of them, or by default up to `most_tokens` of text."""
     if options.push_to_hub:
         ft.parallel.once(ft.io.check_push)(options.push_to_hub)
     usual = _usual_rows(length, most_tokens)
-    if own := loading.is_own(options.data):  # writing it is a part of the work
+    sampled = is_sampled(options.data)
+    if sampled:  # sampling it is a part of the work
         announce_memory(options, base, length, rows, most_tokens)
-    loading.write_own_text(options, base, length, rows or usual)
+    sample_text(options, base, length, rows or usual)
     data, windows = _read(options, base, length, rows, usual)
-    if not own:
-        memory.of_passes(options, base, length, compressing.tokens_of(windows))
+    if not sampled:
+        memory.announce_passes(options, base, length, compression.tokens_of(windows))
     return data, windows
 
 
 def _read(
     options: OneShotOptions, base: ft.Bundle, length: int, rows: int | None, usual: int
 ) -> tuple[ft.data.Data, list[ft.losses.Batch]]:
-    text, held_out = loading.text_of(options), loading.eval_text_of(options)
+    text = options.text()
+    held_out = options.eval_text()
     if ft.data.holds_records(text):
         data = records.read(options).prepare(options, base, length)[0]
-        return data, data.calibration(rows or (usual if options.mix else MOST_ROWS))
+        return data, data.calibration(rows or (usual if options.mix else compression.MOST_ROWS))
     data = ft.data.prepare(
         text,
         base.tokenizer,
@@ -80,10 +84,10 @@ def _read(
         seed=options.seed,
         vocab=base.model.vocab,
         eval_text=held_out,
-        eval_windows=training.held_out_rows(options, length),
+        eval_windows=options.held_out_rows(length),
         eval_batch_size=options.batch_size,
     )
-    data = loading.mixed(options, data, base, length)
+    data = mixed(options, data, base, length)
     return data, data.calibration(rows or min(usual, data.rows or usual))
 
 
@@ -96,18 +100,18 @@ def run(
     *,
     facts: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Apply `change` to the model in the run folder. Print and return the summary."""
-    fingerprints = {"data": data.fingerprint, **training.checksum_of("original model", options.model, original)}
+    """Apply `change` to the model in the run folder. Return the summary."""
+    fingerprints = {"data": data.fingerprint, **checksum_of("original model", options.model, original)}
     # The passes use up the weights that they are given, so the judge gets a copy, which stays on disk where it can.
-    judge = cache(lambda: ft.run.Judge(loading.load_paged(options), data.held_out, on_records=data.on_records))
+    judge = cache(lambda: ft.run.Judge(options.loader.load_paged(), data.held_out, on_records=data.on_records))
 
     def evaluate(model: ft.Bundle) -> dict[str, float]:
-        if loading.can_page(options):
+        if options.loader.can_page():
             return judge().evaluate(judge().original if model is original else model)
         rounded = ft.quant.rounded(model.model, model.params)
         return ft.run.held_out_figures(model.model, rounded, data.held_out, on_records=data.on_records)
 
-    summary = ft.run.one_shot(
+    return ft.run.one_shot(
         original,
         change,
         out=options.out,
@@ -119,5 +123,3 @@ def run(
         export_dtype=options.export_dtype,
         allow_dequantized=options.allow_dequantized,
     )
-    results.conclude(options, summary)
-    return summary

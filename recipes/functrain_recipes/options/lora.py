@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import functrain as ft
-from functrain_recipes.common import loading
-from functrain_recipes.common.options import Amount, Count, RunOptions
+from functrain_recipes.command_line.values import Amount, Count
+from functrain_recipes.options.model import is_fresh
 
 log = logging.getLogger("functrain")
 
@@ -16,7 +16,7 @@ EMBEDDINGS = ("embed.weight", "positions.weight")
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdaptOptions:
+class LoraOptions:
     lora_rank: Count | None = None
     """Train a LoRA adapter of this rank, and freeze the model."""
     lora_alpha: Amount | None = None
@@ -29,41 +29,45 @@ class AdaptOptions:
     """Where the embedding is frozen, train the rows of a chat template's tokens if the model has not learnt them."""
 
 
-def check(options: AdaptOptions) -> None:
+def check(options: LoraOptions) -> None:
     if not options.lora_rank and (options.lora_alpha is not None or options.lora_matrices):
         raise ft.InputError("--lora-alpha and --lora-matrices shape an adapter, so they need a --lora-rank.")
 
 
-def trainable(options: AdaptOptions, base: ft.Bundle, *, key: int = 0, in_template: bool = False) -> ft.Bundle:
-    """The model with its overlays, and with all else that is not trained in its `frozen`."""
+def trainable(options: LoraOptions, base: ft.Bundle, *, key: int = 0, in_template: bool = False) -> ft.Bundle:
+    """Return the model with its overlays, and with all that is not trained in its `frozen`."""
     tables = [name for name in (*EMBEDDINGS, "head.weight") if name in base.params]
     if options.lora_rank:
         names = [name.removesuffix("_proj") for name in options.lora_matrices] or ["blocks.*"]
         globs = [name if "." in name or name in ("embed", "head") else f"*.{name}" for name in names]
-        opened = {name: base.params[name] for name in tables if options.train_embeddings}
+        trained_tables = {name: base.params[name] for name in tables} if options.train_embeddings else {}
         base = ft.overlays.lora(base, options.lora_rank, alpha=options.lora_alpha, matrices=globs, key=key)
-        base = replace(base, params=base.params | opened, frozen=tuple(x for x in base.frozen if x not in opened))
+        frozen = tuple(name for name in base.frozen if name not in trained_tables)
+        base = replace(base, params=base.params | trained_tables, frozen=frozen)
     elif not options.train_embeddings:
         base = replace(base, frozen=(*base.frozen, *(name for name in tables if name in EMBEDDINGS)))
-    opened_rows = ft.overlays.template_rows(base) if in_template and options.train_template_rows else base
-    if opened_rows is not base:
+    with_rows = ft.overlays.template_rows(base) if in_template and options.train_template_rows else base
+    if with_rows is not base:
         log.info("The model has not learnt this chat template, so the rows of its control tokens are trained too.")
-    return opened_rows
+    return with_rows
 
 
-def adapter_base(options: RunOptions, tuned: ft.Bundle) -> str | None:
-    """Return the name of the model that PEFT can put the adapter on. If there is none, it says why."""
-    source = Path(options.model).expanduser()
+def adapter_base(model: str, tuned: ft.Bundle, *, restored: bool) -> str | None:
+    """Return the name of the model that PEFT can put the adapter on. If there is none, it says why.
+
+    `model` is the name that was loaded, and `restored` says that a state file then replaced its weights.
+    """
+    source = Path(model).expanduser()
     is_run = (source / "metrics.jsonl").exists()
     if is_run:
         source = source / "model"
     is_gguf_or_file = source.is_file() or (is_run and not source.is_dir())
-    has_other_weights = vars(options).get("modelopt_restore_path") or (source / "adapter_config.json").exists()
+    has_other_weights = restored or (source / "adapter_config.json").exists()
 
     obstacle = ft.io.adapter_obstacle(tuned)
-    if not obstacle and (loading.is_fresh(options.model) or is_gguf_or_file or has_other_weights):
+    if not obstacle and (is_fresh(model) or is_gguf_or_file or has_other_weights):
         obstacle = "no model folder holds its base"
     if obstacle:
         log.warning(f"PEFT cannot express this adapter: {obstacle}. The run writes the merged model alone.")
         return None
-    return str(source.resolve()) if source.exists() else options.model
+    return str(source.resolve()) if source.exists() else model

@@ -2,16 +2,16 @@
 
 import copy
 import errno
-import io
 import logging
 import os
 import re
 import signal
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 from functrain import InputError
+from functrain_recipes.command_line.values import flag_of
 
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?!\n)")
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
@@ -41,26 +41,35 @@ _OPTION_OF = {
 """The library's arguments whose options have other names."""
 
 
+USE_LESS_MEMORY = "Choose options that need less."
+"""In a message, the command line replaces this sentence with the flags of its command that save memory."""
+
+
 def with_flags(message: str, options: Collection[str]) -> str:
-    """With the flag of each argument that the message names, as `length` or `pack=False`, if the command has one."""
+    """Replace each argument that the message names, as `length` or `pack=False`, with the command's flag for it."""
 
-    def flag(found: re.Match[str]) -> str:
-        name = _OPTION_OF.get(found[1], found[1])
-        return f"--{'no-' * bool(found[2])}{name.replace('_', '-')}" if name in options else found[0]
+    def flag(match: re.Match[str]) -> str:
+        name = _OPTION_OF.get(match[1], match[1])
+        if name not in options:
+            return match[0]
+        return flag_of(f"no_{name}" if match[2] else name)
 
+    message = message.replace(USE_LESS_MEMORY, _ways_to_save_memory(options))
     return re.sub(r"`(\w+)(=False)?`", flag, message)
 
 
 class FlagFormatter(logging.Formatter):
+    """A formatter that names the command's flags in place of the library's arguments."""
+
     def __init__(self, options: Collection[str]) -> None:
         super().__init__()
         self._options = options
 
     def format(self, record: logging.LogRecord) -> str:
         """Only the message's own words are rewritten. Its arguments may be users' text."""
-        with_own_flags = copy.copy(record)
-        with_own_flags.msg = with_flags(str(record.msg), self._options)
-        return super().format(with_own_flags)
+        reworded = copy.copy(record)
+        reworded.msg = with_flags(str(record.msg), self._options)
+        return super().format(reworded)
 
 
 class TextOnly:
@@ -70,7 +79,7 @@ class TextOnly:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        return self._stream.write(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text))
+        return self._stream.write(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -106,14 +115,15 @@ class UntilClosed:
 
 
 def explained(error: Exception, options: Collection[str]) -> str | None:
-    """One plain message, unless the error is a fault of our own."""
+    """Return one plain message about the error, or None if it is a fault of functrain's."""
     if isinstance(error, InputError):
         return with_flags(str(error), options)
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))):
-        return f"Out of memory. {to_save_memory(options)}"
+        return f"Out of memory. {_ways_to_save_memory(options)}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        where = f" {error.filename}" if error.filename else ""
         return (
-            f"Cannot write{f' {error.filename}' if error.filename else ''}: {error.strerror}. What was saved before is "
+            f"Cannot write{where}: {error.strerror}. What was saved before is "
             "whole. Make room, in --out and in TMPDIR, and run the same command again."
         )
     if isinstance(error, OSError) and error.filename:
@@ -121,23 +131,6 @@ def explained(error: Exception, options: Collection[str]) -> str | None:
     return None
 
 
-def to_save_memory(options: Collection[str]) -> str:
+def _ways_to_save_memory(options: Collection[str]) -> str:
     ways = [way for name, way in _SAVING_MEMORY.items() if name in options]
     return f"What helps: {', '.join(ways) or 'a machine with more'}."
-
-
-@contextmanager
-def in_one_line(command: str) -> Iterator[None]:
-    """tyro's complaint, which it draws as a box of several sections, as one of our messages."""
-    try:
-        with redirect_stderr(io.StringIO()) as box:
-            yield
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        text = re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]|-{3,}", " ", box.getvalue()).strip().partition("\n")[2]
-        text = re.split(r"Argument helptext|For full helptext", text)[0]
-        cause, _, similar = " ".join(text.split()).partition(" Perhaps you meant:")
-        guess = re.search(r"--[\w-]+", similar)
-        mend = f"Perhaps you meant {guess[0]}." if guess else f"See functrain {command} --help."
-        raise InputError(f"{cause.rstrip('. ')}. {mend}") from None

@@ -1,0 +1,73 @@
+"""The options that a command takes from a run's config.json."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import functrain as ft
+from functrain import InputError
+
+_BEFORE_THE_OPTION = {"repair": False, "keep_best": False, "train_template_rows": False, "allow_dequantized": True}
+"""What a stored run did, if it began before these options existed. Its checkpoints fit no other value."""
+
+
+_NEVER_INHERITED = ("config", "preset", "stop_at", "dry_run", "push_to_hub", "mode", "ranks", "commit", "data_commit")
+"""These belong to one invocation. A variant of a run must not push over its source, for example."""
+
+
+def implied_by_run(out: Path, command: str, types: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that the run in `out` lacks, since it began before they existed."""
+    file = out / "config.json"
+    try:
+        saved = ft.run.read_config(file) if file.is_file() else None
+    except (InputError, OSError):  # it is no run, which the command will say
+        saved = None
+    if not saved or saved["command"] != command:
+        return {}
+    began_with = saved["options"].keys() - set(saved.get("added", ()))
+    return {name: value for name, value in _BEFORE_THE_OPTION.items() if name in types and name not in began_with}
+
+
+def saved_options(path: Path, command: str, types: Mapping[str, Any], words: Sequence[str]) -> dict[str, Any]:
+    """Return the options of `--config path`. `types` has the command's options, and `words` its other flags."""
+    file = path / "config.json" if path.is_dir() else path
+    saved = ft.run.read_config(file)
+    if saved.get("command") != command:
+        owner = f"functrain {saved['command']}" if saved.get("command") else "a script"
+        raise InputError(f"{file} belongs to {owner}.")
+    options = saved["options"]
+    if unknown := options.keys() - types.keys():
+        raise InputError(f"{file} has the option {min(unknown)!r}, which this command lacks.")
+    for name in ("probes", "optimizer"):
+        if ".py:" in str(options.get(name)) and f"--{name}" not in words:
+            raise InputError(f"{file} names code to run, {options[name]}. If you trust it, repeat it after --{name}.")
+
+    # What was derived is derived again, so that it follows a new --steps.
+    derived = set(saved.get("derived", ())) - set(ft.run.edited_options(saved))
+    dropped = derived.union(_NEVER_INHERITED)
+    for name, value in options.items():
+        if name not in dropped and not _fits(value, types[name]):
+            raise InputError(f"{file} has {name} = {json.dumps(value)[:80]}, which that option cannot be.")
+    if file.with_name("metrics.jsonl").exists():  # the run may have moved
+        options["out"] = str(file.parent)
+    options = {name: value for name, value in _BEFORE_THE_OPTION.items() if name in types} | options
+    return {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in options.items()
+        if name not in dropped
+    }
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    """Tell whether a value from JSON is of an option's type."""
+    origin, inner = get_origin(hint), get_args(hint)
+    if origin is Literal:
+        return value in inner
+    if origin is tuple:
+        return isinstance(value, list) and all(_fits(each, inner[0]) for each in value)
+    if origin is Annotated:
+        return _fits(value, inner[0])
+    if origin is not None:  # a union
+        return any(_fits(value, member) for member in inner)
+    return type(value) is hint or (hint is float and type(value) is int)

@@ -1,1 +1,0 @@
-"""What the commands share: options, their other spellings, loading and printing."""
