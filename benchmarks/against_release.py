@@ -11,7 +11,8 @@ from pathlib import Path
 
 from side_by_side import race, verdict
 
-MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M", {"step": 12, "refit": 4}
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+ROUNDS = {"step": 12, "refit": 4}
 
 
 def side(job: str, root: str) -> Callable[[], float]:
@@ -21,7 +22,8 @@ def side(job: str, root: str) -> Callable[[], float]:
     import functrain as ft
 
     assert ft.__file__.startswith(root)
-    base, rows = ft.load(MODEL), torch.randint(49_152, (32, 513), generator=torch.Generator().manual_seed(0))
+    base = ft.load(MODEL)
+    rows = torch.randint(49_152, (32, 513), generator=torch.Generator().manual_seed(0))
     batches = [ft.losses.token_batch(pair) for pair in rows.split(2)]
     if job == "refit":  # every block is the same work, so four stand for all
         model = replace(base.model, config=replace(base.model.config, layers=4))
@@ -35,7 +37,9 @@ def side(job: str, root: str) -> Callable[[], float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    commit, here, met = parser.parse_args().commit, str(Path(__file__).resolve().parents[1]), True
+    commit = parser.parse_args().commit
+    here = str(Path(__file__).resolve().parents[1])
+    met = True
     with tempfile.TemporaryDirectory() as old:
         subprocess.run(["tar", "-x", "-C", old], input=subprocess.check_output(["git", "archive", commit]), check=True)
         for job, rounds in ROUNDS.items():

@@ -12,7 +12,8 @@ TARGETS = {"sparsegpt": 2.5, "refit": 4}
 
 
 def compressing(method: str, count: int) -> Callable[[], float]:
-    base, batches = ft.load(MODEL), windows(count, 49_152)
+    base = ft.load(MODEL)
+    batches = windows(count, 49_152)
     return lambda: len(ft.compress(base, batches, method=method).masks)
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import functrain as ft
 
-MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M", 512
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+LENGTH = 512
 TARGETS = {"sparse_magnitude": (1379, 1525), "wanda": (165.3, 182.7), "sparsegpt": (0, 100), "refit": (0, 68)}
 ROWS = [
     "dense",
@@ -26,7 +27,9 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", default=ROWS, help="each METHOD[+FORMAT[+ROUNDING]]")
     parser.add_argument("--smooth-alpha", type=float, default=1.0)
     parser.add_argument("--ridge", type=float, help="by default chosen for each matrix")
-    options, base, met = parser.parse_args(), ft.load(MODEL), True
+    options = parser.parse_args()
+    base = ft.load(MODEL)
+    met = True
     data = ft.data.prepare(
         options.calibration, base.tokenizer, length=LENGTH, batch_size=2, eval_text=options.test, eval_windows=16
     )
@@ -41,7 +44,8 @@ def main() -> None:
         )
         with tempfile.TemporaryDirectory() as folder:
             ft.save(folder, small)
-            saved, size = ft.load(folder), Path(folder, "model.safetensors").stat().st_size
+            saved = ft.load(folder)
+            size = Path(folder, "model.safetensors").stat().st_size
             beside = sum(file.stat().st_size for file in Path(folder).glob("functrain.*"))
         params = ft.quant.rounded(saved.model, saved.params)
         perplexity = ft.evaluate.perplexity(saved.model, params, data.held_out)["perplexity"]

@@ -49,7 +49,8 @@ def write_corpora(out: Path) -> None:
 
 def inner_loop(out: Path, steps: int, sparsity: float, start: str, seed: int) -> dict[str, np.ndarray]:
     method = f"dense --mask-method {start} --sparsity {sparsity:.4f}" if start in MASK_METHODS else start
-    run, words = out / f"{start}-{seed}", f"pretrain {SHARED} --steps {steps} --init-method {method} --seed {seed}"
+    run = out / f"{start}-{seed}"
+    words = f"pretrain {SHARED} --steps {steps} --init-method {method} --seed {seed}"
     data = ("--data", out / "inner", "--eval-data", out / "validation")
     functrain(words, "--eval-every", steps // 6, "--init-from", out / "connectome", *data, "--out", run, threads=1)
     return ft.load_metrics(run)

@@ -36,7 +36,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commands", nargs="+", choices=list(COMMANDS), default=list(COMMANDS))
     parser.add_argument("--layers", nargs=2, type=int, default=[6, 30])
-    options, sizes, met = parser.parse_args(), [], []
+    options = parser.parse_args()
+    sizes = []
+    met = []
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "text.txt")
         text.write_text("".join(f"{n} squared is {n * n}.\n" for n in range(2000)))

@@ -12,7 +12,8 @@ MODEL = "distilbert/distilgpt2"
 
 
 def our_step() -> Callable[[], float]:
-    base, probes = ft.load(MODEL), {"diagnostics": ft.probes.diagnostics()}
+    base = ft.load(MODEL)
+    probes = {"diagnostics": ft.probes.diagnostics()}
     step = ft.make_step(ft.losses.next_token(base.model), ft.optim.random_scale(adamw()), clip=CLIP, probes=probes)
     return through_the_loop(Work(MODEL), base.model.vocab, step, step.init(base.params))
 
@@ -21,7 +22,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=10)
     found = race({"transformers": partial(their_step, Work(MODEL)), "14 metrics": our_step}, parser.parse_args().rounds)
-    stock, ours = found["transformers"], found["14 metrics"]
+    stock = found["transformers"]
+    ours = found["14 metrics"]
     met = [
         verdict("Time", stock.times_as_fast_as(ours), at_most=1.25),
         verdict("Peak memory", ours.peak_bytes / stock.peak_bytes, at_most=1.2),

@@ -45,9 +45,13 @@ def power_iteration(options: argparse.Namespace, rows: torch.Tensor):
         return sum(float(torch.dot(x.flatten(), y.flatten())) for x, y in zip(xs, ys, strict=True))
 
     def solve() -> float:
-        grads, found, values = torch.autograd.grad(model(rows, labels=rows).loss, params, create_graph=True), [], []
+        grads = torch.autograd.grad(model(rows, labels=rows).loss, params, create_graph=True)
+        found = []
+        values = []
         while sum(value > 0 for value in values) < K:
-            image, value, products = [torch.randn_like(x) for x in params], None, 0
+            image = [torch.randn_like(x) for x in params]
+            value = None
+            products = 0
             while True:
                 for other in found:
                     torch._foreach_add_(image, other, alpha=-dot(image, other))
@@ -57,7 +61,8 @@ def power_iteration(options: argparse.Namespace, rows: torch.Tensor):
                 vector = image
                 torch._foreach_div_(vector, length)
                 image = [x.contiguous() for x in torch.autograd.grad(grads, params, vector, retain_graph=True)]
-                value, products = dot(image, vector), products + 1
+                value = dot(image, vector)
+                products = products + 1
             found.append(vector)
             values.append(value)
             print(f"power iteration: {value:.6g} after {products} products", flush=True)

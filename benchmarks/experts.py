@@ -12,12 +12,14 @@ from torch import Tensor
 import functrain as ft
 from side_by_side import verdict
 
-LENGTH, TARGET = 512, 0.65
+LENGTH = 512
+TARGET = 0.65
 
 
 def usual_scores(base: ft.Bundle, windows: list[ft.losses.Batch]) -> dict[str, dict[str, Tensor]]:
     """How often each expert is chosen, and the mean norm of its gated output over those tokens, as in REAP."""
-    model, stream = base.decoder, ft.passes.Calibration(base.decoder, base.params, windows)
+    model = base.decoder
+    stream = ft.passes.Calibration(base.decoder, base.params, windows)
     found: dict[str, dict[str, Tensor]] = {"frequency": {}, "mean norm": {}}
     for index, branch in ((i, b) for i, block in enumerate(model.layout) for b in block.branches if b.router):
         x, gates = map(torch.cat, zip(*stream.routed(base.params, branch.writer), strict=True))
@@ -46,10 +48,8 @@ def main() -> None:
     elsewhere = list(ft.data.windows(other, base.tokenizer, length=LENGTH, limit=options.windows, batch_size=2))
     judges = [ft.evaluate.Reference(base.model, base.params, windows) for windows in (data.held_out, elsewhere)]
     print(f"{'dense':<12}{judges[0].compared(base.model, base.params)['perplexity']:8.2f}", flush=True)
-    windows, goal = (
-        data.calibration(options.calibration),
-        ft.prune.Goal(experts=base.decoder.config.mixture.experts * 3 // 4),
-    )
+    windows = data.calibration(options.calibration)
+    goal = ft.prune.Goal(experts=base.decoder.config.mixture.experts * 3 // 4)
     usual, kls = usual_scores(base, windows) if {"frequency", "mean norm"} & {*options.rows} else {}, {}
     for row in options.rows:
         if row in usual:

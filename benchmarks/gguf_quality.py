@@ -15,7 +15,10 @@ import torch
 
 import functrain as ft
 
-LENGTH, TARGET, TURNS, SOURCE = 512, 0.7, 7, "source.gguf"
+LENGTH = 512
+TARGET = 0.7
+TURNS = 7
+SOURCE = "source.gguf"
 
 
 def run(program: str, *arguments: object) -> str:
@@ -76,8 +79,10 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=16, help="of each text")
     parser.add_argument("--dtype", default="float16", help="llama.cpp without F16C runs float32 experts much faster")
     parser.add_argument("--speed", action="store_true", help="run llama-bench, and no scoring")
-    options, met = parser.parse_args(), True
-    base, work = ft.load(options.model, paged=True), options.work
+    options = parser.parse_args()
+    met = True
+    base = ft.load(options.model, paged=True)
+    work = options.work
     settings = ["-c", LENGTH, "-b", LENGTH, "-t", torch.get_num_threads()]
     if not (work / SOURCE).exists():
         ft.save(work / SOURCE, base, dtype=options.dtype)

@@ -22,7 +22,8 @@ WORK = [("SmolLM2-135M", 2, 512), ("SmolLM2-135M", 16, 2048), ("Llama-3.2-1B", 8
 
 
 def cell(work: Work, side: Measured) -> str:
-    shapes, tokens = ft.load(work.model, weights="meta"), work.rows * work.length / statistics.median(side.seconds)
+    shapes = ft.load(work.model, weights="meta")
+    tokens = work.rows * work.length / statistics.median(side.seconds)
     flops = ft.run.Meter(shapes.decoder, shapes.params, work.length).flops_per_token * tokens
     peak = ft.run.known_peak(torch.cuda.get_device_name())
     return f"{tokens / 1e3:,.0f}K, {f'{flops / peak:.0%}, ' if peak else ''}{side.peak_bytes / 1e9:.1f} GB"

@@ -14,7 +14,9 @@ from side_by_side import race, verdict
 from speed_sides import CLIP, Work, adamw, their_model, training
 from tuning import padded_batches, source_of
 
-DENSE, MIXTURE, RANK = "HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct", 16
+DENSE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+RANK = 16
 MATRICES = {DENSE: ("q", "k", "v", "o", "gate", "up", "down"), MIXTURE: ("q", "k", "v", "o")}
 RECORDS = {DENSE: 8, MIXTURE: 4}  # with 8, PEFT's side of the mixture does not fit in 23 GB
 
@@ -22,7 +24,8 @@ RECORDS = {DENSE: 8, MIXTURE: 4}  # with 8, PEFT's side of the mixture does not 
 def pefts_step(file: str, name: str) -> Callable[[], float]:
     from peft import LoraConfig, get_peft_model
 
-    model, modules = their_model(Work(name)), [f"{matrix}_proj" for matrix in MATRICES[name]]
+    model = their_model(Work(name))
+    modules = [f"{matrix}_proj" for matrix in MATRICES[name]]
     get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=modules))  # in place
     return training(Work(name), model, padded_batches(source_of(file, name, RECORDS[name]), None))
 

@@ -16,11 +16,13 @@ import functrain as ft
 from side_by_side import in_new_process, race, verdict
 from speed_sides import CLIP, Work, adamw, through_the_loop
 
-VOCAB, SHARD_TOKENS = 50_304, 10_000_000
+VOCAB = 50_304
+SHARD_TOKENS = 10_000_000
 
 
 def our_step(masked: bool) -> Callable[[], float]:
-    base, generator = ft.load("base-connectome"), torch.Generator().manual_seed(0)
+    base = ft.load("base-connectome")
+    generator = torch.Generator().manual_seed(0)
     masks = {name: torch.rand(x.shape, generator=generator) < 0.26 for name, x in base.params.items() if masked}
     step = ft.make_step(ft.losses.next_token(base.model), adamw(), clip=CLIP)
     return through_the_loop(Work(), VOCAB, step, step.init(base.params, masks=masks))
@@ -34,7 +36,8 @@ def write_shards(folder: Path, count: int) -> None:
 
 
 def seconds_a_batch(pattern: str) -> float:
-    source, cursor = ft.data.prepare(pattern, None, length=Work.length, batch_size=Work.rows, vocab=VOCAB).source, None
+    source = ft.data.prepare(pattern, None, length=Work.length, batch_size=Work.rows, vocab=VOCAB).source
+    cursor = None
     start = time.perf_counter()
     for _ in range(2000):
         cursor = source(cursor)[1]

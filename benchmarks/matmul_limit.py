@@ -14,7 +14,8 @@ _HEAD_TILE = 2048
 
 
 def matmuls(work: Work) -> Side:
-    shapes, tokens = ft.load(work.model, weights="meta"), work.rows * work.length
+    shapes = ft.load(work.model, weights="meta")
+    tokens = work.rows * work.length
     config = shapes.decoder.config
     ones = partial(torch.ones, device=work.device, dtype=work.dtype or torch.float32)
     stacked = ([shapes.params[f"{name}.weight"].shape for name in names] for names in shapes.decoder.matrices)
@@ -25,7 +26,9 @@ def matmuls(work: Work) -> Side:
 
     products: list[tuple[Callable[[], object], int]] = []
     for (outputs, inputs), count in counts.items():
-        x, weight, slope = ones(tokens, inputs), ones(outputs, inputs), ones(tokens, outputs)
+        x = ones(tokens, inputs)
+        weight = ones(outputs, inputs)
+        slope = ones(tokens, outputs)
         products += [(_fastest(a, b), count) for a, b in ((x, weight.T), (slope, weight), (slope.T, x))]
     # Attention has two products forward and four backward, of which a causal mask needs half.
     queries, keys = (ones(work.rows * config.heads, n, config.head_dim) for n in (work.length, work.length // 2))

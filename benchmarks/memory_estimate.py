@@ -46,7 +46,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--length", default="512")
     parser.add_argument("--runs", nargs="+", choices=list(RUNS), default=list(RUNS))
-    options, met = parser.parse_args(), []
+    options = parser.parse_args()
+    met = []
     for name in options.runs:
         with tempfile.TemporaryDirectory() as out:
             REQUESTS["write"](Path(out), 100)

@@ -10,7 +10,8 @@ import time
 import functrain as ft
 from functrain.prune import Goal, Widths
 
-LENGTH, SIZE = 512, 114_700_000
+LENGTH = 512
+SIZE = 114_700_000
 GOALS = {
     "size": Goal(parameters=SIZE),
     "by-layer": Goal(parameters=SIZE, by_layer=True),
@@ -34,7 +35,8 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", default=ROWS, help="each GOAL+METHOD")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--parameters", type=int, help="for another model: the size, with no targets")
-    options, met = parser.parse_args(), True
+    options = parser.parse_args()
+    met = True
     base = ft.load(options.model)
     data = ft.data.prepare(
         options.calibration, base.tokenizer, length=LENGTH, batch_size=2, eval_text=options.test, eval_windows=16
@@ -46,7 +48,8 @@ def main() -> None:
         (goal, method), start = row.split("+"), time.perf_counter()
         goal = GOALS[goal]._replace(parameters=options.parameters) if options.parameters else GOALS[goal]
         small = ft.prune.shrink(base, data.calibration(32), goal, **METHODS[method])
-        seconds, widths = time.perf_counter() - start, tuple(Widths.of(small.axes, small.params))
+        seconds = time.perf_counter() - start
+        widths = tuple(Widths.of(small.axes, small.params))
         held_out, elsewhere = (judge.compared(small.model, small.params) for judge in judges)
         missed = not options.parameters and held_out["perplexity"] > TARGETS.get(row, float("inf"))
         print(

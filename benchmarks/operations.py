@@ -61,7 +61,8 @@ def theirs(work: Work, config: dict[str, Any]) -> Callable[[], object]:
 
     with torch.device(work.device):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32).eval()
-    params, pairs = list(model.parameters()), work.pairs(model.config.vocab_size)
+    params = list(model.parameters())
+    pairs = work.pairs(model.config.vocab_size)
     moments = [[torch.zeros_like(x) for x in params] for _ in range(2)]
     counts = [x.new_ones(()) for x in params]
 
@@ -86,7 +87,8 @@ def ours(work: Work, config: dict[str, Any], diagnose: bool) -> Callable[[], obj
     optimizer, probes = (
         (ft.optim.random_scale(adamw()), {"all": ft.probes.diagnostics()}) if diagnose else (adamw(), {})
     )
-    step, tokens = ft.make_step(objective, optimizer, clip=CLIP, probes=probes), work.tokens(base.model.vocab)
+    step = ft.make_step(objective, optimizer, clip=CLIP, probes=probes)
+    tokens = work.tokens(base.model.vocab)
     states = [step.init(base.params)]
     return lambda: states.append(step(states.pop(), ft.losses.token_batch(next(tokens)), donate=True)[0])
 
@@ -94,7 +96,9 @@ def ours(work: Work, config: dict[str, Any], diagnose: bool) -> Callable[[], obj
 def count(device: str, most_common: int = 0) -> bool:
     if device == "meta":
         flash_on_meta()
-    work, config, totals = Work(device=device), SHAPES["SmolLM2-135M"], []
+    work = Work(device=device)
+    config = SHAPES["SmolLM2-135M"]
+    totals = []
     sides = {
         "transformers": theirs(work, config),
         "AdamW": ours(work, config, False),

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 
 import functrain as ft
 
-LOSS_CHANGE, CORRELATION = "smooth/f(x_t,z_t)-f(x_{t-1},z_t)", "smooth/<g_t, Delta_t>"
+LOSS_CHANGE = "smooth/f(x_t,z_t)-f(x_{t-1},z_t)"
+CORRELATION = "smooth/<g_t, Delta_t>"
 LABELS = {
     LOSS_CHANGE: "loss difference",
     CORRELATION: r"$\langle g_t, \Delta_t\rangle$",
@@ -24,7 +25,8 @@ def main() -> None:
     rows = (len(options.runs) + 1) // 2
     figure = Figure(figsize=(9, 3 * rows), layout="constrained")
     for number, run in enumerate(options.runs, 1):
-        panel, columns = figure.add_subplot(rows, 2, number), ft.load_metrics(run)
+        panel = figure.add_subplot(rows, 2, number)
+        columns = ft.load_metrics(run)
         for (name, label), style in zip(LABELS.items(), ("-", "-", ":"), strict=True):
             panel.plot(columns["step"], columns[f"{name}_sum"], style, label=label)
         panel.set(title=run.name, xlabel="step", ylabel="running sum")

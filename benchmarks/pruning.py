@@ -12,7 +12,8 @@ from speed_sides import CLIP, Side, Work, adamw, their_step, through_the_loop
 def pruned_step() -> Side:
     base = ft.load(Work.model)
     # It keeps the gradient average, as it does in prune-train.
-    probes, axes = {"ema": ft.probes.grad_ema()}, base.decoder.axes
+    probes = {"ema": ft.probes.grad_ema()}
+    axes = base.decoder.axes
     step = ft.make_step(ft.losses.next_token(base.model), adamw(), clip=CLIP, axes=axes, probes=probes)
     state = step.init(base.params)
     for kind, share in {"mlp": 0.8, "residual": 0.75}.items():

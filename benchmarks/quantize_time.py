@@ -27,7 +27,8 @@ def main() -> None:
     parser.add_argument("text", help="to calibrate on")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--windows", type=int, default=32)
-    options, threads = parser.parse_args(), torch.get_num_threads()
+    options = parser.parse_args()
+    threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as work:
         source = f"{work}/f16.gguf"
         ft.save(source, ft.load(options.model), dtype="float16")

@@ -21,7 +21,8 @@ def on_each_rank(words: list[str]) -> None:
         pretrain.main(pretrain.COMMAND.parse([*words, "--dry-run"]))
         state = pretrain.main(pretrain.COMMAND.parse(words)).state
     whole, own = (sum(leaf.nbytes for leaf in ft.tree.leaves(x)) for x in (state, ft.parallel.local(state)))
-    shares, peaks = ft.parallel.from_each(own / whole), ft.parallel.from_each(peak_bytes() / 1e9)
+    shares = ft.parallel.from_each(own / whole)
+    peaks = ft.parallel.from_each(peak_bytes() / 1e9)
     if ft.parallel.rank() == 0:
         estimate = float(printed.getvalue().splitlines()[1].split()[-1])
         print(f"Peaks: {', '.join(f'{peak:.2f}' for peak in peaks)} GB. Estimate: {estimate:.2f} GB.")

@@ -12,11 +12,13 @@ import functrain as ft
 from side_by_side import verdict
 from speed_sides import Work, our_step, their_model, training
 
-WARMUP, ROUNDS = 2, 5
+WARMUP = 2
+ROUNDS = 5
 
 
 def main() -> None:
-    work, model = Work(), their_model(Work())
+    work = Work()
+    model = their_model(Work())
     pairs = (
         tuple(x.chunk(ft.parallel.size())[ft.parallel.rank()] for x in xs) for xs in work.pairs(model.config.vocab_size)
     )

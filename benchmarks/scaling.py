@@ -12,8 +12,10 @@ from pathlib import Path
 import functrain as ft
 from side_by_side import in_new_process, peak_bytes, verdict
 
-MODEL, LENGTH = "tiny-llama", 64
-TIME_AT_MOST, FLAT_AT_MOST = 12, 1.1
+MODEL = "tiny-llama"
+LENGTH = 64
+TIME_AT_MOST = 12
+FLAT_AT_MOST = 1.1
 
 Job = Callable[[], object]
 
@@ -31,14 +33,16 @@ def jsonl(folder: Path, rows: Iterable[dict[str, str]]) -> Path:
 
 def corpus(streaming: bool, folder: Path, megabytes: int) -> Job:
     """From the file to a batch at the end of the first epoch, as a resumed run would draw it."""
-    text, tokenizer = ft.data.Text(documents(folder, megabytes), streaming=streaming), ft.load(MODEL).tokenizer
+    text = ft.data.Text(documents(folder, megabytes), streaming=streaming)
+    tokenizer = ft.load(MODEL).tokenizer
     last = megabytes * 10**6 // (512 * 8)
     return lambda: ft.data.prepare(text, tokenizer, length=512, batch_size=8).source({"batches": last, "kept": last})
 
 
 def records(folder: Path, count: int) -> Job:
     rows = ({"instruction": f"Add {n} and 1.", "input": "Show how.", "output": f"{n + 1}. " * 30} for n in range(count))
-    file, tokenizer = jsonl(folder, rows), ft.load(MODEL).tokenizer
+    file = jsonl(folder, rows)
+    tokenizer = ft.load(MODEL).tokenizer
 
     def prepare() -> object:
         examples = ft.data.tokenize_records(ft.data.read_records(str(file), on_disk=True), tokenizer, length=512)
@@ -90,7 +94,8 @@ JOBS = {
     "steps": (steps, 500, "steps"),
     "calibration": (calibration, 512, "windows"),
 }
-FLAT, UNDER_A_GIGABYTE = ("streamed", "steps"), ("records", "japanese")
+FLAT = ("streamed", "steps")
+UNDER_A_GIGABYTE = ("records", "japanese")
 
 
 def measure(name: str, size: int) -> tuple[float, int]:

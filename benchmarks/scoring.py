@@ -9,7 +9,9 @@ import torch
 import functrain as ft
 from side_by_side import in_new_process, peak_bytes, race, verdict
 
-MODEL, LENGTH, WIDTHS = "HuggingFaceTB/SmolLM2-135M", 512, ft.prune.Widths(kv_heads=3, group=2, mlp=1152)
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+LENGTH = 512
+WIDTHS = ft.prune.Widths(kv_heads=3, group=2, mlp=1152)
 LOCAL_REFIT = {"score": "acts", "drift": False, "ridge": 0.01}
 BLOCKS = {
     "model_type": "llama",
@@ -29,18 +31,21 @@ def windows(count: int, vocab: int) -> list[ft.losses.Batch]:
 def forward(count: int) -> Callable[[], float]:
     from transformers import AutoModelForCausalLM
 
-    model, batches = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), windows(count, 49_152)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    batches = windows(count, 49_152)
     return torch.no_grad()(lambda: sum(len(model(b["inputs"], use_cache=False).logits) for b in batches))
 
 
 def shot(count: int) -> Callable[[], float]:
-    base, batches = ft.load(MODEL), windows(count, 49_152)
+    base = ft.load(MODEL)
+    batches = windows(count, 49_152)
     return lambda: ft.tree.size(ft.prune.shrink(base, batches, ft.prune.Goal(WIDTHS), **LOCAL_REFIT).params)
 
 
 def extra_megabytes(layers: int, count: int) -> float:
     """Peak memory beyond the process with its model, and the hidden states, for blocks of SmolLM2's shape."""
-    base, batches = ft.load(BLOCKS | {"num_hidden_layers": layers}), windows(count, 256)
+    base = ft.load(BLOCKS | {"num_hidden_layers": layers})
+    batches = windows(count, 256)
     before = peak_bytes()
     ft.prune.shrink(base, batches, ft.prune.Goal(WIDTHS), **LOCAL_REFIT, donate=True)
     return (peak_bytes() - before - 4 * count * (LENGTH - 1) * 576) / 1e6
@@ -50,7 +55,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3, help="0 measures memory alone")
-    options, met = parser.parse_args(), []
+    options = parser.parse_args()
+    met = []
     if options.rounds:
         sides = {"transformers forward": partial(forward, options.windows), "shot": partial(shot, options.windows)}
         found = race(sides, options.rounds, warmup=0)

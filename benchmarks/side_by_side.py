@@ -53,7 +53,8 @@ def _serve(setup: Setup, pipe: Connection) -> None:
 
 def race(sides: Mapping[str, Setup], rounds: int, warmup: int = 2) -> dict[str, Measured]:
     """Print and return each side's step times, peak resident size and last loss."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
     for name, setup in sides.items():
         pipes[name], far_end = context.Pipe()
         context.Process(target=_serve, args=(setup, far_end), daemon=True).start()
@@ -70,7 +71,8 @@ def race(sides: Mapping[str, Setup], rounds: int, warmup: int = 2) -> dict[str, 
 
     measured = {name: Measured([row[0] for row in rows[warmup:]], *rows[-1][1:]) for name, rows in results.items()}
     for name, side in measured.items():
-        seconds, gigabytes = statistics.median(side.seconds), side.peak_bytes / 1e9
+        seconds = statistics.median(side.seconds)
+        gigabytes = side.peak_bytes / 1e9
         print(f"{name:<28}{seconds:8.4f} s {gigabytes:6.2f} GB   last result {side.loss:.6g}")
     return measured
 

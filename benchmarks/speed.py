@@ -34,7 +34,8 @@ def step(work: Work, options: argparse.Namespace) -> list[bool]:
     found = race(
         racing | ({} if work.remat else {"matmuls alone": partial(matmuls, work)}), options.rounds, options.warmup
     )
-    theirs, ours = found["transformers"], found["functrain"]
+    theirs = found["transformers"]
+    ours = found["functrain"]
     speed, memory = (1.0, 0.6) if work.remat else (1.0, None) if work.rows * work.length <= 128 else (1.2, 0.85)
     met = [verdict("Speed", ours.times_as_fast_as(theirs), at_least=speed)]
     met += [verdict("Peak memory", ours.peak_bytes / theirs.peak_bytes, at_most=memory)] if memory else []
@@ -56,7 +57,8 @@ def step(work: Work, options: argparse.Namespace) -> list[bool]:
 
 
 def throughput(work: Work, side: Measured) -> str:
-    tokens, seconds = work.rows * work.length, statistics.median(side.seconds)
+    tokens = work.rows * work.length
+    seconds = statistics.median(side.seconds)
     if work.device == "cpu":
         return f"{tokens / seconds:10,.0f} tokens a second"
     shapes = ft.load(work.model, weights="meta")

@@ -10,7 +10,9 @@ import torch
 
 import functrain as ft
 
-LR, WEIGHT_DECAY, CLIP = 1e-5, 0.1, 1.0
+LR = 1e-5
+WEIGHT_DECAY = 0.1
+CLIP = 1.0
 
 _LLAMA = {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
 _SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -83,7 +85,8 @@ def training(work: Work, model: Any, pairs: Pairs, after_clipping: Callable[[], 
 
 
 def their_loss(work: Work, model: Any, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    inputs, targets = inputs.to(work.device), targets.to(work.device)
+    inputs = inputs.to(work.device)
+    targets = targets.to(work.device)
     with work.autocast():
         return model(inputs, labels=targets, shift_labels=targets, use_cache=False).loss
 
@@ -101,7 +104,8 @@ def their_eval(work: Work) -> Side:
 
 def their_generation(work: Work) -> Side:
     model = their_model(work)
-    tokens, count = work.tokens(model.config.vocab_size), work.length // 2
+    tokens = work.tokens(model.config.vocab_size)
+    count = work.length // 2
 
     def answer() -> float:
         prompts = next(tokens)[:, :count].to(work.device)
@@ -141,7 +145,8 @@ def our_eval(work: Work) -> Side:
 
 def our_generation(work: Work) -> Side:
     base = our_model(work)
-    tokens, count = work.tokens(base.model.vocab), work.length // 2
+    tokens = work.tokens(base.model.vocab)
+    count = work.length // 2
     return lambda: sum(
         map(sum, ft.evaluate.generate(base.decoder, base.params, next(tokens)[:, :count].tolist(), count))
     )

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 import functrain as ft
 from side_by_side import race, verdict
 
-RATES, STEPS_A_ROUND = torch.logspace(-4, -2, 32).tolist(), 50
+RATES = torch.logspace(-4, -2, 32).tolist()
+STEPS_A_ROUND = 50
 
 
 def problem() -> tuple[list[nn.Module], Tensor, Tensor]:
@@ -42,7 +43,8 @@ def loops(fused: bool | None = None) -> Callable[[], float]:
 
 def one_vmap(jit: bool = True, compile: bool = False) -> Callable[[], float]:
     nets, x, y = problem()
-    model, weights = ft.from_module(nets[0]).model, (ft.from_module(net).params for net in nets)
+    model = ft.from_module(nets[0]).model
+    weights = (ft.from_module(net).params for net in nets)
 
     def squared_error(params: dict[str, Tensor], batch: tuple[Tensor, Tensor], key: Tensor) -> tuple[Tensor, int]:
         return (model.apply(params, batch[0]) - batch[1]).square().sum(), len(batch[0])

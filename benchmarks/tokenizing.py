@@ -16,7 +16,8 @@ TOKENIZER = "openai-community/gpt2"
 def bare(file: Path) -> Callable[[], float]:
     from tokenizers import Tokenizer
 
-    tokenizer, texts = Tokenizer.from_pretrained(TOKENIZER), [json.loads(line)["text"] for line in file.open()]
+    tokenizer = Tokenizer.from_pretrained(TOKENIZER)
+    texts = [json.loads(line)["text"] for line in file.open()]
     return lambda: sum(len(found) + 1 for found in tokenizer.encode_batch(texts, add_special_tokens=False))
 
 

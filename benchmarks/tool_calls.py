@@ -24,7 +24,8 @@ REQUESTS = runpy.run_path(str(Path(__file__).parents[1] / "examples/tool_request
 @torch.no_grad()
 def exact_match(folder: Path, records: list[dict[str, Any]]) -> float:
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    model, right = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), 0
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    right = 0
     for start in range(0, len(records), 50):
         turns = [record["messages"] for record in records[start : start + 50]]
         how = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}

@@ -13,7 +13,9 @@ import functrain as ft
 from side_by_side import race, verdict
 from speed_sides import CLIP, Work, adamw, their_model, training
 
-MODEL, LENGTH, RECORDS = "HuggingFaceTB/SmolLM2-135M", 512, 8
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+LENGTH = 512
+RECORDS = 8
 
 
 def source_of(file: str, model: str = MODEL, records: int = RECORDS) -> ft.train.Source:
@@ -48,7 +50,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("records", help="a file of Alpaca records")
     parser.add_argument("--rounds", type=int, default=10)
-    options, met = parser.parse_args(), []
+    options = parser.parse_args()
+    met = []
     # One baseline at a time, since each needs over 10 GB.
     for name, length, target in (("padded to the longest", None, 1.8), ("padded to 512", LENGTH, 3.5)):
         sides = {name: partial(padded_step, options.records, length), "functrain": partial(our_step, options.records)}

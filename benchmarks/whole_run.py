@@ -24,8 +24,10 @@ def masking(work: Work) -> tuple[Callable[[], float], Callable[[], object], Call
     It leaves out the scoring, the tokenizing and the checkpoints, all of which our side pays for.
     """
     model = their_model(work)
-    params, pairs = list(model.parameters()), work.pairs(model.config.vocab_size)
-    averages, masks = [torch.zeros_like(p) for p in params], [torch.ones_like(p) for p in params]
+    params = list(model.parameters())
+    pairs = work.pairs(model.config.vocab_size)
+    averages = [torch.zeros_like(p) for p in params]
+    masks = [torch.ones_like(p) for p in params]
     train = training(work, model, pairs, lambda: torch._foreach_lerp_(averages, [p.grad for p in params], 0.01))
 
     def step() -> float:
@@ -53,16 +55,21 @@ def whole_run(work: Work, options: argparse.Namespace) -> list[bool]:
         flags = f"--steps {STEPS} --batch-size {work.rows} --length {work.length} --device {work.device} --no-repair"
         command = [sys.executable, "-m", "functrain_recipes", "prune-train", "--model", work.model, *flags.split()]
         command += ["--neuron-sparsity", "0.8", "--residual-sparsity", "0.75", "--out", str(Path(scratch, "run"))]
-        log, turns, paused, start = Path(scratch, "run/metrics.jsonl"), 0, 0.0, time.perf_counter()
+        log = Path(scratch, "run/metrics.jsonl")
+        turns = 0
+        paused = 0.0
+        start = time.perf_counter()
         with subprocess.Popen(command) as ours:
             while ours.poll() is None:
                 time.sleep(0.2)
                 while log.exists() and log.read_bytes().count(b"\n") >= (turns + 0.5) * options.sample:
                     ours.send_signal(signal.SIGSTOP)
-                    seconds, scoring = timed(step), timed(evaluate)
+                    seconds = timed(step)
+                    scoring = timed(evaluate)
                     ours.send_signal(signal.SIGCONT)
                     theirs += options.sample * (seconds + scoring * EVALUATIONS * EVAL_ROWS / work.rows / STEPS)
-                    turns, paused = turns + 1, paused + seconds + scoring
+                    turns = turns + 1
+                    paused = paused + seconds + scoring
         own = time.perf_counter() - start - paused
     print(f"functrain {own:.0f} s; masking {theirs:.0f} s, from {turns} of its steps")
     return [ours.returncode == 0 and verdict("Speed", theirs / own, at_least=2)]

@@ -20,9 +20,11 @@ def clipped_and_noised(limit, noise):
     """The gradient of DP-SGD (Abadi et al., 2016). Privacy also needs secret noise and an accountant."""
 
     def gradient(view):
-        total, rows = tree.scale(noise * limit, tree.normal_like(ft.random.fold_in(view.key, "noise"), view.params)), 0
+        total = tree.scale(noise * limit, tree.normal_like(ft.random.fold_in(view.key, "noise"), view.params))
+        rows = 0
         for grads, _ in view.grads_by_piece(1):
-            total, rows = tree.axpy(limit / tree.norm(grads).clamp(min=limit), grads, total), rows + 1
+            total = tree.axpy(limit / tree.norm(grads).clamp(min=limit), grads, total)
+            rows = rows + 1
         return tree.scale(1 / rows, total)
 
     return gradient
@@ -32,7 +34,8 @@ def line_search(sizes, slope=0.1):
     """The gradient times the largest of `sizes` that meets Armijo's condition, or 0. Use it with SGD at a rate of 1."""
 
     def gradient(view):
-        best, steepness = torch.zeros_like(view.loss), tree.inner(view.grads, view.grads)
+        best = torch.zeros_like(view.loss)
+        steepness = tree.inner(view.grads, view.grads)
         for size in sorted(sizes):
             loss = view.loss_at(tree.axpy(-size, view.grads, view.params))
             best = torch.where(loss <= view.loss - slope * size * steepness, size, best)

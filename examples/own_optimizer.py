@@ -18,9 +18,11 @@ def ademamix(lr, b1=0.9, b2=0.999, b3=0.9999, alpha=5.0, eps=1e-8):
         return Averages(*(ft.tree.zeros_like(params) for _ in range(3)))
 
     def update(grads, state, params, *, step, key):
-        fast, slow = ft.tree.lerp(state.fast, grads, 1 - b1), ft.tree.lerp(state.slow, grads, 1 - b3)
+        fast = ft.tree.lerp(state.fast, grads, 1 - b1)
+        slow = ft.tree.lerp(state.slow, grads, 1 - b3)
         squares = ft.tree.lerp(state.squares, ft.tree.mul(grads, grads), 1 - b2)
-        first, second = 1 - b1 ** step.double(), 1 - b2 ** step.double()
+        first = 1 - b1 ** step.double()
+        second = 1 - b2 ** step.double()
         mixed = ft.tree.axpy(1 / first, fast, ft.tree.scale(alpha, slow))
         direction = ft.tree.map(lambda m, v: m / (torch.sqrt(v / second) + eps), mixed, squares)
         return direction, Averages(fast, slow, squares)

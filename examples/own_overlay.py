@@ -13,7 +13,8 @@ class Vera(ft.overlays.Overlay):
 
     def init(self, weight, key):
         (rows, columns), (for_a, for_b) = weight.shape, ft.random.split(key, 2)
-        a, b = ft.random.normal(for_a, (self.rank, columns)), ft.random.normal(for_b, (rows, self.rank))
+        a = ft.random.normal(for_a, (self.rank, columns))
+        b = ft.random.normal(for_b, (rows, self.rank))
         return {"a": a, "b": b, "inner": weight.new_full((self.rank,), 0.1), "outer": weight.new_zeros(rows)}
 
     def weight(self, weight, own):

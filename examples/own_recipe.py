@@ -2,7 +2,8 @@
 
 import functrain as ft
 
-OUT, STEPS = "runs/three", 10
+OUT = "runs/three"
+STEPS = 10
 
 base = ft.load("tiny-llama")
 data = ft.data.prepare("builtin:python", base.tokenizer, length=32, batch_size=8)

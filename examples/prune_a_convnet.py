@@ -8,7 +8,8 @@ from torch import nn
 import functrain as ft
 
 torch.manual_seed(0)
-labels, waves = torch.randint(4, (1024,)), torch.arange(16.0) * torch.tensor([0.5, 1.0, 1.5, 2.5])[:, None]
+labels = torch.randint(4, (1024,))
+waves = torch.arange(16.0) * torch.tensor([0.5, 1.0, 1.5, 2.5])[:, None]
 images = (waves[labels] + 7 * torch.rand(1024, 1)).sin()[:, None, None] + torch.randn(1024, 1, 16, 16)  # stripes
 loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images[:768], labels[:768]), 32, shuffle=True)
 
@@ -36,5 +37,6 @@ start = step.init(net.params, buffers=net.buffers)
 end = ft.fit(step, start, loader, steps=80, out="runs/convnet", edit=prune, bundle=net).state
 for state in (start, end):
     module = net.model.to_module(state.params | state.buffers).requires_grad_(False)
-    right, seconds = module(images[768:]).argmax(1) == labels[768:], timeit.timeit(lambda m=module: m(images), number=2)
+    right = module(images[768:]).argmax(1) == labels[768:]
+    seconds = timeit.timeit(lambda m=module: m(images), number=2)
     print(f"{ft.tree.size(state.params):6,} parameters, {right.float().mean():4.0%} right, {seconds / 2:.3f} s a pass")

@@ -24,15 +24,18 @@ GREEDY = {"temperature": 0, "n_predict": 60}
 
 
 def functrain(words: str, data: dict[Path, int], **paths: object) -> None:
-    """`data` has each source with its weight."""
+    """Run a command. `data` has each source with its weight."""
     sources = [f"{path}:{weight}" for path, weight in data.items()]
     run_command([*words.split(), "--data", *sources, *(f"--{flag}={path}" for flag, path in paths.items())])
 
 
 def make(options: argparse.Namespace) -> dict[str, Path]:
-    """The GGUF file of each stage."""
-    out, records, general = options.out, options.out / "train.json", options.out / "general.jsonl"
-    tuned, pruned = out / "tuned", out / "pruned"
+    """Run the stages, and return the GGUF file of each stage."""
+    out = options.out
+    records = options.out / "train.json"
+    general = options.out / "general.jsonl"
+    tuned = out / "tuned"
+    pruned = out / "pruned"
     tool_requests.write(out, options.records)
 
     # 1. Teach the model the tools. The template is one that shows tool calls.
@@ -58,25 +61,28 @@ def make(options: argparse.Namespace) -> dict[str, Path]:
 
 
 def without_functrain(out: Path) -> dict[str, Path]:
-    """The tuned model as small as `llama-quantize` makes it in 4 bits, and in any type."""
+    """Make the tuned model as small as `llama-quantize` can in 4 bits, and in any type."""
     turns = (record["messages"] for record in json.loads((out / "train.json").read_text())[:256])
     chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n"
     chats = (chat.format(question["content"], tool_requests.as_text(answer)) for question, answer in turns)
     (out / "train.txt").write_text("".join(chats))
-    files, matrix = {kind: out / f"{kind}.gguf" for kind in ("IQ4_NL", "IQ1_S")}, out / "imatrix.gguf"
+    files = {kind: out / f"{kind}.gguf" for kind in ("IQ4_NL", "IQ1_S")}
+    matrix = out / "imatrix.gguf"
     if not matrix.exists():
         text = ["-f", out / "train.txt", "--parse-special", "--no-ppl", "-c", "256"]
         subprocess.run(
             ["llama-imatrix", "-m", out / "tuned.gguf", "-o", matrix, *text], check=True, capture_output=True
         )
     for kind, file in files.items():
-        how = ["--imatrix", matrix, "--token-embedding-type", "iq4_nl", *["--pure"] * (kind == "IQ4_NL")]
+        how = ["--imatrix", matrix, "--token-embedding-type", "iq4_nl"]
+        if kind == "IQ4_NL":
+            how.append("--pure")
         subprocess.run(["llama-quantize", *how, out / "tuned.gguf", file, kind], check=True, capture_output=True)
     return {f"Tuned, then `llama-quantize` to {kind}": file for kind, file in files.items()}
 
 
 def serve(file: Path, records: list[dict]) -> tuple[float, float]:
-    """The share of answers that are the very call and then stop, and the tokens that llama.cpp writes in a second."""
+    """Return the share of answers that are exactly the call and then stop, and llama.cpp's tokens a second."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-c", "256", "-np", "1"]
@@ -92,11 +98,13 @@ def serve(file: Path, records: list[dict]) -> tuple[float, float]:
         try:
             while not ask("health") and server.poll() is None:
                 time.sleep(0.2)
-            right, speeds = [], []
+            right = []
+            speeds = []
             for question, answer in (record["messages"] for record in records):
-                found = ask("completion", ask("apply-template", {"messages": [question]}) | GREEDY)
-                right.append(found.get("content") == tool_requests.as_text(answer) and found["stop_type"] != "limit")
-                speeds += [found["timings"]["predicted_per_second"]] if found else []
+                reply = ask("completion", ask("apply-template", {"messages": [question]}) | GREEDY)
+                right.append(reply.get("content") == tool_requests.as_text(answer) and reply["stop_type"] != "limit")
+                if reply:
+                    speeds.append(reply["timings"]["predicted_per_second"])
             if server.poll() is not None:
                 raise SystemExit(f"llama-server could not serve {file}.")
         finally:

@@ -77,15 +77,16 @@ HELD_OUT = 2  # of each tool's wordings, the last
 
 
 def requests(count: int, part: slice, seed: int) -> list[dict[str, Any]]:
-    draw, found = random.Random(seed), []
+    draw = random.Random(seed)
+    rows = []
     for _ in range(count):
         tool = draw.choice(list(WORDINGS))
         wording = draw.choice(WORDINGS[tool][part])
         arguments = {name: draw.choice(values) for name, values in VALUES.items() if f"{{{name}}}" in wording}
         call = {"type": "function", "function": {"name": tool, "arguments": arguments}}
         turns = [{"role": "user", "content": wording.format(**arguments)}, {"role": "assistant", "tool_calls": [call]}]
-        found.append({"messages": turns})
-    return found
+        rows.append({"messages": turns})
+    return rows
 
 
 def as_text(answer: dict[str, Any]) -> str:

@@ -61,7 +61,8 @@ def saved_options(path: Path, command: str, types: Mapping[str, Any], words: Seq
 
 def _fits(value: Any, hint: Any) -> bool:
     """Tell whether a value from JSON is of an option's type."""
-    origin, inner = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    inner = get_args(hint)
     if origin is Literal:
         return value in inner
     if origin is tuple:
