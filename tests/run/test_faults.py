@@ -76,7 +76,7 @@ def test_fuzzed_manifests_give_the_saved_state_or_a_message(tmp_path):
     assert 0 < refusals < CASES
 
 
-def test_fuzzed_spellings_give_options_or_a_message():
+def test_fuzzed_spellings_give_options_or_a_message(capsys):
     rng, parsed = random.Random(0), 0
     values = [
         "",
@@ -117,6 +117,8 @@ def test_fuzzed_spellings_give_options_or_a_message():
             parsed += isinstance(recipe.COMMAND.parse(words), recipe.Options)
         except ft.InputError:
             continue
+        except SystemExit as stop:  # tyro has printed its own message
+            assert stop.code == 2 and "For full helptext" in capsys.readouterr().err, words
         except BaseException as error:
             raise AssertionError(words) from error
     assert 0 < parsed < CASES

@@ -266,6 +266,6 @@ def test_a_stored_gguf_file_adapter_and_run_between_blocks_open(cli, tmp_path, m
     assert "made again" in cli("quantize --config stopped").err  # its blocks have no checksums
     assert Path("stopped/self.jsonl").read_bytes() == text
     tuned = ft.load("stopped")
-    stored = {f"{name}={stack[0].type.name}" for name, stack in tuned.model.overlaid(tuned.params).items()}
+    stored = {f"{name}={stack[0].number}" for name, stack in tuned.model.overlaid(tuned.params).items()}
     assert stored == set(types) and read_json("stopped/summary.json")["kl"] < 0.01
     assert Path("stopped/model.gguf").stat().st_size <= 36_000
