@@ -1,6 +1,7 @@
 """How far one model's predictions are from another's."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,55 +16,55 @@ from functrain.parallel._together import in_turns
 from functrain.progress import bar
 from functrain.tree import Params
 
-COMPARED_LOGITS, _MOST_KEPT = 1 << 23, 1 << 30  # entries; bytes
+COMPARED_LOGITS = 1 << 23  # entries
+_MOST_KEPT = 1 << 30  # bytes
+
+_Factors: TypeAlias = tuple[Tensor, Tensor | None]
+"""These are the head's inputs and the head, or else the logits and None."""
 
 
 class Reference:
-    """A model's predictions on `batches`, to hold other models against.
+    """A reference is a model's predictions on `batches`, with which other models are compared.
 
     It keeps up to 1 GB of the head's inputs, and never more than a chunk of any model's logits.
 
     >>> base, batch = ft.load("tiny-llama"), ft.losses.token_batch(torch.arange(18).view(2, 9))
-    >>> found = Reference(base.model, base.params, [batch]).compared(base.model, base.params)
-    >>> found["kl"], found["top1_agreement"]
+    >>> figures = Reference(base.model, base.params, [batch]).compared(base.model, base.params)
+    >>> figures["kl"], figures["top1_agreement"]
     (0.0, 1.0)
     """
 
     def __init__(self, model: LanguageModel, params: Params, batches: Sequence[Batch]) -> None:
-        self._model, self._given, self._params, self._batches = model, params, quant.rounded(model, params), batches
+        self._model = model
+        self._given = params
+        self._params = quant.rounded(model, params)
+        self._batches = batches
         self._kept: dict[int, Tensor] = {}
 
     @torch.no_grad()
     def compared(self, model: LanguageModel, params: Params, *, progress: bool = False) -> dict[str, float]:
-        """The other model's figures on the batches.
+        """Return the other model's figures on the batches.
 
         They are its `loss` and `perplexity`; `kl`, which is KL(reference || model) in nats a target; `top1_agreement`,
         the share of targets at which both find the same token likeliest; and `exact_match`, the share of rows in which
         every target is its likeliest token. Those are the answers that greedy decoding writes token for token. The KL
         and the agreement are over the shared ids.
         """
-        itself = model is self._model and params is self._given
-        params = self._params if itself else quant.rounded(model, params)
+        is_itself = model is self._model and params is self._given
+        params = self._params if is_itself else quant.rounded(model, params)
         turns = list(in_turns(enumerate(self._batches), in_step=parallel.is_sharded((params, self._params))))
-        chunk = max(1, COMPARED_LOGITS // model.vocab)
         sums = torch.zeros(6, dtype=torch.float64)
         reference_head = None
         with kept_heap(params), bar("Comparing", len(turns), visible=progress) as advance:
             for (place, batch), counts in turns:
-                reference_features, reference_head = self._factors(place, batch, reference_head)
-                if itself:
-                    features, head = reference_features, reference_head
+                reference = self._factors(place, batch, reference_head)
+                reference_head = reference[1]
+                if is_itself:
+                    sums += _batch_sums(batch, None, reference, model.vocab) * counts
                 else:
-                    features, head = head_factors(model, params, batch, None)
-                columns = (reference_features, features, *weighted_targets(batch, features.device, model.vocab))
-                missed = []
-                for reference_rows, rows, targets, weights in zip(*(x.split(chunk) for x in columns), strict=True):
-                    reference_logits = None if itself else logits_of(reference_rows, reference_head)
-                    terms, likeliest = _terms(reference_logits, logits_of(rows, head), targets, weights)
-                    sums[:4] += terms.cpu() * counts
-                    missed.append(((likeliest != targets) & (weights != 0)).cpu())
-                sums[4:] += _exact_rows(batch, torch.cat(missed)) * counts
-                del head
+                    sums += (
+                        _batch_sums(batch, reference, head_factors(model, params, batch, None), model.vocab) * counts
+                    )
                 advance()
         loss, kl, agreement, targets, exact_rows, all_rows = parallel.total(sums)
         if not targets:
@@ -77,30 +78,54 @@ class Reference:
         }
         return {name: float(value) for name, value in figures.items()}
 
-    def _factors(self, place: int, batch: Batch, head: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The head is not kept between calls, since that of a paged model belongs on disk."""
-        if (features := self._kept.get(place)) is not None and isinstance(self._model, Model):
-            return features, self._model.head_inputs(self._params, features[:0])[1] if head is None else head
+    def _factors(self, place: int, batch: Batch, head: Tensor | None) -> _Factors:
+        """Return the reference's factors on one batch. `head` is that of the batch before, if there was one.
+
+        The head is not kept between comparisons, since that of a paged model belongs on disk.
+        """
+        if place in self._kept and isinstance(self._model, Model):
+            features = self._kept[place]
+            if head is None:
+                _, head = self._model.head_inputs(self._params, features[:0])
+            return features, head
         features, head = head_factors(self._model, self._params, batch, None)
-        held = sum(x.nbytes for x in self._kept.values()) + features.nbytes
+        kept_bytes = sum(kept.nbytes for kept in self._kept.values()) + features.nbytes
         # Ranks that gather must all run the same batches anew, so only an unsharded model's are kept.
-        if head is not None and held <= _MOST_KEPT and not parallel.is_sharded(self._params):
+        if head is not None and kept_bytes <= _MOST_KEPT and not parallel.is_sharded(self._params):
             self._kept[place] = features
         return features, head
 
 
+def _batch_sums(batch: Batch, reference: _Factors | None, factors: _Factors, vocab: int) -> Tensor:
+    """Return the four sums of `_terms` and the two of `_exact_rows`. With no `reference`, the model is its own."""
+    features, head = factors
+    targets, weights = weighted_targets(batch, features.device, vocab)
+    rows_at_once = max(1, COMPARED_LOGITS // vocab)
+    sums = torch.zeros(4, dtype=torch.float64)
+    missed = []
+    for start in range(0, len(features), rows_at_once):
+        rows = slice(start, start + rows_at_once)
+        reference_logits = None if reference is None else logits_of(reference[0][rows], reference[1])
+        terms, likeliest = _terms(reference_logits, logits_of(features[rows], head), targets[rows], weights[rows])
+        sums += terms.cpu()
+        missed.append(((likeliest != targets[rows]) & (weights[rows] != 0)).cpu())
+    return torch.cat([sums, _exact_rows(batch, torch.cat(missed))])
+
+
 def _terms(reference: Tensor | None, logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The weighted sums of the loss, the KL, the agreements and 1; and the likeliest token for each target.
+    """Return the weighted sums of the loss, the KL, the agreements and 1, and the likeliest token for each target.
 
     The `reference` logits are None if the model is the reference itself.
     """
     log_q = logits.log_softmax(1)
     loss = -log_q.gather(1, targets[:, None])[:, 0]
     likeliest = log_q.max(1).indices  # which is faster than `argmax`
-    kl, agree = torch.zeros_like(loss), torch.ones_like(loss)
+    kl = torch.zeros_like(loss)
+    agree = torch.ones_like(loss)
     if reference is not None:
         shared = min(reference.shape[1], logits.shape[1])
-        log_p, likeliest_shared = reference[:, :shared].log_softmax(1), likeliest
+        log_p = reference[:, :shared].log_softmax(1)
+        likeliest_shared = likeliest
         if shared < logits.shape[1]:
             log_q = logits[:, :shared].log_softmax(1)
             likeliest_shared = log_q.max(1).indices
@@ -110,7 +135,7 @@ def _terms(reference: Tensor | None, logits: Tensor, targets: Tensor, weights: T
 
 
 def _exact_rows(batch: Batch, missed: Tensor) -> Tensor:
-    """How many rows have targets and miss none, and how many have targets."""
+    """Return how many rows have targets and miss none, and how many have targets."""
     weights = batch["weights"].cpu()
     row_of_target = torch.arange(len(weights)).repeat_interleave(weights.shape[1])
     if len(missed) < len(row_of_target):  # the positions with no weight were left out

@@ -37,7 +37,7 @@ def generate(
     on_done: Callable[[], object] = lambda: None,
     on_token: Callable[[int, int], object] | None = None,
 ) -> list[list[int]]:
-    """For each prompt, the tokens that follow it, up to and without the first in `stop`.
+    """Return the tokens that follow each prompt, up to and without the first in `stop`.
 
     Temperature 0 takes the likeliest token, or with `beams` the sequence with the highest mean log-probability that the
     search finds. Prompts of like length run `batch_size` at a time, which changes only rounding. `on_token` gets a
@@ -50,11 +50,12 @@ def generate(
     _require_room(model, prompts, max_new_tokens)
     if beams > 1 and temperature:
         raise InputError("Beam search does not sample. Give beams or a temperature, not both.")
-    params, device = for_writing(model, params), model.placed_like(params).device
-    stop, root = sorted({token for token in stop if token < model.vocab}), random.key(key, device)
-    written: dict[int, list[int]] = {}
+    device = model.placed_like(params).device
+    params = for_writing(model, params)
+    stop = sorted({token for token in stop if token < model.vocab})
+    root = random.key(key, device)
 
-    def choose(places: list[int], row: int, position: int, logits: Tensor) -> int:
+    def sample(places: list[int], row: int, position: int, logits: Tensor) -> int:
         draw = random.uniform(random.fold_in(random.fold_in(root, places[row]), position))
         return _sample(logits / temperature, top_k, top_p, draw)
 
@@ -62,38 +63,56 @@ def generate(
         if on_token:
             on_token(places[row], token)
 
-    order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
-    groups = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    # Ranks that gather each block must stop at the same token, so they all answer the same prompts.
-    dealt = not parallel.is_sharded(params)
-    for places in groups[parallel.rank() :: parallel.size()] if dealt else groups:
-        longest = len(prompts[places[0]])
-        padding = [longest - len(prompts[place]) for place in places]
-        tokens = torch.tensor([[0] * n + list(prompts[place]) for n, place in zip(padding, places, strict=True)])
-        cache = Cache(torch.tensor(padding, device=device), longest + max_new_tokens)
+    answers: dict[int, list[int]] = {}
+    for places in _batches_of_this_rank(prompts, batch_size, parallel.is_sharded(params)):
+        tokens, padding = _left_padded([prompts[place] for place in places], device)
+        cache = Cache(padding, tokens.shape[1] + max_new_tokens)
         read = partial(model.extend, params, cache=cache)
-        limits = (tokens.to(device), stop, min_new_tokens, max_new_tokens)
         if beams > 1:
-            found = beam_search(read, cache, *limits, beams)
+            rows = beam_search(read, cache, tokens, stop, min_new_tokens, max_new_tokens, beams)
         else:
-            sample = partial(choose, places) if temperature else None
-            found = _token_by_token(read, cache, *limits, sample, partial(tell, places))
-        for row, (place, own) in enumerate(zip(places, found, strict=True)):
-            for token in own if beams > 1 else ():
-                tell(places, row, token)
-            written[place] = own
+            sampler = partial(sample, places) if temperature else None
+            rows = _token_by_token(
+                read, cache, tokens, stop, min_new_tokens, max_new_tokens, sampler, partial(tell, places)
+            )
+        for row, (place, answer) in enumerate(zip(places, rows, strict=True)):
+            if beams > 1:
+                for token in answer:
+                    tell(places, row, token)
+            answers[place] = answer
             on_done()
-    written = {place: own for found in parallel.from_each(written) for place, own in found.items()}
-    return [written[place] for place in range(len(prompts))]
+    for of_rank in parallel.from_each(answers):
+        answers = answers | of_rank
+    return [answers[place] for place in range(len(prompts))]
 
 
 def for_writing(model: Decoder, params: Params, room: float = math.inf) -> Params:
-    """Rounded once and for all. Each token needs every weight, so as many paged ones are read as there is room for."""
-    params, device = quant.rounded(model, params), model.placed_like(params).device
-    if not (is_paged(params) and model.takes_narrow_matrices) or model.overlaid(params):
+    """Return the params ready for generation, with their weights rounded once and for all.
+
+    Each token needs every weight, so as many paged ones are read as there is `room` for.
+    """
+    params = quant.rounded(model, params)
+    if not is_paged(params) or not model.takes_narrow_matrices or model.overlaid(params):
         return params
+    device = model.placed_like(params).device
     room = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else min(room, RESIDENT)
     return resident(params, room, model.dtype)
+
+
+def _batches_of_this_rank(prompts: Sequence[Sequence[int]], batch_size: int, is_sharded: bool) -> list[list[int]]:
+    """Return the places of the prompts in batches of like length, the longest first."""
+    order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
+    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    # Ranks that gather each block must stop at the same token, so they all answer the same prompts.
+    return batches if is_sharded else batches[parallel.rank() :: parallel.size()]
+
+
+def _left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the prompts as one tensor, and how much padding comes before each."""
+    longest = max(len(prompt) for prompt in prompts)
+    padding = [longest - len(prompt) for prompt in prompts]
+    tokens = [[0] * count + list(prompt) for count, prompt in zip(padding, prompts, strict=True)]
+    return torch.tensor(tokens).to(device), torch.tensor(padding, device=device)
 
 
 def _require_room(model: Decoder, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> None:
@@ -116,37 +135,46 @@ def _token_by_token(
     cache: Cache,
     unread: Tensor,
     stop: list[int],
-    least: int,
-    most: int,
+    min_new_tokens: int,
+    max_new_tokens: int,
     sample: Callable[[int, int, Tensor], int] | None,
     tell: Callable[[int, int], None],
 ) -> list[list[int]]:
-    written: list[list[int]] = [[] for _ in unread]
-    rows, ended = list(range(len(unread))), set[int]()
-    for position in range(most):
+    """Return each row's answer. `sample` gets a row, a position and its logits. Without it the likeliest token wins."""
+    answers: list[list[int]] = [[] for _ in unread]
+    rows_in_cache = list(range(len(unread)))
+    ended: set[int] = set()
+    for position in range(max_new_tokens):
         logits = read(unread)
-        if position < least:
+        if position < min_new_tokens:
             logits[:, stop] = -torch.inf
         if sample:
-            chosen = {row: sample(row, position, own) for row, own in zip(rows, logits, strict=True)}
+            tokens = [sample(row, position, scores) for row, scores in zip(rows_in_cache, logits, strict=True)]
         else:
-            chosen = dict(zip(rows, logits.argmax(-1).tolist(), strict=True))
-        ended |= {row for row in rows if chosen[row] in stop}
-        going = [place for place, row in enumerate(rows) if row not in ended]
-        for place in going:
-            written[rows[place]].append(chosen[rows[place]])
-            tell(rows[place], chosen[rows[place]])
+            tokens = logits.argmax(-1).tolist()
+
+        going = []
+        for place, (row, token) in enumerate(zip(rows_in_cache, tokens, strict=True)):
+            if token in stop:
+                ended.add(row)
+            if row not in ended:
+                going.append(place)
+                answers[row].append(token)
+                tell(row, token)
         if not going:
             break
-        if 4 * len(going) <= 3 * len(rows):  # dropping rows copies the cache, so it waits for a quarter of them
+        if 4 * len(going) <= 3 * len(rows_in_cache):  # dropping rows copies the cache, so it waits for a quarter
             cache.select(unread.new_tensor(going))
-            rows = [rows[place] for place in going]
-        unread = unread.new_tensor([[chosen[row]] for row in rows])
-    return written
+            rows_in_cache = [rows_in_cache[place] for place in going]
+            tokens = [tokens[place] for place in going]
+        unread = unread.new_tensor(tokens)[:, None]
+    return answers
 
 
 def _sample(logits: Tensor, top_k: int | None, top_p: float, draw: Tensor) -> int:
+    """Return the token at the uniform `draw` in the cumulative distribution of the candidates."""
     ranked, tokens = logits.sort(descending=True, stable=True)
-    shares = ranked[:top_k].double().softmax(0)
-    shares = shares[: max(1, int((shares.cumsum(0) - shares < top_p).sum()))]
-    return int(tokens[(shares.cumsum(0) < draw * shares.sum()).sum()])
+    probabilities = ranked[:top_k].double().softmax(0)
+    mass_before = probabilities.cumsum(0) - probabilities
+    candidates = probabilities[: max(1, int((mass_before < top_p).sum()))]
+    return int(tokens[(candidates.cumsum(0) < draw * candidates.sum()).sum()])

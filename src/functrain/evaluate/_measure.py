@@ -18,12 +18,17 @@ from functrain.tree import Params
 
 @torch.no_grad()
 def perplexity(model: LanguageModel, params: Params, batches: Iterable[Batch]) -> dict[str, float]:
-    """`loss`, the mean over all targets, with `perplexity`, `tokens` (the targets) and `windows` (the rows)."""
-    objective, sums = next_token(model), torch.zeros(3, dtype=torch.float64)
+    """Return the mean `loss` over all targets, its `perplexity`, and the numbers of targets and rows.
+
+    Those are under `tokens` and `windows`.
+    """
+    objective = next_token(model)
+    sums = torch.zeros(3, dtype=torch.float64)
     with kept_heap(params):
         for batch, counts in in_turns(batches, in_step=parallel.is_sharded(params)):
             loss, weight = objective(params, batch)
-            sums += sums.new_tensor([float(loss), float(weight), len(batch["inputs"])]) if counts else 0
+            if counts:  # a rank that has run out of batches repeats one to stay in step
+                sums += sums.new_tensor([float(loss), float(weight), len(batch["inputs"])])
     total, tokens, windows = parallel.total(sums).tolist()
     if not tokens:
         raise InputError("The evaluation data has no targets. Check its labels.")
@@ -32,10 +37,11 @@ def perplexity(model: LanguageModel, params: Params, batches: Iterable[Batch]) -
 
 
 def latency(model: LanguageModel, params: Params, batch: Batch, repeats: int = 3) -> float:
-    """The median seconds that scoring one batch takes, after a first pass to warm up. It is timed `repeats` times."""
+    """Return the median seconds that scoring one batch takes, of `repeats` timings after one to warm up."""
     seconds = []
     with kept_heap(params):
         for _ in range(repeats + 1):
+            # The time that is spent reading paged weights does not count.
             start = time.perf_counter() - Paged.seconds
             perplexity(model, params, [batch])
             seconds.append(time.perf_counter() - Paged.seconds - start)

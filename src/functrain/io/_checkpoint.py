@@ -1,4 +1,4 @@
-"""Checkpoints: a whole state, the cursor, and all that an export needs, behind a manifest that is written last."""
+"""A checkpoint holds a state, the cursor, and all that an export needs, behind a manifest that is written last."""
 
 import hashlib
 import json
@@ -31,14 +31,14 @@ MANIFEST = "manifest.json"
 
 
 class Checkpoint(NamedTuple):
-    """What `load_checkpoint` returns."""
+    """`load_checkpoint` returns this."""
 
     state: TrainState
     cursor: Cursor
     bundle: Bundle | None
-    """The model at this state, ready for `save`; None if the checkpoint was saved without one."""
+    """This is the model at this state, ready for `save`. It is None if the checkpoint was saved without one."""
     totals: dict[str, Any]
-    """What the run had added up so far, such as `tokens`."""
+    """The run had added these up so far, such as `tokens`."""
     folder: Path
 
     @property
@@ -47,7 +47,7 @@ class Checkpoint(NamedTuple):
 
 
 class DamagedError(InputError):
-    """A checkpoint whose files are not those that its manifest lists."""
+    """A checkpoint's files are not those that its manifest lists."""
 
 
 def save_checkpoint(
@@ -62,11 +62,19 @@ def save_checkpoint(
 
     `totals` is any JSON to keep with it.
     """
-    folder, tensors = Path(folder), Params()
+    folder = Path(folder)
     _require_room(folder)
     model = described(bundle) if bundle else {}
-    manifest: dict[str, Any] = {"format": model.pop("format", 1), "step": int(state.step), "cursor": cursor}
-    manifest |= {"totals": totals or {}, "model": model or None, "state": describe(state, tensors)}
+    tensors: Params = {}
+    structure = describe(state, tensors)  # which also collects the tensors
+    manifest: dict[str, Any] = {
+        "format": model.pop("format", 1),
+        "step": int(state.step),
+        "cursor": cursor,
+        "totals": totals or {},
+        "model": model or None,
+        "state": structure,
+    }
     with replacing(folder) as scratch:
         write_state(scratch, tensors)
         if bundle:
@@ -92,7 +100,7 @@ def load_checkpoint(
     paged: bool = False,
     model: Model | None = None,
 ) -> Checkpoint:
-    """The checkpoint at `path`, or the newest whole one of that run folder, saved by any number of ranks.
+    """Return the checkpoint at `path`, or the newest whole one of that run folder. Any number of ranks can read it.
 
     With `shard`, each rank reads only its rows. `model_only` leaves `opt` and `probes` empty, and gives the `averaged`
     weights. `load` explains `paged`. A checkpoint holds no code, so if its `model` is one of your own, give that again.
@@ -102,32 +110,38 @@ def load_checkpoint(
     if not path.is_dir():
         raise InputError(f"There is no folder {path}.")
     if (path / MANIFEST).exists() or (path / STATE).exists() or any(path.glob("shard-*.safetensors")):
-        folder, manifest = path, _checked_manifest(path)
-    elif found := newest_whole(path if path.name == "checkpoints" else path / "checkpoints"):
-        folder, manifest = found.folder, found.manifest
+        folder = path
+        manifest = _checked_manifest(path)
+    elif newest := newest_whole(path if path.name == "checkpoints" else path / "checkpoints"):
+        folder = newest.folder
+        manifest = newest.manifest
     else:
         raise InputError(f"{path} is not a checkpoint, and holds no whole one.")
-    averaging = any("to_average" in name.split("/") for name in leaf_names(manifest["state"]))
-    without = ("probes", *["opt"] * (not averaging)) if model_only else ()
-    state = stored_state(folder, manifest, device, shard, without, paged)
-    state = state.averaged()._replace(opt={}) if model_only else state
+    if model_only:
+        # An optimizer that averages the weights has that average in its state.
+        averages = any("to_average" in name.split("/") for name in leaf_names(manifest["state"]))
+        unread = ["probes"] if averages else ["probes", "opt"]
+        state = stored_state(folder, manifest, device, shard, unread, paged).averaged()._replace(opt={})
+    else:
+        state = stored_state(folder, manifest, device, shard, paged=paged)
     bundle = _bundle(manifest["model"], folder / "files", model, state) if manifest["model"] else None
     return Checkpoint(state, manifest["cursor"], bundle, manifest["totals"], folder)
 
 
 class Place(NamedTuple):
-    """Where a checkpoint stands in its run. Stage 0 is a run without stages."""
+    """This says where a checkpoint stands in its run. Stage 0 is a run without stages."""
 
     stage: int
     step: int
 
     @property
     def name(self) -> str:
-        return f"stage-{self.stage}-" * (self.stage > 0) + f"step-{self.step:06d}"
+        step = f"step-{self.step:06d}"
+        return f"stage-{self.stage}-{step}" if self.stage > 0 else step
 
 
 class Whole(NamedTuple):
-    """A checkpoint that has passed its hashes."""
+    """This checkpoint has passed its hashes."""
 
     place: Place
     folder: Path
@@ -135,9 +149,12 @@ class Whole(NamedTuple):
 
 
 def saved_places(checkpoints: Path) -> dict[Place, Path]:
-    """The checkpoints of a run, the oldest first."""
-    names = (re.fullmatch(r"(?:stage-(\d+)-)?step-(\d+)", folder.name) for folder in checkpoints.glob("*step-*"))
-    return dict(sorted((Place(int(name[1] or 0), int(name[2])), checkpoints / name[0]) for name in names if name))
+    """Return the checkpoints of a run, the oldest first."""
+    places = []
+    for folder in checkpoints.glob("*step-*"):
+        if match := re.fullmatch(r"(?:stage-(\d+)-)?step-(\d+)", folder.name):
+            places.append((Place(stage=int(match[1] or 0), step=int(match[2])), folder))
+    return dict(sorted(places))
 
 
 def newest_whole(checkpoints: Path) -> Whole | None:
@@ -150,10 +167,10 @@ def newest_whole(checkpoints: Path) -> Whole | None:
 
 
 def _files_of_all(folder: Path) -> list[str]:
-    """What the ranks wrote. Raises unless each of them sees all of it."""
-    own = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
-    names = sorted({name for found in parallel.from_each(own) for name in found})
-    # By name, since a network disk's listing may lag behind another node's writes.
+    """Return the files that the ranks wrote, and raise unless each rank sees them all."""
+    listed = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    names = sorted({name for of_rank in parallel.from_each(listed) for name in of_rank})
+    # Each is looked up by name, since a network disk's listing may lag behind another node's writes.
     for rank, unseen in enumerate(parallel.from_each([name for name in names if not (folder / name).is_file()])):
         if unseen:
             raise InputError(f"Rank {rank} cannot see {unseen[0]} in {folder.parent}. Use a disk that every node sees.")
@@ -161,7 +178,7 @@ def _files_of_all(folder: Path) -> list[str]:
 
 
 def _digests(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
-    """Each file's SHA-256, or None if it is missing. The ranks share the reading."""
+    """Return each file's SHA-256, or None if it is missing. The ranks share the reading."""
 
     def digest(file: Path) -> str | None:
         if not file.is_file():
@@ -169,8 +186,8 @@ def _digests(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
         with file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
 
-    own = {name: digest(folder / name) for name in list(names)[parallel.rank() :: parallel.size()]}
-    return dict(sorted(item for found in parallel.from_each(own) for item in found.items()))
+    digests = {name: digest(folder / name) for name in list(names)[parallel.rank() :: parallel.size()]}
+    return dict(sorted(item for of_rank in parallel.from_each(digests) for item in of_rank.items()))
 
 
 def _seal(manifest: Mapping[str, Any]) -> str:
@@ -179,7 +196,7 @@ def _seal(manifest: Mapping[str, Any]) -> str:
 
 
 def _readable_manifest(folder: Path) -> dict[str, Any] | None:
-    """None if it is missing or is no JSON. A disk that fails to read it says nothing of the checkpoint, and raises."""
+    """Return None if it is missing or is no JSON. A failing disk says nothing of the checkpoint, so that raises."""
     try:
         return read_json(folder / MANIFEST)
     except InputError as error:
@@ -190,7 +207,8 @@ def _readable_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def _checked_manifest(folder: Path) -> dict[str, Any]:
-    if (manifest := parallel.once(_readable_manifest)(folder)) is None:
+    manifest = parallel.once(_readable_manifest)(folder)
+    if manifest is None:
         raise DamagedError(f"The checkpoint {folder} is damaged: its manifest is missing or cut short.")
     if isinstance(manifest.get("format"), int):
         require_format(folder / MANIFEST, manifest, FORMAT)
@@ -216,8 +234,9 @@ def stored_state(
     without: Collection[str] = (),
     paged: bool = False,
 ) -> TrainState:
+    """Read a checkpoint's state. The fields in `without` are left empty."""
     empty = describe({}, {})
-    fields = [[field, empty if field in without else found] for field, found in manifest["state"]["items"]]
+    fields = [[field, empty if field in without else structure] for field, structure in manifest["state"]["items"]]
     structure = manifest["state"] | {"items": fields}
     state: TrainState = rebuild(structure, read_state(folder, leaf_names(structure), device, shard, paged))
     return state

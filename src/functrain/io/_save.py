@@ -58,10 +58,10 @@ def save(
     shard_bytes: int = 5 * 10**9,
     allow_dequantized: bool = False,
 ) -> None:
-    """Write a model folder, whole or not at all, in `dtype`: by default the type that the source was stored in.
+    """Write a model folder, whole or not at all, in `dtype`: by default the type that it was loaded from.
 
     A name that ends in `.gguf` gives that file for llama.cpp, with a `Modelfile` for Ollama beside it. Its default
-    `dtype` is float16, or bfloat16 if that was the source's.
+    `dtype` is float16, or bfloat16 if it was loaded from that.
 
     Dead units are sliced out, and layers are padded with zeros to one width. `load` drops that padding again. A model
     that is there already is replaced only with `overwrite`. A folder's weights are split into files of about
@@ -116,7 +116,7 @@ def _card_of(bundle: Bundle) -> Card:
 
 @parallel.once
 def save_module(folder: Path, module: torch.nn.Module) -> None:
-    """Its state dict, as `model.safetensors`."""
+    """Write the module's state dict as `model.safetensors`."""
     folder.mkdir(exist_ok=True)
     with replacing_file(folder / "model.safetensors") as scratch:
         write_tensors(scratch, {name: tensor.cpu().clone() for name, tensor in module.state_dict().items()})
@@ -131,44 +131,54 @@ def _require_room(folder: Path, overwrite: bool) -> None:
 @parallel.once
 def _carry_over_additions(old: Path, new: Path) -> None:
     """Overwriting a model keeps what its owner put beside it. A push leaves those files out."""
-    for entry in sorted(old.iterdir(), key=Path.is_file) if old.is_dir() else ():
-        ours = (new / entry.name).exists() or is_tokenizer_file(entry.name) or _WEIGHTS.fullmatch(entry.name)
+    if not old.is_dir():
+        return
+    for entry in sorted(old.iterdir(), key=Path.is_file):
+        is_of_model = (new / entry.name).exists() or is_tokenizer_file(entry.name) or _WEIGHTS.fullmatch(entry.name)
         if entry.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS):  # beside the new weights, it would be merged into them
             (new / _OLD_ADAPTER).mkdir(exist_ok=True)
             shutil.copy2(entry, new / _OLD_ADAPTER)
-        elif not (ours or entry.name in (MASKS_FILE, quantized.SCALES_FILE)):
-            (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, new / entry.name)
+        elif not (is_of_model or entry.name in (MASKS_FILE, quantized.SCALES_FILE)):
+            copy = shutil.copytree if entry.is_dir() else shutil.copy2
+            copy(entry, new / entry.name)
 
 
 def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
-    hf, stacks = to_hf(*quant.unquantized(model, bundle.params), bundle.masks), model.overlaid(bundle.params)
+    hf = to_hf(*quant.unquantized(model, bundle.params), bundle.masks)
+    stacks = model.overlaid(bundle.params)
     if stacks and (masks.live_indices(bundle.masks) or hf.model.config.width != model.config.width):
         raise InputError("This model was pruned and then quantized in memory. Save and load it between the two.")
-    packed, scales = quantized.Packed(hf, stacks, bundle.params), quant.step_names(bundle.params) if stacks else ()
+    packed = quantized.Packed(hf, stacks, bundle.params)
     hf = packed.hf
+    scales = {name: bundle.params[name] for name in quant.step_names(bundle.params)} if stacks else {}
     if unknown := sorted(bundle.params.keys() - {*model.axes.patterns, *scales}):
         log.warning(f"The model does not use {len(unknown)} of its leaves, such as {unknown[0]}. They are left out.")
 
     paged = is_paged(bundle.params)
-
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        for stored in stored_tensors(hf.model):
-            for name, tensor in packed.tensors(stored).items():
-                exact = name.endswith("_scale") and not (tensor.to(STORED_TYPES[dtype]) == tensor).all()
-                exact = exact or not tensor.is_floating_point() or tensor.itemsize == 1
-                tensor = tensor.to("cpu", tensor.dtype if exact else STORED_TYPES[dtype])
-                yield name, page(tensor) if paged else tensor
-
-    write_weights(folder, tensors(), shard_bytes)
-    if own := {name: bundle.params[name] for name in scales}:
-        write_tensors(folder / quantized.SCALES_FILE, own if paged else parallel.whole(own))
+    write_weights(folder, _file_tensors(packed, STORED_TYPES[dtype], paged), shard_bytes)
+    if scales:
+        write_tensors(folder / quantized.SCALES_FILE, scales if paged else parallel.whole(scales))
     if hf.masks:
         write_tensors(folder / MASKS_FILE, {name: pack(parallel.whole(mask)) for name, mask in hf.masks.items()})
-    config = without_paths(hf_config(hf.model, bundle.config))
-    config |= dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype)
+
+    config = without_paths(hf_config(hf.model, bundle.config)) | {"dtype": dtype}
+    if "torch_dtype" in config:
+        config["torch_dtype"] = dtype
     frozen = [name for name in bundle.frozen if name in hf.params]
     side = {"format": 1, "widths": hf.widths, "masks": bool(hf.masks), "frozen": frozen, "quantization": None}
-    _describe(folder, bundle, config | packed.config(), side | (overlays_to_json(model) if stacks else {}))
+    if stacks:
+        side |= overlays_to_json(model)
+    _describe(folder, bundle, config | packed.config(), side)
+
+
+def _file_tensors(packed: quantized.Packed, dtype: torch.dtype, paged: bool) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor on the host, in `dtype`. Codes keep their type, and so do scales that `dtype` would change."""
+    for stored in stored_tensors(packed.hf.model):
+        for name, tensor in packed.tensors(stored).items():
+            holds_codes = not tensor.is_floating_point() or tensor.itemsize == 1
+            is_finer_scale = name.endswith("_scale") and not (tensor.to(dtype) == tensor).all()
+            tensor = tensor.to("cpu", tensor.dtype if holds_codes or is_finer_scale else dtype)
+            yield name, page(tensor) if paged else tensor
 
 
 @parallel.once
@@ -184,8 +194,11 @@ def _describe(folder: Path, bundle: Bundle, config: dict[str, Any], side: dict[s
 def _write_stop_tokens(file: Path, config: dict[str, Any], bundle: Bundle) -> None:
     """A model ends its text with the EOS of the tokenizer that it was trained with, and a turn as its template does."""
     ids = {name: config[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in config}
-    settings, end = read_json(file) if file.exists() else ids, end_of_turn(bundle)
+    settings = read_json(file) if file.exists() else ids
     known = listed_ids(settings.get("eos_token_id"))
-    wanted = dict.fromkeys([bundle.tokenizer.eos, end] if bundle.tokenizer and (known or end is not None) else [])
-    if more := [token for token in wanted if token is not None and token not in known]:
-        write_json(file, settings | {"eos_token_id": [*more, *known]})
+    end = end_of_turn(bundle)
+    if not bundle.tokenizer or (not known and end is None):
+        return
+    wanted = dict.fromkeys([bundle.tokenizer.eos, end])
+    if missing := [token for token in wanted if token is not None and token not in known]:
+        write_json(file, settings | {"eos_token_id": [*missing, *known]})

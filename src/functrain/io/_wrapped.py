@@ -18,7 +18,7 @@ from functrain.random import Key
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """No progress bars, and no draws from the caller's generator for weights that are overwritten anyway."""
+    """Show no progress bars, and draw nothing from the caller's generator for weights that are overwritten anyway."""
     from transformers.utils import logging
 
     had_bars = logging.is_progress_bar_enabled()
@@ -66,7 +66,7 @@ def _build(config: Mapping[str, Any]) -> Any:
 
 
 def shapes(config: Mapping[str, Any]) -> Bundle:
-    """The model with its tensors on the meta device."""
+    """Return the model with its tensors on the meta device."""
     try:
         with _quietly(), torch.device("meta"):
             return _bundle(_build(config), config)
@@ -75,7 +75,7 @@ def shapes(config: Mapping[str, Any]) -> Bundle:
 
 
 def fresh(config: Mapping[str, Any], key: Key | int) -> Bundle:
-    """The model with the weights that transformers starts it with, drawn from `key`."""
+    """Return the model with the weights that transformers starts it with, drawn from `key`."""
     parameters = tree.size(shapes(config).params)
     if parameters > limits.PARAMETERS:
         raise InputError(
@@ -90,6 +90,6 @@ def fresh(config: Mapping[str, Any], key: Key | int) -> Bundle:
 def save(folder: Path, bundle: Bundle, dtype: torch.dtype) -> None:
     with _quietly():
         module = _build(without_paths(bundle.config))
-        # Not strict: a tied matrix is here once, and buffers that are never saved are here too.
+        # It cannot be strict: a tied matrix is here once, and buffers that are never saved are here too.
         module.load_state_dict(bundle.params | bundle.buffers, strict=False)
         module.to(dtype).save_pretrained(folder)

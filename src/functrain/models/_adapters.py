@@ -15,7 +15,7 @@ from functrain.tree import Params
 
 @dataclass(frozen=True)
 class LoRA(Overlay):
-    """W + (alpha / rank) B A, of Hu et al. (2021). B starts at zero, and A as PEFT draws it."""
+    """LoRA computes W + (alpha / rank) B A (Hu et al., 2021). B starts at zero, and A as PEFT draws it."""
 
     rank: int
     alpha: float
@@ -26,7 +26,8 @@ class LoRA(Overlay):
         return {"lora_a": "rank in", "lora_b": "out rank"}
 
     def init(self, weight: Tensor, key: Key) -> Params:
-        (outputs, inputs), dtype = weight.shape, torch.promote_types(weight.dtype, torch.float32)
+        outputs, inputs = weight.shape
+        dtype = torch.promote_types(weight.dtype, torch.float32)
         a = (2 * random.uniform(key, (self.rank, inputs)) - 1) / inputs**0.5
         return {"lora_a": a.to(dtype), "lora_b": weight.new_zeros(outputs, self.rank, dtype=dtype)}
 
@@ -39,14 +40,14 @@ class LoRA(Overlay):
 
 @dataclass(frozen=True)
 class MaskedLoRA(LoRA):
-    """For a sparse matrix, whose zeros the update leaves alone."""
+    """This is LoRA for a sparse matrix, whose zeros the update leaves alone."""
 
     keeps_zeros: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)
 class TokenRows(Overlay):
-    """A change to the rows of some tokens, in the embedding or the head."""
+    """This changes the rows of some tokens, in the embedding or the head."""
 
     tokens: tuple[int, ...]
     keeps_zeros: ClassVar[bool] = False  # a row that was never trained may be all zeros

@@ -33,7 +33,7 @@ Placer: TypeAlias = Callable[[Any], Any]
 
 
 def placer(device: torch.device | str, shard: bool, paged: bool = False) -> Placer:
-    """Puts the leaves of a tree where they will stay. Loading calls it on each leaf as that is made."""
+    """Return a function that puts leaves where they will stay. Loading calls it on each leaf as that is made."""
     if paged:
         return partial(page, device=device)
     return lambda leaves: parallel.shard(leaves, device) if shard else tree.map(lambda leaf: leaf.to(device), leaves)
@@ -41,54 +41,66 @@ def placer(device: torch.device | str, shard: bool, paged: bool = False) -> Plac
 
 @dataclass(frozen=True, repr=False)
 class Bundle(Generic[AnyModel]):
-    """What `load` returns and `save` takes. Change a field with `dataclasses.replace`."""
+    """`load` returns a bundle, and `save` takes one. Change a field with `dataclasses.replace`."""
 
     model: AnyModel
     params: Params
     config: Mapping[str, Any] = field(default_factory=dict)
-    """The source's `config.json`."""
+    """This is the `config.json` that the model was loaded from."""
     tokenizer: Tokenizer | None = None
     masks: Masks = field(default_factory=dict)
     frozen: tuple[str, ...] = ()
     buffers: Params = field(default_factory=dict)
     stored_dtype: str = "float32"
-    """The type of the source's weights, and so of an export by default."""
+    """The weights were stored in this type, and by default an export is too."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """The files that an export carries along. `load` takes the card, the licence and the generation settings."""
+    """An export carries these along. `load` takes the card, the licence and the generation settings."""
 
     @property
     def decoder(self) -> Decoder:
-        """The model, for work that needs named axes or a cache."""
+        """This is the model, for work that only the decoder can do, such as cuts and generation."""
         if not isinstance(self.model, Decoder):
             raise InputError(f"functrain's decoder does not implement this {model_type(self)}, and this needs it.")
         return self.model
 
     @property
     def axes(self) -> Axes | None:
-        """The model's `Axes`, or None for a wrapped module."""
+        """These are the model's `Axes`, or None for a wrapped module."""
         return self.model.axes
 
     def __post_init__(self) -> None:
-        if isinstance(model := self.model, Decoder) and (depth := model.depth(self.params)) < model.config.layers:
+        self._match_depth_of_params()
+        self._freeze_overlays_leaves()
+
+    def _match_depth_of_params(self) -> None:
+        """Params that have lost their last blocks make a decoder with fewer layers."""
+        model = self.model
+        if not isinstance(model, Decoder):
+            return
+        depth = model.depth(self.params)
+        if depth < model.config.layers:
             object.__setattr__(self, "model", replace(model, config=replace(model.config, layers=depth)))
             object.__setattr__(self, "frozen", tuple(name for name in self.frozen if name in self.params))
-        # Overlays' frozen leaves come and go with the params.
-        stacks = active_overlays(self.model, self.params)
-        own = [f"{name}.{leaf}" for name, stack in stacks.items() for overlay in stack for leaf in overlay.frozen]
-        scales = set(step_names(self.frozen))
-        kept = [name for name in self.frozen if name not in scales]
-        object.__setattr__(self, "frozen", tuple(dict.fromkeys([*kept, *own, *step_names(self.params)])))
+
+    def _freeze_overlays_leaves(self) -> None:
+        """Quantizers' scales and the other frozen leaves of overlays come and go with the params."""
+        old_scales = set(step_names(self.frozen))
+        frozen = [name for name in self.frozen if name not in old_scales]
+        for name, stack in active_overlays(self.model, self.params).items():
+            frozen += [f"{name}.{leaf}" for overlay in stack for leaf in overlay.frozen]
+        frozen += step_names(self.params)
+        object.__setattr__(self, "frozen", tuple(dict.fromkeys(frozen)))
 
     def at(self, state: "TrainState") -> Self:
-        """The same model with the weights, masks and buffers of a state. The weights are its `averaged` ones."""
+        """Return the same model with the `averaged` weights of a state, and with its masks and buffers."""
         return replace(self, params=state.averaged().params, masks=state.masks, buffers=state.buffers)
 
     def with_tokens(self: "Bundle", tokens: Sequence[str]) -> "Bundle":
-        """With these tokens added. Their rows of the embedding and the head are the mean of the old tokens' rows."""
+        """Return the model with these tokens added. Their rows in the embedding and head are the old rows' mean."""
         return self._grown_to(with_tokens(tokenizer_of(self), tokens))
 
     def with_chat_template(self: "Bundle", template: str | None = None, *, day: date | None = None) -> "Bundle":
-        """With a chat template for all records: `chatml`, a Jinja file, another model's, or its `own`.
+        """Return the model with a chat template: `chatml`, a Jinja file, another model's, or its `own`.
 
         Control tokens that the tokenizer lacks are added. `day` is what a template takes for today.
         """
@@ -102,20 +114,22 @@ class Bundle(Generic[AnyModel]):
         known = min(tokenizer_of(self).size, model.vocab)  # a tokenizer may have a token past the last row
         if model.overlaid(self.params).keys() & {"embed", "head"}:
             raise InputError("The embedding or the head has an overlay, such as a quantizer. Add the tokens before it.")
-        params, masks, vocab = dict(self.params), dict(self.masks), max(model.vocab, tokenizer.size)
+        params = dict(self.params)
+        masks = dict(self.masks)
         for name in model.axes.leaves_on("vocab"):
             old = parallel.whole(params[name])
             # A vocabulary that is padded has rows to spare.
             fresh = old[:known].mean(0).expand(tokenizer.size - known, -1)
             params[name] = parallel.like(torch.cat([old[:known], fresh, old[tokenizer.size :]]), params[name])
-            if isinstance(live := parallel.whole(masks.get(name)), torch.Tensor):
+            live = parallel.whole(masks.get(name))
+            if isinstance(live, torch.Tensor):
                 grown = torch.cat([live[:known], torch.ones_like(fresh, dtype=torch.bool), live[tokenizer.size :]])
                 masks[name] = parallel.like(grown, params[name])
-        model = replace(model, config=replace(model.config, vocab=vocab))
+        model = replace(model, config=replace(model.config, vocab=max(model.vocab, tokenizer.size)))
         return replace(self, model=model, params=params, masks=masks, tokenizer=tokenizer)
 
     def to(self, device: torch.device | str, *, shard: bool = False) -> Self:
-        """With `shard`, each rank keeps only its rows of each matrix."""
+        """Return the model on `device`. With `shard`, each rank keeps only its rows of each matrix."""
         if shard and not isinstance(self.model, Decoder):
             raise InputError(f"Sharding needs functrain's decoder, which lacks {model_type(self)}.")
         params, masks, buffers = placer(device, shard)((self.params, self.masks, self.buffers))
@@ -141,14 +155,14 @@ def model_of(bundle: Bundle) -> Model:
 
 
 def tokenizer_of(bundle: Bundle) -> Tokenizer:
-    """The bundle's tokenizer, for work that cannot do without one."""
+    """Return the bundle's tokenizer, for work that cannot do without one."""
     if bundle.tokenizer is None:
         raise InputError("The model comes with no tokenizer. Name one with `tokenizer`.")
     return bundle.tokenizer
 
 
 def stop_tokens(bundle: Bundle) -> list[int]:
-    """The ids at which the model stops writing: its tokenizer's, its configs', and its chat template's end of turn."""
+    """Return the ids at which generation stops: the EOS of the tokenizer and the configs, and the end of a turn."""
     configs = (bundle.config, json.loads(bundle.files.get("generation_config.json", "{}")))
     named = [tokenizer_of(bundle).eos, *(config.get("eos_token_id") for config in configs), end_of_turn(bundle)]
     return list(dict.fromkeys(token for ids in named for token in listed_ids(ids) if token is not None))
@@ -156,16 +170,23 @@ def stop_tokens(bundle: Bundle) -> list[int]:
 
 def listed_ids(ids: Any) -> list[Any]:
     """A config's `eos_token_id` is one id, a list of them, or None."""
-    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
 
 
 def end_of_turn(bundle: Bundle) -> int | None:
-    return chat.end_of_turn if (chat := chat_of(bundle.tokenizer)) else None
+    chat = chat_of(bundle.tokenizer)
+    return chat.end_of_turn if chat else None
 
 
 def unlearnt_tokens(bundle: Bundle) -> tuple[int, ...]:
-    """The chat template's control tokens: all if the model's config does not know its end of turn, or else new ones."""
-    if not (chat := chat_of(bundle.tokenizer)):
+    """Return the chat template's control tokens that the model has not learnt.
+
+    Those are all of them if its config does not know the end of a turn, and otherwise the ones that were just added.
+    """
+    chat = chat_of(bundle.tokenizer)
+    if not chat:
         return ()
     known = set(listed_ids(bundle.config.get("eos_token_id", tokenizer_of(bundle).eos)))
     table = parallel.whole(bundle.params["embed.weight"])
@@ -176,12 +197,14 @@ def unlearnt_tokens(bundle: Bundle) -> tuple[int, ...]:
         return bool(token and (table[token] - before.mean(0)).norm() < 0.01 * before.norm(dim=1).mean())
 
     unknown_end = chat.end_of_turn is not None and chat.end_of_turn not in known
-    own = sorted(x for x in {*chat.own_tokens, chat.end_of_turn} - known if x is not None and x < len(table))
-    return tuple(token for token in own if unknown_end or is_new(token))
+    control_tokens = {*chat.own_tokens, chat.end_of_turn} - known
+    with_rows = sorted(token for token in control_tokens if token is not None and token < len(table))
+    return tuple(token for token in with_rows if unknown_end or is_new(token))
 
 
 def chat_prompt(bundle: Bundle, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-    """The tokens that ask the model for its answer to `messages`, each of which has a `role` and a `content`."""
-    if not (chat := chat_of(tokenizer_of(bundle))):
+    """Return the tokens that ask the model to answer `messages`, each of which has a `role` and a `content`."""
+    chat = chat_of(tokenizer_of(bundle))
+    if not chat:
         raise InputError(NO_TEMPLATE)
     return chat.prompt(messages, {})

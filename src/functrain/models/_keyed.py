@@ -1,4 +1,4 @@
-"""Makes a wrapped module's random draws a function of a key."""
+"""A wrapped module's random draws become a function of a key."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from functrain.random import Key
 
 
 class _KeyedDropout(TorchFunctionMode):
-    """Replaces `dropout` with ours, which works under `vmap` and does not depend on micro-batches."""
+    """This replaces `dropout` with the keyed one, which works under `vmap` and does not depend on micro-batches."""
 
     def __init__(self, key: Key) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ from functrain.tree import Params, short_repr
 
 
 class ModuleModel:
-    """A module's structure without its tensors. `params` below means its parameters and buffers in one dict."""
+    """This is a module's structure without its tensors. `params` below means its parameters and buffers in one dict."""
 
     def __init__(self, module: nn.Module) -> None:
         # Swapping the tensors during the copy keeps ties, which `.to("meta")` would break.
@@ -38,13 +38,13 @@ class ModuleModel:
         return f"ModuleModel({type(self.skeleton).__name__})"
 
     def apply(self, params: Params, /, *args: Any, key: Key | None = None, **kwargs: Any) -> Any:
-        """The module's output. With a key it runs in the mode in which it was wrapped; without, in eval mode."""
+        """Return the module's output. With a key it runs in the mode in which it was wrapped, and else in eval mode."""
         return self.apply_with_buffers(params, *args, key=key, **kwargs)[0]
 
     def apply_with_buffers(
         self, params: Params, /, *args: Any, key: Key | None = None, **kwargs: Any
     ) -> tuple[Any, Params]:
-        """The output, and the buffers as the call left them. Return those in `Aux(buffers=...)` to keep them."""
+        """Return the output, and the buffers as the call left them. Hand those on in `Aux(buffers=...)` to keep them."""
         if missing := [name for name in self.buffer_names if name not in params]:
             raise InputError(f"The module's buffer {missing[0]} is missing. Pass buffers= to step.init.")
         values = {**params, **{name: params[name].clone() for name in self.buffer_names}}
@@ -53,9 +53,10 @@ class ModuleModel:
         return output, {name: values[name].detach() for name in self.buffer_names}
 
     def to_module(self, params: Params) -> nn.Module:
-        """An ordinary module, in eval mode, with copies of these parameters and buffers. They may be narrower."""
-        own = dict(self.skeleton.named_parameters())
-        tensors: dict[int, Any] = {id(old): nn.Parameter(params[name].detach().clone()) for name, old in own.items()}
+        """Return an ordinary module in eval mode, with copies of these parameters and buffers, which may be narrower."""
+        tensors: dict[int, Any] = {
+            id(old): nn.Parameter(params[name].detach().clone()) for name, old in self.skeleton.named_parameters()
+        }
         tensors |= {id(old): params[name].clone() for name, old in self.skeleton.named_buffers()}
         return copy.deepcopy(self.skeleton, tensors).eval()
 
@@ -86,7 +87,8 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    x, dims = input.to(torch.promote_types(input.dtype, torch.float32)), list(range(-len(normalized_shape), 0))
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    dims = list(range(-len(normalized_shape), 0))
     x = x - x.mean(dims, keepdim=True)
     x = x * torch.rsqrt(x.square().mean(dims, keepdim=True) + eps)
     x = x if weight is None else x * weight
@@ -115,7 +117,7 @@ class Wrapped(NamedTuple):
     params: Params
     buffers: Params
     frozen: tuple[str, ...]
-    """The parameters that did not require gradients."""
+    """These parameters did not require gradients."""
 
     def __repr__(self) -> str:
         return short_repr(self)
@@ -140,11 +142,11 @@ def from_module(module: nn.Module) -> Wrapped:
 
 @dataclass(frozen=True)
 class ModuleLM:
-    """A wrapped transformers causal language model, for architectures that the decoder lacks."""
+    """This wraps a transformers causal language model, for architectures that the decoder lacks."""
 
     wrapped: ModuleModel
     dtype: torch.dtype | None = None
-    """The type that parameters are cast to. Buffers, such as RoPE's frequencies, keep theirs."""
+    """Parameters are cast to this type. Buffers, such as RoPE's frequencies, keep theirs."""
 
     @cached_property
     def _config(self) -> Any:
@@ -164,6 +166,7 @@ class ModuleLM:
 
     def apply(self, params: Params, tokens: Tensor, *, key: Key | None = None) -> Tensor:
         if self.dtype:
-            params = {k: v if k in self.wrapped.buffer_names else v.to(self.dtype) for k, v in params.items()}
+            buffers = self.wrapped.buffer_names
+            params = {name: leaf if name in buffers else leaf.to(self.dtype) for name, leaf in params.items()}
         logits: Tensor = self.wrapped.apply(params, tokens, key=key, use_cache=False).logits
         return logits

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from itertools import zip_longest
 from typing import ClassVar
 
 import torch
@@ -33,28 +32,28 @@ class Overlay:
 
     @property
     def axes(self) -> Mapping[str, str]:
-        """Each leaf's axes, as in `{"a": "rank in", "b": "out rank"}`. `out` and `in` are the matrix's own."""
+        """This gives each leaf's axes, as in `{"a": "rank in", "b": "out rank"}`. `out` and `in` are the matrix's own."""
         return {}
 
     @property
     def frozen(self) -> tuple[str, ...]:
-        """The leaves that are not trained."""
+        """These leaves are not trained."""
         return ()
 
     def init(self, weight: Tensor, key: Key) -> Params:
-        """The first values of the leaves, for the (out, in) matrix `weight`."""
+        """Return the first values of the leaves, for the (out, in) matrix `weight`."""
         return {}
 
     def weight(self, weight: Tensor, own: Params) -> Tensor:
-        """The matrix to multiply by. An export folds this into the stored weight."""
+        """Return the matrix to multiply by. An export folds this into the stored weight."""
         return weight
 
     def inputs(self, x: Tensor, own: Params) -> Tensor:
-        """What to multiply. No export can hold a change here, apart from a quantizer's."""
+        """Return what to multiply. No export can hold a change here, apart from a quantizer's."""
         return x
 
     def added(self, x: Tensor, own: Params) -> Tensor | None:
-        """What `weight` adds to the product with `x`, if that is quicker than forming the matrix.
+        """Return what `weight` adds to the product with `x`, if that is quicker than forming the matrix.
 
         It serves where this is the matrix's only overlay, and does not keep zeros.
         """
@@ -65,47 +64,55 @@ Stack = tuple[Overlay, ...]
 
 
 class Overlays:
-    """A decoder's `linear` that computes each matrix through a stack of overlays."""
+    """This is a model's `linear` that computes each matrix through a stack of overlays."""
 
     def of(self, name: str) -> Stack:
-        """The overlays of the matrix `name`, in the order in which they apply."""
+        """Return the overlays of the matrix `name`, in the order in which they apply."""
         return ()
 
     def within(self, prefix: str) -> "Overlays":
-        """For one block's matrices, without their prefix."""
+        """Return the overlays of one block's matrices, without their prefix."""
         return self
 
     def active(self, params: Params, name: str) -> list[tuple[Overlay, Params]]:
-        """Those that are on, each with its own leaves."""
-        on = [each for each in self.of(name) if all(params.get(f"{name}.{leaf}") is not None for leaf in each.axes)]
-        return [(each, {leaf: params[f"{name}.{leaf}"] for leaf in each.axes}) for each in on]
+        """Return the overlays of a matrix that are on, each with its leaves under their short names."""
+        active = []
+        for overlay in self.of(name):
+            if all(params.get(f"{name}.{leaf}") is not None for leaf in overlay.axes):
+                active.append((overlay, {leaf: params[f"{name}.{leaf}"] for leaf in overlay.axes}))
+        return active
 
     def __call__(self, params: Params, name: str, x: Tensor) -> Tensor:
-        for overlay, own in (active := self.active(params, name)):
-            x = overlay.inputs(x, own)
-        alone = len(active) == 1 and not overlay.keeps_zeros
-        if alone and (added := overlay.added(x, own)) is not None:
-            return linear(params, name, x) + added
-        bias = {leaf: params[leaf] for leaf in (f"{name}.bias",) if leaf in params}
-        return linear({f"{name}.weight": self.computed(params, name), **bias}, name, x)
+        active = self.active(params, name)
+        for overlay, leaves in active:
+            x = overlay.inputs(x, leaves)
+        if len(active) == 1 and not overlay.keeps_zeros:
+            added = overlay.added(x, leaves)
+            if added is not None:
+                return linear(params, name, x) + added
+        plain = {f"{name}.weight": self.computed(params, name)}
+        if f"{name}.bias" in params:
+            plain[f"{name}.bias"] = params[f"{name}.bias"]
+        return linear(plain, name, x)
 
     def computed(self, params: Params, name: str) -> Tensor:
-        """The matrix that `name` multiplies by, with all of its rows."""
+        """Return the matrix that `name` multiplies by, with all of its rows."""
         stored: Tensor = parallel.whole(params[f"{name}.weight"])
         weight = stored
-        for overlay, own in self.active(params, name):
-            changed = overlay.weight(weight, {leaf: parallel.whole(value) for leaf, value in own.items()})
+        for overlay, leaves in self.active(params, name):
+            changed = overlay.weight(weight, {leaf: parallel.whole(value) for leaf, value in leaves.items()})
             weight = torch.where(stored == 0, weight, changed) if overlay.keeps_zeros else changed
         return weight
 
     @torch.no_grad()
     def weight(self, params: Params, name: str) -> Tensor:
-        """`computed`, with no gradient, and sharded or paged if the stored weight is."""
-        stored, weight = params[f"{name}.weight"], self.computed(params, name).detach()
-        if is_paged(stored) and torch.equal(weight, stored):  # already on its grid, so no copy goes to disk
+        """Return the `computed` matrix with no gradient, and sharded or paged if the stored weight is."""
+        stored = params[f"{name}.weight"]
+        weight = self.computed(params, name).detach()
+        if is_paged(stored) and torch.equal(weight, stored):  # it is already on its grid, so no copy goes to disk
             return stored.detach()
-        found: Tensor = parallel.like(weight, stored)
-        return found
+        placed: Tensor = parallel.like(weight, stored)
+        return placed
 
 
 @dataclass(frozen=True)
@@ -117,12 +124,12 @@ class ByMatrix(Overlays):
 
     def within(self, prefix: str) -> Overlays:
         return ByMatrix(
-            {name.removeprefix(prefix): own for name, own in self.stacks.items() if name.startswith(prefix)}
+            {name.removeprefix(prefix): stack for name, stack in self.stacks.items() if name.startswith(prefix)}
         )
 
 
 def patterns_of(name: str, overlay: Overlay, dims: list[list[str]]) -> dict[str, str]:
-    """The axes of an overlay's leaves on the matrix `name`, whose own are `dims`."""
+    """Return the axes of an overlay's leaves on the matrix `name`, whose own are `dims`."""
     shared = {word: f"({' '.join(dim)})" for word, dim in zip(("out", "in"), dims, strict=True)}
     return {
         f"{name}.{leaf}": " ".join(shared.get(word, f"{word}.{name}") for word in pattern.split())
@@ -130,25 +137,26 @@ def patterns_of(name: str, overlay: Overlay, dims: list[list[str]]) -> dict[str,
     }
 
 
-def require_fitting(params: Params, name: str, overlay: Overlay, own: Params) -> None:
-    """Raise unless the overlay, with the leaves `own`, can join those of the matrix `name`."""
+def require_fitting(params: Params, name: str, overlay: Overlay, leaves: Params) -> None:
+    """Raise unless the overlay, with these `leaves`, can join those of the matrix `name`."""
     if not isinstance(overlay, Overlay):
         raise InputError(f"{overlay!r} is not an overlay. Give an instance of a subclass of `Overlay`, not the class.")
     size_of = dict(zip(("out", "in"), params[f"{name}.weight"].shape, strict=True))
-    shapes = {leaf: tuple(value.shape) for leaf, value in own.items()}
-    declared = {
-        leaf: tuple(
-            size_of.get(word, n) for word, n in zip_longest(pattern.split(), shapes.get(leaf, ()), fillvalue="")
-        )
-        for leaf, pattern in overlay.axes.items()
-    }
-    if declared != shapes or any(len(shapes[leaf]) != len(pattern.split()) for leaf, pattern in overlay.axes.items()):
+    shapes = {leaf: tuple(value.shape) for leaf, value in leaves.items()}
+
+    def has_declared_shape(leaf: str) -> bool:
+        axes = overlay.axes[leaf].split()
+        if len(axes) != len(shapes[leaf]):
+            return False
+        return all(size == size_of.get(axis, size) for axis, size in zip(axes, shapes[leaf], strict=True))
+
+    if shapes.keys() != overlay.axes.keys() or not all(map(has_declared_shape, shapes)):
         raise InputError(
             f"{overlay} declares the `axes` {overlay.axes}. On {name}, {size_of}, its leaves are {shapes}."
         )
-    if bad := [leaf for leaf, value in own.items() if not (value.is_meta or value.isfinite().all())]:
-        raise InputError(f"The leaf {bad[0]} of {overlay} is not finite on {name}.")
-    if taken := [leaf for leaf in own if f"{name}.{leaf}" in params or leaf == "bias"]:
+    if not_finite := [leaf for leaf, value in leaves.items() if not (value.is_meta or value.isfinite().all())]:
+        raise InputError(f"The leaf {not_finite[0]} of {overlay} is not finite on {name}.")
+    if taken := [leaf for leaf in leaves if f"{name}.{leaf}" in params or leaf == "bias"]:
         raise InputError(
             f"{name} has a leaf called {taken[0]} already. Fold that overlay in first, or use another name."
         )
@@ -157,12 +165,12 @@ def require_fitting(params: Params, name: str, overlay: Overlay, own: Params) ->
 
 
 def matching(names: Sequence[str], globs: Collection[str]) -> list[str]:
-    """The matrices that any of the globs matches. A glob that matches none is a mistake."""
+    """Return the matrices that any of the globs matches. A glob that matches none is a mistake."""
     if unmatched := [glob for glob in globs if not any(fnmatchcase(name, glob) for name in names)]:
         raise InputError(f"No matrix matches {min(unmatched)!r}. They have names such as {names[0]} and embed.")
     return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
 
 
 def step_names(params: Iterable[str]) -> tuple[str, ...]:
-    """The leaves that are quantizers' scales. Pass them to `make_step` as `frozen`; a bundle's `frozen` has them."""
+    """Return the leaves that are quantizers' scales, to freeze in `make_step`. A bundle's `frozen` has them."""
     return tuple(name for name in params if name.endswith(_SCALES))

@@ -28,7 +28,7 @@ log = logging.getLogger("functrain")
 
 
 class Changed(NamedTuple):
-    """What the passes made of one block."""
+    """The passes made this of one block."""
 
     params: Params
     masks: Params
@@ -37,7 +37,7 @@ class Changed(NamedTuple):
 
 
 class StoredBlocks:
-    """A file for each block. Its header has a checksum, and says which passes, weights and windows made it."""
+    """Each block has a file. Its header has a checksum, and says which passes, weights and windows made it."""
 
     def __init__(
         self, folder: str | Path, bundle: Bundle, windows: Sequence[Batch], method: Sequence[Pass], sequential: bool
@@ -51,7 +51,7 @@ class StoredBlocks:
         }
 
     def read(self, index: int, like: Tensor) -> Changed | None:
-        """The block, on the device of `like` and paged if that is. It is None if it has to be made."""
+        """Return the block on the device of `like`, and paged if that is. Return None if it has to be made."""
         file = self._file(index)
         if not parallel.once(Path.is_file)(file):
             return None

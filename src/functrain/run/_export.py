@@ -13,7 +13,7 @@ from functrain.io._card import rewrite_card, with_run
 from functrain.io._gguf.shape import quantizers_of
 from functrain.io._hub import RUN_GGUF
 from functrain.io._sharing import LICENCES
-from functrain.models import Bundle, Decoder
+from functrain.models import Bundle, Model
 from functrain.models._bundle import STORED_TYPES
 from functrain.progress import phase
 from functrain.quant._folding import folded, weight_quantizers
@@ -39,7 +39,7 @@ _ON_THE_CARD = {
 
 @dataclass(frozen=True)
 class Exporter:
-    """Each method takes the run's `summary` as far as it is known."""
+    """An exporter writes a run's models. Each method takes the run's `summary` as far as it is known."""
 
     out: Path
     config: RunConfig
@@ -50,7 +50,9 @@ class Exporter:
     def write(self, name: str, bundle: Bundle, summary: Mapping[str, Any]) -> Path:
         """Write the model as `name` in the run folder, and return its path."""
         if name == "model" and _is_gguf(bundle):  # the run's folder stands in for the model's
-            licences = {k: x for k, x in bundle.files.items() if any(fnmatch(k, glob) for glob in LICENCES)}
+            licences = {
+                file: content for file, content in bundle.files.items() if any(fnmatch(file, glob) for glob in LICENCES)
+            }
             parallel.once(write_files)(self.out, licences)
             name = RUN_GGUF
         with phase(f"Writing {name}", visible=self.progress, routine=name == "best"):
@@ -98,7 +100,7 @@ class Exporter:
         return summary
 
     def with_card(self, bundle: Bundle, summary: Mapping[str, Any]) -> Bundle:
-        """The model with this run added to its card."""
+        """Return the model with this run added to its card."""
         before = summary["before"]
         rows = "validation" if "not_held_out" in summary else "held-out"
         figures: dict[str, Any] = {"base model": self.config.options.get("model"), "stage": summary.get("stage")}
@@ -118,7 +120,7 @@ class Exporter:
     def _as_stored(
         self, bundle: Bundle, summary: Mapping[str, Any], evaluate: Measure, evaluated: bool
     ) -> tuple[Bundle, Mapping[str, Any]]:
-        """The model with its weights rounded as its file has them, and its evaluation."""
+        """Return the model with its weights rounded as its file has them, and its evaluation."""
         dtype = self.dtype or bundle.stored_dtype
         stored, is_rounded = (bundle, False) if dtype == "float32" else _rounded(bundle, dtype)
         if evaluated and not is_rounded:
@@ -134,7 +136,9 @@ class Exporter:
         if not is_default or not summary["steps"] or _is_gguf(bundle) or not summary["before"].get("eval/loss"):
             return False
         before, trained, stored = (figures["eval/loss"] for figures in (summary["before"], summary, as_stored))
-        return bool(trained < before and stored - trained > max(1e-3, (before - trained) / 10))
+        learnt = before - trained
+        lost = stored - trained
+        return bool(learnt > 0 and lost > max(1e-3, learnt / 10))
 
 
 def _is_gguf(bundle: Bundle) -> bool:
@@ -142,10 +146,10 @@ def _is_gguf(bundle: Bundle) -> bool:
 
 
 def _rounded(bundle: Bundle, dtype: str) -> tuple[Bundle, bool]:
-    """The model with the values that a file in `dtype` has, and whether any leaf was rounded."""
+    """Return the model with the values that a file in `dtype` has, and whether any leaf was rounded."""
     params = bundle.params
-    if isinstance(bundle.model, Decoder):  # it is the sum of a weight and its adapter that is rounded
-        params = folded(bundle.model, params)[1]
+    if isinstance(bundle.model, Model):  # it is the sum of a weight and its adapter that is rounded
+        _, params = folded(bundle.model, params)
     # A matrix on a quantizer's grid is stored as it is, and GGUF has all but the matrices in F32.
     exact = {*quant.step_names(params), *(f"{matrix}.weight" for matrix in weight_quantizers(bundle.model, params))}
     if _is_gguf(bundle):

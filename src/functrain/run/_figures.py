@@ -21,35 +21,42 @@ _LONG_WORK = 1 << 35  # products, which a CPU takes so long over that one timing
 
 
 def count_parameters(bundle: Bundle) -> int:
-    """Without the leaves of overlays."""
+    """Count the parameters, without the leaves of overlays."""
     stacks = active_overlays(bundle.model, bundle.params)
     added = {f"{name}.{leaf}" for name, stack in stacks.items() for overlay in stack for leaf in overlay.axes}
     return tree.size([leaf for name, leaf in bundle.params.items() if name not in added])
 
 
 def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -> dict[str, Any]:
-    """As `save` would store it in `dtype`, without the files' headers. `rounded` spares it `quant.rounded`."""
-    weights, item_bytes, saving = bundle.params, STORED_TYPES[dtype or bundle.stored_dtype].itemsize, 0
-    figures, stored = dict[str, Any](), tree.size(weights)
-    if isinstance(decoder := bundle.model, Decoder):
-        exported, params = folded(decoder, weights)
-        plain, weights = quant.unquantized(decoder, rounded or weights)
-        hf = to_hf(plain, weights, bundle.masks)
-        packed = Packed(hf, exported.overlaid(params), params)
-        stored = tree.size(packed.hf.params)
-        saving = packed.saved_bytes(item_bytes) + (stored - tree.size(hf.params)) * item_bytes
-        if blocks := quantizers_of(decoder, bundle.params):  # GGUF needs next to no padding
-            stored = tree.size(weights)
-            saving = sum(
-                int(weights[f"{k}.weight"].numel() * (item_bytes - x.type.bits / 8)) for k, x in blocks.items()
-            )
-        cached = sum(
-            len(weights[f"{name}.weight"]) for block in decoder.layout for name in block.branches[0].readers[1:]
+    """Return the model's sizes as `save` would store it in `dtype`, without the files' headers.
+
+    A caller that has the result of `quant.rounded` can give it as `rounded`, to spare that work.
+    """
+    item_bytes = STORED_TYPES[dtype or bundle.stored_dtype].itemsize
+    model = bundle.model
+    if not isinstance(model, Decoder):
+        stored = tree.size(bundle.params)
+        return _counts(bundle.params, bundle.masks) | {"stored_parameters": stored, "bytes": stored * item_bytes}
+
+    plain, weights = quant.unquantized(model, rounded or bundle.params)
+    exported, params = folded(model, bundle.params)
+    hf = to_hf(plain, weights, bundle.masks)
+    packed = Packed(hf, exported.overlaid(params), params)
+    if block_quantizers := quantizers_of(model, bundle.params):  # GGUF needs next to no padding
+        stored = tree.size(weights)
+        saved_bytes = sum(
+            int(weights[f"{name}.weight"].numel() * (item_bytes - quantizer.type.bits / 8))
+            for name, quantizer in block_quantizers.items()
         )
-        figures["kv_cache_bytes_per_token"] = cached * item_bytes
-    return (
-        _counts(weights, bundle.masks) | figures | {"stored_parameters": stored, "bytes": stored * item_bytes - saving}
-    )
+    else:
+        stored = tree.size(packed.hf.params)
+        saved_bytes = packed.saved_bytes(item_bytes) + (stored - tree.size(hf.params)) * item_bytes
+    keys_and_values = [name for block in model.layout for name in block.branches[0].readers[1:]]
+    return _counts(weights, bundle.masks) | {
+        "kv_cache_bytes_per_token": item_bytes * sum(len(weights[f"{name}.weight"]) for name in keys_and_values),
+        "stored_parameters": stored,
+        "bytes": stored * item_bytes - saved_bytes,
+    }
 
 
 def _counts(weights: Tree, alive: Masks) -> dict[str, Any]:
@@ -58,13 +65,13 @@ def _counts(weights: Tree, alive: Masks) -> dict[str, Any]:
 
 
 def state_figures(state: TrainState) -> dict[str, Any]:
-    """The sizes of weights that belong to no bundle."""
+    """Return the sizes of weights that belong to no bundle."""
     size = {"stored_parameters": tree.size(state.params), "bytes": sum(x.nbytes for x in tree.leaves(state.params))}
     return _counts(state.params, state.masks) | size
 
 
 def model_figures(bundle: Bundle, batch: Tree, dtype: str | None) -> dict[str, Any]:
-    """The model's sizes, and its latency on the first row of the batch."""
+    """Return the model's sizes, and its latency on the first row of the batch."""
     params = quant.rounded(bundle.model, bundle.params)
     figures = sizes_of(bundle, dtype, params)
     if isinstance(batch, dict) and batch.keys() >= {"inputs", "targets", "weights"}:
@@ -73,12 +80,13 @@ def model_figures(bundle: Bundle, batch: Tree, dtype: str | None) -> dict[str, A
         row["weights"] = row["weights"].new_ones(row["weights"].shape)
         on_cpu = next(iter(params.values())).is_cpu
         slow = on_cpu and figures["parameters"] * row["inputs"].numel() > _LONG_WORK
-        figures["latency_seconds"] = evaluate.latency(model, params | bundle.buffers, row, 1 if slow else 3)
+        repeats = 1 if slow else 3
+        figures["latency_seconds"] = evaluate.latency(model, params | bundle.buffers, row, repeats)
     return figures
 
 
 def prefixed(evaluation: Mapping[str, Any]) -> dict[str, Any]:
-    """With `eval/` before each key that has no slash."""
+    """Return the figures with `eval/` before each key that has no slash."""
     return {name if "/" in name else f"eval/{name}": value for name, value in evaluation.items()}
 
 

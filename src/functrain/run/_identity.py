@@ -14,7 +14,7 @@ from functrain.tree import Tree
 
 
 def identified(params: Tree | None, bundle: Bundle | None, role: str = "starting model") -> dict[str, Any]:
-    """The fingerprints of the starting weights and of the model's config, as far as they are given.
+    """Return the fingerprints of the starting weights and of the model's config, as far as they are given.
 
     Fresh weights differ in their last bits between processors, so these take the weights' signs and their size.
     """
@@ -27,13 +27,13 @@ def identified(params: Tree | None, bundle: Bundle | None, role: str = "starting
 
 
 def _size(params: Tree) -> float:
-    """The sum of the leaves' norms, as the first rank finds it."""
+    """Return the sum of the leaves' norms, as the first rank finds it."""
     norms = [float(tree.norm(parallel.whole(leaf))) for leaf in tree.leaves(params) if leaf.is_floating_point()]
     return parallel.from_each(float(sum(norms)))[0]
 
 
 def _settings(bundle: Bundle) -> dict[str, Any]:
-    """All that the model computes with beside its weights, but for the sizes that a stage may change."""
+    """Return all that the model computes with beside its weights, except the sizes that a stage may change."""
     model = bundle.model
     if isinstance(model, Decoder):
         config = replace(model.config, layers=1)

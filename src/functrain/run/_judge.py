@@ -15,7 +15,7 @@ from functrain.tree import Params
 def held_out_figures(
     model: LanguageModel, params: Params, held_out: Sequence[Batch], *, on_records: bool = False
 ) -> dict[str, float]:
-    """`perplexity` on the `held_out` batches. `on_records` adds `exact_match`, the share of exactly right answers."""
+    """Return `perplexity` on the `held_out` batches. `on_records` adds `exact_match`, the share of right answers."""
     if not on_records:
         return perplexity(model, params, held_out)
     return _evaluation(Reference(model, params, held_out).compared(model, params), held_out, on_records)
@@ -28,36 +28,38 @@ class _Scored(NamedTuple):
 
 
 class Judge:
-    """Holds models against the `original`, on the `held_out` batches and on general text.
+    """A judge compares models with the `original`, on the `held_out` batches and on general text.
 
     `evaluate` and `assess` are for `one_shot`, and `assess` also for `fit`. Each model reads the held-out rows once.
     `on_records` is as in `held_out_figures`.
     """
 
     def __init__(self, original: Bundle, held_out: Sequence[Batch], *, on_records: bool = False) -> None:
-        self.original, self._on_records = original, on_records
+        self.original = original
+        self._on_records = on_records
         self._held_out = [_readable(batch, original.model.vocab) for batch in held_out]
         self._reference = Reference(original.model, _weights(original), self._held_out)
         self._latest: _Scored | None = None
 
     def evaluate(self, bundle: Bundle) -> dict[str, float]:
-        """The model's `held_out_figures`."""
+        """Return the model's `held_out_figures`."""
         if not _has_targets(self._held_out):
             raise InputError("The evaluation data has no targets. Check its labels.")
         return _evaluation(self._scored(bundle).figures, self._held_out, self._on_records)
 
     def assess(self, bundle: Bundle) -> dict[str, Any]:
-        """`kl` and `top1_agreement` against the original, and the same and the loss on general text."""
+        """Return `kl` and `top1_agreement` against the original, and those and the loss on general text."""
         scored = self._scored(bundle)
         figures: dict[str, Any] = {name: scored.figures[name] for name in ("kl", "top1_agreement") if scored.figures}
         general = data.general_windows(self.original, batch_size=16)
         if not _has_targets(general):
             return figures
-        original = self.original.model, _weights(self.original)
-        reference = Reference(*original, general)
+        original_weights = _weights(self.original)
+        reference = Reference(self.original.model, original_weights, general)
         changed = reference.compared(scored.rounded.model, _weights(scored.rounded))
         figures |= {f"general_{name}": changed[name] for name in ("kl", "top1_agreement", "loss")}
-        return figures | {"before": {"general_loss": reference.compared(*original)["loss"]}}
+        unchanged = reference.compared(self.original.model, original_weights)
+        return figures | {"before": {"general_loss": unchanged["loss"]}}
 
     def _scored(self, bundle: Bundle) -> _Scored:
         if self._latest and _same_leaves(bundle.params, self._latest.params):
@@ -92,6 +94,7 @@ def _has_targets(batches: Sequence[Batch]) -> bool:
 
 
 def _readable(batch: Batch, vocab: int) -> Batch:
-    """Each row up to the first token that the run added, which the original cannot read."""
-    weights = batch["weights"] * ((batch["inputs"] >= vocab).cumsum(1) == 0)
+    """Return each row up to the first token that the run added, which the original cannot read."""
+    before_new_token = (batch["inputs"] >= vocab).cumsum(1) == 0
+    weights = batch["weights"] * before_new_token
     return batch | {"inputs": batch["inputs"].clamp(max=vocab - 1), "weights": weights}

@@ -13,11 +13,11 @@ from functrain.tree import Params, Tree
 
 
 class Memory(NamedTuple):
-    """Bytes on each rank."""
+    """These are bytes on each rank."""
 
     state: int
     peak: int
-    """A lower bound on the most that is held at once."""
+    """This is a lower bound on the most that is held at once."""
 
 
 def estimate_memory(
@@ -30,21 +30,23 @@ def estimate_memory(
     shard: bool = False,
     teacher: Params | None = None,
 ) -> Memory:
-    """For steps of `rows` x `length` tokens in each forward pass of a rank. The tensors may be on the meta device.
+    """Estimate the memory of steps with `rows` x `length` tokens in each forward pass of a rank.
 
     The peak counts the state, the `teacher`'s params, and the larger of the stored activations and the gradients. It
     leaves out the process itself, logits, temporaries and what the allocator keeps, so it is a lower bound. With
-    `shard`, the state is split over the `ranks`.
+    `shard`, the state is split over the `ranks`. The tensors may be on the meta device.
     """
     parts = ranks if shard else 1
 
     def held(leaves: Tree) -> int:
         return sum(x.nbytes if x.ndim < 2 else x.nbytes // parts for x in tree.leaves(leaves))
 
-    tokens, params = rows * length, state.params
+    tokens = rows * length
+    params = state.params
     stored = [tokens * _stored_for_each_token(model, params, index) for index in range(len(model.layout))]
     stream = tokens * params["embed.weight"].shape[1] * 4
-    activations = len(stored) * stream + max(stored) if model.remat or parts > 1 else sum(stored)
+    recomputes = model.remat or parts > 1
+    activations = len(stored) * stream + max(stored) if recomputes else sum(stored)
     # An optimizer has state for what is trained, and so for what has a gradient.
     optimized = tree.named(state.opt)
     gradients = held([leaf for name, leaf in params.items() if any(path.endswith(name) for path in optimized)])
@@ -54,7 +56,7 @@ def estimate_memory(
 def estimate_inference_memory(
     model: Decoder, params: Params, rows: int, length: int, *, paged: bool = False, calibrated: int = 0
 ) -> int:
-    """A lower bound in bytes for work with no steps, with `rows` x `length` tokens in each forward pass.
+    """Return a lower bound in bytes for work with no steps, with `rows` x `length` tokens in each forward pass.
 
     It counts the weights, or if they are `paged` only the largest block or table, and the residual stream. Passes that
     see `calibrated` tokens also hold their hidden states, and the Hessian of the widest matrix.
@@ -72,7 +74,7 @@ def estimate_inference_memory(
 
 
 def _stored_for_each_token(model: Decoder, params: Params, index: int) -> int:
-    """The bytes that a block keeps for its backward pass at the least: its input, q, k, v and the MLP's channels."""
+    """Return the least bytes that a block keeps for its backward pass: its input, q, k, v and the MLP's channels."""
     attention, mlp = model.layout[index].branches
     block = model.layout[index].leaves(params)
     width, channels = block[f"{mlp.writer}.weight"].shape
@@ -84,10 +86,11 @@ def _stored_for_each_token(model: Decoder, params: Params, index: int) -> int:
 
 
 def peak_memory() -> dict[str, int]:
-    """The most bytes that this process has held, on Linux, and on its GPU if it has used one."""
+    """Return the most bytes that this process has held, on Linux, and on its GPU if it has used one."""
     figures = {}
     status = Path("/proc/self/status")  # `ru_maxrss` would include the parent's peak
-    if status.exists() and (resident := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+    resident = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    if resident:
         figures["peak_memory_bytes"] = 1024 * int(resident[1])
     if torch.cuda.is_initialized():
         figures["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated()

@@ -14,11 +14,12 @@ from functrain._runtime.device import sent
 from functrain.autodiff import transforms_active
 
 # The CPU's flash kernel skips masked keys only in runs of 512, so up to that length it does twice the work it needs.
-_QUERY_BLOCK, _BLOCKS_PAY_UP_TO = 128, 768
+_QUERY_BLOCK = 128
+_BLOCKS_PAY_UP_TO = 768
 
 
 def visibility(queries: int, keys: int, window: int | None, segments: Tensor | None, device: torch.device) -> Tensor:
-    """Which keys each query sees, to broadcast against (batch, heads, queries, keys). The queries are the last keys."""
+    """Flag the keys that each query sees, to broadcast against (batch, heads, queries, keys). Queries come last."""
     behind = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
     visible = behind >= 0 if window is None else (behind >= 0) & (behind < window)
     if segments is None:
@@ -27,15 +28,15 @@ def visibility(queries: int, keys: int, window: int | None, segments: Tensor | N
 
 
 class Spans(NamedTuple):
-    """Segments that each are one run of tokens, row after row."""
+    """Spans are segments that are each one run of tokens, row after row."""
 
     lengths: tuple[int, ...]
     bounds: Tensor | None
-    """Where each starts and the last ends, on the device, if one call of its flash kernel takes them all."""
+    """These say where each starts and the last ends, if one call of the GPU's flash kernel takes them all."""
 
 
 def spans_of(segments: Tensor, window: int | None, queries: Tensor) -> Spans | None:
-    """None where attention needs a mask. `queries` has their type, device and head size."""
+    """Return the spans, or None if attention needs a mask. `queries` shows their type, device and head size."""
     readable = segments.is_cpu and not (transforms_active() or torch.compiler.is_compiling())
     if not readable or (segments[:, 1:] < segments[:, :-1]).any():
         return None
@@ -51,40 +52,40 @@ def _has_flash(queries: Tensor) -> bool:
 
 
 def attend_by_span(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None) -> Tensor:
-    """`attend` within each span, so that no work goes to the pairs between them."""
-    flat = [x.flatten(0, 1) for x in (q, k, v)]
+    """Run `attend` within each span, so that no work goes to the pairs between them."""
+    shape = q.shape
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     if spans.bounds is not None:
-        mixed: Tensor = compat.flash_attention_by_span(
-            flat[0], flat[1], flat[2], spans.bounds, max(spans.lengths), window
-        )
-        return mixed.view(q.shape)
-    pieces = zip(*(x[None].split(list(spans.lengths), 1) for x in flat), strict=True)
-    return torch.cat([attend(q, k, v, None, None) for q, k, v in pieces], 1).view(q.shape)
+        mixed: Tensor = compat.flash_attention_by_span(q, k, v, spans.bounds, max(spans.lengths), window)
+        return mixed.view(shape)
+    by_span = zip(*(x[None].split(list(spans.lengths), 1) for x in (q, k, v)), strict=True)
+    return torch.cat([attend(queries, keys, values, None, None) for queries, keys, values in by_span], 1).view(shape)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, drop: Callable[[Tensor], Tensor] | None) -> Tensor:
-    """softmax(q k' / sqrt(d)) v on (batch, time, heads, head_dim). `visible` None is plain causal attention."""
+    """Return softmax(q k' / sqrt(d)) v, all as (batch, time, heads, head_dim). With no `visible`, it is causal."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    batch, heads, queries, head_dim = q.shape
+    _, kv_heads, keys, _ = k.shape
+
     # Flash attention has no second derivative, no `jvp`, no batching rule and no keyed dropout.
-    plain = drop is not None or transforms_active()
-    if q.shape[2] == 1 and not plain:  # a group's heads pass for the queries of one, so its keys are read once
-        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[3])
-        return scaled_dot_product_attention(grouped, k, v, visible).reshape(len(q), 1, -1, q.shape[3])
-    in_blocks = q.is_cpu and q.shape[2] == k.shape[2] and _QUERY_BLOCK < q.shape[2] <= _BLOCKS_PAY_UP_TO
-    if visible is None and (plain or in_blocks):
-        visible = visibility(q.shape[2], k.shape[2], None, None, q.device) if plain else _causal(q.shape[2], q.dtype)
-    if visible is not None and plain:
+    if drop is not None or transforms_active():
+        if visible is None:
+            visible = visibility(queries, keys, None, None, q.device)
         return _formula(q, k, v, visible, drop).transpose(1, 2)
-    if visible is not None and in_blocks:
-        return _in_blocks(q, k, v, visible)
-    if not q.is_cpu and k.shape[1] < q.shape[1] and (visible is not None or q.itemsize > 2):
+    if queries == 1:  # a group's heads pass for the queries of one head, so that its keys are read once
+        grouped = q.reshape(batch, kv_heads, -1, head_dim)
+        return scaled_dot_product_attention(grouped, k, v, visible).reshape(batch, 1, -1, head_dim)
+    if q.is_cpu and queries == keys and _QUERY_BLOCK < queries <= _BLOCKS_PAY_UP_TO:
+        return _in_blocks(q, k, v, _causal(queries, q.dtype) if visible is None else visible)
+    if not q.is_cpu and kv_heads < heads and (visible is not None or q.itemsize > 2):
         # The kernel for masks and for fp32 takes no grouped queries, and torch would fall back on the formula.
-        k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // k.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
+        k, v = (x[:, :, None].expand(-1, -1, heads // kv_heads, -1, -1).flatten(1, 2) for x in (k, v))
     return scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, enable_gqa=True).transpose(1, 2)
 
 
 def _causal(time: int, dtype: torch.dtype) -> Tensor:
-    """As the kernel takes a mask: to add to the scores. It would make one of these from flags at every call."""
+    """Return the causal mask as terms to add to the scores, which the kernel would make from flags at every call."""
     return torch.full((time, time), -torch.inf, dtype=dtype).triu_(1)
 
 
@@ -101,10 +102,12 @@ def _formula(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, drop: Callable[[T
 
 
 def _in_blocks(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """Each block of queries against the keys up to its end alone."""
-    outputs, end = [], 0
+    """Run each block of queries against only the keys up to its end."""
+    outputs = []
+    end = 0
     for block in q.split(_QUERY_BLOCK, 2):
-        start, end = end, end + block.shape[2]
+        start = end
+        end = start + block.shape[2]
         mask = visible[..., start:end, :end]
         output = scaled_dot_product_attention(block, k[:, :, :end], v[:, :, :end], mask, enable_gqa=True)
         outputs.append(output.transpose(1, 2))

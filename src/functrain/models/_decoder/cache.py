@@ -5,20 +5,23 @@ from torch import Tensor
 
 
 class Cache:
-    """Room for `capacity` tokens a row, written in place. Row r starts with `padding[r]` tokens that no other sees."""
+    """A KV cache has room for `capacity` tokens a row. Row r starts with `padding[r]` tokens that no other sees."""
 
     def __init__(self, padding: Tensor, capacity: int) -> None:
-        self.padding, self.length, self.capacity = padding, 0, capacity
+        self.padding = padding
+        self.capacity = capacity
+        self.length = 0
         self.padded = bool(padding.any())
         self._layers: dict[str, Tensor] = {}  # (keys or values, row, head, time, head_dim)
 
     def add(self, layer: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """All of a layer's keys and values once these are among them, as (row, time, head, head_dim)."""
+        """Add keys and values in place, and return all of the layer's, as (row, time, head, head_dim)."""
         rows, time, heads, size = k.shape
         if layer not in self._layers:
             self._layers[layer] = k.new_empty(2, rows, heads, self.capacity, size)
         keys, values = self._layers[layer][:, :, :, : self.length + time].transpose(2, 3)
-        keys[:, self.length :], values[:, self.length :] = k, v
+        keys[:, self.length :] = k
+        values[:, self.length :] = v
         return keys, values
 
     def select(self, rows: Tensor) -> None:
@@ -29,10 +32,10 @@ class Cache:
             self._layers[layer][:, :, :, : self.length] = old[:, rows, :, : self.length]
 
     def reorder(self, rows: Tensor, since: int) -> None:
-        """`select`, for as many rows as there are, each of which agrees with its source before the token `since`."""
+        """Do `select` in place, for as many rows as there are. Each must agree with its source before `since`."""
         for stored in self._layers.values():
             stored[:, :, :, since : self.length] = stored[:, rows, :, since : self.length]
 
     def positions(self, time: int) -> Tensor:
-        """Of the next `time` tokens in each row; negative in the padding."""
+        """Return the positions of the next `time` tokens in each row, which are negative in the padding."""
         return torch.arange(self.length, self.length + time, device=self.padding.device) - self.padding[:, None]

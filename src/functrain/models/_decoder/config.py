@@ -1,4 +1,4 @@
-"""What a decoder computes, and the axes of its parameters."""
+"""A config says what a decoder computes, and gives the axes of its parameters."""
 
 import math
 from dataclasses import dataclass, fields
@@ -19,7 +19,7 @@ class Yarn(NamedTuple):
 
 
 class LongRope(NamedTuple):
-    """How much each pair is slowed down: by `short` while the text fits in `context`, and else by `long`."""
+    """Each pair is slowed down by `short` while the text fits in `context`, and else by `long`."""
 
     context: int
     short: tuple[float, ...]
@@ -28,21 +28,21 @@ class LongRope(NamedTuple):
 
 @dataclass(frozen=True)
 class Rotary:
-    """RoPE: pair i of a head's d channels turns by position / base^(2 i / d)."""
+    """In RoPE, pair i of a head's d channels turns by position / base^(2 i / d)."""
 
     base: float = 10_000.0
     factor: float = 1.0
-    """How much the slow frequencies are slowed down; all of them, unless `band` or `yarn` is set."""
+    """The slow frequencies are divided by this. That is all of them, unless `band` or `yarn` is set."""
     band: tuple[float, float] | None = None
-    """Llama 3's two wavelengths: those below the first are left alone, and those above the second get `factor`."""
+    """In Llama 3, wavelengths below the first of these are left alone, and those above the second get `factor`."""
     share: float = 1.0
-    """The leading share of each head's channels that turns."""
+    """This leading share of each head's channels turns."""
     backwards: bool = False
-    """Whether pairs turn the opposite way to Llama's."""
+    """With this, pairs turn the opposite way to Llama's."""
     yarn: Yarn | None = None
     long: LongRope | None = None
     amplitude: float = 1.0
-    """What the turning channels are multiplied by."""
+    """The turning channels are multiplied by this."""
 
     def __post_init__(self) -> None:
         require_positive(self, "base", "factor")
@@ -57,15 +57,15 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Mixture:
-    """An MLP of `experts` small ones, each `mlp` wide. A router sends each token to `chosen` of them."""
+    """A MoE layer has `experts` small MLPs, each `mlp` wide. A router sends each token to `chosen` of them."""
 
     experts: int
     chosen: int
     mlp: int
     renormalize: bool = True
-    """Whether the chosen experts' gates are scaled to add up to 1."""
+    """With this, the chosen experts' gates are scaled to add up to 1."""
     balance: float = 0.0
-    """The weight of the load-balancing loss that the model was trained with."""
+    """The model was trained with this weight on the load-balancing loss."""
 
     def __post_init__(self) -> None:
         require_counts(self, "experts", "chosen")
@@ -75,12 +75,12 @@ class Mixture:
 
 
 class Layer(NamedTuple):
-    """What can differ between the layers of one model."""
+    """These settings can differ between the layers of one model."""
 
     window: int | None
     rotary: Rotary | None
     routed: bool
-    """Whether its MLP is the model's mixture."""
+    """A routed layer has the config's `mixture` for its MLP."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +92,7 @@ class Config:
     positions: int
     layers: int
     width: int
-    """Also what RMSNorm divides by, however many residual dimensions have been sliced out."""
+    """RMSNorm divides by this, however many residual dimensions have been sliced out."""
     heads: int
     kv_heads: int
     head_dim: int
@@ -101,41 +101,41 @@ class Config:
     activation: str
     norm: Literal["rms", "layer"]
     gains: bool = True
-    """False for an RMSNorm with no parameters."""
+    """This says whether the norms have weights. Only an RMSNorm can lack them."""
     eps: float
     rotary: Rotary | None
-    """None for learned positions."""
+    """It is None for learned positions."""
     position_offset: int = 0
-    """Unused leading rows of the table of learned positions."""
+    """So many leading rows of the table of learned positions are unused."""
     parallel: bool = False
-    """Whether the MLP reads the block's input, and not the stream after attention."""
+    """With this, the MLP reads the block's input, and not the stream after attention."""
     pre_norm: bool = True
-    """Whether a branch's input goes through a norm."""
+    """With this, a branch's input goes through a norm."""
     post_norm: bool = False
-    """Whether its output does."""
+    """With this, a branch's output goes through a norm."""
     qk_norm: bool = False
-    """Whether queries and keys go through an RMSNorm."""
+    """With this, queries and keys go through an RMSNorm."""
     qk_norm_spans_heads: bool = False
-    """Whether that takes all heads together, and not each by itself."""
+    """With this, that norm takes all heads together, and not each by itself."""
     window: int | None = None
     mixture: Mixture | None = None
     pattern: tuple[Layer, ...] = ()
-    """Each layer's own window, RoPE and kind of MLP, in a family whose layers can differ."""
+    """This has each layer's window, RoPE and kind of MLP, in a family whose layers can differ."""
     score_scale: float | None = None
-    """What q . k is multiplied by, if not by 1 / sqrt(head_dim)."""
+    """The scores q . k are multiplied by this, or by default by 1 / sqrt(head_dim)."""
     embed_scale: float | Literal["sqrt(width)"] = 1.0
     logit_scale: float = 1.0
     mlp_scale: float = 1.0
-    """As `attention_scale`, for the MLP."""
+    """The MLP branch is multiplied by this before it joins the residual stream."""
     attention_scale: float = 1.0
-    """What the attention branch is multiplied by before it joins the residual stream."""
+    """The attention branch is multiplied by this before it joins the residual stream."""
     qkv_bias: bool = False
     o_bias: bool = False
     mlp_bias: bool = False
     tied: bool = True
     init_std: float = 0.02
     depth_scaled_init: bool = False
-    """Whether the two matrices that write to the residual stream start smaller, by sqrt(2 layers)."""
+    """With this, the two matrices that write to the residual stream start smaller, by sqrt(2 layers)."""
 
     def __post_init__(self) -> None:
         _check_sizes(self)
@@ -148,12 +148,12 @@ class Config:
 
     @property
     def attention_kinds(self) -> list[tuple[int | None, Rotary | None]]:
-        """Each pair of a window and a RoPE that some layer has."""
-        return list(dict.fromkeys(layer[:2] for layer in self.pattern or [self.layer(0)]))
+        """These are the pairs of a window and a RoPE that some layer has."""
+        return list(dict.fromkeys((layer.window, layer.rotary) for layer in self.pattern or [self.layer(0)]))
 
     @property
     def head_name(self) -> str:
-        """The matrix that gives the logits."""
+        """This matrix gives the logits."""
         return "embed" if self.tied else "head"
 
     @property
@@ -173,8 +173,9 @@ def _check_choices(config: Config) -> None:
     is_known = config.activation in tuple(ACTIVATIONS)
     require_field(config, "activation", is_known, f"one of {', '.join(ACTIVATIONS)}")
     require_field(config, "norm", config.norm in ("rms", "layer"), "rms or layer")
-    for name in (field.name for field in fields(config) if field.type is bool):
-        require_field(config, name, getattr(config, name) in (True, False), "True or False")
+    for field in fields(config):
+        if field.type is bool:
+            require_field(config, field.name, getattr(config, field.name) in (True, False), "True or False")
     require_field(config, "gains", config.gains or config.norm == "rms", "True where the norm is a LayerNorm")
     require_field(config, "rotary", isinstance(config.rotary, Rotary | None), "a Rotary or None")
     require_field(config, "mixture", isinstance(config.mixture, Mixture | None), "a Mixture or None")
@@ -216,56 +217,71 @@ _EXPERTS = {
 
 
 def declare_axes(config: Config) -> Axes:
-    """Every leaf of the decoder, with its axes. Shapes, fresh weights and pruning all derive from this."""
-    layer_norm = config.norm == "layer"
-
-    def norms(*names: str) -> dict[str, str]:
-        return _with_biases(dict.fromkeys(names, "residual"), layer_norm) if config.gains else {}
-
-    block = norms(*("attention_norm", "mlp_norm") * config.pre_norm)
-    block |= norms(*("attention_post_norm", "mlp_post_norm") * config.post_norm)
-    block |= _with_biases(_QKV, config.qkv_bias) | _with_biases(_OUTPUT, config.o_bias)
-    for name in "qk" * config.qk_norm:
-        block[f"{name}_norm.weight"] = (
-            _QKV[name].removesuffix(" residual") if config.qk_norm_spans_heads else "head_dim"
-        )
-    dense = _with_biases({name: _MLP[name] for name in _MLP if config.gated or name != "gate"}, config.mlp_bias)
-
+    """Return every leaf of the decoder with its axes. Shapes, fresh weights and pruning all derive from this."""
     patterns = {"embed.weight": "vocab residual"}
     if config.rotary is None:
         patterns["positions.weight"] = "positions residual"
     for i in range(config.layers):
-        own = block | (_with_biases(_EXPERTS, False) if config.layer(i).routed else dense)
-        patterns |= {f"blocks.{i}.{name}": pattern.format(i=i) for name, pattern in own.items()}
-    patterns |= norms("final_norm")
+        block = _block_patterns(config, config.layer(i).routed)
+        patterns |= {f"blocks.{i}.{name}": pattern.format(i=i) for name, pattern in block.items()}
+    patterns |= _norm_patterns(config, "final_norm")
     if not config.tied:
         patterns["head.weight"] = "vocab residual"
+    return Axes(patterns, {"head_dim": config.head_dim}, _uncuttable(config))
 
+
+def _block_patterns(config: Config, routed: bool) -> dict[str, str]:
+    """Return the leaves of one block, without its prefix, and with `{i}` for its number."""
+    patterns = {}
+    if config.pre_norm:
+        patterns |= _norm_patterns(config, "attention_norm", "mlp_norm")
+    if config.post_norm:
+        patterns |= _norm_patterns(config, "attention_post_norm", "mlp_post_norm")
+    patterns |= _with_biases(_QKV, config.qkv_bias)
+    patterns |= _with_biases(_OUTPUT, config.o_bias)
+    if config.qk_norm:
+        for name in ("q", "k"):
+            patterns[f"{name}_norm.weight"] = _row_axes(_QKV[name]) if config.qk_norm_spans_heads else "head_dim"
+    if routed:
+        return patterns | _with_biases(_EXPERTS, False)
+    mlp = {name: pattern for name, pattern in _MLP.items() if config.gated or name != "gate"}
+    return patterns | _with_biases(mlp, config.mlp_bias)
+
+
+def _norm_patterns(config: Config, *names: str) -> dict[str, str]:
+    return _with_biases(dict.fromkeys(names, "residual"), config.norm == "layer") if config.gains else {}
+
+
+def _uncuttable(config: Config) -> dict[str, str]:
     uncuttable = {"head_dim": "the head size is fixed by the config"}
-    if layer_norm:
+    if config.norm == "layer":
         uncuttable["residual"] = "LayerNorm counts zeros in its mean, so no narrower model gives the same output"
     if config.qk_norm_spans_heads:
         uncuttable |= dict.fromkeys(("kv_heads", "group"), "one norm spans all heads, and would change with them")
     if config.rotary and config.rotary.long:
         reason = "a config with long RoPE needs heads that make up the width"
         uncuttable |= dict.fromkeys(("kv_heads", "group", "residual"), reason)
-    return Axes(patterns, {"head_dim": config.head_dim}, uncuttable)
+    return uncuttable
 
 
 def _with_biases(weights: dict[str, str], biased: bool) -> dict[str, str]:
     patterns = {f"{name}.weight": pattern for name, pattern in weights.items()}
     if biased:
-        outputs = {name: p[: p.index(")") + 1] if p[0] == "(" else p.split()[0] for name, p in weights.items()}
-        patterns |= {f"{name}.bias": pattern for name, pattern in outputs.items()}
+        patterns |= {f"{name}.bias": _row_axes(pattern) for name, pattern in weights.items()}
     return patterns
 
 
+def _row_axes(pattern: str) -> str:
+    """Return the first dimension of a pattern."""
+    return pattern[: pattern.index(")") + 1] if pattern.startswith("(") else pattern.split()[0]
+
+
 def fresh_sizes(config: Config) -> dict[str, int]:
-    """The size of every axis before any pruning."""
-    found = {"vocab": config.vocab, "positions": config.positions + config.position_offset, "residual": config.width}
+    """Return the size of every axis before any pruning."""
+    sizes = {"vocab": config.vocab, "positions": config.positions + config.position_offset, "residual": config.width}
     each_layer = {"kv_heads": config.kv_heads, "group": config.heads // config.kv_heads, "mlp": config.mlp}
-    found |= {f"{kind}.{i}": size for i in range(config.layers) for kind, size in each_layer.items()}
+    sizes |= {f"{kind}.{i}": size for i in range(config.layers) for kind, size in each_layer.items()}
     for i in range(config.layers):
         if config.mixture and config.layer(i).routed:
-            found |= {f"experts.{i}": config.mixture.experts, f"mlp.{i}": config.mixture.mlp}
-    return found | {"head_dim": config.head_dim}
+            sizes |= {f"experts.{i}": config.mixture.experts, f"mlp.{i}": config.mixture.mlp}
+    return sizes | {"head_dim": config.head_dim}

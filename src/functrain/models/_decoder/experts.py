@@ -1,4 +1,4 @@
-"""Routing, and the experts of a mixture as dense MLPs. A matrix stacks the rows of all experts, in their order."""
+"""Routing, and a MoE layer's experts as dense MLPs. A matrix stacks the rows of all experts, in their order."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,18 +13,18 @@ from functrain.tree import Params
 
 
 def probabilities(router: Tensor, x: Tensor) -> Tensor:
-    """Of each expert, in at least fp32. One whose row is all zeros is dead, so masking it is the same as slicing."""
+    """Return each expert's probability, in at least fp32. One whose row is zero is dead, so a mask acts as a cut."""
     exact = torch.promote_types(x.dtype, torch.float32)
     return (x.to(exact) @ router.to(exact).T).masked_fill(~router.any(1), -torch.inf).softmax(-1)
 
 
-def gates(mixture: Mixture, chances: Tensor) -> Tensor:
-    """What each expert's output is multiplied by: zero for all but the chosen."""
-    require_enough(mixture, chances.shape[-1])
-    top, places = chances.topk(mixture.chosen)
-    return torch.zeros_like(chances).scatter(
-        -1, places, top / top.sum(-1, keepdim=True) if mixture.renormalize else top
-    )
+def gates(mixture: Mixture, probabilities: Tensor) -> Tensor:
+    """Return what each expert's output is multiplied by, which is zero for all but the chosen."""
+    require_enough(mixture, probabilities.shape[-1])
+    top, places = probabilities.topk(mixture.chosen)
+    if mixture.renormalize:
+        top = top / top.sum(-1, keepdim=True)
+    return torch.zeros_like(probabilities).scatter(-1, places, top)
 
 
 def require_enough(mixture: Mixture, experts: int) -> None:
@@ -36,29 +36,34 @@ def require_enough(mixture: Mixture, experts: int) -> None:
 
 
 def stacked_dims(overlays: Overlays, names: Sequence[str], leaves: Mapping[str, Tensor]) -> dict[str, int | None]:
-    """For each leaf of these matrices, the dimension along which it stacks the experts; None if they share it."""
-    found: dict[str, int | None] = {f"{name}.weight": 0 for name in names}
+    """Return the dimension along which each leaf of these matrices stacks the experts, or None if they share it."""
+    dims: dict[str, int | None] = {f"{name}.weight": 0 for name in names}
     for name in names:
-        for leaf, pattern in (pair for overlay in overlays.of(name) for pair in overlay.axes.items()):
-            found[f"{name}.{leaf}"] = pattern.split().index("out") if "out" in pattern.split() else None
-    return {name: dim for name, dim in found.items() if name in leaves}
+        for overlay in overlays.of(name):
+            for leaf, pattern in overlay.axes.items():
+                axes = pattern.split()
+                dims[f"{name}.{leaf}"] = axes.index("out") if "out" in axes else None
+    return {name: dim for name, dim in dims.items() if name in leaves}
 
 
 def apart(overlays: Overlays, names: Sequence[str], leaves: Mapping[str, Tensor], count: int) -> list[Params]:
-    """The leaves of these matrices for each expert, as views."""
-    dims = stacked_dims(overlays, names, leaves)
-    parts = {k: [leaves[k]] * count if dim is None else leaves[k].chunk(count, dim) for k, dim in dims.items()}
-    return [{name: own[expert] for name, own in parts.items()} for expert in range(count)]
+    """Return the leaves of these matrices for each of `count` experts, as views."""
+    by_expert: list[Params] = [{} for _ in range(count)]
+    for name, dim in stacked_dims(overlays, names, leaves).items():
+        parts = [leaves[name]] * count if dim is None else leaves[name].chunk(count, dim)
+        for expert_leaves, part in zip(by_expert, parts, strict=True):
+            expert_leaves[name] = part
+    return by_expert
 
 
 def tokens_of(gates: Tensor) -> Sequence[Tensor]:
-    """For each expert, the places of the rows that are sent to it."""
+    """Return, for each expert, the places of the rows that are sent to it."""
     sent = gates.T != 0
     return sent.nonzero()[:, 1].split(sent.sum(1).tolist())  # type: ignore[no-any-return]
 
 
 def mixed(expert: Callable[[int, Tensor], Tensor], gates: Tensor, x: Tensor) -> Tensor:
-    """The gated sum of `expert(number, rows)` over the experts, for (tokens, width) `x`, in the type of the gates."""
+    """Return the gated sum of `expert(number, rows)` over the experts, for (tokens, width) `x`, in the gates' type."""
     if transforms_active() or x.is_meta:  # shapes cannot depend on values there, so every expert takes every token
         return sum((gate[:, None] * expert(number, x) for number, gate in enumerate(gates.T)), torch.zeros_like(x))
     total = torch.zeros_like(x, dtype=gates.dtype)

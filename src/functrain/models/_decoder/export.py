@@ -20,11 +20,11 @@ _ALIGNED = 8  # transformers' kernel for experts needs rows of a multiple of 16 
 class HFModel(NamedTuple):
     model: Decoder
     params: Params
-    """Padded with zeros to the widths of `model.config`."""
+    """They are padded with zeros to the widths of `model.config`."""
     widths: dict[str, int]
-    """The true size of each padded axis."""
+    """This has the true size of each padded axis."""
     masks: Params
-    """Weight-level masks, at the true widths."""
+    """These are the weight-level masks, at the true widths."""
 
 
 def to_hf(model: Decoder, params: Params, alive: Masks) -> HFModel:
@@ -44,14 +44,15 @@ def to_hf(model: Decoder, params: Params, alive: Masks) -> HFModel:
 
 
 def sliced(model: Decoder, params: Params, alive: Masks) -> tuple[Params, Params]:
-    """The params and the weight-level masks, without the dead units."""
-    take, live = axes.taker(model.axes, params, masks.live_indices(alive)), masks.weights(alive)
+    """Return the params and the weight-level masks, without the dead units."""
+    take = axes.taker(model.axes, params, masks.live_indices(alive))
+    live = masks.weights(alive)
     params = masks.apply(model.axes, live, params)
     return {name: take(name, x) for name, x in params.items()}, {name: take(name, x) for name, x in live.items()}
 
 
 def padded_masks(model: Decoder, live: Params, now: dict[str, int], size_of: dict[str, int]) -> Params:
-    """Weight-level masks, from the sizes `now` to `size_of`. They leave the padding free."""
+    """Return weight-level masks padded from the sizes `now` to `size_of`. They leave the padding free."""
     dead = axes.pad(Axes(model.axes.patterns, now), {name: ~flags for name, flags in live.items()}, size_of)
     return {name: ~flags for name, flags in dead.items()}
 
@@ -122,11 +123,19 @@ def _next_multiple(size: int, multiple: int) -> int:
 
 def rescaled(model: Decoder, params: Params, ratio: float) -> Params:
     """Shrink the residual stream by `ratio` = sqrt(old divisor / new), so that RMSNorm sees the same mean square."""
-    config, branches = model.config, [branch for block in model.layout for branch in block.branches]
-    gains, embed = config.gains, 1.0 if isinstance(config.embed_scale, str) else 1 / ratio  # that scale shrinks itself
-    factors = {"embed": embed} | dict.fromkeys((branch.writer for branch in branches), 1 / ratio)
-    factors |= {name: ratio for b in branches for name in ((b.norm,) if gains and b.norm else b.readers)}
-    # A tied model's last norm also makes up for the smaller embedding, which is the head.
-    factors |= {"final_norm": ratio**2 if config.tied and embed != 1 else ratio} if gains else {"head": ratio}
+    config = model.config
+    # An embedding that is scaled by sqrt(width) shrinks by itself.
+    factors = {"embed": 1.0 if isinstance(config.embed_scale, str) else 1 / ratio}
+    for block in model.layout:
+        for branch in block.branches:
+            factors[branch.writer] = 1 / ratio
+            makes_up = (branch.norm,) if config.gains and branch.norm else branch.readers
+            factors |= dict.fromkeys(makes_up, ratio)
+    if not config.gains:
+        factors["head"] = ratio
+    elif config.tied and factors["embed"] != 1:  # the last norm also makes up for the embedding, which is the head
+        factors["final_norm"] = ratio**2
+    else:
+        factors["final_norm"] = ratio
     by_leaf = {f"{name}.{leaf}": factor for name, factor in factors.items() for leaf in ("weight", "bias")}
     return {name: leaf * by_leaf[name] if name in by_leaf else leaf for name, leaf in params.items()}

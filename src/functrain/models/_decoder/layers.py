@@ -12,20 +12,22 @@ from functrain._runtime.device import sent
 from functrain._runtime.kernels import affine
 from functrain.autodiff import transforms_active
 from functrain.autodiff._kernel import Kernel
-from functrain.models._decoder.config import Config, Rotary
+from functrain.models._decoder.config import Config, Rotary, Yarn
 from functrain.tree import Params
 
 _LARGE_TABLE = 1 << 22  # entries
 
 
 def linear(params: Params, name: str, x: Tensor) -> Tensor:
-    """x W' + b, with `name.weight` and `name.bias` cast to the type of `x`, which is the compute type."""
-    weight, bias = params[f"{name}.weight"], params.get(f"{name}.bias")
+    """Return x W' + b, with `name.weight` and `name.bias` cast to the type of `x`, which is the compute type."""
+    weight = params[f"{name}.weight"]
+    bias = params.get(f"{name}.bias")
     if weight.itemsize < x.itemsize and not (weight.requires_grad or transforms_active()):
-        return _WIDENED(weight, x) if bias is None else _WIDENED(weight, x) + bias.to(x.dtype)
-    return affine(
-        x, weight if weight.dtype == x.dtype else weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    )
+        product = _WIDENED(weight, x)
+        return product if bias is None else product + bias.to(x.dtype)
+    if weight.dtype != x.dtype:
+        weight = weight.to(x.dtype)
+    return affine(x, weight, None if bias is None else bias.to(x.dtype))
 
 
 def _widened(weight: Tensor, x: Tensor) -> Tensor:
@@ -43,28 +45,28 @@ def embedding(table: Tensor, ids: Tensor) -> Tensor:
 
 
 def norm(config: Config, params: Params, name: str, x: Tensor) -> Tensor:
-    gains = [params[f"{name}.weight"]] if config.gains else []
+    weights = [params[f"{name}.weight"]] if config.gains else []
     if config.norm == "rms":
-        return _fused_rms_norm(config, x, *gains) if _has_fused_norm(x) else _RMS_NORM(config, x, *gains)
+        return _fused_rms_norm(config, x, *weights) if _has_fused_norm(x) else _RMS_NORM(config, x, *weights)
     bias = params[f"{name}.bias"]
     if transforms_active():  # the kernel's second derivative is wrong under `torch.func.hessian`
-        return _rms_norm(config, x - x.mean(-1, keepdim=True), *gains) + bias
-    return functional.layer_norm(x, x.shape[-1:], gains[0], bias, config.eps)
+        return _rms_norm(config, x - x.mean(-1, keepdim=True), *weights) + bias
+    return functional.layer_norm(x, x.shape[-1:], weights[0], bias, config.eps)
 
 
-def _rms_norm(config: Config, x: Tensor, gain: Tensor | None = None) -> Tensor:
+def _rms_norm(config: Config, x: Tensor, weight: Tensor | None = None) -> Tensor:
     # Dividing by the config's width, not by x's, makes a sliced dimension the same as a zero one.
     x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) / config.width + config.eps)
-    return x if gain is None else x * gain
+    return x if weight is None else x * weight
 
 
 def _has_fused_norm(x: Tensor) -> bool:
     return not (x.is_cpu or transforms_active() or torch.compiler.is_compiling())
 
 
-def _fused_rms_norm(config: Config, x: Tensor, gain: Tensor | None = None) -> Tensor:
+def _fused_rms_norm(config: Config, x: Tensor, weight: Tensor | None = None) -> Tensor:
     widening = config.width / x.shape[-1]
-    x = functional.rms_norm(x, x.shape[-1:], gain, config.eps * widening)
+    x = functional.rms_norm(x, x.shape[-1:], weight, config.eps * widening)
     return x if widening == 1 else x * math.sqrt(widening)
 
 
@@ -73,67 +75,90 @@ def _inverse_rms(config: Config, x: Tensor) -> Tensor:
     return torch.full_like(length, config.eps).addcmul_(length, length, value=1 / config.width).rsqrt_()
 
 
-def _rms_forward(config: Config, x: Tensor, gain: Tensor | None = None) -> Tensor:
+def _rms_forward(config: Config, x: Tensor, weight: Tensor | None = None) -> Tensor:
     unit = x * _inverse_rms(config, x)
-    return unit if gain is None else unit.mul_(gain)
+    return unit if weight is None else unit.mul_(weight)
 
 
-def _rms_backward(config: Config, grad: Tensor, x: Tensor, gain: Tensor | None = None) -> tuple[Tensor, ...]:
-    """With r = 1 / rms and u = gain x grad: dx = r u - r^3 x <u, x> / width."""
-    inverse, product = _inverse_rms(config, x), grad * x
-    if gain is None:
+def _rms_backward(config: Config, grad: Tensor, x: Tensor, weight: Tensor | None = None) -> tuple[Tensor, ...]:
+    """With r = 1 / rms and u = weight * grad, the gradient of x is r u - r^3 x <u, x> / width."""
+    inverse = _inverse_rms(config, x)
+    product = grad * x
+    if weight is None:
         return ((grad * inverse).addcmul_(x, product.sum(-1, keepdim=True) * inverse**3, value=-1 / config.width),)
-    along, for_gain = (product @ gain)[..., None], inverse.flatten() @ product.flatten(0, -2)
-    for_x = torch.mul(grad, gain, out=product).mul_(inverse)
-    return for_x.addcmul_(x, along * inverse**3, value=-1 / config.width), for_gain
+    along_x = (product @ weight)[..., None]
+    weight_grad = inverse.flatten() @ product.flatten(0, -2)
+    x_grad = torch.mul(grad, weight, out=product).mul_(inverse)
+    return x_grad.addcmul_(x, along_x * inverse**3, value=-1 / config.width), weight_grad
 
 
 _RMS_NORM = Kernel(_rms_norm, _rms_forward, _rms_backward)
 
 
-def head_norm(config: Config, x: Tensor, gain: Tensor) -> Tensor:
-    """RMSNorm over each head's channels, or over those of all heads, never below the gain's type."""
-    exact = x.to(gain.dtype).flatten(-2 if config.qk_norm_spans_heads else -1)
+def head_norm(config: Config, x: Tensor, weight: Tensor) -> Tensor:
+    """Apply RMSNorm to each head's channels, or to those of all heads together, in the type of its `weight`."""
+    exact = x.to(weight.dtype).flatten(-2 if config.qk_norm_spans_heads else -1)
     if _has_fused_norm(x):
-        return functional.rms_norm(exact, gain.shape, gain, config.eps).to(x.dtype).view(x.shape)
-    return (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + config.eps) * gain).to(x.dtype).view(x.shape)
+        normed = functional.rms_norm(exact, weight.shape, weight, config.eps)
+    else:
+        normed = exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + config.eps) * weight
+    return normed.to(x.dtype).view(x.shape)
 
 
 def gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
     return _SWIGLU(None, gate, up) if activation is functional.silu else activation(gate) * up
 
 
+def _swiglu(_: None, gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+def _swiglu_forward(_: None, gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate).mul_(up)
+
+
 def _swiglu_backward(_: None, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    through = grad * up
-    return torch.ops.aten.silu_backward.grad_input(through, gate, grad_input=through), functional.silu(gate).mul_(grad)
+    silu_grad = grad * up
+    gate_grad = torch.ops.aten.silu_backward.grad_input(silu_grad, gate, grad_input=silu_grad)
+    return gate_grad, functional.silu(gate).mul_(grad)
 
 
-_SWIGLU = Kernel(
-    lambda _, gate, up: functional.silu(gate) * up, lambda _, gate, up: functional.silu(gate).mul_(up), _swiglu_backward
-)
+_SWIGLU = Kernel(_swiglu, _swiglu_forward, _swiglu_backward)
 
 
 def frequencies(rotary: Rotary, head_dim: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
-    """How far each pair of a head's channels turns from one position to the next."""
+    """Return how far each pair of a head's channels turns from one position to the next."""
     turning = int(head_dim * rotary.share)
     plain: Tensor = 1 / rotary.base ** (torch.arange(0, turning, 2, dtype=dtype, device=device) / turning)
     unscaled_share: Tensor | float = 0.0
     if rotary.band:
         short, long = rotary.band
         unscaled_share = ((plain / (2 * math.pi) - 1 / long) / (1 / short - 1 / long)).clamp(0, 1)
-    if yarn := rotary.yarn:
-        first, last = (turning * math.log(yarn.context / (2 * math.pi * n), rotary.base) / 2 for n in yarn[1:3])
-        first, last = (math.floor(first), math.ceil(last)) if yarn.truncate else (first, last)
-        first, last = max(first, 0), min(last, turning - 1)
+    if rotary.yarn:
+        first, last = _yarn_ramp(rotary.yarn, rotary.base, turning)
         pairs = torch.arange(len(plain), dtype=dtype, device=device)
         unscaled_share = 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
     return plain * (unscaled_share + (1 - unscaled_share) / rotary.factor)
 
 
+def _yarn_ramp(yarn: Yarn, base: float, turning: int) -> tuple[float, float]:
+    """Return the pairs between which YaRN goes from the plain frequencies to the slowed ones."""
+
+    def pair_that_turns(times: float) -> float:
+        return turning * math.log(yarn.context / (2 * math.pi * times), base) / 2
+
+    first = pair_that_turns(yarn.fast)
+    last = pair_that_turns(yarn.slow)
+    if yarn.truncate:
+        first = math.floor(first)
+        last = math.ceil(last)
+    return max(first, 0), min(last, turning - 1)
+
+
 def rotation(
     rotary: Rotary, head_dim: int, positions: Tensor, dtype: torch.dtype, reach: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """The cosines and signed sines that `rotate` needs, as (..., time, 1, turning channels), from fp32 angles.
+    """Return the cosines and signed sines that `rotate` needs, as (..., time, 1, turning channels), from fp32 angles.
 
     `reach` is the length that the text may grow to, if that is beyond these positions.
     """
@@ -143,14 +168,16 @@ def rotation(
         near, far = sent(torch.tensor([long.short, long.long], dtype=exact), positions.device)
         speeds = speeds / torch.where((positions.max() >= long.context) | (reach > long.context), far, near)
     angles = positions[..., None, None] * speeds
-    cos, sin = angles.cos(), -angles.sin() if rotary.backwards else angles.sin()
+    cos = angles.cos()
+    sin = -angles.sin() if rotary.backwards else angles.sin()
     if rotary.amplitude != 1:
-        cos, sin = cos * rotary.amplitude, sin * rotary.amplitude
+        cos = cos * rotary.amplitude
+        sin = sin * rotary.amplitude
     return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Of the n leading channels that have angles, turn each pair (i, i + n / 2)."""
+    """Turn each pair (i, i + n / 2) of the n leading channels that have angles."""
     if cos.shape[-1] < x.shape[-1]:
         return torch.cat([rotate(x[..., : cos.shape[-1]], cos, sin), x[..., cos.shape[-1] :]], -1)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)

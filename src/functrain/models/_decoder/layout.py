@@ -1,8 +1,8 @@
-"""How a decoder is wired. The forward pass, calibration, folding, cutting and export all run from this."""
+"""The layout says how a decoder is wired. The forward pass, calibration, folding, cutting and export all run from this."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -20,24 +20,24 @@ Leaf = TypeVar("Leaf")
 
 
 class Context(NamedTuple):
-    """What all blocks of one forward pass share."""
+    """All blocks of one forward pass share a context."""
 
     positions: Tensor
     rotation: tuple[Tensor, Tensor] | None
     visible: Tensor | None
     key: Key | None
-    """None when dropout is off."""
+    """It is None when dropout is off."""
     spans: Spans | None = None
-    """The segments, where attention runs on each apart in place of `visible`."""
+    """With these, attention runs on each segment apart, and needs no `visible`."""
     cache: Cache | None = None
     dropout: float = 0.0
     others: tuple["Context", ...] = ()
-    """The rotation, mask and spans of the layers whose window or RoPE is not that of the first."""
+    """These have the rotation, mask and spans of the layers whose window or RoPE is not that of the first."""
     routing: bool = False
-    """Whether a block with experts returns its router's probabilities too, as further channels of the stream."""
+    """With this, a block with experts returns its router's probabilities too, as further channels of the stream."""
 
     def drop(self, site: int, x: Tensor) -> Tensor:
-        """`x` after the dropout at this site of a block."""
+        """Return `x` after the dropout at this site of a block."""
         return x if self.key is None else random.dropout(random.fold_in(self.key, site), x, self.dropout)
 
 
@@ -48,19 +48,19 @@ class Branch(NamedTuple):
     """
 
     kind: str
-    """`"attention"` or `"mlp"`."""
+    """It is `"attention"` or `"mlp"`."""
     norm: str
     readers: tuple[str, ...]
     mix: Callable[[Params, Sequence[Tensor], Context | None], Tensor]
-    """From the readers' outputs to the writer's inputs, which are the branch's channels."""
+    """This turns the readers' outputs into the writer's inputs, which are the branch's channels."""
     writer: str
     axes: tuple[str, ...]
-    """The axes that make up the channels, the outermost first."""
+    """These axes make up the channels, the outermost first."""
     linear_in: str | None
-    """The reader in whose outputs `mix` is linear, so that a scale on the channels can fold into it."""
+    """`mix` is linear in the outputs of this reader, so a scale on the channels can fold into it."""
     scale: float = 1.0
     parallel: bool = False
-    """Whether it reads the block's input, and not the stream after the branch before it."""
+    """A parallel branch reads the block's input, and not the stream after the branch before it."""
     post_norm: str = ""
     router: str = ""
 
@@ -84,37 +84,42 @@ class Branch(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The branches of one layer, in order."""
+    """A block has the branches of one layer, in order."""
 
     prefix: str
     branches: tuple[Branch, ...]
 
     def leaves(self, tree: Mapping[str, Leaf]) -> dict[str, Leaf]:
-        """This block's part of any tree that has the parameters' names."""
+        """Return this block's part of any tree that has the parameters' names."""
         return {name: leaf for name, leaf in tree.items() if name.startswith(self.prefix)}
 
 
 def lay_out(config: Config, index: int, prefix: str) -> Block:
-    q, k, v, o, gate, up, down = (prefix + name for name in ("q", "k", "v", "o", "gate", "up", "down"))
     layer = config.layer(index)
-
-    def branch(kind: str, *wiring: Any, **more: Any) -> Branch:
-        before, after = f"{prefix}{kind}_norm" * config.pre_norm, f"{prefix}{kind}_post_norm" * config.post_norm
-        return Branch(kind, before, *wiring, **more)._replace(post_norm=after)
-
-    attend_here = partial(_attend, config, prefix, config.attention_kinds.index(layer[:2]), layer.window)
-    heads = (f"kv_heads.{index}", f"group.{index}", "head_dim")
-    attention = branch("attention", (q, k, v), attend_here, o, heads, v, config.attention_scale)
-    mlp = branch(
-        "mlp",
-        (gate, up) if config.gated else (up,),
-        partial(_activate, config),
-        down,
-        (f"mlp.{index}",),
-        up if config.gated or config.activation == "relu" else None,
-        config.mlp_scale,
+    kind = config.attention_kinds.index((layer.window, layer.rotary))
+    attention = Branch(
+        kind="attention",
+        norm=f"{prefix}attention_norm" if config.pre_norm else "",
+        readers=(f"{prefix}q", f"{prefix}k", f"{prefix}v"),
+        mix=partial(_attend, config, prefix, kind, layer.window),
+        writer=f"{prefix}o",
+        axes=(f"kv_heads.{index}", f"group.{index}", "head_dim"),
+        linear_in=f"{prefix}v",
+        scale=config.attention_scale,
+        post_norm=f"{prefix}attention_post_norm" if config.post_norm else "",
+    )
+    mlp = Branch(
+        kind="mlp",
+        norm=f"{prefix}mlp_norm" if config.pre_norm else "",
+        readers=(f"{prefix}gate", f"{prefix}up") if config.gated else (f"{prefix}up",),
+        mix=partial(_activate, config),
+        writer=f"{prefix}down",
+        axes=(f"mlp.{index}",),
+        linear_in=f"{prefix}up" if config.gated or config.activation == "relu" else None,
+        scale=config.mlp_scale,
         parallel=config.parallel,
-        router=f"{prefix}router" * layer.routed,
+        post_norm=f"{prefix}mlp_post_norm" if config.post_norm else "",
+        router=f"{prefix}router" if layer.routed else "",
     )
     return Block(prefix, (attention, mlp))
 
@@ -129,20 +134,22 @@ def _attend(
     context: Context | None,
 ) -> Tensor:
     assert context is not None
-    own = context.others[kind - 1] if kind else context
+    of_kind = context.others[kind - 1] if kind else context
     q, k, v = (x.unflatten(-1, (-1, config.head_dim)) for x in outputs)
     if config.qk_norm:
         q = layers.head_norm(config, q, params[prefix + "q_norm.weight"])
         k = layers.head_norm(config, k, params[prefix + "k_norm.weight"])
     if config.score_scale is not None:
         q = q * (config.score_scale * config.head_dim**0.5)
-    if own.rotation is not None:
-        q, k = layers.rotate(q, *own.rotation), layers.rotate(k, *own.rotation)
+    if of_kind.rotation is not None:
+        q = layers.rotate(q, *of_kind.rotation)
+        k = layers.rotate(k, *of_kind.rotation)
     if context.cache is not None:
         k, v = context.cache.add(prefix, k, v)
-    if own.spans:
-        return attend_by_span(q, k, v, own.spans, window).flatten(-2)
-    return attend(q, k, v, own.visible, None if context.key is None else partial(context.drop, 2)).flatten(-2)
+    if of_kind.spans:
+        return attend_by_span(q, k, v, of_kind.spans, window).flatten(-2)
+    drop = None if context.key is None else partial(context.drop, 2)
+    return attend(q, k, v, of_kind.visible, drop).flatten(-2)
 
 
 def _activate(config: Config, params: Params, outputs: Sequence[Tensor], context: Context | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The one decoder."""
+"""One decoder computes every built-in family."""
 
 import math
 import operator
@@ -34,17 +34,17 @@ from functrain.tree import Params
 
 @dataclass(frozen=True)
 class Decoder(Model):
-    """A config and how to run it; it holds no tensors. Change a setting with `dataclasses.replace`."""
+    """A decoder is a config and how to run it, and holds no tensors. Change a setting with `dataclasses.replace`."""
 
     config: Config
     dtype: torch.dtype | None = None
-    """The type of matmuls and attention; None is the parameters' own. Norms and the residual stream keep theirs."""
+    """Matmuls and attention run in this type, or else in the parameters'. Norms and the residual keep theirs."""
     dropout: float = 0.0
-    """The dropout rate on embeddings, attention weights and branches. It applies only if `apply` is given a key."""
+    """This rate applies to embeddings, attention weights and branches, and only if `apply` is given a key."""
     remat: bool = False
-    """Recompute each block in the backward pass."""
+    """This recomputes each block in the backward pass."""
     compile: bool = False
-    """Compile the block once for all layers. `linear` then gets one block's leaves, without the `blocks.N.` prefix."""
+    """This compiles one block for all layers. `linear` then gets one block's leaves, without `blocks.N.`."""
     linear: Linear = layers.linear
     """Every matmul in a block goes through this."""
 
@@ -62,7 +62,7 @@ class Decoder(Model):
 
     @cached_property
     def layout(self) -> tuple[Block, ...]:
-        """How the blocks are wired."""
+        """This says how the blocks are wired."""
         return tuple(lay_out(self.config, index, f"blocks.{index}.") for index in range(self.config.layers))
 
     @cached_property
@@ -72,7 +72,7 @@ class Decoder(Model):
 
     @cached_property
     def routers(self) -> list[str]:
-        """Those of the layers with experts. They are no part of `matrices`, and stay in full precision."""
+        """These are the routers of the MoE layers. They are no part of `matrices`, and stay in full precision."""
         return [branch.router for block in self.layout for branch in block.branches if branch.router]
 
     @property
@@ -137,8 +137,10 @@ class Decoder(Model):
         return BranchStream(self, params, windows, rounded)
 
     def init(self, key: Key | int, place: Callable[[Tensor], Tensor] = lambda leaf: leaf) -> Params:
-        """Fresh fp32 weights: normal matrices, unit gains and zero biases. Each goes through `place` as it is made."""
-        config, size_of, root = self.config, fresh_sizes(self.config), random.key(key)
+        """Return fresh fp32 weights, each passed through `place`. Matrices are normal, norm weights 1, and biases 0."""
+        config = self.config
+        size_of = fresh_sizes(config)
+        root = random.key(key)
         writers = {f"{branch.writer}.weight" for block in self.layout for branch in block.branches}
 
         def fresh(name: str) -> Tensor:
@@ -160,7 +162,7 @@ class Decoder(Model):
         positions: Tensor | None = None,
         segments: Tensor | None = None,
     ) -> Tensor:
-        """Logits (batch, time, vocab). Tokens of different `segments` in one row do not see each other."""
+        """Return the logits, as (batch, time, vocab). Tokens of different `segments` in one row do not see each other."""
         return self.head(params, self.hidden(params, tokens, key=key, positions=positions, segments=segments))
 
     def hidden(
@@ -172,19 +174,24 @@ class Decoder(Model):
         positions: Tensor | None = None,
         segments: Tensor | None = None,
     ) -> Tensor:
-        """The residual stream after the last block."""
+        """Return the residual stream after the last block."""
         context = self.context(params, tokens, key=key, positions=positions, segments=segments)
         return self.through_blocks(params, tokens, context)[0]
 
     def through_blocks(self, params: Params, tokens: Tensor, context: Context) -> tuple[Tensor, Params]:
-        """The last residual stream and, if `context.routing`, each router's probabilities for the tokens."""
+        """Return the last residual stream and, if `context.routing`, each router's probabilities for the tokens."""
         if self._recomputes_leanly(params):
             reserve_gradients([leaf for block in self.layout for leaf in block.leaves(params).values()])
-        x, routes = self.embed(params, tokens, context), Params()
+        x = self.embed(params, tokens, context)
+        width = x.shape[-1]
+        routes: Params = {}
         for index in range(self.depth(params)):
-            width, x = x.shape[-1], self.block(params, index, x, context)
-            if context.routing and (router := self.layout[index].branches[-1].router):
-                x, routes[router] = x[..., :width].contiguous(), x[..., width:]
+            x = self.block(params, index, x, context)
+            router = self.layout[index].branches[-1].router
+            if context.routing and router:  # the block has appended the probabilities to the stream
+                stream = x[..., :width].contiguous()
+                routes[router] = x[..., width:]
+                x = stream
         return x, routes
 
     def context(
@@ -198,28 +205,36 @@ class Decoder(Model):
         past: int = 0,
         reach: int = 0,
     ) -> Context:
-        """`past` tokens come before these, and `segments` covers them too. The text may grow to `reach` tokens."""
-        config, time, key = self.config, tokens.shape[-1], key if self.dropout else None
+        """Return what all blocks of one forward pass share.
+
+        `past` tokens come before these, and `segments` covers them too. The text may grow to `reach` tokens.
+        """
+        config = self.config
+        time = tokens.shape[-1]
+        length = past + time
+        key = key if self.dropout else None
         if positions is None:
-            if config.rotary is None and past + time > config.positions:
-                raise InputError(f"This model has {config.positions} positions, and was given {past + time} tokens.")
-            positions = torch.arange(past, past + time, device=tokens.device)
-        places, dtype = sent(positions, tokens.device), self.dtype or _stream_type(params)
+            if config.rotary is None and length > config.positions:
+                raise InputError(f"This model has {config.positions} positions, and was given {length} tokens.")
+            positions = torch.arange(past, length, device=tokens.device)
+        places = sent(positions, tokens.device)
+        dtype = self.dtype or _stream_type(params)
+        can_attend_by_span = not past and key is None and not self.compile
 
         def of_kind(window: int | None, rotary: Rotary | None) -> Context:
             rotation = layers.rotation(rotary, config.head_dim, places, dtype, reach) if rotary else None
-            apart, queries = (
-                not past and key is None and not self.compile,
-                tokens.new_empty(0, config.head_dim, dtype=dtype),
-            )
-            if apart and segments is not None and (spans := spans_of(segments, window, queries)):
-                return Context(places, rotation, None, key, spans)
-            causal = (not past or time == 1) and segments is None and past + time <= (window or past + time)
-            own = None if segments is None else sent(segments, tokens.device)
-            visible = None if causal else visibility(time, past + time, window, own, tokens.device)
+            if can_attend_by_span and segments is not None:
+                like_queries = tokens.new_empty(0, config.head_dim, dtype=dtype)
+                if spans := spans_of(segments, window, like_queries):
+                    return Context(places, rotation, None, key, spans)
+            fits_window = not window or length <= window
+            if (not past or time == 1) and segments is None and fits_window:  # plain causal attention needs no mask
+                return Context(places, rotation, None, key, dropout=self.dropout)
+            segments_on_device = None if segments is None else sent(segments, tokens.device)
+            visible = visibility(time, length, window, segments_on_device, tokens.device)
             return Context(places, rotation, visible, key, dropout=self.dropout)
 
-        first, *others = (of_kind(*kind) for kind in config.attention_kinds)
+        first, *others = (of_kind(window, rotary) for window, rotary in config.attention_kinds)
         return first._replace(others=tuple(others))
 
     def context_of(self, params: Params, batch: Mapping[str, Tensor]) -> Context:
@@ -233,7 +248,8 @@ class Decoder(Model):
 
     def embed(self, params: Params, tokens: Tensor, context: Context) -> Tensor:
         x = layers.embedding(self.overlays.computed(params, "embed"), tokens).to(_stream_type(params))
-        x = x if self.config.embed_factor == 1 else x * self.config.embed_factor
+        if self.config.embed_factor != 1:
+            x = x * self.config.embed_factor
         if self.config.rotary is None:
             places = context.positions + self.config.position_offset
             x = x + layers.embedding(parallel.whole(params["positions.weight"]), places)
@@ -253,74 +269,76 @@ class Decoder(Model):
                 return self._block(params, index, x, context)
             if type(self) is not Decoder:  # its own methods may ask for any leaf by name
                 return _compiled_block()(self, params, index, x, context)
-            own = {name.removeprefix(block.prefix): leaf for name, leaf in block.leaves(params).items()}
-            return _compiled_block()(self._apart[index], own, 0, x, context)
+            leaves = {name.removeprefix(block.prefix): leaf for name, leaf in block.leaves(params).items()}
+            return _compiled_block()(self._apart[index], leaves, 0, x, context)
 
         if self._recomputes_leanly(params):
-            return lean_remat(lambda own: run(own[0], own[1], context), (block.leaves(params), x))
+            return lean_remat(lambda inputs: run(inputs[0], inputs[1], context), (block.leaves(params), x))
         # Stored for the backward pass, the gathered blocks would add up to the whole model.
-        recomputed = (self.remat or self._is_elsewhere(params, index)) and not context.cache
-        return (autodiff.remat(run) if recomputed else run)(params, x, context)
+        if (self.remat or self._is_elsewhere(params, index)) and not context.cache:
+            return autodiff.remat(run)(params, x, context)
+        return run(params, x, context)
 
     def attention(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
-        """What a block's attention adds to the residual stream."""
-        params, branch = self.gathered(params, index), self.layout[index].branches[0]
-        return self.added(params, branch, x, context)
+        """Return what a block's attention adds to the residual stream."""
+        return self.added(self.gathered(params, index), self.layout[index].branches[0], x, context)
 
     def mlp(self, params: Params, index: int, x: Tensor) -> Tensor:
-        """What a block's MLP adds to the residual stream."""
-        params, branch = self.gathered(params, index), self.layout[index].branches[1]
-        return self.added(params, branch, x, None)
+        """Return what a block's MLP adds to the residual stream."""
+        return self.added(self.gathered(params, index), self.layout[index].branches[1], x, None)
 
     def added(self, params: Params, branch: Branch, x: Tensor, context: Context | None) -> Tensor:
-        """What a branch adds to the residual stream."""
+        """Return what a branch adds to the residual stream."""
         if branch.router:
             return self._finished(params, branch, self.mixture(params, branch, self.normed(params, branch.norm, x)))
         return self.write(params, branch, self.channels(params, branch, x, context))
 
     def normed(self, params: Params, norm: str, x: Tensor) -> Tensor:
-        """The residual stream after the norm of this name, in the compute type: the input of a branch's readers."""
-        return (layers.norm(self.config, params, norm, x) if norm else x.view_as(x)).to(self.dtype or x.dtype)
+        """Return the residual stream after the named norm, in the compute type. A branch's readers get this."""
+        normed = layers.norm(self.config, params, norm, x) if norm else x.view_as(x)
+        return normed.to(self.dtype or x.dtype)
 
     def channels(self, params: Params, branch: Branch, x: Tensor, context: Context | None) -> Tensor:
-        """The input of a dense branch's writer, from the residual stream."""
+        """Return the input of a dense branch's writer, from the residual stream."""
         return self.mix(params, branch, self.normed(params, branch.norm, x), context)
 
     def mix(self, params: Params, branch: Branch, x: Tensor, context: Context | None = None) -> Tensor:
-        """`channels`, from the readers' input. For a mixture, `params` are those of one of its `experts`."""
+        """Return the `channels`, from the readers' input. In a MoE layer, `params` are one of its `experts`."""
         return branch.mix(params, [self.linear(params, name, x) for name in branch.readers], context)
 
     def write(self, params: Params, branch: Branch, channels: Tensor) -> Tensor:
-        """What a dense branch adds to the residual stream, from its channels."""
+        """Return what a dense branch adds to the residual stream, from its channels."""
         return self._finished(params, branch, self.linear(params, branch.writer, channels))
 
     def experts(self, params: Params, branch: Branch) -> list[Params]:
-        """The leaves of each expert, under the names and in the shapes of a dense MLP's."""
+        """Return the leaves of each expert, under the names and in the shapes of a dense MLP's."""
         count = len(params[f"{branch.router}.weight"])
-        return experts.apart(self.overlays, (*branch.readers, branch.writer), params, count)
+        return experts.apart(self.overlays, branch.matrices, params, count)
 
     def gates(self, params: Params, branch: Branch, x: Tensor) -> Tensor:
-        """Each expert's weight for each row of the readers' input: zero unless it is chosen."""
+        """Return each expert's gate for each row of the readers' input, which is zero unless it is chosen."""
         assert self.config.mixture
         return experts.gates(self.config.mixture, experts.probabilities(params[f"{branch.router}.weight"], x))
 
     def mixture(self, params: Params, branch: Branch, x: Tensor) -> Tensor:
-        """The gated sum of the experts' outputs, from the readers' input."""
-        own, rows = self.experts(params, branch), x.flatten(0, -2)
+        """Return the gated sum of the experts' outputs, from the readers' input."""
+        leaves = self.experts(params, branch)
+        rows = x.flatten(0, -2)
 
         def expert(number: int, x: Tensor) -> Tensor:
-            return self.linear(own[number], branch.writer, self.mix(own[number], branch, x))
+            return self.linear(leaves[number], branch.writer, self.mix(leaves[number], branch, x))
 
         return experts.mixed(expert, self.gates(params, branch, rows), rows).view(x.shape)
 
     def features(self, params: Params, x: Tensor) -> Tensor:
-        """What the head multiplies."""
+        """Return what the head multiplies."""
         x = self.normed(params, "final_norm", x)
         return x if self.config.logit_scale == 1 else x * self.config.logit_scale
 
     def extend(self, params: Params, tokens: Tensor, cache: Cache) -> Tensor:
-        """The logits of the token that follows the cached ones and `tokens`, which are written into the cache."""
-        time, layout = tokens.shape[1], dict[str, Any]()
+        """Return the logits of the token after the cached ones and `tokens`, which are written into the cache."""
+        time = tokens.shape[1]
+        layout: dict[str, Any] = {}
         if cache.padded:
             real = torch.arange(cache.length + time, device=tokens.device) >= cache.padding[:, None]
             layout = {"positions": cache.positions(time).clamp(min=0), "segments": real.long()}
@@ -332,45 +350,51 @@ class Decoder(Model):
         return self.head(params, x[:, -1])
 
     def depth(self, params: Params) -> int:
-        """How many blocks the params have. Like their widths, that may be less than the config says."""
-        writers = (f"{block.branches[0].writer}.weight" for block in reversed(self.layout))
-        return next((len(self.layout) - gone for gone, name in enumerate(writers) if name in params), len(self.layout))
+        """Return how many blocks the params have. Like their widths, that may be less than the config says."""
+        for index in reversed(range(len(self.layout))):
+            if f"{self.layout[index].branches[0].writer}.weight" in params:
+                return index + 1
+        return len(self.layout)
 
     def gathered(self, params: Params, index: int) -> Params:
-        """The parameters, with all rows of one block's at hand if they are sharded or paged."""
-        return (
-            params | parallel.whole(self.layout[index].leaves(params)) if self._is_elsewhere(params, index) else params
-        )
+        """Return the parameters with all rows of one block at hand, if they are sharded or paged."""
+        if not self._is_elsewhere(params, index):
+            return params
+        whole: Params = parallel.whole(self.layout[index].leaves(params))
+        return params | whole
 
     def overrides(self, *methods: str) -> list[str]:
-        """Those of these methods that a subclass has replaced."""
+        """Return those of these methods that a subclass has replaced."""
         return [name for name in methods if getattr(type(self), name) is not getattr(Decoder, name)]
 
     def _is_elsewhere(self, params: Params, index: int = 0) -> bool:
-        """Whether a block is sharded or paged."""
+        """Tell whether a block is sharded or paged."""
         block = self.layout[index]
-        return parallel.is_sharded(params[f"{block.branches[0].writer}.weight"]) or bool(
-            Paged.alive and is_paged(block.leaves(params))
-        )
+        if parallel.is_sharded(params[f"{block.branches[0].writer}.weight"]):
+            return True
+        return bool(Paged.alive and is_paged(block.leaves(params)))
 
     def _recomputes_leanly(self, params: Params) -> bool:
+        if not self.remat or self.compile or self._is_elsewhere(params):
+            return False
         # Another `linear`, or a subclass, may read more than one block's leaves.
-        plain = (
-            self.linear is layers.linear and type(self) is Decoder and not (self.compile or self._is_elsewhere(params))
-        )
-        return self.remat and plain and first_order_active() and params["embed.weight"].is_cpu
+        is_plain = self.linear is layers.linear and type(self) is Decoder
+        return is_plain and first_order_active() and params["embed.weight"].is_cpu
 
     def _block(self, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
         entered = x
         for site, branch in enumerate(self.layout[index].branches):
             read = entered if branch.parallel else x
-            added = (
-                self.mlp(params, index, read) if branch.kind == "mlp" else self.attention(params, index, read, context)
-            )
+            if branch.kind == "mlp":
+                added = self.mlp(params, index, read)
+            else:
+                added = self.attention(params, index, read, context)
             x = x + context.drop(site, added)
-        if context.routing and branch.router:  # as one tensor, which every kind of recomputation takes
-            chances = experts.probabilities(params[f"{branch.router}.weight"], self.normed(params, branch.norm, read))
-            return torch.cat([x, chances.to(x.dtype)], -1)
+        if context.routing and branch.router:
+            # The result stays one tensor, which every kind of recomputation takes.
+            normed = self.normed(params, branch.norm, read)
+            probabilities = experts.probabilities(params[f"{branch.router}.weight"], normed)
+            return torch.cat([x, probabilities.to(x.dtype)], -1)
         return x
 
     def _tapped_block(self, params: Params, index: int, x: Tensor, context: Context, tap: Tap) -> Tensor:
@@ -388,20 +412,19 @@ class Decoder(Model):
 
     def _finished(self, params: Params, branch: Branch, output: Tensor) -> Tensor:
         if branch.post_norm:
-            output = layers.norm(
-                self.config, params, branch.post_norm, output.to(params[f"{branch.post_norm}.weight"].dtype)
-            )
+            output = output.to(params[f"{branch.post_norm}.weight"].dtype)
+            output = layers.norm(self.config, params, branch.post_norm, output)
         return output if branch.scale == 1 else output * branch.scale
 
     @cached_property
     def _apart(self) -> list["Decoder"]:
-        """Each block as a model whose leaves have no prefix, so that like blocks share one compiled graph."""
-        overlaid = isinstance(self.linear, Overlays)
-        models = [
-            replace(self, linear=self.overlays.within(b.prefix) if overlaid else self.linear) for b in self.layout
-        ]
-        for index, model in enumerate(models):
-            vars(model)["layout"] = (lay_out(self.config, index, ""),)
+        """Each block is a model whose leaves have no prefix here, so that like blocks share one compiled graph."""
+        models = []
+        for index, block in enumerate(self.layout):
+            linear = self.linear.within(block.prefix) if isinstance(self.linear, Overlays) else self.linear
+            model = replace(self, linear=linear)
+            vars(model)["layout"] = (lay_out(self.config, index, ""),)  # this fills in the cached property
+            models.append(model)
         return models
 
 
@@ -413,7 +436,7 @@ def as_decoder(model: object, purpose: str) -> Decoder:
 
 
 def _stream_type(params: Params) -> torch.dtype:
-    """That of the norms' gains, since a frozen embedding may be kept in 16 bits."""
+    """Return the type of the norm weights, since a frozen embedding may be kept in 16 bits."""
     return params.get("final_norm.weight", params["embed.weight"]).dtype
 
 
@@ -423,10 +446,12 @@ def _compiled_block() -> Callable[..., Tensor]:
         # With the heads' number and size left open, the copies around attention are not vectorized.
         operator.index(model.config.head_dim)
         attention = model.layout[index].branches[0]
-        for name in (*attention.readers, attention.writer):
-            compat.mark_static(params[f"{name}.weight"], int(name == attention.writer))
-        for table in (table for own in (context, *context.others) for table in own.rotation or ()):
-            compat.mark_static(table, -1)
+        for name in attention.readers:
+            compat.mark_static(params[f"{name}.weight"], 0)
+        compat.mark_static(params[f"{attention.writer}.weight"], 1)
+        for of_kind in (context, *context.others):
+            for table in of_kind.rotation or ():
+                compat.mark_static(table, -1)
         return model._block(params, index, x, context)
 
     # Pruning changes widths all the time. One graph for any width also gives a resumed run the kernels of the first.

@@ -21,7 +21,7 @@ _HEADS = ("lm_head.weight", "embed_out.weight")  # GPT-NeoX's has one name on di
 
 
 def stored_tensors(model: Decoder, in_memory: bool = False) -> Iterator[Stored]:
-    """Each Hugging Face tensor of this model, with the leaves that it stacks.
+    """Yield each Hugging Face tensor of this model, with the leaves that it stacks.
 
     `in_memory` asks for the experts as transformers 5 holds them, and not as they are published.
     """
@@ -35,19 +35,20 @@ def stored_tensors(model: Decoder, in_memory: bool = False) -> Iterator[Stored]:
                 parts = tuple(part.format(i=i) + suffix for part in module.parts)
                 if parts[0] not in model.axes.patterns:
                     continue
-                own = module._replace(parts=parts, transposed=module.transposed and suffix == ".weight")
+                stored = module._replace(parts=parts, transposed=module.transposed and suffix == ".weight")
                 if in_memory and (module.expert or parts[0].endswith(".router.weight")):
-                    yield from _in_memory(config.family, i, own)
+                    yield from _in_memory(config.family, i, stored)
                 elif module.expert == "each" and config.mixture:
                     for e in range(config.mixture.experts):
-                        yield own._replace(name=module.name.format(i=i, e=e) + suffix, expert=e)
+                        yield stored._replace(name=module.name.format(i=i, e=e) + suffix, expert=e)
                 else:
-                    yield own._replace(name=module.name.format(i=i) + suffix)
+                    yield stored._replace(name=module.name.format(i=i) + suffix)
 
 
 def _in_memory(family: str, layer: int, stored: Stored) -> Iterator[Stored]:
     mlp, router = ("block_sparse_moe", "router") if family == "granitemoe" else ("mlp", "gate")
-    prefix, (block, kind, _) = f"model.layers.{layer}.{mlp}", stored.parts[0].rsplit(".", 2)
+    prefix = f"model.layers.{layer}.{mlp}"
+    block, kind, _ = stored.parts[0].rsplit(".", 2)
     if kind == "router":
         yield stored._replace(name=f"{prefix}.{router}.weight")
     elif kind == "gate":
@@ -57,9 +58,9 @@ def _in_memory(family: str, layer: int, stored: Stored) -> Iterator[Stored]:
 
 
 def to_stock_weights(model: Decoder, params: Params) -> Params:
-    """Any tree shaped like the parameters, under transformers' names and layout. A tied head is left out.
+    """Return a tree that is shaped like the parameters under transformers' names and layout, without a tied head.
 
-    Experts are as on disk, and Gemma's gains are less 1.
+    Experts are as on disk, and Gemma's norm weights have 1 subtracted.
     """
     return {stored.name: hf_tensor(model, stored, params) for stored in stored_tensors(model)}
 
@@ -72,12 +73,14 @@ def hf_tensor(model: Decoder, stored: Stored, params: Params) -> Tensor:
     stacked = torch.cat(parts) if len(parts) > 1 else parts[0]
     if stored.by_head:
         stacked = rearrange(stacked, "(part h d) ... -> (h part d) ...", part=len(parts), d=model.config.head_dim)
-    less_one = stored.less_one and stacked.is_floating_point()  # and not a mask
-    return stacked.T.contiguous() if stored.transposed else stacked - 1 if less_one else stacked
+    if stored.transposed:
+        return stacked.T.contiguous()
+    is_mask = not stacked.is_floating_point()
+    return stacked - 1 if stored.less_one and not is_mask else stacked
 
 
 def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out_in: bool = False) -> Params:
-    """fp32 parameters from the Hugging Face ("stock") state dict `weights`, which must fit the config exactly.
+    """Return fp32 parameters from a Hugging Face ("stock") state dict, which must fit the config exactly.
 
     `all_out_in` says that every matrix is stored as (out, in), even where transformers stores it transposed.
     """
@@ -112,12 +115,12 @@ def _are_equal(one: Tensor, other: Tensor) -> bool:
 
 
 def stored_by_leaf(model: Decoder, names: Iterable[str]) -> dict[str, list[Stored]]:
-    """For each leaf, the tensors that hold it in a file with these `names`."""
-    found = defaultdict(list)
-    for own in _stored_in(model, names):
-        for part in own.parts:
-            found[part].append(own)
-    return found
+    """Return, for each leaf, the tensors that hold it in a file with these `names`."""
+    by_leaf = defaultdict(list)
+    for stored in _stored_in(model, names):
+        for part in stored.parts:
+            by_leaf[part].append(stored)
+    return by_leaf
 
 
 def _stored_in(model: Decoder, names: Iterable[str]) -> Iterator[Stored]:
@@ -127,40 +130,52 @@ def _stored_in(model: Decoder, names: Iterable[str]) -> Iterator[Stored]:
 def leaves_from_hf(
     model: Decoder, weights: Mapping[str, Tensor], all_out_in: bool, only: Sequence[Stored] = ()
 ) -> Iterator[tuple[str, Tensor]]:
-    """`from_stock_weights` a leaf at a time, so that a rank can keep its own rows and drop the rest.
+    """Do `from_stock_weights` a leaf at a time, so that a rank can keep its own rows and drop the rest.
 
     With `only`, it reads just those tensors.
     """
-    family, size_of, mixture = family_of(model), fresh_sizes(model.config), model.config.mixture
-    unread = set() if only else {name for name in weights if not re.search(family.ignored, name)}
-    so_far = defaultdict(list)
-    for own in only or _stored_in(model, unread):
-        name = _name_in(weights, model, own)
+    config = model.config
+    size_of = fresh_sizes(config)
+    ignored = family_of(model).ignored
+    unread = set() if only else {name for name in weights if not re.search(ignored, name)}
+    experts_so_far = defaultdict(list)
+    for stored in only or _stored_in(model, unread):
+        name = _name_in(weights, model, stored)
         if name is None:
-            raise InputError(f"The weights lack {own.name}, which the model's config calls for.")
-        experts = mixture.experts if mixture and own.expert is not None else 1
-        shapes = [axes.shape(model.axes, part, size_of) for part in own.parts]
-        heights, flip = [shape[0] // experts for shape in shapes], own.transposed and not all_out_in
-        expected = (*[experts] * (own.expert == "all"), sum(heights), *shapes[0][1:])[:: -1 if flip else 1]
-        stored = parallel.whole(weights[name])
-        if stored.shape != expected:
-            raise InputError(f"{name} has shape {tuple(stored.shape)} in the file, and {expected} in the model.")
+            raise InputError(f"The weights lack {stored.name}, which the model's config calls for.")
+        experts = config.mixture.experts if config.mixture and stored.expert is not None else 1
+        shapes = [axes.shape(model.axes, part, size_of) for part in stored.parts]
+        heights = [shape[0] // experts for shape in shapes]
+        is_transposed = stored.transposed and not all_out_in
+
+        tensor = parallel.whole(weights[name])
+        expected = (sum(heights), *shapes[0][1:])
+        if stored.expert == "all":
+            expected = (experts, *expected)
+        if is_transposed:
+            expected = expected[::-1]
+        if tensor.shape != expected:
+            raise InputError(f"{name} has shape {tuple(tensor.shape)} in the file, and {expected} in the model.")
         unread.discard(name)
-        if isinstance(own.expert, int):
-            so_far[own.parts].append(stored)
-            if own.expert + 1 < experts:
+
+        if isinstance(stored.expert, int):  # a leaf waits for its last expert
+            experts_so_far[stored.parts].append(tensor)
+            if stored.expert + 1 < experts:
                 continue
-            stored = torch.stack(so_far.pop(own.parts))
-        if own.by_head:
-            stored = rearrange(stored, "(h part d) ... -> (part h d) ...", part=len(heights), d=model.config.head_dim)
-        pieces = (stored.T if flip else stored).split(heights, int(own.expert is not None))
-        for part, shape, piece in zip(own.parts, shapes, pieces, strict=True):
-            leaf = torch.empty(shape, dtype=torch.float32, device=piece.device)  # no view, which cannot be donated
+            tensor = torch.stack(experts_so_far.pop(stored.parts))
+        if stored.by_head:
+            tensor = rearrange(tensor, "(h part d) ... -> (part h d) ...", part=len(heights), d=config.head_dim)
+        row_dim = 0 if stored.expert is None else 1
+        pieces = (tensor.T if is_transposed else tensor).split(heights, row_dim)
+        for part, shape, piece in zip(stored.parts, shapes, pieces, strict=True):
+            leaf = torch.empty(shape, dtype=torch.float32, device=piece.device)  # a view could not be donated
             leaf.view(piece.shape).copy_(piece)
-            yield part, leaf + 1 if own.less_one else leaf
-        for head in unread.intersection(_HEADS) if model.config.tied and own.parts == ("embed.weight",) else ():
-            if not _are_equal(weights[head], stored):
-                raise InputError(f"{head} differs from the embedding, though the config has tie_word_embeddings.")
-            unread.discard(head)
+            yield part, leaf + 1 if stored.less_one else leaf
+
+        if config.tied and stored.parts == ("embed.weight",):
+            for head in unread.intersection(_HEADS):
+                if not _are_equal(weights[head], tensor):
+                    raise InputError(f"{head} differs from the embedding, though the config has tie_word_embeddings.")
+                unread.discard(head)
     if unread:
         raise InputError(f"The weights hold {min(unread)}, for which the model's config has no place.")
