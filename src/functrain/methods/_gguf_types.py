@@ -94,7 +94,7 @@ def choose_gguf_types(
             raise _too_small(bundle, tensors, least_sizes, fixed_size, limit)
         places = cheapest(sizes, _costs(bundle, tensors, candidates, windows, progress), limit - fixed_size)
 
-    types = {}
+    types: dict[str, str] = {}
     size = fixed_size
     for tensor, tensor_candidates, place in zip(tensors, candidates, places, strict=True):
         type = tensor_candidates[place]

@@ -61,7 +61,7 @@ def _types_by_matrix(model: Decoder, format: str, keep_precision: Mapping[str, s
     # vLLM fuses the matrices that share an input, so they share a type. The tables are the embedding and the head.
     tables = [(name,) for name in model.overlayable if "." not in name]
     groups = [*model.matrices, *tables]
-    types = {}
+    types: dict[str, str] = {}
     for names, kept in zip(groups, kept_types(groups, keep_precision), strict=True):
         if kept in DTYPE_OF_FLOAT_TYPE:
             continue

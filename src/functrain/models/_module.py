@@ -44,7 +44,7 @@ class ModuleModel:
     def apply_with_buffers(
         self, params: Params, /, *args: Any, key: Key | None = None, **kwargs: Any
     ) -> tuple[Any, Params]:
-        """Return the output, and the buffers as the call left them. Hand those on in `Aux(buffers=...)` to keep them."""
+        """Return the output, and the buffers as the call left them. `Aux(buffers=...)` keeps those in a state."""
         if missing := [name for name in self.buffer_names if name not in params]:
             raise InputError(f"The module's buffer {missing[0]} is missing. Pass buffers= to step.init.")
         values = {**params, **{name: params[name].clone() for name in self.buffer_names}}
@@ -53,7 +53,7 @@ class ModuleModel:
         return output, {name: values[name].detach() for name in self.buffer_names}
 
     def to_module(self, params: Params) -> nn.Module:
-        """Return an ordinary module in eval mode, with copies of these parameters and buffers, which may be narrower."""
+        """Return an ordinary module in eval mode, with copies of these tensors, which may be narrower."""
         tensors: dict[int, Any] = {
             id(old): nn.Parameter(params[name].detach().clone()) for name, old in self.skeleton.named_parameters()
         }

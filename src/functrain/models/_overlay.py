@@ -32,7 +32,7 @@ class Overlay:
 
     @property
     def axes(self) -> Mapping[str, str]:
-        """This gives each leaf's axes, as in `{"a": "rank in", "b": "out rank"}`. `out` and `in` are the matrix's own."""
+        """These are the leaves' axes, as in `{"a": "rank in", "b": "out rank"}`. `out` and `in` are the matrix's."""
         return {}
 
     @property

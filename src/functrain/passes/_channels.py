@@ -34,9 +34,9 @@ def sum_by_channel(axes: Axes, branch: Branch, values: Params) -> Tensor:
     if branch.router:
         rows = torch.stack([values[name].sum(1).view(-1, *shape) for name in readers]).sum(0)
         columns = values[writer].view(len(rows), -1, *shape).sum(1)
-        return rows + columns
+        return torch.add(rows, columns)
 
-    total = values[writer].sum(0).view(shape)
+    total: Tensor = values[writer].sum(0).view(shape)
     for name in readers:
         # Keys and values lack the axis of a group's heads.
         row_axes = axes.dims[name][0]

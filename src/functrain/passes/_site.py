@@ -71,7 +71,7 @@ class Site:
         return torch.cat([self.masks.get(leaf, True) & (self.params[leaf] != 0) for leaf in leaves])
 
     def with_weight(self, weight: Tensor, live: Tensor | None = None) -> "Site":
-        """Return the site with this stacked `weight`. The flags `live` become the masks. Whatever is masked is set to zero."""
+        """Return the site with this stacked `weight`. The flags `live` become masks, which zero the rest."""
         if overlaid := [name for name in self.matrices if self.model.overlays.active(self.params, name)]:
             raise InputError(
                 f"A pass sets the weights of {overlaid[0]}, which has an overlay. Put that pass before the one that "

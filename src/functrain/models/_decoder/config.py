@@ -232,7 +232,7 @@ def declare_axes(config: Config) -> Axes:
 
 def _block_patterns(config: Config, routed: bool) -> dict[str, str]:
     """Return the leaves of one block, without its prefix, and with `{i}` for its number."""
-    patterns = {}
+    patterns: dict[str, str] = {}
     if config.pre_norm:
         patterns |= _norm_patterns(config, "attention_norm", "mlp_norm")
     if config.post_norm:

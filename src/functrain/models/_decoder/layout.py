@@ -1,4 +1,4 @@
-"""The layout says how a decoder is wired. The forward pass, calibration, folding, cutting and export all run from this."""
+"""The layout says how a decoder is wired. The forward pass, calibration, cuts and export all follow it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

@@ -162,7 +162,7 @@ class Decoder(Model):
         positions: Tensor | None = None,
         segments: Tensor | None = None,
     ) -> Tensor:
-        """Return the logits, as (batch, time, vocab). Tokens of different `segments` in one row do not see each other."""
+        """Return the logits, as (batch, time, vocab). Tokens of different `segments` do not see each other."""
         return self.head(params, self.hidden(params, tokens, key=key, positions=positions, segments=segments))
 
     def hidden(
