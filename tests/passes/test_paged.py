@@ -42,7 +42,7 @@ def test_a_command_holds_a_few_blocks_and_writes_the_same_model(name, family, he
     words = (COMMANDS[name], "--model", tmp_path / "source", "--data", corpus, "--out")
     cli(*words, tmp_path / "plain")
     held.clear()
-    monkeypatch.setattr("functrain_recipes.common.loading.LEAST_PAGED", 0)
+    monkeypatch.setattr("functrain_recipes.options.model.LEAST_PAGED", 0)
     if name != "shrink":
         cli(*words, tmp_path / "paged", "--stop-at 1")
     cli(*words, tmp_path / "paged")
