@@ -122,11 +122,15 @@ class Loader:
         has_bfloat16 = self.torch_device().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return self.dtype or ("bfloat16" if has_bfloat16 else "float32")
 
-    def load(self, **how: Any) -> ft.Bundle:
-        """Return the model on its device, or in a dry run its shapes."""
+    def torch_dtype(self) -> torch.dtype | None:
+        """Return the model's `dtype`, which is None for float32."""
         import torch
 
-        dtype = torch.bfloat16 if self.compute_type() == "bfloat16" else None
+        return torch.bfloat16 if self.compute_type() == "bfloat16" else None
+
+    def load(self, **how: Any) -> ft.Bundle:
+        """Return the model on its device, or in a dry run its shapes."""
+        dtype = self.torch_dtype()
         if self.dry_run and how.get("weights") != "shapes":
             how["weights"] = "meta"
         load = partial(ft.io.load_modelopt, self.state_file) if self.state_file else ft.load
@@ -144,7 +148,7 @@ class Loader:
         settings: dict[str, Any] = {name: value for name, value in self.decoder_settings.items() if value}
         if settings and not isinstance(bundle.model, ft.models.Decoder):
             raise InputError(f"--{min(settings)} needs functrain's decoder, which lacks {bundle.config['model_type']}.")
-        bundle = replace(bundle, model=replace(bundle.model, dtype=dtype, **settings))
+        bundle = with_settings(bundle, dtype=dtype, **settings)
         if bundle.tokenizer or (self.chat_template and not self.dry_run):
             bundle = bundle.with_chat_template(self.chat_template, day=_day(self.day))
         return bundle.to("meta") if self.dry_run else bundle
@@ -167,6 +171,12 @@ class Loader:
 
     def stays_paged(self, bundle: ft.Bundle) -> bool:
         return self.can_page() and ft.tree.size(bundle.params) > LEAST_PAGED
+
+
+def with_settings(bundle: ft.Bundle, **settings: Any) -> ft.Bundle:
+    """Set fields of a loaded model, such as `dtype`. Every model that `ft.load` gives is a dataclass."""
+    model: Any = bundle.model
+    return replace(bundle, model=replace(model, **settings))
 
 
 def is_fresh(model: str) -> bool:

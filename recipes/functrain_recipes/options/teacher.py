@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import functrain as ft
 from functrain import InputError
-from functrain_recipes.options.model import in_compute_type, is_fresh, require_finite
+from functrain_recipes.options.model import in_compute_type, is_fresh, require_finite, with_settings
 from functrain_recipes.options.training import TrainOptions
 
 
@@ -30,4 +30,4 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
         )
     if (teacher.model.positions or math.inf) < (options.length or 0):
         raise InputError(f"--length is {options.length}, and the teacher has {teacher.model.positions} positions.")
-    return in_compute_type(replace(teacher, model=replace(teacher.model, dtype=student.model.dtype)))
+    return in_compute_type(with_settings(teacher, dtype=options.loader.torch_dtype()))
