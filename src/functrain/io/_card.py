@@ -1,4 +1,4 @@
-"""A model's card has its front matter, the runs that made the model, and below them the original model's text.
+"""A model card has three parts: YAML front matter, a history of runs, and the original model's text.
 
 A card is meant to be published. So it lists only what is known to be safe, and only what is still true.
 """
@@ -133,7 +133,7 @@ def texts_in(value: Any) -> list[str]:
 
 
 def is_hub_id(name: object) -> bool:
-    """A relative path such as runs/small has the same form, so the owner must not be a folder here."""
+    """Tell whether `name` looks like `organization/model`, and is no relative path such as runs/small."""
     return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and not Path(name).parent.exists()
 
 
@@ -146,7 +146,7 @@ def inherited(card: Card) -> Card:
 
 
 def upgraded(card: Card) -> Card:
-    """Return a model's own card, which its owner may have edited. Only one in the first format is changed."""
+    """Clean a card of format 1, whose history may name local files. Any other card is returned unchanged."""
     return _shareable(card) if card.history and not card.history.startswith(_FORMAT) else card
 
 
@@ -179,7 +179,7 @@ def _is_kept(key: str, value: Any) -> bool:
 
 
 def _shareable_history(card: Card) -> str:
-    """The first format listed every option, with the names of files and folders."""
+    """Return the card's history. Format 1 listed every option, so its entries that may name files are dropped."""
     if not card.history or card.history.startswith(_FORMAT):
         return card.history
 
@@ -205,7 +205,11 @@ def _is_safe(option: str, value: Any) -> bool:
 
 
 def with_run(bundle: Bundle, command: str | None, options: Mapping[str, Any], figures: Mapping[str, Any]) -> Bundle:
-    """Return the bundle with one more run in its card. Of the `figures`, only `base model` may be a user's text."""
+    """Return the bundle with one more run in its card.
+
+    The `options` and the figure `base model` are filtered. Other `figures` are published as given, so the caller
+    must put no user's text there.
+    """
     base_model = figures.get("base model")
     if not (is_hub_id(base_model) or _is_safe("base model", base_model)):
         figures = {**figures, "base model": None}
@@ -244,10 +248,10 @@ def _for_format(card: Card, gguf: bool) -> Card:
 
 
 def write_card(file: Path, card: Card, *, gguf: bool, edited: Path | None) -> None:
-    """Write `card`. If the file `edited` exists, that card stays as its owner left it, but for the history."""
+    """Write `card`. If the file `edited` exists, its text and front matter are kept, with the history of `card`."""
     if edited and edited.is_file():
         existing = upgraded(Card.parse(edited.read_bytes()))
-        if not existing.history:  # Then its scores are those of the weights that are being replaced.
+        if not existing.history:  # It is then the card of the weights being replaced, with their scores.
             existing.metadata.pop("model-index", None)
         card = Card(card.metadata | existing.metadata, card.history or existing.history, existing.text)
     if text := str(_for_format(card, gguf)):

@@ -21,13 +21,15 @@ from functrain.random import Key
 from functrain.tree import Params
 
 _SAMPLED_ROWS = 32
-_LEFT_BY_REFITS = 0.5  # later matrices make up for about half of an error, but nothing comes after the head
+_LEFT_BY_REFITS = 0.5
+"""The share of an error that is left once later matrices are refitted to make up for it. The LM head has none later."""
 
 
 def sensitivities(model: Decoder, params: Params, windows: Sequence[Batch], progress: bool) -> dict[str, float]:
-    """Return, for each matrix, the KL in nats a token if its rounding error were as large as its weights.
+    """Return, for each matrix, the KL in nats a token for each unit of relative squared rounding error.
 
-    That is half of the squared error of its outputs, weighted by the squared gradient there. The labels for that
+    Times `relative_error`, it predicts the KL of a type.
+    It is half of the squared error of its outputs, weighted by the squared gradient there. The labels for that
     gradient are drawn from the model.
     """
 
@@ -55,7 +57,8 @@ def sensitivities(model: Decoder, params: Params, windows: Sequence[Batch], prog
 def _column_costs(model: Decoder, params: Params, batch: Batch, key: Key) -> dict[str, Tensor]:
     """Return, for each column of each matrix, the sum over tokens and rows of input^2 x gradient^2.
 
-    Each row counts by its mean squared weight, since its rounding error grows with that. Looking up the embedding has
+    Each row is weighted by its mean squared weight, since its rounding error grows with that.
+    Looking up the embedding has
     no columns, and its one cost stands under `lookup`.
     """
     device = params["embed.weight"].device
@@ -63,11 +66,11 @@ def _column_costs(model: Decoder, params: Params, batch: Batch, key: Key) -> dic
     inputs = batch["inputs"].to(device)
     costs: dict[str, Tensor] = {}
 
-    def record(name: str, x: Tensor, row_sizes: Tensor, grad: Tensor) -> None:
+    def record(name: str, x: Tensor, row_mean_squares: Tensor, grad: Tensor) -> None:
         # Padding has no gradient, and so adds nothing. A MoE layer comes here once for each expert.
         squared_inputs = at_least_fp32(x.flatten(0, -2)).square()
         squared_grads = at_least_fp32(grad.flatten(0, -2)).square()
-        costs[name] = costs.get(name, 0) + squared_grads @ row_sizes @ squared_inputs
+        costs[name] = costs.get(name, 0) + squared_grads @ row_mean_squares @ squared_inputs
 
     def watched_linear(params: Params, name: str, x: Tensor) -> Tensor:
         y = model.linear(params, name, x)
@@ -86,11 +89,12 @@ def _column_costs(model: Decoder, params: Params, batch: Batch, key: Key) -> dic
     _, squared_logit_grads = backward_on_sampled_labels(features, head.detach(), batch, key)
 
     squared_features = at_least_fp32(features.detach()[real_tokens]).square()
+    # These gradients are summed over the vocabulary already, so one mean square stands for all rows.
     costs["head"] = squared_logit_grads[real_tokens] @ squared_features * head.square().mean()
     looked_up = parallel.whole(params["embed.weight"])[inputs[real_tokens]]
-    row_sizes = looked_up.square().mean(1) * model.config.embed_factor**2
+    row_mean_squares = looked_up.square().mean(1) * model.config.embed_factor**2
     assert embedded.grad is not None
-    costs["lookup"] = embedded.grad[real_tokens].square().sum(1) @ row_sizes
+    costs["lookup"] = embedded.grad[real_tokens].square().sum(1) @ row_mean_squares
     return costs
 
 

@@ -27,13 +27,17 @@ def choose_widths(
 ) -> tuple[list[Widths], list[int]]:
     """Return each layer's widths, and the blocks to remove.
 
-    If the layers differ in kind, not just any block can go. Exactly those in `staying` then stay.
+    `size_of` has each axis's present size, and `widest` is the upper bound for any layer. `scores["mlp.N"]` has a score
+    for each neuron, and `scores["heads.N"]` is (KV heads, query heads of each).
+
+    If the config mixes kinds of layer, such as sliding and full attention, exactly the blocks in `staying` are kept.
+    Otherwise `staying` is not read.
     """
     config = model.config
     options = _options(widest, config.head_dim, can_cut_heads="kv_heads" not in model.axes.uncuttable)
     costs = torch.stack([_costs(scores, index, options) for index in range(config.layers)])
     if len(set(config.pattern)) > 1:
-        # Removing one of those blocks is made dearer than any option, and removing another is free.
+        # The blocks in `staying` are made too costly to remove, and the others free.
         prohibitive = 1 + 2 * float(costs.max())
         block_scores = torch.zeros_like(block_scores).index_fill(0, torch.tensor(staying), prohibitive)
         goal = goal._replace(layers=len(staying))
@@ -60,7 +64,7 @@ def _costs(scores: Mapping[str, Tensor], layer: int, options: Sequence[Widths]) 
     neurons = scores[f"mlp.{layer}"]
     present = Widths(len(heads), heads.shape[1], len(neurons))
     ranked_heads = heads[heads.sum(1).argsort(descending=True)].sort(descending=True).values
-    # `kept_heads[g - 1][h - 1]` is the score of the best h heads in each of the best g groups.
+    # `kept_heads[k - 1][q - 1]` is the score that the best k KV heads keep, each with its best q query heads.
     kept_heads = ranked_heads.cumsum(0).cumsum(1).tolist()
     # `lost_neurons[n]` is the score of the n weakest neurons.
     lost_neurons = [0.0, *neurons.sort().values.cumsum(0).tolist()]
@@ -76,7 +80,10 @@ def _costs(scores: Mapping[str, Tensor], layer: int, options: Sequence[Widths]) 
 def _sizes(
     config: Config, size_of: Mapping[str, int], options: Sequence[Widths], padded: bool
 ) -> tuple[Tensor, Tensor]:
-    """Return, for each option, the number of parameters outside of the blocks and that in one block."""
+    """Return, for each option, the number of parameters outside of the blocks and that in one block.
+
+    `padded` also counts the zeros that a Hugging Face folder needs, since its config cannot express every shape.
+    """
     one_layer = replace(config, layers=1)
     shared_sizes = {axis: size for axis, size in size_of.items() if "." not in axis}
 
@@ -129,7 +136,7 @@ def _search_by_layer(
     depth = config.layers
     fewest_layers = goal.layers or 1
     outside_blocks, sizes = _sizes_by_layer(config, size_of, options)
-    # The scores decide which blocks stay, so the least size must be within reach with any of them.
+    # It is not yet known which blocks stay, so this assumes those that are largest at their narrowest.
     least = outside_blocks + int(sizes.amin(1).topk(fewest_layers).values.sum())
     most = outside_blocks + int(sizes[:, 0].sum())
     limit = parameter_limit(goal, least, most)

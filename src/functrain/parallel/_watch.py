@@ -25,8 +25,9 @@ _LONGEST_WAIT_SECONDS = 10.0
 @contextmanager
 def watching(store: distributed.Store, rank: int, size: int) -> Iterator[None]:
     """Report an exception inside to the other ranks, and end this process if one of them reports one."""
-    entry_count = store.add(f"entered/{rank}", 1)
-    store = distributed.PrefixStore(f"watch/{entry_count}", store)
+    # Each use gets fresh keys. All ranks enter equally often, so they agree on the prefix.
+    times_entered = store.add(f"entered/{rank}", 1)
+    store = distributed.PrefixStore(f"watch/{times_entered}", store)
     stop_listening = threading.Event()
     threading.Thread(target=_listen, args=(store, size, stop_listening), daemon=True).start()
     try:
@@ -68,7 +69,7 @@ def _listen(store: distributed.Store, size: int, stop_listening: threading.Event
         message = "The job's first node is gone."
         status = 1
 
-    # This rank may be about to meet the same mistake, and then it raises its own exception.
+    # Wait a moment: if this rank hits the same error, it should raise that itself, and not be ended from here.
     if stop_listening.wait(_GRACE_SECONDS):
         return
     sys.stderr.write(f"functrain: {message}\n")

@@ -1,4 +1,4 @@
-"""From scores to the units that go."""
+"""This module chooses the units to prune, from their scores."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
@@ -14,7 +14,7 @@ Scope: TypeAlias = Literal["global", "layer"]
 
 
 class _Group(NamedTuple):
-    """These units of one axis go together."""
+    """These units of one axis are pruned at once."""
 
     turn: float
     """A group with a lower turn goes first, whatever its score."""
@@ -26,12 +26,13 @@ class _Group(NamedTuple):
 def lowest(
     scores: Mapping[str, Tensor], count: int, masks: Masks | None = None, *, scope: Scope = "global", round_to: int = 1
 ) -> list[tuple[str, int]]:
-    """Return up to `count` live units as `(axis, place)`, with the lowest score first.
+    """Return up to `count` live units as `(axis name, unit index)`, in the order in which to prune them.
 
     `scores` maps each axis to the scores of its units. Ties go to the earlier axis and place.
 
-    Units go in groups that leave their axis a multiple of `round_to` wide, and each axis keeps its last group. With
-    `scope="global"` the groups compete on their mean score. With `"layer"` the widest axis always gives the next one.
+    Units are pruned in groups that leave their axis a multiple of `round_to` wide. At least `round_to` units of each
+    axis survive, or all if it has fewer. With `scope="global"` the groups compete on their mean score. With `"layer"`
+    the next group always comes from the widest axis.
 
     >>> lowest({"mlp.0": torch.tensor([3.0, 1.0, 9.0]), "mlp.1": torch.tensor([1.0, 0.0])}, 3)
     [('mlp.1', 1), ('mlp.0', 1), ('mlp.0', 0)]
@@ -64,7 +65,7 @@ def _groups_of(axis: str, scores: Tensor, alive: Tensor, count: int, scope: Scop
     while start < min(count, len(places) - round_to):
         width = len(places) - start
         surplus = width % round_to
-        if surplus:  # an axis that is no multiple yet gives its surplus before all others
+        if surplus:  # each axis is first trimmed to a multiple of `round_to`
             turn = -torch.inf
         elif scope == "layer":
             turn = -width
