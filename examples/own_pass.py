@@ -20,7 +20,7 @@ def main(model: str = "tiny-llama") -> ft.Bundle:
     method = [ft.passes.Pass(ria, needs=()), ft.passes.quantize(ft.quant.Quantizer("int8", "row"), rounding="gptq")]
     small = ft.passes.run(base, data.calibration(16), method, folder=f"runs/ria-{model}/blocks")
     print(ft.evaluate.perplexity(small.model, small.params, data.held_out))
-    ft.save(f"runs/ria-{model}/model", small)
+    ft.save(f"runs/ria-{model}/model", small, allow_dequantized=True)  # no quantized format holds GPT-2
     return small
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tyro.conf import Positional
@@ -20,7 +20,7 @@ class Options:
     """Write a Hugging Face folder for transformers, or a GGUF file for llama.cpp, with the model's numbers."""
 
     checkpoint: Positional[str]
-    """A model, a checkpoint, or a run folder for its newest whole checkpoint; once it has finished, its best."""
+    """A model, a checkpoint, or a run folder for its result; until it has finished, for its newest checkpoint."""
     out: str
     """A new or empty folder, or FILE.gguf."""
     export_dtype: StoredType | None = None
@@ -36,12 +36,7 @@ class Options:
 def main(options: Options) -> Path:
     if options.push_to_hub:
         ft.parallel.once(ft.io.check_push)(options.push_to_hub)
-    source = Path(options.checkpoint)
-    if (source / "checkpoints").is_dir() or (source / "manifest.json").exists() or source.parent.name == "checkpoints":
-        name, bundle = from_checkpoint(options)
-    else:
-        name = options.checkpoint
-        bundle = ft.load(name, shard=options.shard, paged=not options.shard)
+    name, bundle = load(options)
     memory.announce_inference(Loader(model=name, device="cpu", shard=options.shard), bundle, 0, 0, paged=True)
     ft.save(options.out, bundle, dtype=options.export_dtype, allow_dequantized=options.allow_dequantized)
     print(f"Exported {name} to {options.out}")
@@ -52,11 +47,30 @@ def main(options: Options) -> Path:
     return Path(options.out)
 
 
-def from_checkpoint(options: Options) -> tuple[str, ft.Bundle]:
-    """Return the name and the model of the checkpoint to export."""
-    summary = Path(options.checkpoint, "summary.json")
-    finished = summary.is_file() and json.loads(summary.read_bytes()).get("finished")
-    folder = ft.run.best_checkpoint(options.checkpoint) if finished else options.checkpoint
+def load(options: Options) -> tuple[str, ft.Bundle]:
+    """Return the name and the model to export. A finished run gives the model that it handed back, with its card."""
+    source = Path(options.checkpoint)
+    summary = json.loads((source / "summary.json").read_bytes()) if (source / "summary.json").is_file() else {}
+    if summary.get("verdict") == "diverged":
+        raise ft.InputError(
+            f"The run in {source} diverged. To export its weights anyway, name one of its checkpoints/."
+        )
+    is_checkpoint = (source / "manifest.json").exists() or "checkpoints" in (source.name, source.parent.name)
+    has_result = summary.get("finished") and ((source / "model").is_dir() or (source / "model.gguf").is_file())
+    if is_checkpoint or ((source / "checkpoints").is_dir() and not has_result):
+        return from_checkpoint(options, ft.run.best_checkpoint(source) if summary.get("finished") else source)
+
+    result = ft.load(source, shard=options.shard, paged=not options.shard)
+    # The result may be rounded to 16 bits, and its checkpoint has the weights as they were trained.
+    wants_more_bits = options.export_dtype not in (None, result.stored_dtype)
+    if wants_more_bits and (source / "checkpoints").is_dir() and summary.get("verdict") != "nothing learnt":
+        name, trained = from_checkpoint(options, ft.run.best_checkpoint(source))
+        return name, replace(trained, files=result.files)
+    return options.checkpoint, result
+
+
+def from_checkpoint(options: Options, folder: Path) -> tuple[str, ft.Bundle]:
+    """Return the name and the model of a checkpoint, or of a run's newest one."""
     saved = ft.load_checkpoint(folder, shard=options.shard, model_only=True, paged=not options.shard)
     if saved.bundle is None:
         raise ft.InputError(f"{saved.folder} was saved without a model. Pass bundle= to fit to make exports possible.")

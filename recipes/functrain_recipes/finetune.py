@@ -20,7 +20,7 @@ from functrain_recipes.command_line.messages import TextOnly
 from functrain_recipes.command_line.values import Amount, Count, Range, Whole
 from functrain_recipes.options import compression, fitting, lora, memory, optimizing, plans, records, training
 from functrain_recipes.options.compression import CompressOptions
-from functrain_recipes.options.data import ALL_SHAPES, is_sampled, longest_row
+from functrain_recipes.options.data import is_sampled, longest_row
 from functrain_recipes.options.lora import LoraOptions
 from functrain_recipes.options.run import identify, in_run_folder, sample_text
 from functrain_recipes.options.training import TrainOptions
@@ -149,7 +149,7 @@ def main(given: Options) -> ft.run.Result | None:
     if result.finished and options.modelopt_restore_path:
         file = Path(options.out, "finetuned_modelopt_state.pth")
         ft.io.save_modelopt(file, base.at(result.state), like=options.modelopt_restore_path, dtype=options.export_dtype)
-    if result.finished and adapter_base and result.summary.get("best_step") != 0:  # else it has learnt nothing
+    if result.finished and adapter_base and result.summary["verdict"] != "nothing learnt":
         tuned = replace(base.at(result.state), frozen=frozen_in_training)
         revision = options.commit if options.revision else None
         ft.io.save_adapter(Path(options.out, "adapter"), tuned, adapter_base, revision=revision)
@@ -180,7 +180,7 @@ def with_safe_lr(given: Options, options: Options, base: ft.Bundle, run: fitting
 
 def read_records(options: Options) -> records.Records | None:
     """Return the records of --data, or None if that is text."""
-    if not ft.data.holds_records(options.text(), beside_text=ALL_SHAPES):
+    if not ft.data.holds_records(options.text()):
         if options.streaming and (not options.steps or options.each_epoch):
             raise ft.InputError("A stream has no epochs. Give --steps and no --each-epoch, or leave out --streaming.")
         return None
@@ -188,14 +188,14 @@ def read_records(options: Options) -> records.Records | None:
         log.warning("--no-pack has no effect on records.")
     if options.max_token_share:
         log.warning("--max-token-share has no effect on records.")
-    return records.read(options, ALL_SHAPES)
+    return records.read(options)
 
 
 def choose_length(options: Options, base: ft.Bundle) -> int:
     """Return --length, or else a length in which every record is whole."""
     if options.length:
         return options.choose_length(base, USUAL_LENGTH)
-    longest = longest_row(options.record_sources(ALL_SHAPES), base) or 0
+    longest = longest_row(options.record_sources(), base) or 0
     return max(longest, min(USUAL_LENGTH, base.model.positions or USUAL_LENGTH))
 
 

@@ -146,7 +146,8 @@ def assert_follows(run, expected):
     summary, other = read_json(run / "summary.json"), read_json(expected / "summary.json")
     assert summary["eval/loss"] == pytest.approx(other["eval/loss"], rel=1e-5)
     assert all(summary[name] == other[name] for name in ("nonzeros", "bytes", "tokens", "stored_parameters"))
-    assert_same_bits(ft.load_checkpoint(run).state.masks, ft.load_checkpoint(expected).state.masks)
+    if summary["steps"] or (expected / "checkpoints").exists():  # a one-shot run keeps none
+        assert_same_bits(ft.load_checkpoint(run).state.masks, ft.load_checkpoint(expected).state.masks)
     model, other = ft.load(run), ft.load(expected)
     assert_same_bits(model.masks, other.masks)
     assert_close(model.params, other.params, 2e-4)
@@ -159,8 +160,9 @@ def test_3_two_ranks_follow_one(name, way, one, two):
     assert "Model:" in (two / f"{name}-{way}-0.log").read_text()
     assert (two / f"{name}-{way}-1.log").read_text() == ""
     assert_follows(run, one(name))
-    parts = [load_file(file) for file in ft.load_checkpoint(run).folder.glob("shard-*")]
-    assert sum("params/embed.weight" in part for part in parts) == (2 if way == "sharded" else 1)
+    if name != "compress":
+        parts = [load_file(file) for file in ft.load_checkpoint(run).folder.glob("shard-*")]
+        assert sum("params/embed.weight" in part for part in parts) == (2 if way == "sharded" else 1)
     assert sorted(file.name for file in run.iterdir()) == sorted(file.name for file in one(name).iterdir())
 
 

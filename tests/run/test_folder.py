@@ -74,6 +74,13 @@ def test_a_damaged_block_is_made_again(command, damage, words, cli, tmp_path):
     assert (tmp_path / "run" / model).read_bytes() == (tmp_path / "whole" / model).read_bytes()
 
 
+def test_a_finished_run_whose_file_was_damaged_makes_it_again(words, cli, tmp_path):
+    cli(*words("quantize"))
+    whole = (tmp_path / "run/model.gguf").read_bytes()
+    (tmp_path / "run/model.gguf").write_bytes(whole[:-3000] + bytes(3000))
+    assert "made again" in cli(*words("quantize")).err and (tmp_path / "run/model.gguf").read_bytes() == whole
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_second_command_writes_nothing_into_a_folder_that_is_held(command, words, refused, tmp_path):
     (tmp_path / "run").mkdir()

@@ -64,7 +64,8 @@ def test_a_run_on_records_counts_the_answers_that_it_lost(command, copier, cli, 
     assert before >= 36 > after and (summary["before"]["exact_answers"], summary["exact_answers"]) == (before, after)
     message = f"badly damaged: it gets {after} of 40 answers exactly right, where the original got {before}"
     assert summary["verdict"] == "damaged" and message in printed.splitlines()[-1]
-    assert message in (tmp_path / "model/README.md").read_text()
+    cli("export", tmp_path, "--out", tmp_path / "exported")
+    assert all(message in (tmp_path / name / "README.md").read_text() for name in ("model", "exported"))
 
 
 @pytest.mark.xdist_group("copier")
@@ -79,6 +80,24 @@ def test_every_command_gives_one_model_one_figure(copier, cli, tmp_path):
         figures.append([before[name] for name in ("eval/loss", "eval/windows", "exact_answers")])
     assert all(each == pytest.approx(figures[0], abs=1e-5) for each in figures) and figures[0][1] > 16
     assert read_json(tmp_path / "quantize/summary.json")["verdict"] == "sound"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n: {"prompt": f"{n}", "completion": f"={n * n}", "text": f"{n}={n * n} " * 9},
+        lambda n: {"input_ids": [9, n, 8, n + 1], "labels": [-100, -100, 8, n + 1]},
+    ],
+    ids=["beside text", "tokenized"],
+)
+def test_every_command_reads_a_table_in_the_same_way(row, cli, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps([row(n) for n in range(100)]))
+    words = ("--model tiny-llama --data", tmp_path / "rows.json", "--out")
+    losses = []
+    for command in ("finetune --steps 1", "shrink -k 1 -t 0 -f 40", "quantize --format q8_0"):
+        cli(command, *words, out := tmp_path / command.split()[0])
+        losses.append(read_json(out / "summary.json")["before"]["eval/loss"])
+    assert losses == pytest.approx(losses[:1] * 3, abs=1e-5)
 
 
 def test_a_loss_that_multiplies_is_damage_however_small_it_stays(tmp_path):
@@ -96,6 +115,7 @@ def test_a_run_whose_loss_blew_up_is_no_success(command, copier, refused, tmp_pa
     assert "has diverged" in refused(*words, "--out", tmp_path / "run")
     assert read_json(tmp_path / "run/summary.json")["verdict"] == "diverged"
     assert (tmp_path / "run/report.html").exists() and not (tmp_path / "run/model").exists()
+    assert "diverged" in refused("export", tmp_path / "run", "--out", tmp_path / "exported")
 
 
 def test_a_run_that_overfits_keeps_its_model_and_says_so(cli, corpus, tmp_path):
@@ -107,7 +127,7 @@ def test_a_run_that_overfits_keeps_its_model_and_says_so(cli, corpus, tmp_path):
 
 
 @pytest.mark.xdist_group("copier")
-@pytest.mark.parametrize("flags", ["", "--lora-rank 2", "--chat-template chatml", "--add-tokens zz"])
+@pytest.mark.parametrize("flags", ["", "--lora-rank 2", "--chat-template chatml", "--add-tokens zz", "--lr 0"])
 def test_a_run_that_learnt_nothing_says_so_and_hands_back_the_source(flags, copier, cli, tmp_path):
     ft.save(tmp_path / "source", replace(ft.load(copier / "tuned"), tokenizer=ft.io.load_tokenizer("bytes"), files={}))
     words = ("finetune --steps 8 --lr 30 --model", tmp_path / "source", "--data", copier / "train.json", flags)
@@ -115,9 +135,11 @@ def test_a_run_that_learnt_nothing_says_so_and_hands_back_the_source(flags, copi
     card = (tmp_path / "run/model/README.md").read_text()
     assert printed.splitlines()[-1].startswith("Nothing was learnt") and "Nothing was learnt" in card
     assert "    steps: 0\n" in card and not (tmp_path / "run/adapter").exists()
-    source, result = ft.load(tmp_path / "source"), ft.load(tmp_path / "run")
-    assert_same_bits(result.params, source.params)
-    assert result.tokenizer.files == source.tokenizer.files
+    cli("export", tmp_path / "run", "--out", tmp_path / "exported")
+    source = ft.load(tmp_path / "source")
+    for result in (ft.load(tmp_path / "run"), ft.load(tmp_path / "exported")):
+        assert_same_bits(result.params, source.params)
+        assert result.tokenizer.files == source.tokenizer.files
 
 
 @pytest.mark.parametrize("keep_best", [True, False])
@@ -136,4 +158,6 @@ def test_training_that_16_bits_would_undo_is_stored_in_32(flag, stored, cli, cor
     cli(*words, "--out", tmp_path / "run")
     summary = read_json(tmp_path / "run/summary.json")
     assert ft.load(tmp_path / "run").stored_dtype == stored and summary["eval/loss"] < summary["before"]["eval/loss"]
+    cli("export", tmp_path / "run", "--out", tmp_path / "exported")
+    assert_same_bits(ft.load(tmp_path / "exported").params, ft.load(tmp_path / "run").params)
     assert ("loss_as_stored" in summary) == (stored == "bfloat16")

@@ -298,7 +298,7 @@ def test_the_teacher_self_is_the_model_before_its_rewiring(cli, corpus, tmp_path
 
 
 def test_a_diverged_generation_stops_the_loop(refused, corpus, tmp_path):
-    flags = f"connectome --model tiny-connectome {SMALL} --steps 2 --lr 1e30 --data"
+    flags = f"connectome --model tiny-connectome {SMALL} --steps 2 --lr 1e12 --data"
     assert "diverged" in refused(flags, corpus, "--out", tmp_path)
     assert "no finished model" in refused("pretrain --init-from", tmp_path)
 

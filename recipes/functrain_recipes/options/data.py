@@ -14,13 +14,6 @@ import functrain as ft
 from functrain import InputError
 from functrain_recipes.command_line.values import Range
 
-CONVERSATIONS = ("instruction", "messages")
-"""The shapes that are read as records even where a table has a column of text too."""
-
-ALL_SHAPES = (*CONVERSATIONS, "conversations", "prompt", "question", "labels")
-"""These are the shapes for `finetune`, which reads text only where it finds no answers."""
-
-
 _LONGEST_ROWS: WeakKeyDictionary[object, dict[str, int]] = WeakKeyDictionary()
 """These are kept by tokenizer and source. A command asks several times, and each answer takes a pass over the data."""
 
@@ -30,10 +23,9 @@ class RecordSource(NamedTuple):
 
     text: ft.data.Text
     splits: tuple[str, ...]
-    beside_text: tuple[str, ...]
 
     def holds_records(self) -> bool:
-        return ft.data.holds_records(self.text, self.splits, beside_text=self.beside_text)
+        return ft.data.holds_records(self.text, self.splits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,18 +86,18 @@ class TextOptions(SourceOptions):
         # Short records do not lower it, since text may be read beside them.
         return max(usual, self.longest_record(bundle) or 0)
 
-    def longest_record(self, bundle: ft.Bundle, beside_text: tuple[str, ...] = CONVERSATIONS) -> int | None:
+    def longest_record(self, bundle: ft.Bundle) -> int | None:
         """Return the tokens in the longest row of the command's records, or None if it reads no records.
 
         It depends on the records and the tokenizer alone, so a resumed run finds the same length.
         """
-        return longest_row(self.record_sources(beside_text), bundle)
+        return longest_row(self.record_sources(), bundle)
 
-    def record_sources(self, beside_text: tuple[str, ...]) -> list[RecordSource]:
+    def record_sources(self) -> list[RecordSource]:
         """List the data that the command reads, without the text that the model samples."""
         if is_sampled(self.data):
             return []
-        return [RecordSource(self.text(), ft.data.EVAL_SPLITS, beside_text)]
+        return [RecordSource(self.text(), ft.data.EVAL_SPLITS)]
 
 
 def eval_shape(options: TextOptions, bundle: ft.Bundle, batch_size: int | None) -> tuple[int, int]:
@@ -141,9 +133,7 @@ def longest_row(sources: Sequence[RecordSource], bundle: ft.Bundle) -> int | Non
     for source in sources:
         key = repr((source, positions))
         if key not in known:
-            known[key] = ft.data.longest_record(
-                source.text, bundle.tokenizer, source.splits, beside_text=source.beside_text, positions=positions
-            )
+            known[key] = ft.data.longest_record(source.text, bundle.tokenizer, source.splits, positions=positions)
         lengths.append(known[key])
     return max(lengths, default=0) or None
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import functrain as ft
-from functrain_recipes.options.data import CONVERSATIONS
 from functrain_recipes.options.run import RunOptions, mixed
 
 
@@ -48,10 +47,10 @@ def tokenized(
     return examples, counts
 
 
-def read(options: RunOptions, beside_text: tuple[str, ...] = CONVERSATIONS) -> Records:
+def read(options: RunOptions) -> Records:
     """Read the records of --data, and of --eval-data unless that is text."""
     rows = ft.data.read_records(options.text(), on_disk=True)
     evaluation = options.given_eval_text()
-    if evaluation and ft.data.holds_records(evaluation, ft.data.EVAL_SPLITS, beside_text=beside_text):
+    if evaluation and ft.data.holds_records(evaluation, ft.data.EVAL_SPLITS):
         return Records(rows, ft.data.read_records(evaluation, ft.data.EVAL_SPLITS, on_disk=True))
     return Records(rows, None)

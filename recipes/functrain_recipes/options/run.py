@@ -15,7 +15,7 @@ from tyro.conf import Suppress
 
 import functrain as ft
 from functrain_recipes.command_line.values import Count, StoredType, checked
-from functrain_recipes.options.data import CONVERSATIONS, RecordSource, TextOptions, is_sampled, longest_row, weighted
+from functrain_recipes.options.data import RecordSource, TextOptions, is_sampled, longest_row, weighted
 from functrain_recipes.options.model import Loader, ShardOptions, is_fresh
 
 log = logging.getLogger("functrain")
@@ -104,13 +104,13 @@ class RunOptions(TextOptions, ShardOptions):
     def text(self) -> ft.data.Text:
         """Return the data of --data, without the files of --eval-data."""
         if is_sampled(self.data):
-            return ft.data.Text(Path(self.out, SAMPLED))
+            return self._sampled(SAMPLED)
         return self._without_eval_files(self._first_source())
 
     def eval_text(self) -> ft.data.Text | None:
         """Return the data to evaluate on. None means a held-out part of --data, also if --eval-data is the same."""
         if self.evaluates_on_samples():
-            return ft.data.Text(Path(self.out, SAMPLED_TO_EVALUATE))
+            return self._sampled(SAMPLED_TO_EVALUATE)
         if self.eval_data and is_sampled(self.data):  # the options for reading text then apply to the other file
             samples = ft.data.Text(Path(self.out, SAMPLED), self.text_column, encoding=self.encoding)
             return samples.beside(self.eval_data, self.eval_split)
@@ -135,7 +135,7 @@ class RunOptions(TextOptions, ShardOptions):
         texts = []
         for source in self.mix:
             if is_sampled(source):
-                texts.append(ft.data.Text(Path(self.out, SAMPLED)))
+                texts.append(self._sampled(SAMPLED))
             else:
                 text = ft.data.Text(weighted(source)[0], streaming=self.streaming, encoding=self.encoding)
                 texts.append(self._without_eval_files(text))
@@ -160,19 +160,19 @@ class RunOptions(TextOptions, ShardOptions):
                 return MOST_HELD_OUT_RECORDS
         return 32 if length <= 256 else 16
 
-    def record_sources(self, beside_text: tuple[str, ...]) -> list[RecordSource]:
+    def record_sources(self) -> list[RecordSource]:
         sources = []
         if not is_sampled(self.data):
-            sources.append(RecordSource(self.text(), ("train",), beside_text))
+            sources.append(RecordSource(self.text(), ("train",)))
         if evaluation := self.given_eval_text():
-            sources.append(RecordSource(evaluation, ft.data.EVAL_SPLITS, beside_text))
+            sources.append(RecordSource(evaluation, ft.data.EVAL_SPLITS))
         for name, text in zip(self.mix, self.mixed_texts(), strict=True):
             if not is_sampled(name):
-                sources.append(RecordSource(text, ("train",), ()))
+                sources.append(RecordSource(text, ("train",)))
         return sources
 
-    def longest_record(self, bundle: ft.Bundle, beside_text: tuple[str, ...] = CONVERSATIONS) -> int | None:
-        sources = self.record_sources(beside_text)
+    def longest_record(self, bundle: ft.Bundle) -> int | None:
+        sources = self.record_sources()
         if self.dry_run:
             # A look at the first row of a Hub data set would download it.
             sources = [source for source in sources if not source.text.is_on_hub and source.holds_records()]
@@ -184,6 +184,9 @@ class RunOptions(TextOptions, ShardOptions):
         if ft.run.first_options(self.out).get("length") == usual:
             return usual  # a run keeps the length that it began with
         return super()._default_length(bundle, usual)
+
+    def _sampled(self, name: str) -> ft.data.Text:
+        return ft.data.Text(Path(self.out, name), column="input_ids")  # its rows are windows of text, and no records
 
     def _first_source(self) -> ft.data.Text:
         return self._text_at(weighted(self.data)[0], self.data_commit or self.data_revision)

@@ -104,10 +104,6 @@ class TrainOptions(RunOptions):
         settings = {"dropout": self.dropout, "remat": self.remat, "compile": self.compile}
         return replace(super().loader, decoder_settings=settings)
 
-    def longest_record(self, bundle: ft.Bundle, beside_text: tuple[str, ...] = ()) -> int | None:
-        """By default training reads a table's column of text, also where conversations stand beside it."""
-        return super().longest_record(bundle, beside_text)
-
     def first_steps(self) -> int:
         """Return the steps that the run began with. If it goes on for more, its warm-up and its cuts stay in place."""
         begun = ft.run.first_options(self.out).get("steps")

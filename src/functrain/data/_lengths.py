@@ -17,21 +17,20 @@ def longest_record(
     tokenizer: RecordEncoder,
     splits: tuple[str, ...] = ("train",),
     *,
-    beside_text: tuple[str, ...] = ("instruction", "messages"),
     positions: int | None = None,
 ) -> int:
     """Return the tokens in the longest row that the records of `text` make, or 0 if it holds no records.
 
-    `splits` and `beside_text` are as in `holds_records`. The result is at most the model's `positions`, and it raises
+    `splits` are as in `holds_records`. The result is at most the model's `positions`, and it raises
     if many records need more. It takes a pass over the data, and logs nothing about it.
 
     >>> with open("sums.jsonl", "w") as file:
     ...     print('{"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}', file=file)
-    >>> longest_record(Text("sums.jsonl"), ft.load("tiny-llama").tokenizer, beside_text=("labels",))
+    >>> longest_record(Text("sums.jsonl"), ft.load("tiny-llama").tokenizer)
     4
     """
     with _unlogged():  # the caller will read the same data again, and each warning should show once
-        if not holds_records(text, splits, beside_text=beside_text):
+        if not holds_records(text, splits):
             return 0
         examples = tokenize_records(read_records(text, splits, on_disk=True), tokenizer, positions=positions)
         return max(len(row) for row in examples.rows)

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from functrain.data._cutter import Cutter
 from functrain.data._held_out import HeldOut, Splittable, sample
 from functrain.data._instructions import Examples, RecordEncoder, tokenize_records
-from functrain.data._records import holds_records_alone, read_records
+from functrain.data._records import holds_records, read_records
 from functrain.data._shards import shards_to_evaluate
 from functrain.data._sources import Batched, stored_rows
 from functrain.data._split_documents import Documents, Stream, hold_out_text
@@ -186,7 +186,7 @@ def _opened(
     data: Text | Examples, cutter: Cutter, splits: tuple[str, ...] = ("train",), limit: int | None = None
 ) -> Text | Examples:
     """Return text as it is, and the leading `limit` records tokenized."""
-    if isinstance(data, Examples) or not holds_records_alone(data, splits):
+    if isinstance(data, Examples) or not holds_records(data, splits):
         return data
     if cutter.tokenizer is None:
         raise InputError("The model comes with no tokenizer, which records need. Name one with `tokenizer`.")

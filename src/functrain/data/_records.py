@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
 
 from functrain.data import _readers as readers
-from functrain.data._documents import cell, match_column, missing_column, row_matches, wanted_columns
+from functrain.data._documents import IGNORED, cell, match_column, missing_column, row_matches, wanted_columns
 from functrain.data._json import NotJson, json_rows
 from functrain.data._local import format_of, is_table
 from functrain.data._shapes import FIELDS, LEADING, SHAPES, Record, is_preference_pair, is_tokenized, record_of
@@ -57,13 +57,11 @@ def _checked(text: Text, splits: tuple[str, ...]) -> Iterator[Record]:
         log.info("%s: its reasoning column is not read. To train on it, put it in the turns of messages.", text.path)
 
 
-def holds_records(
-    text: Text, splits: tuple[str, ...] = ("train",), *, beside_text: tuple[str, ...] = ("instruction", "messages")
-) -> bool:
+def holds_records(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
     """Tell whether the first row is a record. Naming a text column says that the data is text.
 
-    `splits` are tried in turn. A row that has a column of text is a record only if it also has one of the columns in
-    `beside_text`. With `labels` among those, a row of `input_ids` and `labels` is a record too.
+    `splits` are tried in turn. A row with a column of text is a record if it also has a prompt and its answer, or
+    `input_ids` with `labels` that leave some tokens out. Every command asks here, so all split a file in the same way.
     """
     if text.columns or text.column:
         return bool(text.columns)
@@ -76,21 +74,19 @@ def holds_records(
     if not isinstance(row, Mapping):
         return False
     if match_column(_TEXT_COLUMNS, row):
-        return any(_has_shape(row, name) for name in beside_text)
+        return _has_untargeted_tokens(row) or any(_has_shape(row, name) for name in LEADING)
     # A preference pair counts, so that reading it says why it is refused.
     return match_column(list(LEADING), row) is not None or is_preference_pair(row)
 
 
 def _has_shape(row: Mapping[str, Any], column: str) -> bool:
     """Tell whether the row has this column and its answer's. A row of text may have a `prompt` and no completion."""
-    if column == "labels":
-        return is_tokenized(row)
     return all(match_column([name], row) for name in (column, LEADING.get(column) or column))
 
 
-def holds_records_alone(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
-    """Tell whether the first row is a record that has no column of text."""
-    return holds_records(text, splits, beside_text=())
+def _has_untargeted_tokens(row: Mapping[str, Any]) -> bool:
+    labels = cell(row, "labels")
+    return is_tokenized(row) and isinstance(labels, list) and IGNORED in labels
 
 
 def _rows(text: Text, splits: tuple[str, ...], other_columns: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -16,7 +16,7 @@ from functrain._files import is_taken, replacing, taken
 from functrain.data._bos import bos_of, with_bos
 from functrain.data._documents import IGNORED, Document
 from functrain.data._record_tokens import encoded
-from functrain.data._records import holds_records_alone, read_records
+from functrain.data._records import holds_records, read_records
 from functrain.data._shards import FORMATS, HEADER_WORDS
 from functrain.data._text import Text
 from functrain.data._tokens import Encoder, Piece, separated, tokenized
@@ -50,7 +50,7 @@ def write_shards(
         raise InputError(f"`shard_tokens` is {shard_tokens:,}. Give a number from 1 to {limits.SHARD_TOKENS:,}.")
     signature = next(key for key, dtype in FORMATS.items() if tokenizer.size <= np.iinfo(dtype).max + 1)
     dtype = FORMATS[signature]  # It is the narrowest that holds every id.
-    documents = _whole_records(text, tokenizer) if holds_records_alone(text) else text.documents()
+    documents = _whole_records(text, tokenizer) if holds_records(text) else text.documents()
     pieces = tokenized(str(text.path), documents, tokenizer, tokenizer.size, workers or min(8, os.cpu_count() or 1))
     pieces = separated((_with_every_target(piece, text) for piece in pieces), tokenizer.eos)
     ids = (piece.tokens[:, 0].astype(dtype) for piece in with_bos(pieces, bos_of(tokenizer), tokenizer.eos))

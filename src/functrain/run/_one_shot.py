@@ -1,5 +1,6 @@
 """A run folder for a method that takes no training steps."""
 
+import hashlib
 import logging
 import shutil
 from collections.abc import Callable, Mapping
@@ -87,6 +88,7 @@ def one_shot(
             summary = {"finished": True, "steps": 0, "tokens": 0, **(facts or {}), **figures, "before": before}
             exporter = Exporter(out, config, export_dtype, allow_dequantized, progress)
             summary = exporter.hand_back(bundle, summary, evaluate=evaluation, assess=assess) | peak_memory()
+            summary["checksum"] = _checksum_of_weights(out)
             parallel.once(write_json)(out / SUMMARY, summary)
         _end(out, progress)
         return parallel.once(read_json)(out / SUMMARY)
@@ -99,7 +101,21 @@ def _finished_summary(out: Path, config: RunConfig) -> dict[str, Any] | None:
         return None
     summary = read_json(out / SUMMARY)
     stored_as = read_config(out / CONFIG)["options"].get("export_dtype")
-    return summary if summary.get("finished") and stored_as == config.options.get("export_dtype") else None
+    if not summary.get("finished") or stored_as != config.options.get("export_dtype"):
+        return None
+    if "checksum" in summary and summary["checksum"] != _checksum_of_weights(out):
+        log.info("The model in %s has changed since the run wrote it, so it is made again.", out)
+        return None
+    return summary
+
+
+@parallel.once
+def _checksum_of_weights(out: Path) -> str:
+    digest = hashlib.sha256()
+    for file in sorted([*out.glob(RUN_GGUF), *out.glob("model/*.safetensors")]):
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()[:16]
 
 
 @parallel.once

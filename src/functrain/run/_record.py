@@ -218,7 +218,10 @@ class Record:
         return self._write_summary(summary, this_stage if finished else None)
 
     def _hand_back(self, bundle: Bundle, state: TrainState, summary: Mapping[str, Any]) -> dict[str, Any]:
-        learnt_nothing = bool(state.step) and summary.get("best_step") == self.offset and not self.stage.begin
+        start = self.totals.get("start") or self.totals["before"]
+        is_unmoved = "eval/loss" in start and summary.get("eval/loss") == start["eval/loss"]
+        has_first_weights = summary.get("best_step") == self.offset or is_unmoved
+        learnt_nothing = bool(state.step) and has_first_weights and not (self.stage.begin or self.stage.end)
         return self.exporter.hand_back(
             bundle.at(state),
             summary,

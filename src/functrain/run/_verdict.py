@@ -93,7 +93,8 @@ def verdict_on(summary: Mapping[str, Any], *, learnt_nothing: bool, judged_loss:
         sentences.append(f"This model is badly damaged: {on_general_text}. It may serve only on text like its data.")
     if learnt_nothing:
         sentences.append(
-            "Nothing was learnt: no step lowered the validation loss, so training has left the weights as they were."
+            "Nothing was learnt: no step lowered the loss on the evaluation rows, "
+            "so training has left the weights as they were."
         )
     return Verdict(kind, " ".join(sentences))
 
@@ -122,7 +123,9 @@ def _risen_loss(before: float | None, after: float | None) -> str | None:
 def _lost_general_text(summary: Mapping[str, Any]) -> str | None:
     if summary.get("general_kl", 0) <= _LARGE_RISE:
         return None
-    # Training may have moved the model away from its original for the better.
-    if summary["steps"] and summary.get("general_loss", math.inf) < summary["before"].get("general_loss", 0):
+    # Training may have moved the model away from its original for the better, on its data and on general text.
+    before = summary["before"]
+    losses = [(summary.get(name, math.inf), before.get(name, 0)) for name in ("eval/loss", "general_loss")]
+    if summary["steps"] and all(after < original for after, original in losses):
         return None
     return f"on general text it picks the original's next token {summary['general_top1_agreement']:.0%} of the time"
