@@ -23,8 +23,8 @@ def pytest_configure(config):
 
 
 SLOW = """
-    ranks docs release upgrade ecosystem examples notebooks finetune finetune_data folder verdict quantize shrink optimizers
-    faults resume driver paged shrink_to_a_goal connectome devices gguf_tokenizers properties pass_properties
+    ranks docs release upgrade ecosystem examples notebooks finetune finetune_data folder verdict quantize shrink
+    optimizers faults resume driver paged shrink_to_a_goal connectome devices gguf_tokenizers properties pass_properties
 """.split()  # noqa: SIM905
 """The files that take longest, so that the others take under ten minutes on two cores."""
 

@@ -17,7 +17,7 @@ RECORD = Path(__file__).parent / "reference/public-surface.json"
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 FOR_OUR_PACKAGES = (
     "Quantizer.assembled", "BlockQuantizer.assembled", "Quantizer.rounder", "BlockQuantizer.rounder",
-    "Config.head_name", "Calibration.move_to", "Calibration.of_head",
+    "Config.head_name", "Calibration.of_head",
     "Statistics.of_channels", "Site.before_cut", "Decoder.through_blocks", "View.means_of",
 )  # fmt: skip
 """Members that one package needs of another, and that users do not."""
