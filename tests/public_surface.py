@@ -25,7 +25,7 @@ SHARED_ARGUMENTS = {
     "params state bundle model": "The weights, a `TrainState`, a `Bundle`, and a model such as `bundle.model`",
     "axes masks kind": "A model's `Axes`; what is alive, as in `state.masks`; a kind of axis, such as `mlp`",
     "batch batches windows": "A dict of `inputs`, `targets` and `weights`; some of them; those to calibrate on",
-    "objective optimizer source cursor": "As in [Architecture](architecture.md#types)",
+    "objective optimizer source cursor": "As in [Internals](internals.md#types)",
     "frozen buffers micro_batch_size": "As for a step: leaves that are not trained, a module's buffers, rows at once",
     "tree x y": "Any pytrees of tensors, or tensors",
     "key": "A key from `random.key`, or a seed where the default is one",
