@@ -1,4 +1,4 @@
-"""A dense step and `refit` on SmolLM2-135M, beside the same calls to an earlier commit's library."""
+"""A dense step, `quantize` and one cut of `shrink` on SmolLM2-135M, beside the same calls to an earlier commit."""
 
 import argparse
 import subprocess
@@ -12,7 +12,7 @@ from pathlib import Path
 from side_by_side import race, verdict
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-ROUNDS = {"step": 12, "refit": 4}
+ROUNDS = {"step": 12, "quantize": 5, "shrink": 5}
 
 
 def side(job: str, root: str) -> Callable[[], float]:
@@ -25,10 +25,19 @@ def side(job: str, root: str) -> Callable[[], float]:
     base = ft.load(MODEL)
     rows = torch.randint(49_152, (32, 513), generator=torch.Generator().manual_seed(0))
     batches = [ft.losses.token_batch(pair) for pair in rows.split(2)]
-    if job == "refit":  # every block is the same work, so four stand for all
-        model = replace(base.model, config=replace(base.model.config, layers=4))
-        shallow = replace(base, model=model)
-        return lambda: len(ft.passes.run(shallow, batches, [ft.passes.sparsify(ridge=0.01)], progress=False).masks)
+    if job != "step":  # every block is the same work, so three stand for all
+        later = tuple(f"blocks.{index}." for index in range(3, base.model.config.layers))
+        shallow = replace(base, params={name: x for name, x in base.params.items() if not name.startswith(later)})
+
+        def changed() -> float:
+            if job == "quantize":
+                result = ft.quantize(shallow, batches[:4], "q4_0")
+            else:
+                goal = ft.prune.Goal(ft.prune.Widths(kv_heads=3, group=2, mlp=1152))
+                result = ft.prune.shrink(shallow, batches[:4], goal)
+            return ft.evaluate.perplexity(result.model, result.params, batches[-1:])["loss"]
+
+        return changed
     step = ft.make_step(ft.losses.next_token(base.model), ft.optim.adamw(1e-5), clip=1.0)
     steps = ft.loop(step, step.init(base.params), ft.data.from_batches(batches), 1000, donate=True)
     return lambda: next(steps).metrics["loss"]

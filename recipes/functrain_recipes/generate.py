@@ -28,7 +28,7 @@ class Options(ModelOptions):
     system: str | None = None
     """The system prompt of --chat."""
     max_new_tokens: Count | None = None
-    """By default 100, or 512 with --chat, or as many as the model has positions for."""
+    """By default 100, or 512 with --chat, but no more than the model's positions leave after the prompt."""
     num_beams: Count = 1
     """Search with this many beams."""
     temperature: Amount = 0.0

@@ -61,8 +61,8 @@ class Options(RefitOptions, TrainOptions):
     neuron_sparsity: Share = 0.5
     """The share of MLP neurons to remove."""
     neuron_prune_steps: Annotated[int, Range(-1)] | None = None
-    """Steps between cuts of neurons; -1 is off. By default there is one cut, or with --no-repair the last of
-    many falls halfway through the run."""
+    """Steps between cuts of neurons; -1 is off. By default there is one cut. With --no-repair there are many,
+    and the last is halfway through the run."""
     neuron_prune_number: Count | None = None
     """Neurons in each cut. By default the target is spread evenly over the cuts."""
     residual_sparsity: Share | None = None
@@ -80,7 +80,7 @@ class Options(RefitOptions, TrainOptions):
     score: Literal["fisher", "attribution", "magnitude", "random"] | None = None
     """How units are ranked. By default fisher for a single cut, and otherwise attribution. The others are controls."""
     ema_alpha: Share = 0.99
-    """The decay of the gradient average behind attribution, which it makes the default score."""
+    """The decay of the gradient average that attribution uses. Giving it makes attribution the default --score."""
     scope: Literal["global", "layer"] = "global"
     """Rank neurons across all layers, or keep the layers equally wide so that the export has no padding."""
     round_to: Count = 1
@@ -154,7 +154,7 @@ def main(given: Options) -> ft.run.Result | None:
         columns=lambda state: ft.prune.progress(axes, state, neuron="mlp", residual="residual"),
     )
 
-    ft.parallel.once(write_narrow_files)(options, run.config, base, result)
+    ft.parallel.once(write_files_of_the_original)(options, run.config, base, result)
     if_padded = "--scope layer keeps the layers equally wide." if options.scope == "global" else ""
     removal = results.Removal(
         could_sample=not is_sampled(options.data), trains=True, refits=options.repair, if_padded=if_padded
@@ -236,7 +236,9 @@ def plan(options: Options, base: ft.Bundle, cuts: Cuts) -> ft.prune.Plan:
         raise ft.InputError(f"{error} Its options are {flags}.") from None
 
 
-def write_narrow_files(options: Options, config: ft.run.RunConfig, base: ft.Bundle, result: ft.run.Result) -> None:
+def write_files_of_the_original(
+    options: Options, config: ft.run.RunConfig, base: ft.Bundle, result: ft.run.Result
+) -> None:
     """Write the files that scripts written for the original implementation read."""
     import torch
 
@@ -292,7 +294,6 @@ ALIASES: Spellings = {
     "--ema-alpha": lambda decay, rest: ["--score", "attribution", *rest, "--ema-alpha", decay],
 }
 
-# The published residual interval, 20, cannot reach its target in 30,000 steps.
 PUBLISHED = {
     "model": "meta-llama/Llama-3.2-1B",
     "steps": 30_000,
@@ -307,7 +308,7 @@ PUBLISHED = {
     "neuron_prune_number": 32,
     "pruning_warmup_steps": 100,
     "residual_sparsity": 0.8,
-    "residual_prune_steps": 18,
+    "residual_prune_steps": 18,  # the paper has 20, which cannot reach 0.8 in 30,000 steps
     "residual_prune_number": 1,
     "ema_alpha": 0.99,
     "repair": False,

@@ -35,7 +35,7 @@ class Options(one_shot.OneShotOptions, RefitOptions):
     out: str = "runs/quantize"
     """The run folder. The same command again resumes it."""
     data: str = "self"
-    """The text or records to calibrate on. By default the model writes its own, which keeps it general."""
+    """The text or records to calibrate on. By default the model samples its own, which keeps it general."""
     format: str | None = None
     """For llama.cpp: q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl, q4_0, iq4_xs or q3_k, or a mixture such as Q4_K_M. For vLLM:
     w4a16, w8a16, fp8-dynamic or w8a8-dynamic. By default the best GGUF type of 4 bits that the widths allow."""
@@ -47,7 +47,7 @@ class Options(one_shot.OneShotOptions, RefitOptions):
     """Evenly spaced windows or records to calibrate on. By default 16,384 tokens of text, or up to 512 records."""
     preset: Suppress[None] = None
     types: Suppress[tuple[str, ...]] = ()
-    """A run records the types that it chose within a size, so that it resumes with the same on any machine."""
+    """A run records the types that it chose to meet --max-size, and reuses them when it resumes."""
 
 
 @in_run_folder
@@ -60,7 +60,7 @@ def main(given: Options) -> dict[str, Any] | None:
         one_shot.announce_memory(options, base, length, options.calib_size, MOST_TOKENS)
         plans.print_plan(config, described(ft.methods.prepared(base, chosen), chosen))
         if chosen.is_guess:
-            log.info("These types are a guess. The run chooses them by what each matrix matters, within the same size.")
+            log.info("These types are a guess. The run chooses them by how much each matrix matters, within that size.")
         return None
 
     data, windows = one_shot.load_data(options, base, length, options.calib_size, MOST_TOKENS)
@@ -88,7 +88,7 @@ def main(given: Options) -> dict[str, Any] | None:
 
 
 def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | None = None) -> ft.methods.ChosenTypes:
-    """Choose each matrix's type. With no `windows` to measure on, the types within a size are a guess."""
+    """Choose each matrix's type. With no `windows` to measure on, the types for --max-size are a guess."""
     if malformed := [entry for entry in options.keep_precision if "=" not in entry]:
         raise ft.InputError(f"--keep-precision takes GLOB=NAME, as in embed=q8_0, and was given {malformed[0]!r}.")
     kept: dict[str, str] = {}
@@ -105,7 +105,9 @@ def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | Non
             progress=True,
         )
     except ft.InputError as error:
-        if base.decoder.linear is base.decoder.overlays:  # shrink would refuse it
+        # The message may suggest a `shrink` command. That refuses a quantized model, so its placeholder then stays.
+        is_quantized = base.decoder.linear is base.decoder.overlays
+        if is_quantized:
             raise
         raise ft.InputError(str(error).replace("UNQUANTIZED_MODEL", shlex.quote(options.model))) from None
 

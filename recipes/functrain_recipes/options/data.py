@@ -32,7 +32,7 @@ class RecordSource(NamedTuple):
 class SourceOptions:
     data: str = "builtin:python"
     """A file (text, JSON, CSV, parquet, xlsx, token shard), folder, glob or Hub id, with text or records.
-    builtin:python is Python's library, and self is text that the model writes."""
+    builtin:python is Python's library, and self is text that the model samples."""
     text_column: str | None = None
     """By default input_ids, text, code or content."""
     columns: tuple[str, ...] = ()

@@ -18,8 +18,8 @@ def mix(parts: Sequence[Data], weights: Sequence[float] | None = None) -> Data:
     """Take rows from each of the `parts`, which `prepare` made, in proportion to `weights` and evenly interleaved.
 
     By default each counts by its size. The batch size and the held-out rows are the first part's, and so is the epoch:
-    it ends when that part has been seen once. What the first part holds out, the others leave out too. The row at a
-    position depends on nothing else, so a run resumes exactly.
+    it ends when that part has been seen once. What the first part holds out, the others leave out too. Each row is
+    determined by its position alone, so a run resumes exactly.
     """
     split = parts[0].split if parts else None
     if split:

@@ -30,7 +30,7 @@ class Split(NamedTuple):
 
     held: HeldOut
     apart_from: Callable[[HeldOut], "Data | None"]
-    """It gives the same data without that held-out part too, or None if it has none of it."""
+    """Given another source's held-out part, it returns this data without that too, or None if they do not overlap."""
 
 
 class Data(NamedTuple):
@@ -81,8 +81,8 @@ def prepare(
     Documents are packed into full windows with EOS between them; without `pack`, each is cut to one row. If the
     tokenizer adds BOS, each document and each row starts with it. Records give a row each, as in `prepare_records`.
 
-    A twentieth of the text is held out: whole documents, which their content chooses, and the ends of long ones. That
-    part depends on the data alone. With `eval_windows=0` nothing is held out. If `eval_text` is given, that is held
+    A twentieth of the text is held out: whole documents, picked by a hash of their content, and the tails of long ones.
+    That part depends on the data alone. With `eval_windows=0` nothing is held out. If `eval_text` is given, that is held
     out instead, and training leaves out its files, documents and records. If it is the same data as `text`, that is
     split as usual.
 
@@ -138,9 +138,10 @@ def prepare_records(
 ) -> Data:
     """Make batches of `batch_size` records, from the `training` and `held_out` that `tokenize_records` gave.
 
-    Without `held_out`, or if it is the same as `training`, a twentieth of the records is held out, at most 1,000. Their
-    content chooses them. Either way, training leaves out each record that has the first prompt of a held-out one. The
-    leading `eval_records` are evaluated on, `eval_batch_size` at a time, and with 0 none is held out.
+    Without `held_out`, or if it is the same as `training`, a twentieth of the records is held out, at most 1,000. They
+    are picked by a hash of their content. Either way, training leaves out any record whose first prompt equals that of
+    a held-out record. The leading `eval_records` are evaluated on, `eval_batch_size` at a time.
+    With `eval_records=0` none is held out.
 
     The records come in an order that `seed` fixes, or without `shuffle` in sequence. It returns a `Data`, whose
     `source` gives the batches.

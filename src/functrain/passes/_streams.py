@@ -29,7 +29,10 @@ class _Target(NamedTuple):
 
 
 class Streams:
-    """The compressed model's stream starts, and moves on, only when a pass reads statistics.
+    """This holds each model's stream, which is its hidden states on the windows, and moves them block by block.
+
+    A pass that needs "source" gets the stream of the original model too.
+    The compressed model's stream starts, and moves on, only when a pass reads statistics.
 
     The `original` still has the units that its masks call dead, and the compressed model does not.
     """
@@ -49,7 +52,10 @@ class Streams:
         """This tells, for each expert with statistics, whether it saw fewer tokens than a matrix has inputs."""
 
     def enter(self, model: Model, params: Params, index: int) -> Observe:
-        """Return the function that takes the statistics in one block. A negative `index` stands for a table."""
+        """Return the function that takes the statistics in one block.
+
+        A negative `index` stands for the embedding or the head. Both get the statistics of the head's inputs.
+        """
         if index < 0:
             return lambda model, params, group: self._of_head
         if self._sequential:
@@ -131,7 +137,8 @@ class Streams:
             for _ in compressed.held_out:
                 yield _Target()
         elif not group.writes_residual:
-            # The target is X_original W'. X_original' X is the smaller product, so W is applied afterwards.
+            # The target is `X_original @ W.T`. This yields `X_original`, whose product with X is smaller, and
+            # W is applied to the sums afterwards.
             for x in self._original.inputs(self._params, name):
                 yield _Target(x)
         elif group.residual_scale is None:
@@ -140,7 +147,8 @@ class Streams:
             for x in self._original.inputs(self._params, name):
                 yield _Target(matmul(x, weight.T))
         else:
-            # The target is the residual between the two streams, so that the drift is made up for too.
+            # The target is the original stream after this matrix minus the compressed stream before it. So the
+            # refit also corrects the errors of earlier matrices.
             goals = self._original.residual(self._params, name, after=True)
             for goal, stream in zip(goals, compressed.residual(params, name), strict=True):
                 weights = 1 / (goal.square().mean(1) + self._model.norm_eps) if "weighted" in self._needs else None

@@ -1,7 +1,7 @@
 """The donated mode gives the same results as `_pure`, but writes them into the state's own memory.
 
-The step first calls `take_over`, which makes the caller's tensors unusable. The rest of this file has the five
-functions of `_pure`, working in place.
+The step first calls `take_over`, which makes the caller's tensors unusable. `mask`, `scale`, `commit`, `observe`
+and `descend` are the in-place versions of those in `_pure`.
 """
 
 from collections.abc import Callable
@@ -205,7 +205,8 @@ def _descend_all_at_once(optimizer: Transform, grads: Tree, view: View, key: Key
 def _update_by_bucket(update: Callable[[list[str], Tree], Tree], state: Tree, params: Params, ok: Tensor) -> Tree:
     """Call `update(names, state)` for a few parameters at a time, and write each result back.
 
-    The state that `update` gets has only those names in each of its dicts by parameter, and all of its other leaves.
+    In the state that `update` gets, dicts that are keyed by parameter, such as Adam's moments, are cut down to `names`.
+    Other leaves, such as a count, are passed whole.
     """
 
     def is_dict_by_parameter(node: Any) -> bool:

@@ -19,7 +19,10 @@ _BLOCKS_PAY_UP_TO = 768
 
 
 def visibility(queries: int, keys: int, window: int | None, segments: Tensor | None, device: torch.device) -> Tensor:
-    """Flag the keys that each query sees, to broadcast against (batch, heads, queries, keys). Queries come last."""
+    """Flag the keys that each query sees, to broadcast against (batch, heads, queries, keys).
+
+    The queries are the last positions of the sequence of keys.
+    """
     behind = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
     visible = behind >= 0 if window is None else (behind >= 0) & (behind < window)
     if segments is None:
@@ -28,7 +31,7 @@ def visibility(queries: int, keys: int, window: int | None, segments: Tensor | N
 
 
 class Spans(NamedTuple):
-    """Spans are segments that are each one run of tokens, row after row."""
+    """These describe the contiguous segments of a batch, with its rows laid end to end."""
 
     lengths: tuple[int, ...]
     bounds: Tensor | None
@@ -73,7 +76,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, drop: Callab
         if visible is None:
             visible = visibility(queries, keys, None, None, q.device)
         return _formula(q, k, v, visible, drop).transpose(1, 2)
-    if queries == 1:  # a group's heads pass for the queries of one head, so that its keys are read once
+    if queries == 1:  # the heads that share a KV head act as several queries of it, so its keys are read once
         grouped = q.reshape(batch, kv_heads, -1, head_dim)
         return scaled_dot_product_attention(grouped, k, v, visible).reshape(batch, 1, -1, head_dim)
     if q.is_cpu and queries == keys and _QUERY_BLOCK < queries <= _BLOCKS_PAY_UP_TO:
