@@ -30,13 +30,13 @@ class Options(TextOptions, ShardOptions):
     data: str = "self"
     """The text, as for eval. By default the reference samples it."""
     windows: Count | None = None
-    """Read only this many leading windows. By default all, or 16 that the reference samples."""
+    """Read only this many leading windows. By default all are read, or with --data self the reference samples 16."""
     batch_size: Count | None = None
     """Rows in one forward pass. By default about a thousand tokens' worth."""
     out: str | None = None
-    """Write a page here, with size against KL and the models' answers side by side."""
+    """Write an HTML page to this path, with a plot of size against KL and the models' answers side by side."""
     prompts: tuple[str, ...] = ()
-    """For that page. By default the openings of four windows."""
+    """The prompts that the models answer on the page of --out. By default they are the openings of four windows."""
 
 
 def main(options: Options) -> list[dict[str, Any]]:

@@ -35,7 +35,8 @@ class Options(PretrainOptions):
     pruning_strategy: Literal["per-layer", "global"] = "per-layer"
     """Rank the weights within each matrix, or across all."""
     rewind_point: Whole | None = None
-    """Set survivors to their values after this many steps of the first generation, not to signs: a lottery ticket."""
+    """Reset the surviving weights to their values after this many steps of the first generation, instead of to their
+    signs. This gives a lottery ticket."""
 
 
 @in_run_folder
@@ -74,7 +75,7 @@ def main(given: Options) -> ft.run.Result | None:
 
 
 def select(options: Options, state: ft.TrainState) -> ft.TrainState:
-    """Return what a trained generation hands on to the next."""
+    """Return the next generation's starting state: prune the smallest weights, and reset the survivors."""
     scope: Literal["global", "matrix"] = "global" if options.pruning_strategy == "global" else "matrix"
     masks = ft.sparse.prune_smallest(state.params, state.masks, options.prune_pct, scope=scope)
     if options.rewind_point is None:

@@ -22,7 +22,7 @@ class Options:
     out: str = "runs/demo"
     """The folder for the two runs, dense/ and pruned/."""
     steps: Count = 500
-    """Steps in each of the two."""
+    """Training steps in each of the two runs."""
 
 
 def main(options: Options) -> ft.run.Result:

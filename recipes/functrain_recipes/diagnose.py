@@ -61,7 +61,10 @@ def main(given: Options) -> ft.run.Result | None:
 
 
 def print_sums(out: str) -> None:
-    """Print the sides of the identity. With random scaling, the first two agree in expectation."""
+    """Print the summed loss differences, and the two sums of inner products of gradients and updates.
+
+    With random scaling, the first two sums agree in expectation.
+    """
     columns = ft.load_metrics(out)
     for name in ("f(x_t,z_t)-f(x_{t-1},z_t)", "<g_t, Delta_t>", "<g_t, x_t-x_{t-1}>"):
         sums = [value for value in columns.get(f"smooth/{name}_sum", ()) if not math.isnan(value)]

@@ -1,4 +1,4 @@
-"""Perplexity, as the pruning papers measure it; and on records, the answers' loss, ROUGE and exact match."""
+"""This command measures perplexity as the pruning papers do. On records it measures loss, ROUGE and exact match."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ from functrain_recipes.options.model import RestoreOptions, ShardOptions
 class Options(TextOptions, ShardOptions, RestoreOptions):
     """Cut the text into windows of --length tokens (by default 512), and print their perplexity as JSON.
 
-    Records give the loss of their answers; and of the model's own, ROUGE, exact match and the share that ended."""
+    On records it prints the loss of the reference answers. It also generates answers, and prints their ROUGE, their
+    exact match, and the share that ended before --max-new-tokens.
+    """
 
     windows: Count | None = None
     """Read only this many leading windows or records."""
@@ -29,7 +31,7 @@ class Options(TextOptions, ShardOptions, RestoreOptions):
     rouge: bool = True
     """On records, generate answers and score them. --no-rouge gives the loss alone."""
     num_beams: Count = 1
-    """1 is greedy."""
+    """The number of beams in the search for an answer. 1 is greedy decoding."""
     max_new_tokens: Count = 128
     min_new_tokens: Whole = 0
     answers: str | None = None
@@ -67,7 +69,7 @@ def check(options: Options, answering: bool) -> None:
 
 def of_text(options: Options, base: ft.Bundle) -> dict[str, float]:
     windows = eval_windows(options, base, options.windows, options.batch_size, options.seed)
-    # Read whole, the text shows any mistake before the long work, and gives the bar its end.
+    # Reading all windows first shows any mistake before the evaluation, and gives the progress bar its total.
     return perplexity(base, windows if options.streaming else list(windows))
 
 

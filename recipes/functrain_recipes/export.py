@@ -17,14 +17,16 @@ from functrain_recipes.options.model import Loader
 
 @dataclass(frozen=True)
 class Options:
-    """Write a Hugging Face folder for transformers, or a GGUF file for llama.cpp, with the model's numbers."""
+    """Write a model as a Hugging Face folder for transformers, or as a GGUF file for llama.cpp."""
 
     checkpoint: Positional[str]
-    """A model, a checkpoint, or a run folder for its result; until it has finished, for its newest checkpoint."""
+    """A model, a checkpoint or a run folder. A finished run gives its result, and an unfinished one its newest
+    checkpoint."""
     out: str
     """A new or empty folder, or FILE.gguf."""
     export_dtype: StoredType | None = None
-    """By default the type of the source's weights. In a GGUF file that is bfloat16, or else float16."""
+    """The type to store the weights in. By default it is the type that they were loaded from. For a GGUF file the
+    default is bfloat16 if they were loaded from that, and otherwise float16."""
     allow_dequantized: bool = False
     """If the file cannot hold the model's quantized format, store the rounded weights at full size."""
     push_to_hub: str | None = None

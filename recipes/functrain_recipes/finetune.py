@@ -57,15 +57,17 @@ class Options(TrainOptions, CompressOptions, LoraOptions):
     eval_batch_size: Count | None = None
     """Rows in one forward pass of an evaluation. By default a micro-batch."""
     eval_every: Count | None = None
-    """By default a fifth of the steps, or with --no-keep-best only before and after."""
+    """Steps between evaluations. By default a fifth of the steps, or with --no-keep-best only before and after
+    training."""
     keep_best: bool = True
     """Return the weights with the lowest validation loss, which may be those at the start, and not the last ones."""
     each_epoch: tuple[Literal["eval", "save"], ...] = ()
-    """Do these after each epoch, in place of --eval-every and --save-every."""
+    """Evaluate or save after each epoch, in place of --eval-every or --save-every."""
     warmup_ratio: Annotated[float, Range(0, 1, closed=True)] | None = None
     """The share of the steps with a rising learning rate, unless --warmup is given."""
     add_tokens: tuple[str, ...] = ()
-    """New tokens, which start as the mean of the old ones. It implies --train-embeddings."""
+    """Tokens to add to the vocabulary. Their embeddings start as the mean of the existing ones. This option implies
+    --train-embeddings."""
     tf32: bool = False
     """Let fp32 matmuls on a GPU use TensorFloat-32."""
     cache_dir: str | None = None
@@ -166,7 +168,10 @@ def with_original_settings(options: Options, untrained: ft.Bundle) -> ft.Bundle:
 
 
 def require_same_sources(given: Options) -> None:
-    """Refuse another run's folder before the model samples text into it. The other options depend on that text."""
+    """Raise if --out holds a run with other data sources, before the model samples text into that folder.
+
+    The full check of the options must wait, since some options depend on the sampled text.
+    """
     sources = {"mix": given.mix, "eval_data": given.eval_data}
     ft.run.check_folder(given.out, ft.run.RunConfig(sources, command="finetune", movable=sources))
 
@@ -192,7 +197,7 @@ def read_records(options: Options) -> records.Records | None:
 
 
 def choose_length(options: Options, base: ft.Bundle) -> int:
-    """Return --length, or else a length in which every record is whole."""
+    """Return --length, or else a length that truncates no record."""
     if options.length:
         return options.choose_length(base, USUAL_LENGTH)
     longest = longest_row(options.record_sources(), base) or 0
@@ -245,7 +250,7 @@ def rows_of_first_source(options: Options, base: ft.Bundle, read: records.Record
 
 
 def planned_rows(options: Options, first: int) -> int:
-    """Return the rows of an epoch, with those of the other sources, if the `first` has so many."""
+    """Return the rows in one epoch of the whole data mixture, given that the first source has `first` rows."""
     for source, text in zip(options.mix, options.mixed_texts(), strict=True):
         if not is_sampled(source):
             text.files()  # it raises if there are none
@@ -256,7 +261,7 @@ def planned_rows(options: Options, first: int) -> int:
 
 
 def remembering(prompts: set[str], base: ft.Bundle) -> ft.Bundle:
-    """If all records are shown in a prompt of their own, that becomes the model's chat template."""
+    """If all records use the Alpaca prompt, or all the plain one, make that prompt the model's chat template."""
     if prompts not in ({"alpaca"}, {"plain"}):
         return base
     log.info(f"The result's chat template will be the {min(prompts)} prompt that it is tuned with.")
@@ -264,7 +269,10 @@ def remembering(prompts: set[str], base: ft.Bundle) -> ft.Bundle:
 
 
 def show_record(read: Sequence[ft.data.Record], base: ft.Bundle, length: int) -> None:
-    """Print the first record that has a target, as it was typed. It goes to standard error: scripts read the plan."""
+    """Print the first record that has a target, as the model sees it, with the targets marked.
+
+    The text goes to standard error, since scripts read the plan from standard output.
+    """
     for record in read[:_SHOWN_WITHIN]:
         rows = ft.data.shown(record, ft.io.tokenizer_of(base), length=length)
         if rows:
@@ -295,7 +303,11 @@ def resolve(given: Options, base: ft.Bundle, rows: int) -> Options:
 
 
 def compressed(options: Options, base: ft.Bundle, run: fitting.Run) -> ft.Bundle:
-    """Return the model after the run's first stage. Once the second has begun, any state of the same form will do."""
+    """Run the compression stage, and return the compressed model.
+
+    If training has already begun, the model comes from the newest stage's checkpoint instead. Only its structure
+    matters then, since `fit` restores the values.
+    """
     if ft.run.current_stage(options.out) > 1:
         saved = fitting.saved_model(options, base)
         kept = {*base.params, *ft.quant.step_names(saved.params)}  # and not the leaves of its adapters

@@ -89,7 +89,7 @@ def typed() -> Iterator[str]:
 
 
 def write(options: Options, base: ft.Bundle, prompt: list[int], most: int, lead: str | None = None) -> str:
-    """Print the model's text as it comes, after `lead` if it continues that, and return it."""
+    """Print the generated text as it comes, and return it. `lead` is a prompt to print before its continuation."""
     tokenizer = ft.io.tokenizer_of(base)
     tokens = [] if lead is None else [*prompt]
     shown = ""

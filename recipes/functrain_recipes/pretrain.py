@@ -25,12 +25,14 @@ class Options(PretrainOptions):
     out: str = "runs/pretrain"
     """The run folder. The same command again resumes it."""
     init_from: str | None = None
-    """A connectome's run folder or file, a model folder, or the original's .pt checkpoint. It gives the sizes."""
+    """Where the starting weights come from: a connectome's run folder or file, a model folder, or a .pt checkpoint
+    of the original implementation. It also sets the model's sizes."""
     init_method: Literal["init_pruned", "largest", "random", "shuffled_signs", "dense"] | None = None
-    """The connectome itself, which is the default with --init-from; the largest weights of a trained model; or a
-    control: random wiring as dense as the connectome, its mask with shuffled signs, or fresh weights and no mask."""
+    """How to start from --init-from. init_pruned, the default, takes the connectome itself, and largest keeps the
+    largest weights of a trained model. The others are controls: random is a random wiring as dense as the
+    connectome, shuffled_signs is the connectome's mask with shuffled signs, and dense is fresh weights with no mask."""
     init_alpha: Annotated[float, Range(1e-6, 1, closed=True)] = 0.2
-    """The share of each matrix that largest keeps."""
+    """The share of each matrix's weights that --init-method largest keeps."""
     fully_train_embs: bool = False
     """Make the embeddings and the head dense, and draw them afresh."""
     sparsity: Share | None = None
@@ -38,7 +40,8 @@ class Options(PretrainOptions):
     mask_method: Literal["static", "magnitude", "rigl"] = "static"
     """Hold a mask, by default a random one; prune the smallest weights gradually; or drop and regrow as in RigL."""
     mask_every: Count | None = None
-    """The steps between two changes of the masks, which end after three quarters. By default a 20th, at most 100."""
+    """Steps between updates of the masks. By default a 20th of the steps, and at most 100. The updates stop three
+    quarters of the way through the run."""
 
 
 @in_run_folder
@@ -82,7 +85,7 @@ def check_masks(options: Options) -> None:
 
 
 def with_moving_masks(options: Options, base: ft.Bundle) -> tuple[ft.Bundle, ft.train.Edit | None, dict[str, ft.Probe]]:
-    """Return the model with its first masks, the edit that moves them, and the probes that it reads."""
+    """Return the model with its initial masks, the edit that updates the masks, and the probes that the edit reads."""
     where = ft.optim.block_matrices if options.fully_train_embs else ft.optim.matrices
     end = max(1, options.first_steps() * 3 // 4)
     every = options.mask_every or 1

@@ -27,7 +27,7 @@ RESIDUAL_SPARSITY = 0.25
 
 
 class Cuts(NamedTuple):
-    """The options of one kind of unit."""
+    """These are the pruning options for one kind of unit: MLP neurons or residual dimensions."""
 
     label: str
     """The word that its flags begin with."""
@@ -72,13 +72,15 @@ class Options(RefitOptions, TrainOptions):
     residual_prune_number: Count | None = None
     """Residual dimensions in each cut."""
     pruning_warmup_steps: Whole | None = None
-    """Steps before the first cut. By default none before a single one, and otherwise a tenth, up to 100."""
+    """Steps before the first cut. By default a tenth of the steps, up to 100. With a single cut the default is 0,
+    unless --score is attribution."""
     repair: bool = True
     """After each cut, refit all matrices to the model as it was before. --no-repair is the published method."""
     calib_size: Count | None = None
     """Evenly spaced windows of the training text, for the refit and the Fisher score. By default up to 64."""
     score: Literal["fisher", "attribution", "magnitude", "random"] | None = None
-    """How units are ranked. By default fisher for a single cut, and otherwise attribution. The others are controls."""
+    """How units are ranked. By default fisher for a single cut, and otherwise attribution. magnitude and random are
+    controls."""
     ema_alpha: Share = 0.99
     """The decay of the gradient average that attribution uses. Giving it makes attribution the default --score."""
     scope: Literal["global", "layer"] = "global"
@@ -174,7 +176,7 @@ def announce(options: Options, cut_plans: list[ft.prune.Plan], cut_count: int) -
 
 
 def resolve(given: Options, base: ft.Bundle) -> Options:
-    """Work out the options that were not given, but for the intervals between cuts, which the plans choose."""
+    """Work out the options that were not given, except the intervals between cuts, which `plan` chooses."""
     options = given
     if given.residual_sparsity is None:
         possible = "residual" not in base.decoder.axes.uncuttable
@@ -207,7 +209,10 @@ def steps_with_cuts(cut_plans: list[ft.prune.Plan]) -> set[int]:
 
 
 def planned_sizes(base: ft.Bundle, cut_plans: list[ft.prune.Plan]) -> dict[str, Any]:
-    """Spread the survivors evenly over the layers, which gives the right number of parameters."""
+    """Return the sizes of the pruned model for a dry run.
+
+    The surviving units are assumed to be spread evenly over the layers, which gives the right number of parameters.
+    """
     kept: dict[str, int] = {}
     for each in cut_plans:
         names = base.decoder.axes.of_kind(each.kind)

@@ -35,12 +35,14 @@ class Options(one_shot.OneShotOptions, RefitOptions):
     out: str = "runs/quantize"
     """The run folder. The same command again resumes it."""
     data: str = "self"
-    """The text or records to calibrate on. By default the model samples its own, which keeps it general."""
+    """The text or records to calibrate on. By default the model samples its own text, so that the result is not
+    specialized to one domain."""
     format: str | None = None
     """For llama.cpp: q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl, q4_0, iq4_xs or q3_k, or a mixture such as Q4_K_M. For vLLM:
     w4a16, w8a16, fp8-dynamic or w8a8-dynamic. By default the best GGUF type of 4 bits that the widths allow."""
     max_size: str | None = None
-    """The size of the GGUF file, as in 80MB, or 30% of the source's. Each matrix gets the type that serves best."""
+    """The largest size for the GGUF file, as in 80MB, or 30% of the original model's files. Each matrix's type is
+    chosen to lose the least accuracy within that size."""
     keep_precision: tuple[str, ...] = ()
     """GLOB=NAME fixes the type of some matrices, as in embed=q8_0 or '*.down=f16'."""
     calib_size: Count | None = None
@@ -105,7 +107,8 @@ def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | Non
             progress=True,
         )
     except ft.InputError as error:
-        # The message may suggest a `shrink` command. That refuses a quantized model, so its placeholder then stays.
+        # The message may suggest a `shrink` command, with a placeholder for the model. Since `shrink` refuses a
+        # quantized model, the name is filled in only for an unquantized one.
         is_quantized = base.decoder.linear is base.decoder.overlays
         if is_quantized:
             raise

@@ -18,7 +18,7 @@ class Options:
     runs: Positional[tuple[str, ...]]
     """Run folders, finished or not."""
     out: str | None = None
-    """By default the run's own report.html, or report.html here for several runs."""
+    """The page to write. By default it is report.html in the run folder, or for several runs in the current folder."""
 
 
 def main(options: Options) -> Path:

@@ -47,7 +47,8 @@ class Options(RefitOptions, TrainOptions):
     target_layers: Count | None = None
     """The number of blocks to end at."""
     sparsity: Share | None = None
-    """The share to remove from both inner widths. Heads round to the nearest layout."""
+    """The share to remove from the attention width and the MLP width. Head counts are rounded to the nearest valid
+    layout."""
     target_mha_dim: Count | None = None
     """The attention width to end at: heads x head size. It overrides --sparsity."""
     target_kv_heads: Count | None = None
@@ -57,9 +58,11 @@ class Options(RefitOptions, TrainOptions):
     target_experts: Count | None = None
     """The number of experts that each MoE layer ends with."""
     prune_shots: Count = 4
-    """How many cuts. One cut has no training of its own."""
+    """The number of shots, each of which is a cut followed by training. With a single shot, only the fine-tune
+    trains."""
     prune_mode: Literal["fisher", "acts", "taylor", "magnitude", "random"] | None = None
-    """How heads and neurons are ranked. By default fisher, or acts with --no-repair. The last two are controls."""
+    """How heads and neurons are ranked. By default fisher, or acts with --no-repair. magnitude and random are
+    controls."""
     repair: bool = True
     """Refit what remains by least squares. --no-repair is the published method."""
     drift: bool = True
@@ -67,9 +70,11 @@ class Options(RefitOptions, TrainOptions):
     rising_lr: bool = False
     """Train the last shot at twice --lr, with a short warm-up, as published. --no-repair implies it."""
     keep_best: bool = True
-    """End each shot and the fine-tune with the weights that had the lowest validation loss, its first ones included."""
+    """End each shot and the fine-tune with the weights that had the lowest validation loss, which may be those from
+    before its first step."""
     mode: Literal["prune", "ft", "all"] = "all"
-    """The shots, the fine-tune, or both. ft carries on from the shots in --out, with their options."""
+    """What to run: prune is the shots, ft is the fine-tune, and all is both. ft carries on from the shots in --out,
+    with their options."""
     calib_size: Count = 32
     """Evenly spaced windows of the training text to score on."""
     prune_tokens: str = "100K"
@@ -177,7 +182,11 @@ def main(given: Options) -> ft.run.Result | None:
 
 
 def open_options(given: Options) -> tuple[str, ...]:
-    """Until the fine-tune has begun its length may change, and under --mode ft so may its data and optimizer."""
+    """Return the options that may still change while the fine-tune has not begun.
+
+    These are its length, and under --mode ft all options that do not decide the shots, such as the data and the
+    optimizer.
+    """
     others = asdict(given).keys() - set(CUTTING) if given.mode == "ft" else ()
     return ("ft_tokens", "steps", *others)
 
@@ -340,7 +349,10 @@ def percent(text: str, rest: list[str]) -> list[str]:
 
 
 def overriding(flag: str, overridden: tuple[str, ...], value: str, rest: list[str]) -> list[str]:
-    """What is typed must win over the targets of a preset or a saved config, which would override it."""
+    """Pass `flag` on, and clear the `overridden` flags that a preset or a saved config may have set.
+
+    Those would otherwise override the flag that the user typed.
+    """
     if value_of(rest, "--mode") == "ft":
         return [*rest, flag, value]
     unset = [word for other in overridden for word in (other, "None")]
@@ -348,7 +360,7 @@ def overriding(flag: str, overridden: tuple[str, ...], value: str, rest: list[st
 
 
 def mode(name: str, rest: list[str]) -> list[str]:
-    """ft carries on with the options of the shots."""
+    """Translate --mode. For ft, add a --config that loads the options that the shots in --out ran with."""
     out = Path(value_of(rest, "--out") or Options.out)
     if name == "ft" and not (out / "config.json").exists():
         raise ft.InputError(f"--mode ft has nothing to carry on from: {out} holds no shots. Run --mode prune first.")

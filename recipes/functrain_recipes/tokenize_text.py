@@ -1,4 +1,7 @@
-"""Any text to token shards. Named `tokenize.py`, a copy of this script would hide Python's own module of that name."""
+"""This command turns text into token shards.
+
+The file is not named `tokenize.py`, since a copy of it would then hide Python's own module of that name.
+"""
 
 from __future__ import annotations
 

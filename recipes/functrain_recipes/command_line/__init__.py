@@ -1,1 +1,1 @@
-"""The command line: parsing, the originals' spellings of flags, help, messages and printed results."""
+"""This package parses the command line, with the original implementations' flags, and prints help and results."""

@@ -1,4 +1,4 @@
-"""From a command line to a recipe's options, and from a user's mistake to one message and exit status 2."""
+"""A command parses its arguments into a recipe's options, and reports a user's mistake with exit status 2."""
 
 import io
 import logging
@@ -37,7 +37,7 @@ class Command(Generic[Options]):
     """Other spellings of flags, with hyphens; underscores then work too."""
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     example: str = ""
-    """Its arguments, for `--help`."""
+    """The arguments of the example that `--help` shows."""
 
     def run(self, arguments: Sequence[str] | None = None) -> None:
         """Parse the arguments, by default the process's, and call `main`."""
@@ -96,7 +96,7 @@ class Command(Generic[Options]):
 
     @contextmanager
     def _among_ranks(self) -> Iterator[None]:
-        """Under torchrun, join the other ranks before the options are parsed, so that all hear of a mistake."""
+        """Under torchrun, join the other ranks before parsing the options, so that every rank learns of a mistake."""
         if launched_ranks() == 1:
             yield
             return
@@ -117,7 +117,10 @@ class Command(Generic[Options]):
         return inherited | dict(self.presets.get(preset, {}))
 
     def _normalized(self, arguments: Sequence[str]) -> Iterator[str]:
-        """Yield each flag under its one name and apart from its value, and `--switch False` as `--no-switch`."""
+        """Yield the arguments in a standard form.
+
+        Each flag gets its usual name, `--flag=value` becomes two words, and `--switch False` becomes `--no-switch`.
+        """
         switches = {flag_of(name) for name, hint in self._types.items() if hint is bool}
         words = list(arguments)
         while words:

@@ -1,4 +1,4 @@
-"""What the terminal shows of a failure, and of users' text."""
+"""These functions and streams prepare error messages and users' text for the terminal."""
 
 import copy
 import errno
@@ -38,7 +38,7 @@ _OPTION_OF = {
     "room": "length",
     "top": "teacher_top",
 }
-"""The library's arguments whose options have other names."""
+"""This maps an argument of the library to its command-line option, where the two names differ."""
 
 
 USE_LESS_MEMORY = "Choose options that need less."
@@ -66,7 +66,7 @@ class FlagFormatter(logging.Formatter):
         self._options = options
 
     def format(self, record: logging.LogRecord) -> str:
-        """Only the message's own words are rewritten. Its arguments may be users' text."""
+        """Put flags into the record's message, but not into its arguments, which may be users' text."""
         reworded = copy.copy(record)
         reworded.msg = with_flags(str(record.msg), self._options)
         return super().format(reworded)
@@ -86,7 +86,10 @@ class TextOnly:
 
 
 class UntilClosed:
-    """A stream whose reader may go. The process then gets SIGHUP, so that a run saves and ends without a word."""
+    """This stream raises SIGHUP when its reader has gone, as with a closed pipe or terminal.
+
+    The signal makes a run save a checkpoint and end silently.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

@@ -33,7 +33,7 @@ class Removal:
     """How a run made its model smaller. It decides the advice on a model that was harmed."""
 
     could_sample: bool
-    """The run could have calibrated on --data self, and did not."""
+    """This is true if the run could have calibrated on --data self, and used other data."""
     trains: bool
     refits: bool = True
     sparse_and_quantized: bool = False
@@ -118,7 +118,7 @@ def _print_files(out: str) -> None:
 def conclude(
     out: str, summary: Mapping[str, Any], *, push_to_hub: str | None = None, removal: Removal | None = None
 ) -> None:
-    """Print the result, push it if that was asked for, and end with the verdict unless the model is sound."""
+    """Print the result, push the model to the Hub if asked to, and print the verdict unless the model is sound."""
     if ft.parallel.rank():
         return
     print_result(out, summary)

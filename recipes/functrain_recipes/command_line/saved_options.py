@@ -9,19 +9,21 @@ import functrain as ft
 from functrain import InputError
 
 _BEFORE_THE_OPTION = {"repair": False, "keep_best": False, "train_template_rows": False, "allow_dequantized": True}
-"""What a stored run did, if it began before these options existed. Its checkpoints fit no other value."""
+"""These values reproduce the behaviour of a run that began before the options existed. The checkpoints of such a run
+fit no other values."""
 
 
 _NEVER_INHERITED = ("config", "preset", "stop_at", "dry_run", "push_to_hub", "mode", "ranks", "commit", "data_commit")
-"""These belong to one invocation. A variant of a run must not push over its source, for example."""
+"""These options apply to one invocation, so `--config` does not copy them. For example, a variant of a run must not
+push over the original run's Hub repository."""
 
 
 def implied_by_run(out: Path, command: str, types: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options that the run in `out` lacks, since it began before they existed."""
+    """Return the implied values of the options that did not exist yet when the run in `out` began."""
     file = out / "config.json"
     try:
         saved = ft.run.read_config(file) if file.is_file() else None
-    except (InputError, OSError):  # it is no run, which the command will say
+    except (InputError, OSError):  # The folder holds no run. The command reports that later.
         saved = None
     if not saved or saved["command"] != command:
         return {}

@@ -10,7 +10,8 @@ from typing import TypeAlias
 Rule: TypeAlias = Callable[[str, list[str]], list[str]]
 """A rule takes a flag's value (empty for a bare switch) and the other words, and returns words that mean the same."""
 Spellings: TypeAlias = Mapping[str, str | Rule]
-"""Each flag leads to its usual name, or to a rule. Rules run in order, and of two equal flags the later wins."""
+"""This maps each flag to its usual name, or to a rule. Rules run in order. If a flag then occurs twice, the later
+value wins."""
 
 
 def respelled(spellings: Spellings, words: Sequence[str]) -> list[str]:
@@ -28,7 +29,7 @@ def respelled(spellings: Spellings, words: Sequence[str]) -> list[str]:
 
 
 def without_effect(reasons: Mapping[str, str]) -> dict[str, Rule]:
-    """Return rules for flags that are accepted, each with a line that says what happens in its place."""
+    """Return rules that accept and drop the flags in `reasons`, and log why each flag has no effect."""
 
     def rule(flag: str) -> Rule:
         def dropped(value: str, rest: list[str]) -> list[str]:
@@ -46,6 +47,6 @@ def value_of(words: Sequence[str], flag: str) -> str | None:
 
 
 def launched_ranks(words: Sequence[str] = ()) -> int:
-    """Return how many ranks torchrun started, or the words' `--ranks` plans for. It needs no torch."""
+    """Return the value of `--ranks` in `words`, or else how many ranks torchrun started. It does not import torch."""
     planned = value_of(words, "--ranks") or ""
     return int(planned if planned.isdecimal() else os.environ.get("WORLD_SIZE", 1))

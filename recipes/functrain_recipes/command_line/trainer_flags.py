@@ -71,7 +71,7 @@ def _rows(rows: str, rest: list[str]) -> list[str]:
 
 
 def _accumulation(times: str, rest: list[str]) -> list[str]:
-    """The Trainer's batch is its batch on a device, times the accumulation and the ranks."""
+    """Translate gradient accumulation into --batch-size: rows on a device x accumulation steps x ranks."""
     rows = value_of(rest, "--micro-batch-size") or str(BATCH_SIZE)
     if "--batch-size" in rest:
         raise InputError("--gradient-accumulation-steps and --batch-size both set the batch. Give one of them.")
@@ -108,7 +108,7 @@ ALIASES: Spellings = {
     "--fsdp": lambda how, rest: rest if how.lower() in ("", "false", "no_shard") else ["--shard", *rest],
     "--schedule": lambda name, rest: [*rest, "--schedule", name.removesuffix("_with_warmup")],
     "--steps": lambda count, rest: [*rest, "--steps", "0" if count == "-1" else count],
-    # What is typed must win over an overriding option from a saved config.
+    # A typed --epochs or --warmup-ratio clears any --steps or --warmup from a saved config, which would override it.
     "--epochs": lambda count, rest: ["--steps", "0", *rest, "--epochs", count],
     "--warmup-ratio": lambda share, rest: ["--warmup", "None", *rest, "--warmup-ratio", share],
 }

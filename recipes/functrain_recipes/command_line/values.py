@@ -78,7 +78,7 @@ def checked(options: Options) -> Options:
 
 
 def at_home(value: Any) -> Any:
-    """Expand a leading ~, since a shell leaves that of `--out=~/run` as it is."""
+    """Expand a leading ~ to the home folder, since a shell does not expand it in `--out=~/run`."""
     if isinstance(value, tuple):
         return tuple(map(at_home, value))
     return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value  # noqa: PTH111

@@ -20,14 +20,15 @@ log = logging.getLogger("functrain")
 @dataclass(frozen=True, kw_only=True)
 class CompressOptions(RefitOptions, RestoreOptions, RunOptions):
     sparse_fmt: Literal["refit", "sparsegpt", "wanda", "sparse_magnitude", "dense"] | None = None
-    """How to sparsify; dense is not at all. By default refit: with a --pattern, or in compress with no --quant-cfg.
-    A sparse model that is given --quant-cfg alone keeps its pattern."""
+    """How to sparsify; dense turns sparsifying off. The default is refit if --pattern is given, or if compress is
+    run without --quant-cfg. A sparse model that is given --quant-cfg alone keeps its pattern."""
     pattern: str | None = None
     """N:M keeps N of each M inputs of a row, and a share such as 0.7 removes that much anywhere. By default 2:4."""
     quant_cfg: str | None = None
     """INT8_DEFAULT_CFG, INT8_SMOOTHQUANT_CFG, FP8_DEFAULT_CFG, INT4_AWQ_CFG or W4A8_AWQ_BETA_CFG."""
     rounding: Literal["nearest", "gptq"] = "nearest"
-    """gptq lets each weight make up for the rounding of those before it."""
+    """How weights are rounded. gptq adjusts the weights that are not yet rounded, to make up for each rounding
+    error."""
     group_size: Count | None = None
     """Inputs that share an int4 scale. By default the largest of 128, 64 and 32 that divides the model's widths."""
     smooth_alpha: Annotated[float, Range(0, 1, closed=True)] = 1.0
@@ -60,7 +61,11 @@ def check(options: CompressOptions) -> None:
 
 
 def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
-    """A run does only what was named. A quantized model that is sparsified keeps its format, unless given another."""
+    """Work out the sparsity method, the pattern, the format and the group size that were not given.
+
+    A run does only what was named, so --quant-cfg alone does not sparsify. A quantized model that is sparsified keeps
+    its format, unless it is given another.
+    """
     method: str = "dense" if given.quant_cfg else usual_method
     if given.sparse_fmt or given.pattern:
         method = given.sparse_fmt or "refit"
@@ -68,7 +73,8 @@ def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
     name = kept.name if kept else given.quant_cfg
     grouped = name and ft.quant.Format(name).weights[0].per == "group"
     usual_group = kept.group_size if kept else ft.methods.usual_group_size(base.decoder, base.params)
-    usual_group = ft.run.first_options(given.out).get("group_size") or usual_group  # its scales have that size
+    # A resumed run keeps its group size, since its saved scales were computed for that size.
+    usual_group = ft.run.first_options(given.out).get("group_size") or usual_group
     if not name and given.rounding == "gptq":
         raise ft.InputError("--rounding gptq has nothing to round to. Name a format with --quant-cfg.")
     if method != "dense" and not name and ft.quant.step_names(base.params):
@@ -111,7 +117,7 @@ def with_format(options: CompressOptions, base: ft.Bundle) -> ft.Bundle:
 
 
 def stopping_at(stop_at: int | None, model: ft.models.Decoder) -> Callable[[int, ft.tree.Params], None]:
-    """Return the `on_block` that stops a method after so many blocks, unless the model is done by then."""
+    """Return an `on_block` callback that stops the run after `stop_at` blocks, unless the `model` is done by then."""
 
     def on_block(count: int, notes: ft.tree.Params) -> None:
         if stop_at and stop_at <= count < model.config.layers:

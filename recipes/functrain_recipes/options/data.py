@@ -15,7 +15,8 @@ from functrain import InputError
 from functrain_recipes.command_line.values import Range
 
 _LONGEST_ROWS: WeakKeyDictionary[object, dict[str, int]] = WeakKeyDictionary()
-"""These are kept by tokenizer and source. A command asks several times, and each answer takes a pass over the data."""
+"""This caches the length of the longest record, by tokenizer and data source. A command asks for it several times,
+and each answer takes a pass over the data."""
 
 
 class RecordSource(NamedTuple):
@@ -34,13 +35,13 @@ class SourceOptions:
     """A file (text, JSON, CSV, parquet, xlsx, token shard), folder, glob or Hub id, with text or records.
     builtin:python is Python's library, and self is text that the model samples."""
     text_column: str | None = None
-    """By default input_ids, text, code or content."""
+    """The column that holds the text. By default input_ids, text, code or content."""
     columns: tuple[str, ...] = ()
-    """For records with other names: FIELD=COLUMN, as in prompt=Frage completion=Antwort."""
+    """Map the fields of a record to columns with other names, as FIELD=COLUMN: prompt=Frage completion=Antwort."""
     data_config: str | None = None
     """The config of a Hub data set."""
     data_revision: str | None = None
-    """Its branch, tag or commit."""
+    """The branch, tag or commit of a Hub data set."""
     split: str | None = None
     """The split of a Hub data set."""
     where: tuple[str, ...] = ()
@@ -139,12 +140,12 @@ def longest_row(sources: Sequence[RecordSource], bundle: ft.Bundle) -> int | Non
 
 
 def is_sampled(data: str | None) -> bool:
-    """Tell whether this names text that the model samples. A path that exists is literal."""
+    """Tell whether `data` is `self`, the text that the model samples. An existing path of that name is just a path."""
     return data is not None and weighted(data)[0] == "self" and not Path("self").exists()
 
 
 def weighted(source: str) -> tuple[str, float | None]:
-    """Split a source from its weight, as in `general.txt:0.2`. A path that exists is literal."""
+    """Split a source from its weight, as in `general.txt:0.2`. The name of an existing path is never split."""
     match = re.fullmatch(r"(.+):(-?[\d.]+(?:e-?\d+)?)", source)
     if not match or os.path.exists(source):  # noqa: PTH110  (a name may be too long for `Path.exists`)
         return source, None

@@ -25,7 +25,7 @@ log = logging.getLogger("functrain")
 Options = TypeVar("Options", bound=TrainOptions)
 
 MOST_SAMPLED_TOKENS = 1 << 18
-"""The model samples so many tokens at most to train on. A longer run goes over them again."""
+"""The model samples at most this many tokens to train on. A longer run repeats them."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Run:
         stage: ft.run.Stage | None = None,
         **more: Any,
     ) -> ft.run.Result:
-        """Call `ft.fit` as the options say, with `more` of its arguments. It takes over the bundle's tensors."""
+        """Call `ft.fit` with the options' settings and the `more` arguments. The bundle's tensors are donated."""
         key = ft.random.key(options.seed)
         if stage and stage.number > 1:
             key = ft.random.fold_in(key, f"stage {stage.number}")
@@ -180,7 +180,10 @@ def back_off(given: TrainOptions, options: Options, bundle: ft.Bundle, run: Run)
 
 
 def assessment(options: RunOptions, held_out: list[ft.losses.Batch]) -> Callable[[ft.Bundle], Mapping[str, Any]]:
-    """Return the `assess` of `fit`. It loads the original model anew, since training uses up the run's copy."""
+    """Return the `assess` argument of `fit`, which compares the result with the original model.
+
+    The original is loaded again, since training overwrites the run's copy.
+    """
     return lambda result: ft.run.Judge(options.loader.load_paged(), held_out).assess(result)
 
 

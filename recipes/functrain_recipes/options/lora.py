@@ -1,4 +1,4 @@
-"""What `finetune` trains: all of the model or its LoRA, and the rows of a chat template that is new to it."""
+"""These options choose what `finetune` trains: the model or a LoRA, and the embeddings of a new chat template."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ class LoraOptions:
     train_embeddings: bool = False
     """Train the token and position embeddings too, and with them a tied head."""
     train_template_rows: bool = True
-    """Where the embedding is frozen, train the rows of a chat template's tokens if the model has not learnt them."""
+    """Even if the embedding is frozen, train its rows for the chat template's tokens if the model has not learnt
+    them."""
 
 
 def check(options: LoraOptions) -> None:

@@ -1,4 +1,4 @@
-"""What a command says of its memory before it starts. Linux ends a process that outgrows it without a word."""
+"""A command reports the memory that it needs before it starts, since Linux silently kills a process that runs out."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ _SAMPLED_TOKENS = 1 << 18
 
 
 def announce(least: int, counted: str, what: str = "run", *, dry_run: bool = False) -> None:
-    """Say that each rank needs at `least` these bytes for what is `counted`, and refuse work that cannot fit."""
+    """Log the memory that the work needs, and raise if this machine has less, except in a `dry_run`.
+
+    `least` is a lower bound in bytes for each rank. In the message, `counted` says what those bytes hold, and `what`
+    names the work.
+    """
     needed = least * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     message = f"This {what} needs at least {decimal(needed)} of memory, for {counted}"
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else needed
@@ -43,7 +47,7 @@ def announce_inference(
     paged: bool = False,
     calibrated: int = 0,
 ) -> None:
-    """Announce `estimate_inference_memory`. It knows the decoder on a CPU, when that is not sharded."""
+    """Announce the result of `estimate_inference_memory`, which covers only an unsharded decoder on a CPU."""
     on_gpu = loader.torch_device().type == "cuda"
     if not isinstance(bundle.model, ft.models.Decoder) or on_gpu or loader.shard:
         return
@@ -73,7 +77,11 @@ def of_training(
 
 
 def working_length(options: TrainOptions, data: ft.data.Data) -> int:
-    """Return the mean length of a row in the fullest of the leading passes. Records are often far below --length."""
+    """Return the row length to estimate memory with, since records are often far shorter than --length.
+
+    It is the largest mean row length among the first micro-batches, without padding. With dropout or compilation it is
+    the length of the longest row.
+    """
     if not (data.rows and options.length and options.steps):
         return options.length or 0
     at_once = options.rows_at_once()

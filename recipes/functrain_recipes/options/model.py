@@ -27,9 +27,10 @@ class ModelOptions:
     revision: str | None = None
     """The branch, tag or commit of a model on the Hub."""
     tokenizer: str | None = None
-    """A Hub id, a folder, or bytes. By default the model's own."""
+    """The tokenizer: a Hub id, a folder, or the word bytes for one token per byte. By default the model's own."""
     chat_template: str | None = None
-    """Show all records in this template: chatml, a Jinja file, another model's, or own for the model's."""
+    """Format all records with this chat template: chatml, a Jinja file, the name of another model, or own for this
+    model's template."""
     date: str | None = None
     """The day that a chat template takes for today, as in 2030-12-31. By default the day on which the run began."""
     device: str = "auto"
@@ -197,7 +198,10 @@ def in_memory(bundle: ft.Bundle) -> ft.Bundle:
 
 
 def in_compute_type(bundle: ft.Bundle) -> ft.Bundle:
-    """Cast the matrices of a model that is not trained. The embedding starts the residual stream, so it stays."""
+    """Cast the block matrices of a model that is not being trained to the compute type.
+
+    The embedding keeps its type, since it starts the residual stream.
+    """
     model = bundle.model
     if not isinstance(model, ft.models.Decoder) or not model.dtype:
         return in_memory(bundle)

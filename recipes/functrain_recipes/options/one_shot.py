@@ -45,7 +45,10 @@ def _usual_rows(length: int, most_tokens: int) -> int:
 
 
 def announce_memory(options: OneShotOptions, base: ft.Bundle, length: int, rows: int | None, most_tokens: int) -> None:
-    """Announce it before any data is read. Records may be short and few, so only text counts with its tokens."""
+    """Announce the memory that calibration needs, before any data is read.
+
+    The calibration tokens are counted only for text, since records may be short and few.
+    """
     is_text = options.longest_record(base) is None
     tokens = length * (rows or _usual_rows(length, most_tokens)) if is_text else 1
     memory.announce_passes(options, base, length, tokens)

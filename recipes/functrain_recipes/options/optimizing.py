@@ -17,7 +17,8 @@ class Choice(NamedTuple):
     """A choice of --optimizer."""
 
     make: Callable[..., ft.Transform]
-    """It gets `lr`, which is a schedule, and the options that it names. So does a user's function."""
+    """This function builds the optimizer. It gets `lr`, which is a schedule, and the options that its signature
+    names. A user's function is called in the same way."""
     lr: float = 1.0
     """Its usual learning rate, as a multiple of AdamW's."""
 
@@ -68,7 +69,10 @@ def _choice(name: str) -> Choice:
 
 
 def usual_lr(options: TrainOptions, *, adam: float, sgdm: float) -> float:
-    """Return a command's default learning rate. sgd's sum of gradients is 1 / (1 - beta) times sgdm's average."""
+    """Return a command's default learning rate for --optimizer, given its rates for `adam` and `sgdm`.
+
+    sgd sums the gradients where sgdm averages them, so its rate is sgdm's times 1 - beta.
+    """
     if options.optimizer == "sgdm":
         return sgdm
     if options.optimizer == "sgd":
@@ -78,7 +82,7 @@ def usual_lr(options: TrainOptions, *, adam: float, sgdm: float) -> float:
 
 
 def default_lr(options: TrainOptions, *, adam: float, sgdm: float) -> float:
-    """Return the `usual_lr`, or the rate that the run in --out has backed off to."""
+    """Return the default rate that the run in --out chose after its trial steps, or else the `usual_lr`."""
     return _recorded_lr(options) or usual_lr(options, adam=adam, sgdm=sgdm)
 
 
@@ -134,7 +138,7 @@ def bare_optimizer(options: TrainOptions) -> ft.Transform:
 
 
 def check_users(options: TrainOptions, params: ft.tree.Params) -> None:
-    """Raise if --optimizer is a user's that would break the run."""
+    """If --optimizer names a user's own optimizer, test it, and raise if it would break the run."""
     if ".py:" in options.optimizer:
         try:
             ft.optim.require_pure(bare_optimizer(options), params)

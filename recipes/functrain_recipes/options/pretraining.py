@@ -35,7 +35,8 @@ class PretrainOptions(TrainOptions):
     eval_batches: Count | None = None
     """How many leading batches of training and of validation data to evaluate; it overrides --eval-windows."""
     accelerator_type: str | None = None
-    """A40, A100, H100-PCIe or H100-SXM, for MFU. By default the device's name tells, or else a matmul is timed."""
+    """The GPU whose peak FLOP/s is used for MFU: A40, A100, H100-PCIe or H100-SXM. By default the peak is looked up
+    by the device's name, or else measured by timing a matmul."""
     watts: Amount | None = None
     """The machine's power, for an estimate of energy where no counter is readable."""
 
@@ -65,7 +66,11 @@ def require_unquantized(bundle: ft.Bundle) -> None:
 
 
 def resolve(given: Options, base: ft.Bundle, from_scratch: bool = False, **defaults: Any) -> Options:
-    """Trained weights get a lower default learning rate than fresh ones, unless they are made over `from_scratch`."""
+    """Work out the options that were not given.
+
+    Pretrained weights get a lower default learning rate than fresh ones. `from_scratch` says that the weights are
+    reinitialized, so they count as fresh.
+    """
     if given.accelerator_type and not ft.run.known_peak(given.accelerator_type):
         log.warning(f"The peak of a {given.accelerator_type} is not known, so MFU goes by the device at hand.")
     fresh = from_scratch or is_fresh(given.model)
@@ -77,7 +82,7 @@ def resolve(given: Options, base: ft.Bundle, from_scratch: bool = False, **defau
 
 
 def measures(options: PretrainOptions, base: ft.Bundle, run: fitting.Run) -> dict[str, Any]:
-    """Return the arguments of `fit` that evaluate on both kinds of data, and that measure throughput."""
+    """Return the arguments of `fit` that evaluate on held-out and on training data, and that measure throughput."""
     assert options.length and options.eval_windows, "resolve first"
     leading = run.data.leading(options.eval_windows)
 
@@ -92,7 +97,7 @@ def measures(options: PretrainOptions, base: ft.Bundle, run: fitting.Run) -> dic
 
 
 def _preset(name: str, rest: list[str]) -> list[str]:
-    """As published, Muon's learning rate is AdamW's."""
+    """Make --lr set --muon-lr too under --preset published, since the paper uses one rate for Muon and AdamW."""
     lr = value_of(rest, "--lr")
     if lr and name == "published":
         return ["--muon-lr", lr, *rest, "--preset", name]

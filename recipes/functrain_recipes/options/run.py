@@ -59,7 +59,7 @@ ADJUSTABLE = (
 """These may change when a run resumes: none of them changes the trajectory by more than rounding."""
 
 MOVABLE = ("model", "tokenizer", "data", "mix", "eval_data", "teacher", "init_from", "modelopt_restore_path")
-"""These are paths. What they hold has a fingerprint, so they may move."""
+"""These options are paths. Their contents are fingerprinted, so the paths may change when a run resumes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,19 +73,21 @@ class RunOptions(TextOptions, ShardOptions):
     mix: tuple[str, ...] = ()
     """More sources to mix in, which may also follow --data. Any source takes a weight, as in general.txt:0.2."""
     eval_data: str | None = None
-    """By default a held-out part of --data."""
+    """The data to evaluate on. By default a held-out part of --data."""
     eval_split: str | None = None
     """The split to evaluate on, of --eval-data or else of --data."""
     eval_windows: Count | None = None
-    """How many held-out rows an evaluation reads. By default up to 256 records, 32 rows of text, or 16 long ones."""
+    """How many held-out rows an evaluation reads. By default up to 256 records, or 32 rows of text, or 16 if a row
+    has more than 256 tokens."""
     export_dtype: StoredType | None = None
-    """The type of the result's weights that are not quantized. By default the source's, if that keeps the training."""
+    """The type of the result's weights that are not quantized. By default it is the original model's type, or
+    float32 if rounding to that type would undo some of the training."""
     allow_dequantized: bool = False
     """If no file can hold the model's quantized format, as with GPT-2, store its rounded weights at full size."""
     push_to_hub: str | None = None
     """Upload the result to this Hub repository at the end. A new one is private."""
     commit: Suppress[str | None] = None
-    """Those of the model and the data on the Hub when the run began, from which it resumes."""
+    """This and `data_commit` are the Hub commits of the model and the data when the run began. It resumes from them."""
     data_commit: Suppress[str | None] = None
     config: str | None = None
     """Start from the options in a run's config.json."""
@@ -215,7 +217,10 @@ def in_run_folder(main: Callable[[Options], Outcome]) -> Callable[[Options], Out
 
 
 def _dated(options: Options) -> Options:
-    """A run keeps its first day, so that a chat template which prints the date gives the same data after midnight."""
+    """Set --date, unless it is given, to the day on which the run began.
+
+    A chat template that prints the date then gives the same data after midnight.
+    """
     if options.date:
         return options
     first = ft.run.first_options(options.out)
@@ -226,7 +231,7 @@ def _dated(options: Options) -> Options:
 
 
 def _pinned(options: Options) -> Options:
-    """A run keeps the commits that it began with, whatever their branches have become."""
+    """Set the Hub commits of the model and the data to those that the run began with, even if a branch has moved."""
     first = ft.run.first_options(options.out)
 
     def commit(name: str, same_source: bool, look_up: Callable[[], str | None]) -> str | None:
@@ -255,7 +260,7 @@ def identify(
     extensible: Collection[str] = ("steps", "epochs", "warmdown"),
     unspent: Collection[str] = (),
 ) -> ft.run.RunConfig:
-    """Return what tells this run from another. It raises if `--out` holds another."""
+    """Return the `RunConfig` that identifies this run. It raises if `--out` holds a different run."""
     options = asdict(resolved)
     derived = [name for name, value in asdict(given).items() if value != options[name]]
     extensible = [name for name in extensible if name != "warmdown" or name in derived]
@@ -290,7 +295,10 @@ def mixed(options: RunOptions, data: ft.data.Data, bundle: ft.Bundle, length: in
 
 
 def sample_text(options: RunOptions, bundle: ft.Bundle, length: int, rows: int, *, anew: bool = False) -> None:
-    """Sample `rows` rows for --data self, and others to hold out. A run keeps them, unless it needs them `anew`."""
+    """Have the model sample `rows` rows for --data self, and further rows to hold out.
+
+    A resumed run reuses the rows in its folder, unless `anew` is set.
+    """
     counts = {}
     if any(map(is_sampled, (options.data, *options.mix))):
         counts[SAMPLED] = rows + 1  # a training row ends with the first token of the next

@@ -51,15 +51,15 @@ class TrainOptions(RunOptions):
     warmup: Whole | None = None
     """Steps of rising learning rate. By default a tenth of the steps, and at most 10,000."""
     weight_decay: Amount | None = None
-    """Of matrices only. adam and sgd add it to the gradient; the others decouple it."""
+    """The weight decay, which applies to matrices only. adam and sgd add it to the gradient; the others decouple it."""
     clip: Amount = 1.0
     """The limit on the gradient's norm; 0 is none."""
     beta: Share = 0.9
     """The momentum of sgd and sgdm."""
     beta1: Share = 0.9
-    """The first decay of Adam, Lion and SOAP."""
+    """The decay rate of the first moment in Adam, Lion and SOAP."""
     beta2: Share = 0.999
-    """Their second decay."""
+    """The second decay rate of Adam, Lion and SOAP."""
     random_scaling: bool = False
     """Scale each update by one Exponential(1) draw."""
     dropout: Share = 0.0
@@ -67,27 +67,28 @@ class TrainOptions(RunOptions):
     teacher: str | None = None
     """Distil from this model, which must share the tokenizer. self is --model as loaded."""
     teacher_weight: Annotated[float, Range(0, 1, closed=True)] = 0.5
-    """a in the loss a x KL(teacher || student) + (1 - a) x the next-token loss."""
+    """The weight a in the distillation loss: a x KL(teacher || student) + (1 - a) x the next-token loss."""
     teacher_top: Count | None = None
-    """Compute the teacher's likeliest tokens once, so many for each target, and train with the student alone."""
+    """Run the teacher once before training, and store this many of its likeliest tokens for each target. Training
+    then holds only the student in memory."""
     balance_weight: Amount | None = None
     """The weight of a MoE's load-balancing loss. By default it is the config's router_aux_loss_coef."""
     probes: tuple[str, ...] = ()
     """Any of diagnostics, convexity, smoothness, sharpness, adam_sharpness, spectrum, gradient_noise, cosines,
     by_layer, expert_load, or your own as FILE.py:NAME. Add @N for an interval, as in sharpness@50."""
     probe_every: Count = 1
-    """The interval of the probes that give none."""
+    """Steps between measurements, for the probes that have no interval of their own."""
     remat: bool = False
     """Recompute each block in the backward pass, to save memory."""
     compile: bool = False
     """Compile the blocks. It is meant for GPUs: on a CPU it is no faster, and needs a C++ compiler."""
 
     log_every: Count | None = None
-    """By default every step, or as rarely as gives a thousand rows."""
+    """Steps between rows of metrics. By default every step is logged, or about a thousand steps of a long run."""
     eval_every: Count | None = None
-    """By default a fifth of the steps."""
+    """Steps between evaluations. By default a fifth of the steps."""
     save_every: Count | None = None
-    """By default a quarter of the steps, and at most 1,000."""
+    """Steps between checkpoints. By default a quarter of the steps, and at most 1,000."""
     keep: Annotated[int, Range(-1)] | None = None
     """How many checkpoints to keep; -1 keeps all. By default two, and one when the run has finished."""
     stop_at: Count | None = None
@@ -105,7 +106,10 @@ class TrainOptions(RunOptions):
         return replace(super().loader, decoder_settings=settings)
 
     def first_steps(self) -> int:
-        """Return the steps that the run began with. If it goes on for more, its warm-up and its cuts stay in place."""
+        """Return the number of steps that the run began with.
+
+        The warm-up and the pruning schedule are based on this number, so they stay in place if the run is extended.
+        """
         begun = ft.run.first_options(self.out).get("steps")
         return min(self.steps, begun) if isinstance(begun, int) and begun else self.steps
 
@@ -127,7 +131,8 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
         raise InputError(f"--ranks is for --dry-run. To start {options.ranks}, use torchrun --nproc-per-node.")
     ft.parallel.require_divisible(options.batch_size, options.rank_count())
     name = options.optimizer.replace("_", "-")
-    if name == "schedule-free" and options.schedule == type(options).schedule:  # its average does the decay's work
+    # Schedule-free averaging takes the place of learning-rate decay.
+    if name == "schedule-free" and options.schedule == type(options).schedule:
         log.info("schedule-free keeps its learning rate constant. Any other --schedule than the default is used.")
         options = replace(options, schedule="constant")
     if options.warmdown is not None and options.schedule != "hold" and options.preset != "published":

@@ -151,7 +151,11 @@ def upgraded(card: Card) -> Card:
 
 
 def _shareable(card: Card) -> Card:
-    """Keep the front matter of known keys, which leaves out scores, and the lines that name no local path."""
+    """Return the card with only what is safe to publish.
+
+    The front matter keeps only known keys, which leaves out evaluation scores. The text keeps only the lines that name
+    no local path.
+    """
     metadata = {key: value for key, value in card.metadata.items() if _is_kept(key, value)}
     if base_models := card.base_models:
         metadata["base_model"] = base_models[0] if len(base_models) == 1 else base_models
@@ -228,7 +232,7 @@ def with_run(bundle: Bundle, command: str | None, options: Mapping[str, Any], fi
 
 
 def _code_block(values: Mapping[str, Any]) -> str:
-    """Each value is JSON on one indented line, so none of it is markup."""
+    """Return the values as a Markdown code block. Each is JSON on one indented line, so none can act as markup."""
     shown = {name: value for name, value in strict(values).items() if value not in (None, [])}
     return "".join(f"    {name}: {json.dumps(value)}\n" for name, value in shown.items())
 

@@ -1,4 +1,7 @@
-"""A checkpoint holds a state, the cursor, and all that an export needs, behind a manifest that is written last."""
+"""A checkpoint holds a training state, the data cursor, and all that an export needs.
+
+Its manifest lists the files with their hashes, and is written last.
+"""
 
 import hashlib
 import json
@@ -38,7 +41,7 @@ class Checkpoint(NamedTuple):
     bundle: Bundle | None
     """This is the model at this state, ready for `save`. It is None if the checkpoint was saved without one."""
     totals: dict[str, Any]
-    """The run had added these up so far, such as `tokens`."""
+    """These are the run's running totals when it saved, such as `tokens`."""
     folder: Path
 
     @property
@@ -103,8 +106,9 @@ def load_checkpoint(
     """Return the checkpoint at `path`, or the newest whole one of that run folder. Any number of ranks can read it.
 
     With `shard`, each rank reads only its rows. `model_only` leaves `opt` and `probes` empty, and gives the `averaged`
-    weights. `load` explains `paged`. A checkpoint holds no code, so if its `model` is one of your own, give that again.
-    It gets its overlays back. Without it the result has the state, and no bundle.
+    weights. `paged` is as in `load`. A checkpoint holds no code, so if it was saved with a model class of your own,
+    pass that model as `model`. The saved overlays are then put back on it. If you leave such a model out, the result
+    has the state but no bundle.
     """
     path = Path(path)
     if not path.is_dir():
@@ -141,7 +145,7 @@ class Place(NamedTuple):
 
 
 class Whole(NamedTuple):
-    """This checkpoint has passed its hashes."""
+    """This is a checkpoint whose files match the hashes in its manifest."""
 
     place: Place
     folder: Path
@@ -191,12 +195,15 @@ def _digests(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
 
 
 def _seal(manifest: Mapping[str, Any]) -> str:
-    """The manifest holds the cursor and the state's structure, so it has a hash too."""
+    """Return the hash of the manifest itself, which protects the cursor and the state's structure."""
     return hashlib.sha256(json.dumps(strict(manifest), sort_keys=True).encode()).hexdigest()
 
 
 def _readable_manifest(folder: Path) -> dict[str, Any] | None:
-    """Return None if it is missing or is no JSON. A failing disk says nothing of the checkpoint, so that raises."""
+    """Return the manifest, or None if it is missing or is not JSON.
+
+    Any other I/O error is raised, since a failing disk does not mean that the checkpoint is damaged.
+    """
     try:
         return read_json(folder / MANIFEST)
     except InputError as error:

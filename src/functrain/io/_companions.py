@@ -18,7 +18,10 @@ _LARGEST = 1 << 22  # bytes. No card or licence comes near it.
 
 
 def companions(folder: Path, repository: str | None = None) -> dict[str, bytes]:
-    """Read what may leave with the model in `folder`. `repository` is its name on the Hub, if it came from there."""
+    """Read the card, licence and generation settings in `folder`, cleaned so that an export may include them.
+
+    `repository` is the model's name on the Hub, if it came from there.
+    """
     files = {
         file.name: file.read_bytes()
         for file in sorted(folder.iterdir())

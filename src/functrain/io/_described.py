@@ -1,4 +1,7 @@
-"""A model as JSON: its Hugging Face config, and its overlays. What that cannot say is refused."""
+"""A model is described in JSON by its Hugging Face config and its overlays.
+
+A model that these two cannot describe exactly is refused.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -35,7 +38,11 @@ def described(bundle: Bundle) -> dict[str, Any]:
 
 
 def model_from_json(saved: Mapping[str, Any], given: Model | None) -> Model | ModuleLM | None:
-    """Return the model that `described` was given. One of the user's own must be `given` again, or else is None."""
+    """Rebuild the model from `saved`, which is the result of `described`.
+
+    A model of the user's own class cannot be rebuilt from JSON. It must be passed as `given`, or else the result is
+    None.
+    """
     config = saved["config"]
     if given is not None:
         if given.identity != saved.get("identity"):
@@ -59,7 +66,10 @@ def require_exportable(model: Model | ModuleLM) -> None:
 
 
 def checked_config(model: Decoder, source: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the config that loads as this model, with no local path in it. `source` is the one that it came from."""
+    """Return the Hugging Face config that loads as this model, with no local path in it.
+
+    `source` is the config that the model was loaded from.
+    """
     if replaced := model.overrides(*_MEMBERS):
         raise InputError(
             f"No file can hold the {replaced[0]} of {type(model).__name__}. Write the change as an overlay."

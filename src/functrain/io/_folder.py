@@ -180,7 +180,7 @@ def _unpadding(folder: Path, decoder: Decoder, widths: Mapping[str, int]) -> Cal
 
 
 def _require_only_zeros_dropped(folder: Path, padded: Tensor, leaf: Tensor, mask: Tensor | None) -> None:
-    """If another tool has trained the folder's weights, their padding and their masked entries are no longer zero."""
+    """Raise if the padding or a masked entry is not zero, as happens when another tool has trained the weights."""
     if leaf is not padded and leaf.count_nonzero() != padded.count_nonzero():
         raise _stale_side_file(folder)
     if mask is not None and leaf[~mask].any():

@@ -127,7 +127,7 @@ def load(
         model = {}
 
     in_file = None if init_from is None else _read_file(Path(init_from), place)
-    if isinstance(in_file, Bundle):  # The file tells its own sizes, so `model` has no say.
+    if isinstance(in_file, Bundle):  # The file gives its own sizes, so `model` is ignored.
         refuse_revision(model, revision)
         model = in_file.config
     config, folder = _config(model, init_from, revision)

@@ -27,6 +27,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     if tokenizer is None:
         raise InputError(f"{name} holds no tokenizer files.")
     if isinstance(tokenizer, HFTokenizer):
-        # It may go with a model of another type, for which `AutoTokenizer` follows the file and not this class.
+        # The tokenizer may be saved with a model of another type. `AutoTokenizer` would then follow the files and not
+        # this tokenizer's class, so the files must hold the rules as they were loaded.
         tokenizer.files = {**tokenizer.files, **tokenizer.as_loaded}
     return tokenizer

@@ -76,7 +76,10 @@ def push(folder: str | Path, repository: str) -> str:
 
 
 def _files_of_gguf(file: Path) -> dict[str, Path]:
-    """Only in a run's folder are the file's neighbours known to belong to it."""
+    """Return the files to upload for a GGUF file.
+
+    The Modelfile, card and licence beside it are included only in a run folder, where they are known to belong to it.
+    """
     is_in_run = file.with_name("metrics.jsonl").exists()
     names = (file.name, *_BESIDE_A_GGUF) if is_in_run else (file.name,)
     return {path.name: path for path in sorted(file.parent.iterdir()) if path.name in names and path.is_file()}
@@ -108,6 +111,9 @@ def _content(file: Path) -> Path | bytes:
 
 
 def _would_be_stale(name: str) -> bool:
-    """Weights that are left from a push in another layout would be loaded in place of the new ones."""
+    """Tell whether a push must delete this file from the repository, unless it replaces the file.
+
+    Weights that are left from a push in another layout would be loaded in place of the new ones.
+    """
     is_model_weights = is_weight_file(name) and name.startswith("model")
     return is_model_weights or name in (SIDE_FILE, *BESIDE_WEIGHTS)

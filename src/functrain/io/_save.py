@@ -130,7 +130,10 @@ def _require_room(folder: Path, overwrite: bool) -> None:
 
 @parallel.once
 def _carry_over_additions(old: Path, new: Path) -> None:
-    """Overwriting a model keeps what its owner put beside it. A push leaves those files out."""
+    """Copy the files that the user added to the `old` model folder into the `new` one, so that overwriting keeps them.
+
+    A push leaves those files out.
+    """
     if not old.is_dir():
         return
     for entry in sorted(old.iterdir(), key=Path.is_file):
@@ -192,7 +195,11 @@ def _describe(folder: Path, bundle: Bundle, config: dict[str, Any], side: dict[s
 
 
 def _write_stop_tokens(file: Path, config: dict[str, Any], bundle: Bundle) -> None:
-    """A model ends its text with the EOS of the tokenizer that it was trained with, and a turn as its template does."""
+    """Add any missing stop tokens to the generation config in `file`.
+
+    These are the EOS of the tokenizer that the model was trained with, and the token that ends a turn in its chat
+    template.
+    """
     ids = {name: config[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in config}
     settings = read_json(file) if file.exists() else ids
     known = listed_ids(settings.get("eos_token_id"))

@@ -1,4 +1,4 @@
-"""One rule says what may leave with a model: files of known names, and settings that name no path.
+"""One rule says what may be shared with a model: files of known names, and settings that name no path.
 
 Loading takes only these files from a model's folder, the Hub is asked only for them, and a push sends only them.
 `_card.py` applies the rule to the text of a card, and `_tokenizer_files.py` to what a tokenizer's files say.

@@ -98,7 +98,7 @@ def to_bundle(state: StateDict, config: Mapping[str, Any], place: Placer, model:
 
 
 def _with_stored_vocabulary(decoder: Decoder, state: StateDict, all_out_in: bool, model: object) -> Decoder:
-    """The file decides the size of the vocabulary, and whether the head is tied."""
+    """Return the decoder with the vocabulary size that the file has, and with its head tied only if the file's is."""
     embedding = state.ending("wte.weight", "embed_tokens.weight", "embed_in.weight")
     if embedding is None or decoder.config.family == MODEL_TYPE:
         return decoder
@@ -114,7 +114,11 @@ def _with_stored_vocabulary(decoder: Decoder, state: StateDict, all_out_in: bool
 
 
 def _masks(state: StateDict, decoder: Decoder, all_out_in: bool, place: Placer) -> Params:
-    """Return the masks. A connectome that has any zeros gets one for every matrix, and a modelopt file where needed."""
+    """Return the masks that the file holds.
+
+    If a connectome has any pruned weight, every matrix gets a mask. In a Model Optimizer file, only the matrices that
+    have pruned weights get one.
+    """
     if not isinstance(state.beside.get("mask"), Mapping):
         return {}
     all_live = {name: torch.ones_like(leaf) for name, leaf in state.weights.items()}
@@ -125,7 +129,7 @@ def _masks(state: StateDict, decoder: Decoder, all_out_in: bool, place: Placer) 
 
 
 def _with_masks_apart(state: StateDict) -> StateDict:
-    """Model Optimizer keeps each mask among the weights, beside its dense weight."""
+    """Move Model Optimizer's masks, which it stores among the weights, to `beside["mask"]`."""
     weights = {}
     masks = {}
     for name, tensor in state.weights.items():

@@ -62,7 +62,8 @@ def packing_obstacle(bundle: Bundle, stacks: Mapping[str, Stack], *, gguf: bool)
     quantizers = {name: stack for name, stack in quantizers.items() if stack}
     if gguf:
         return _gguf_obstacle(quantizers)
-    if not quantizers or has_block_types(quantizers):  # To ask for a folder of a GGUF model is to ask for its values.
+    # A model in llama.cpp's types is saved to a folder as dequantized values, since that is what such a request means.
+    if not quantizers or has_block_types(quantizers):
         return ""
     return _folder_obstacle(bundle, quantizers)
 
@@ -88,7 +89,7 @@ def _folder_obstacle(bundle: Bundle, quantizers: Mapping[str, Stack]) -> str:
 
 
 def without_own_grids(bundle: Bundle) -> Bundle:
-    """Round once and for all the matrices whose quantizer has a grid of its own, since no reader would know it."""
+    """Fold each quantizer that has a custom grid into its matrix's weights, since no reader would know that grid."""
     stacks = bundle.decoder.overlaid(bundle.params)
     custom = {name: stack for name, stack in stacks.items() if any(map(has_own_grid, stack))}
     if not custom:

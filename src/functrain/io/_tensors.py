@@ -42,7 +42,10 @@ def write_tensors(file: Path, tensors: Params, metadata: dict[str, str] | None =
 
 
 def _write_one_by_one(file: Path, tensors: Params, metadata: dict[str, str] | None) -> None:
-    """safetensors' own writer needs all tensors in memory. The widest types go first, so that each is aligned."""
+    """Write a safetensors file one tensor at a time, since the library's writer needs all tensors in memory.
+
+    The widest types go first, so that each tensor is aligned.
+    """
     types = {dtype: name for name, dtype in TYPES.items()}
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     bounds = pairwise(accumulate((leaf.nbytes for _, leaf in ordered), initial=0))
@@ -78,7 +81,10 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byt
 
 @parallel.once
 def _name_shards(folder: Path, shards: list[dict[str, int]]) -> None:
-    """A shard's name has the number of shards in it, which is known only once all are written."""
+    """Give the shards their final names, and write their index.
+
+    A name includes the number of shards, which is known only once all are written.
+    """
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
@@ -90,7 +96,11 @@ def _name_shards(folder: Path, shards: list[dict[str, int]]) -> None:
 
 
 def write_state(folder: Path, tensors: Params) -> None:
-    """One process writes one file. Many write their own parts, with each part's place in the file's header."""
+    """Write a state's tensors.
+
+    A single process writes one file. With several ranks, each writes its own parts of the tensors, and a file's header
+    says where each part belongs.
+    """
     if parallel.size() == 1:
         write_tensors(folder / STATE, tensors)
         return

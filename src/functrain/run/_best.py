@@ -1,4 +1,7 @@
-"""The state of a stage with the lowest validation loss, its start included. It is a checkpoint with no optimizer."""
+"""A stage keeps its state with the lowest validation loss, as a checkpoint with no optimizer state.
+
+The state before the first step is a candidate too.
+"""
 
 import logging
 import math
@@ -25,7 +28,7 @@ def _folder(out: Path, stage: int) -> Path:
 
 @parallel.once
 def _recorded(folder: Path) -> dict[str, Any]:
-    """Read the best state's manifest. The run's totals will not do, since after a kill they may be behind it."""
+    """Read the best state's manifest. The run's totals are not used, since after a kill they may be out of date."""
     recover(folder)
     return dict(read_json(folder / MANIFEST)) if (folder / MANIFEST).exists() else {}
 
@@ -52,7 +55,7 @@ def _loaded(folder: Path, like: TrainState) -> TrainState:
 def evaluate_again(
     out: Path, stage: int, like: TrainState, evaluate: Callable[[TrainState], dict[str, Any]], bundle: Bundle | None
 ) -> None:
-    """Record the best state's figures anew, since the rows that they are taken on have changed."""
+    """Evaluate the best state again and store the new figures, since the held-out rows have changed."""
     folder = _folder(out, stage)
     if _recorded(folder):
         best = _loaded(folder, like)
@@ -83,7 +86,10 @@ def discard(out: Path, stages: Iterable[int]) -> None:
 
 
 def best_checkpoint(out: str | Path) -> Path:
-    """Return what `load_checkpoint` takes for the result of a run's newest stage: its best state, if it kept one."""
+    """Return the path to give `load_checkpoint` for the result of the newest stage of the run in `out`.
+
+    It is the folder of the stage's best state if one was kept, and otherwise `out` itself.
+    """
     out = Path(out)
     newest = newest_whole(out / "checkpoints")
     if not newest:

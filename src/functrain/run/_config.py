@@ -30,7 +30,7 @@ _OTHER_OUT = "Name another `out`"
 
 @dataclass(frozen=True)
 class RunConfig:
-    """What makes a run this run. A folder resumes only under the same one."""
+    """A run's config identifies it by its options and inputs. A run folder resumes only under a matching config."""
 
     options: Mapping[str, Any] = field(default_factory=dict)
     _: KW_ONLY
@@ -40,7 +40,7 @@ class RunConfig:
     derived: Collection[str] = ()
     """The options that were worked out from the others, not given."""
     fingerprints: Mapping[str, Any] = field(default_factory=dict)
-    """What stands for the run's inputs, such as a hash of its data. A float may differ by rounding."""
+    """These values identify the run's inputs, such as a hash of its data. A float may differ by rounding."""
     extensible: Collection[str] = ()
     """The options that may grow on resuming, such as the number of steps."""
     movable: Collection[str] = ()
@@ -137,7 +137,7 @@ def _changed_options(saved: Mapping[str, Any], config: RunConfig, is_older: bool
     # An option that a later release added is absent from an older run, and is no difference.
     changed = [name for name in now if name in then and not _is_harmless(config, name, then[name], now[name])]
     given = [name for name in changed if name not in config.derived]
-    if is_older:  # it goes on with today's defaults, and with today's split of its data
+    if is_older:  # An older run resumes with the current defaults and the current data split.
         return [name for name in given if now[name] is not None or name not in saved.get("derived", ())]
     return given or changed
 

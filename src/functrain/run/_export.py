@@ -72,8 +72,8 @@ class Exporter:
     ) -> dict[str, Any]:
         """Write the run's result, and return the summary with the figures of that file and the verdict on it.
 
-        The summary's figures are not those of these weights unless they were `evaluated`. If training has learnt
-        nothing, `untrained` gives the model to write.
+        `evaluated` says that the summary's figures were measured on these very weights. If it is false, the weights are
+        evaluated again. `untrained` is passed only if training has learnt nothing, and gives the model to write.
         """
         stored, evaluation = self._as_stored(bundle, summary, evaluate, evaluated)
         if evaluated and self._rounding_undoes_training(bundle, summary, evaluation):
@@ -131,7 +131,10 @@ class Exporter:
     def _rounding_undoes_training(
         self, bundle: Bundle, summary: Mapping[str, Any], as_stored: Mapping[str, Any]
     ) -> bool:
-        """Small updates vanish in 16 bits. A type that the user named stands, and so does a GGUF file's size."""
+        """Tell whether to export in float32, because rounding to 16 bits would lose too much of what training gained.
+
+        The answer is always no if the user named the type, or if the model is a GGUF file, whose size must not change.
+        """
         is_default = self.dtype is None or (self.dtype != "float32" and "export_dtype" in self.config.derived)
         if not is_default or not summary["steps"] or _is_gguf(bundle) or not summary["before"].get("eval/loss"):
             return False

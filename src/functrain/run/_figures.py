@@ -1,4 +1,7 @@
-"""The figures of `summary.json`. Parameters, non-zeros, bytes and latency are apart, since each can move alone."""
+"""These functions compute the figures of `summary.json`.
+
+Parameters, non-zeros, bytes and latency are reported separately, since each can change without the others.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +20,8 @@ from functrain.quant._folding import folded
 from functrain.train import TrainState
 from functrain.tree import Params, Tree
 
-_LONG_WORK = 1 << 35  # products, which a CPU takes so long over that one timing is steady
+# Above this many multiplications (parameters x tokens), a CPU takes so long that one timing is steady.
+_LONG_WORK = 1 << 35
 
 
 def count_parameters(bundle: Bundle) -> int:

@@ -92,8 +92,9 @@ def fit(
     By default a run has two checkpoints until it finishes, and then one. `keep` is another number, or None for all.
     `state` is copied unless `donate` gives it away.
 
-    A `stage` may have no steps. `stop_at` counts the steps of all stages, and everything else this stage's own.
-    Under `parallel.joined` every rank calls it alike, with a folder that all of them see; the first one writes.
+    A `stage` may have no steps. `stop_at` counts steps across all stages, while `steps` and the intervals count this
+    stage's steps alone. Under `parallel.joined` every rank calls it alike, with a folder that all of them see; the
+    first one writes.
 
     `edit(state)` runs after each step. Every `log_every` steps a row of metrics is written, also to the `loggers`, with
     the rates of a `meter`. A checkpoint is saved every `save_every` steps, and at the end. `export_dtype` is the type
@@ -121,7 +122,7 @@ def fit(
     with ExitStack() as stack:
         stack.enter_context(folder.exclusive(out))
         saved = newest_whole(out / "checkpoints")
-        # A stream can only go back by replaying, so a later stage takes its sample from where the data stands.
+        # A stream can be rewound only by replaying it, so a later stage takes its sample batch at the saved cursor.
         sample = source(saved.manifest["cursor"] if saved and stage.number > 1 else cursor)[0]
         config = _identified(config, stage, steps, state, sample, bundle)
         parallel.require_same(strict(config.fingerprints), "data or weights")
@@ -267,9 +268,11 @@ class _Call:
             is_first = number == start + 1
             evaluating = _falls_on(number, eval_every) or number == self.steps
             logging_now = evaluating or any(_falls_on(number, every) for every in (log_every, *probe_intervals))
-            if logging_now or is_first or self.state.step.is_cpu:  # a GPU is left to run ahead in between
+            # Reading metrics waits for the device, so on a GPU they are read only when needed.
+            if logging_now or is_first or self.state.step.is_cpu:
                 metrics = record.count(taken.read()) or metrics
-            if is_first:  # not before, so that a mistake that the first step shows leaves no trace
+            # The logs open only now, so that a mistake that the first step reveals leaves no files behind.
+            if is_first:
                 self._open_logs(start)
             now = Progress(number, self.state, self.cursor, metrics)
             if evaluating:

@@ -44,7 +44,7 @@ def locked(out: str | Path) -> Iterator[None]:
 
 @contextmanager
 def exclusive(out: Path) -> Iterator[None]:
-    """Hold the folder, unless the caller has `locked` it."""
+    """Lock the run folder against other processes, unless the caller already holds it through `locked`."""
     if _LOCKED.get() == out.resolve():
         yield
         return
@@ -93,7 +93,10 @@ def _remove(entries: set[Path], empty_folders: list[Path]) -> None:
 
 @contextmanager
 def claimed(out: Path, config: RunConfig) -> Iterator[None]:
-    """Make a new folder this run's, so that work before the first checkpoint resumes. A mistake leaves no trace."""
+    """Write this run's config into a new folder, so that work done before the first checkpoint can be resumed.
+
+    If a user's mistake ends the run before it has made progress, the files are removed again.
+    """
     is_new = not parallel.once(Path.exists)(out / CONFIG)
     if is_new:
         write_config(out, config, 0)
@@ -136,7 +139,10 @@ def restored(saved: Whole, template: TrainState, own_params: bool, donate: bool)
 
 
 def release(state: Tree, but: Tree = ()) -> None:
-    """Free the leaves of a donated state that another has taken the place of; its caller still refers to it."""
+    """Free the leaves of a donated `state` that has been replaced, except those that are also in `but`.
+
+    They must be freed explicitly, since the caller of `fit` still refers to that state.
+    """
     kept = {id(leaf) for leaf in tree.leaves(but)}
     for leaf in tree.leaves(state):
         if id(leaf) not in kept:

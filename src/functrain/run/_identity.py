@@ -1,4 +1,4 @@
-"""What tells one run's model from another's, and whether a file can hold it."""
+"""These functions fingerprint a run's model, and check that a file can hold it."""
 
 import hashlib
 from dataclasses import fields, replace
@@ -16,7 +16,8 @@ from functrain.tree import Tree
 def identified(params: Tree | None, bundle: Bundle | None, role: str = "starting model") -> dict[str, Any]:
     """Return the fingerprints of the starting weights and of the model's config, as far as they are given.
 
-    Fresh weights differ in their last bits between processors, so these take the weights' signs and their size.
+    Fresh weights differ in their last bits between processors, so the fingerprints use only the weights' signs and
+    norms.
     """
     fingerprints: dict[str, Any] = {}
     if params is not None:

@@ -48,7 +48,10 @@ class Judge:
         return _evaluation(self._scored(bundle).figures, self._held_out, self._on_records)
 
     def assess(self, bundle: Bundle) -> dict[str, Any]:
-        """Return `kl` and `top1_agreement` against the original, and those and the loss on general text."""
+        """Return the model's `kl` and `top1_agreement` against the original, on the held-out batches.
+
+        The same two figures and the loss are also measured on general text, under keys that start with `general_`.
+        """
         scored = self._scored(bundle)
         figures: dict[str, Any] = {name: scored.figures[name] for name in ("kl", "top1_agreement") if scored.figures}
         general = data.general_windows(self.original, batch_size=16)
@@ -94,7 +97,7 @@ def _has_targets(batches: Sequence[Batch]) -> bool:
 
 
 def _readable(batch: Batch, vocab: int) -> Batch:
-    """Return each row up to the first token that the run added, which the original cannot read."""
+    """Return the batch with no loss on any row from its first added token on, which the original model cannot read."""
     before_new_token = (batch["inputs"] >= vocab).cumsum(1) == 0
     weights = batch["weights"] * before_new_token
     return batch | {"inputs": batch["inputs"].clamp(max=vocab - 1), "weights": weights}

@@ -26,9 +26,10 @@ class Logger(Protocol):
 
 
 class Guarded:
-    """A logger whose failures never end a run. The first one gets a warning.
+    """This wraps a logger so that its failures never end a run. Only the first failure gives a warning.
 
-    One that did not open is left alone. One that failed on a row still gets the next, since an outage may pass.
+    If the logger fails to open, it is not called again. If it fails to write a row, it still gets the next row, since
+    an outage may pass.
     """
 
     def __init__(self, logger: Logger) -> None:

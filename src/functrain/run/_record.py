@@ -45,7 +45,7 @@ class Record:
     out: Path
     exporter: Exporter
     stage: Stage
-    """A run without stages has the number 0."""
+    """In a run without stages, this stage has the number 0."""
     bundle: Bundle | None
     sample: Tree
     """The model is timed on this batch."""
@@ -174,10 +174,11 @@ class Record:
             io.save_checkpoint(target, state, cursor, bundle=self._with_card(state), totals=self.totals)
         folder.discard_checkpoints(self.out, after=place, keep=self.keep)
         parallel.once(shutil.rmtree)(blocks_folder(self.out), ignore_errors=True)
-        _best.discard(self.out, range(1, self.stage.number - 1))  # a damaged checkpoint sends the run back one stage
+        # The previous stage's best state stays, since a damaged checkpoint sends the run back one stage.
+        _best.discard(self.out, range(1, self.stage.number - 1))
 
     def keep_one_checkpoint(self, steps: int) -> None:
-        """Keep the last checkpoint of a finished run, and its best weights only if they are others."""
+        """Keep only the last checkpoint of a finished run, and its best weights if those differ from the last ones."""
         number = self.stage.number
         folder.discard_checkpoints(self.out, after=Place(number, steps), keep=1)
         last_is_best = self.totals["latest"].get("best_step") == self.offset + steps
@@ -187,7 +188,8 @@ class Record:
         """Export a finished stage's result, and write the summary."""
         totals = self.totals
         stage = self.stage
-        # With no steps, what the first edit found still stands, also after a resume that did not repeat it.
+        # In a stage with no steps, the figures taken after `stage.begin` are final. That also holds after a resume,
+        # which does not run `stage.begin` again.
         figures = {} if state.step else dict(totals["start"])
         if finished:
             figures |= totals["latest"]
@@ -227,7 +229,7 @@ class Record:
             summary,
             evaluate=lambda stored: self.evaluated(state._replace(params=stored.params)),
             assess=self.assess,
-            evaluated=not self.stage.end,  # which comes after the last evaluation
+            evaluated=not self.stage.end,  # `stage.end` changes the weights after the last evaluation.
             untrained=(self.untrained or (lambda result: result)) if learnt_nothing else None,
         )
 

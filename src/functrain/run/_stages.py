@@ -19,8 +19,8 @@ class Stage(NamedTuple):
     last: bool = False
     """Whether its result is also the run's `model/`."""
     begin: Edit | None = None
-    """This is applied before the first step, and so not once the stage has a checkpoint. Its passes can keep their
-    work in `blocks_folder(out)` until then, and it can raise `Stopped`."""
+    """This edit is applied before the first step. It is not repeated once the stage has a checkpoint. Until then its
+    passes can keep their work in `blocks_folder(out)`. It may raise `Stopped`."""
     end: Edit | None = None
     """This is applied after the last step and its checkpoint, to give the stage's result."""
     own_folder: bool = True
@@ -28,7 +28,7 @@ class Stage(NamedTuple):
 
 
 class Stopped(Exception):
-    """Raised in a stage's `begin` or in the change of `one_shot`, it ends the call with the run unfinished."""
+    """A stage's `begin`, or the `change` of `one_shot`, raises this to end the call with the run unfinished."""
 
 
 def blocks_folder(out: str | Path) -> Path:

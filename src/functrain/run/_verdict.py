@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 Kind: TypeAlias = Literal["sound", "nothing learnt", "narrowed", "damaged", "diverged"]
 
 LAST_STEPS = 5
-"""So many last steps tell how training ended. Fewer might just be bad batches."""
+"""Divergence is judged on this many final steps. With fewer, a few bad batches could look like divergence."""
 _LARGE_RISE = 0.5  # nats a token, which multiplies the perplexity by 1.6
 _LEAST_RISE = 0.05  # a loss near zero may double by chance
 _LOST_ANSWERS = 0.1  # of those that were right before
@@ -29,7 +29,7 @@ class Training(NamedTuple):
 
     steps: int
     unsound_steps: int
-    """The last steps in a row that were not finite, or had no gradient."""
+    """This many consecutive steps at the end had a loss that was not finite, or had no gradient."""
     first_loss: float | None
     last_losses: list[float]
     edited: bool
@@ -39,7 +39,7 @@ class Training(NamedTuple):
 def divergence(
     start: Mapping[str, Any], end: Mapping[str, Any], training: Training | None, vocab: int | None
 ) -> Verdict | None:
-    """Return the verdict on a stage whose weights are no result at all.
+    """Return the verdict `diverged` if the stage's weights are unusable, and otherwise None.
 
     `start` and `end` are its evaluations. `training` is None unless the weights are those of its last step. Losses have
     a known scale only in a language model, which has a `vocab`.
@@ -62,7 +62,10 @@ def _not_finite(end: Mapping[str, Any], training: Training | None) -> str | None
 
 
 def _blown_up(before: float | None, after: float | None, training: Training, vocab: int) -> str | None:
-    """`before` and `after` are the held-out losses, if there is an evaluation."""
+    """Say how the loss has blown up, or return None if it has not.
+
+    `before` and `after` are the held-out losses, if there is an evaluation.
+    """
     if training.first_loss is None:
         return None
     first = training.first_loss
@@ -100,7 +103,11 @@ def verdict_on(summary: Mapping[str, Any], *, learnt_nothing: bool, judged_loss:
 
 
 def _lost_answers(summary: Mapping[str, Any]) -> str | None:
-    """A model can keep nearly all of its tokens, and still get one of them wrong in every answer."""
+    """Describe the drop in exactly right answers, or return None if it is small.
+
+    This is checked apart from the loss, since a model can predict nearly all tokens well and still get one wrong in
+    every answer.
+    """
     if "exact_answers" not in summary or "exact_answers" not in summary["before"]:
         return None
     before = summary["before"]["exact_answers"]

@@ -1,4 +1,4 @@
-"""A decoder is written as the one of llama.cpp's architectures that computes the same, under its names for tensors."""
+"""A decoder is written as a llama.cpp architecture that computes the same function, with llama.cpp's tensor names."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,8 @@ from functrain.models import Config, Decoder, Rotary
 from functrain.models._decoder.config import Yarn
 
 RELU_SHARPNESS = 256.0
-"""llama.cpp has no decoder with ReLU. `mpt` computes GELU(s x) / s, which is within 0.17 / s of ReLU."""
+"""llama.cpp has no decoder with ReLU, so such a model is written as `mpt`, which computes GELU(s x) / s. That is
+within 0.17 / s of ReLU, and this constant is s."""
 
 # Each of the decoder's modules has this name in llama.cpp.
 _OUTSIDE_BLOCKS = {
@@ -114,7 +115,10 @@ def _rope_obstacle(config: Config) -> str | None:
 
 
 def _layer_obstacle(config: Config) -> str | None:
-    """In Gemma 3 and SmolLM3 the layers differ, and llama.cpp knows only one way for each."""
+    """Name what llama.cpp cannot compute in this model's pattern of layers, if anything.
+
+    Gemma 3 and SmolLM3 have layers of different kinds, and llama.cpp supports only one pattern for each family.
+    """
     layers = {number: config.layer(number - 1) for number in range(1, config.layers + 1)}
     if config.family == "gemma3_text":
         sliding_ropes = [layer.rotary for layer in layers.values() if layer.window and layer.rotary]
@@ -139,7 +143,7 @@ def _moe_obstacle(config: Config) -> str | None:
 
 
 def sliding_period(config: Config) -> int:
-    """One in so many layers attends to all tokens."""
+    """Return n, where every nth layer has full attention and the others have a sliding window."""
     for index in range(config.layers):
         if not config.layer(index).window:
             return index + 1
@@ -219,7 +223,7 @@ def gemma_score_scale(layers: int, width: int, heads: int, head_dim: int) -> flo
 
 
 def yarn_amplitude(factor: float) -> float:
-    """llama.cpp multiplies a file's attn_factor by this."""
+    """Return the number by which llama.cpp multiplies a file's attn_factor, for this YaRN scaling `factor`."""
     return 1 + 0.1 * math.log(max(factor, 1))
 
 

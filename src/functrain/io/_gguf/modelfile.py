@@ -20,7 +20,7 @@ _CONTENT = "\ue000"  # It is from the private use area, so no template has it.
 
 
 def require_nameable(file: Path) -> None:
-    """A Modelfile has no way to escape a line break or a quote, so either would add to what it says."""
+    """Raise if the file's name has a quote or a control character, which a Modelfile has no way to escape."""
     if not file.name.isprintable() or '"' in file.name:
         raise InputError(f"A Modelfile cannot name the file {file.name!r}. Leave out quotes and control characters.")
 
@@ -34,7 +34,7 @@ def write_modelfile(file: Path, bundle: Bundle) -> None:
     needs_named = False
     if _may_replace(usual, file):
         write_text(usual, _sealed(text))
-    elif not _has_every_line(usual, text):  # One that was only added to is still right.
+    elif not _has_every_line(usual, text):  # A Modelfile to which the user only added lines is still right.
         needs_named = True
         outcome = f"That of {file.name} is {named.name}."
         if not may_write_named:
@@ -76,7 +76,11 @@ def _read(modelfile: Path) -> str:
 
 
 def _may_replace(modelfile: Path, file: Path) -> bool:
-    """Tell whether there is none, or one as functrain wrote it, for `file` or for a model that is gone."""
+    """Tell whether `modelfile` may be written.
+
+    It may if it does not exist, or if it is unedited since functrain wrote it, and names either `file` or a model file
+    that no longer exists.
+    """
     if not modelfile.is_file():
         return not modelfile.exists()
     text = _read(modelfile)

@@ -102,7 +102,11 @@ class GGUFFile:
         )
 
     def _is_sparse(self, model: Decoder, module: _Module) -> bool:
-        """A quantized matrix has zeros by chance, so it is sparse only if the file says so. Others show a pattern."""
+        """Tell whether the module's zeros are to be kept by a mask.
+
+        A quantized matrix has zeros by chance, so it is sparse only if the file's metadata says so. A float matrix is
+        also sparse if its zeros form a pattern.
+        """
         if module.name in self.fields.get(SPARSE_KEY, ()):
             return True
         is_float_matrix = module.name in model.in_blocks and module.type_name in FLOAT_TYPES.values()

@@ -118,13 +118,19 @@ class Settings:
             raise self.not_implemented("the sliding layers of OLMo 3")
 
     def _has_llamas_attention_bias(self) -> bool:
-        """Qwen2 has biases on q, k and v alone. With one on the output or in the MLP too, the model is a Llama."""
+        """Tell whether the biases are those of a Llama with `attention_bias`, and not those of a Qwen2.
+
+        Qwen2 has biases on q, k and v alone, so one on the attention output or in the MLP too marks a Llama.
+        """
         if self.has_tensor("blk.0.attn_output.bias"):
             return True
         return self.has_tensor("blk.0.attn_q.bias") and self.has_tensor("blk.0.ffn_up.bias")
 
     def _has_fixed_family(self) -> bool:
-        """The `llama` architecture is Mixtral's only if it has experts. Otherwise it serves several families."""
+        """Tell whether the architecture implies one Hugging Face family.
+
+        `llama` implies Mixtral if the file has experts, and otherwise serves several families.
+        """
         if self.architecture == "llama":
             return bool(self.fields.get("expert_count"))
         return self.architecture in _FAMILY_OF
@@ -215,7 +221,11 @@ class Settings:
         return rope
 
     def _llama3_scaling(self, base: float, head_dim: int) -> dict[str, Any]:
-        """The file has only the factor by which each frequency is slowed down, and not the settings behind those."""
+        """Recover the settings of Llama 3's RoPE scaling.
+
+        The file holds only the factor by which each frequency is slowed down, so the settings are fitted to those
+        factors.
+        """
         slowdowns = self.read_tensor("rope_freqs.weight", (head_dim // 2,)).double()
         rotary = _fitted_rotary(base, head_dim, slowdowns)
         if rotary is None:

@@ -72,7 +72,10 @@ def _tokenizer_config(settings: Mapping[str, Any], tokens: list[str], templates:
 
 
 def _adds_bos(settings: Mapping[str, Any]) -> bool:
-    """If the file does not say, llama.cpp adds BOS for SentencePiece, and for the pre-tokenizers that ignore merges."""
+    """Tell whether llama.cpp puts BOS before a text.
+
+    If the file does not say, it does so for SentencePiece, and for the pre-tokenizers that ignore merges.
+    """
     pre_tokenizer = PRE_TOKENIZERS.get(settings.get("pre", ""))
     by_default = settings["model"] == "llama" or (pre_tokenizer is not None and pre_tokenizer.ignores_merges)
     return bool(settings.get("add_bos_token", by_default))

@@ -151,7 +151,10 @@ def _padded_scales(
 def _numbers_after_padding(
     dimension: Sequence[str], count: int, sizes: dict[str, int], padded_sizes: dict[str, int]
 ) -> Tensor:
-    """Number the entries of a dimension, which is made of these axes, from 1. Then pad it, so that padding is 0."""
+    """Return, for each entry of a padded dimension, its position before padding, counted from 1, or 0 for padding.
+
+    `dimension` lists the axes that the dimension is made of, and `count` is its length before padding.
+    """
     layout = Axes({"numbers": f"({' '.join(dimension)})"}, sizes)
     return axes.pad(layout, {"numbers": torch.arange(1, count + 1)}, padded_sizes)["numbers"]
 

@@ -9,12 +9,13 @@ PREFIX = "tokenizer.ggml."
 
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 NO_MERGE = "ĀĀ ĀĀ"
-"""llama.cpp insists on one merge, so the `bytes` tokenizer gets this one, whose halves never arise."""
+"""llama.cpp requires at least one BPE merge. The `bytes` tokenizer has none, so it gets this dummy merge, whose two
+halves never occur as tokens."""
 
 STOP_KEYS = ("eos", "eot", "eom")
 """A file has room for three stop tokens, under these names."""
 OTHER_SPECIAL_KEYS = {"bos": "bos", "unknown": "unk", "padding": "pad"}
-"""GGUF's name for each other special token leads to transformers' name for it."""
+"""This maps GGUF's name for each other special token to transformers' name."""
 
 # The `tokenizers` library has these two splits built in. Any other split is a regular expression.
 GPT2_SPLIT = "GPT-2's"
@@ -61,4 +62,5 @@ PRE_TOKENIZERS = {
     "tekken": PreTokenizer((_cased_words(_ONE_DIGIT, ""),), ignores_merges=True),
     "gpt-4o": PreTokenizer((_cased_words(_UP_TO_THREE_DIGITS, f"{_CONTRACTION}?"),)),
 }
-"""Each of these names is read. Of those that mean the same, the first is written."""
+"""These are the pre-tokenizers by llama.cpp's names. The reader accepts all of the names. Where several name the
+same rules, the writer uses the first."""

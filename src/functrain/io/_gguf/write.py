@@ -46,7 +46,8 @@ log = logging.getLogger("functrain")
 
 FLOAT_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 SPARSE_KEY = "functrain.sparse"
-"""This key lists the matrices whose zeros are meant, since a quantized matrix has many by chance."""
+"""This metadata key lists the matrices that were pruned. Their zeros alone do not tell, since a quantized matrix has
+many zeros by chance."""
 
 _TORCH_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _LARGEST_F16 = 65504
@@ -215,7 +216,10 @@ def _stored_bytes(bundle: Bundle, entry: Entry, type_name: str) -> Tensor:
 
 
 def _fits_f16(quantizer: BlockQuantizer, scales: Tensor) -> bool:
-    """A type with super-blocks stores their units in F16, and any other type stores each block's scale so."""
+    """Tell whether the scales that the file stores in F16 are within its range.
+
+    These are the super-blocks' scales in a type that has super-blocks, and otherwise each block's scale.
+    """
     parts = quantizer.parts(scales)
     in_f16 = torch.cat(parts[2:], 1) if quantizer.type.multiples else parts.scale
     return bool((in_f16.abs() < _LARGEST_F16).all())

@@ -69,7 +69,9 @@ def add_vocabulary(writer: GGUFWriter, bundle: Bundle) -> None:
 
 
 def require_same_ids(writer: GGUFWriter, bundle: Bundle) -> str | None:
-    """Compare the tokenizer's ids with those that the file gives, since its settings can override its rules.
+    """Check that the GGUF file's tokenizer gives the same ids as the bundle's, on some sample texts.
+
+    The two can differ, since a tokenizer's settings can override the rules in its `tokenizer.json`.
 
     It returns a warning for the one difference that all SentencePiece models have in llama.cpp, and raises for others.
     """
@@ -133,7 +135,10 @@ def _tokens_and_kinds(tokenizer: Tokenizer, rules: _Rules, rows: int) -> tuple[l
 
 
 def _require_rows(tokenizer: Tokenizer, token_of: Mapping[int, str], rows: int) -> None:
-    """A special token past the last row is left out if no text needs it, as is the image token of Gemma 3 1B."""
+    """Raise if the tokenizer has a token that the embedding has no row for.
+
+    A special token that no text needs is exempt, such as the image token of Gemma 3 1B. It is left out of the file.
+    """
     stock = _stock_of(tokenizer)
     added = stock.added_tokens_decoder if stock else {}
     template = str(stock.chat_template or "") if stock else ""
@@ -198,7 +203,10 @@ def _add_byte_level(writer: GGUFWriter, pre_tokenizer: str, merges: _Merges) -> 
 def _add_sentencepiece(
     writer: GGUFWriter, rules: _Rules, tokens: list[str], kinds: list[TokenType], merges: _Merges
 ) -> None:
-    """llama.cpp joins any two pieces that make a token, the one with the highest score first."""
+    """Write a SentencePiece tokenizer, with scores that reproduce the order of its merges.
+
+    llama.cpp joins any two pieces that make a token, and takes the token with the highest score first.
+    """
     replaces_spaces = False
     adds_space = False
     for step in _steps(rules):

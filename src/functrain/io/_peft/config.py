@@ -16,7 +16,8 @@ BASE = "base_model_name_or_path"
 PREFIX = "base_model.model."
 """PEFT puts this before transformers' name for each tensor."""
 EXPERT_MATRICES = ("gate_up_proj", "down_proj")
-"""If both are adapted, PEFT wraps the second's adapter around the first's."""
+"""These are the experts' two stacked matrices. If both are adapted, PEFT wraps the second's adapter around the
+first's."""
 
 _TYPES = {"alpha_pattern": dict, "modules_to_save": list, "target_parameters": list}
 _OTHER_METHODS = (

@@ -89,7 +89,11 @@ def _under_hf_names(tensors: Params, config: Mapping[str, Any], head: str, famil
 
 
 def _without_wrappers(key: str, config: Mapping[str, Any]) -> str:
-    """Take PEFT's `base_layer` out of a name. For experts, only that tells which of their matrices is meant."""
+    """Remove PEFT's `base_layer` from a tensor's name.
+
+    For experts, `base_layer` is the only sign of which matrix a factor belongs to, so the matrix's name is put in its
+    place.
+    """
     match = re.fullmatch(r"(.*\.experts)(\.base_layer)?(\.lora_.*)", key)
     if not match:
         return key.replace(".base_layer", "")

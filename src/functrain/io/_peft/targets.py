@@ -32,7 +32,7 @@ def is_saved_whole(config: Mapping[str, Any], weight: str) -> bool:
 
 
 def _matches(module: str, targets: str | Collection[str]) -> bool:
-    """A string is a regular expression, and a list holds the ends of names."""
+    """Tell whether `module` matches `targets`, which is a regular expression or a list of name suffixes."""
     if isinstance(targets, str):
         return re.fullmatch(targets, module) is not None
     return ends_in_any(module, targets)

@@ -178,7 +178,11 @@ def _lora_config(model: models.Decoder, sizes: Mapping[str, _Size]) -> dict[str,
 
 @parallel.once
 def _carry_over(old: Path, new: Path, keep_tokenizer: bool) -> None:
-    """Copy all but the old adapter. Its tokenizer goes with it, since a file left over could override the new one."""
+    """Copy the files of the `old` folder to the `new` one, except the old adapter's weights.
+
+    The old tokenizer is dropped too, since a leftover file could override the new tokenizer. It stays with
+    `keep_tokenizer`, or if the folder also holds the base model.
+    """
     if not old.is_dir():
         return
     shutil.copytree(old, new, ignore=shutil.ignore_patterns(*ADAPTER_WEIGHTS), dirs_exist_ok=True)

@@ -18,7 +18,7 @@ def unpacked(words: Tensor, bits: int) -> Tensor:
 
 
 def is_plain_float(tensor: Tensor) -> bool:
-    """An fp8 tensor holds codes, and does not count."""
+    """Tell whether the tensor holds floats of 16 bits or more. An fp8 tensor holds quantized codes instead."""
     return tensor.is_floating_point() and tensor.itemsize > 1
 
 

@@ -83,7 +83,10 @@ def _number_of(group: Mapping[str, Any]) -> str:
 
 
 def _is_unrounded(scheme: Mapping[str, Any]) -> bool:
-    """Until a model has been compressed, transformers rounds its float weights in each forward pass."""
+    """Tell whether the stored float weights have yet to be rounded.
+
+    Until a model has been compressed, transformers rounds them in each forward pass.
+    """
     return scheme.get("quantization_status") not in ("compressed", "decompressed")
 
 

@@ -43,12 +43,12 @@ def dequantized(module: Params, scheme: Mapping[str, Any]) -> Tensor:
 
 
 def _gptq_format(scheme: Mapping[str, Any]) -> str:
-    """transformers looks for the format under these two names, in this order."""
+    """Return the checkpoint's format, from the same two keys as transformers and in the same order."""
     return str(scheme.get("checkpoint_format") or scheme.get("format") or "gptq").lower()
 
 
 def _gptq_zeros(stored: Tensor, bits: int, scheme: Mapping[str, Any]) -> Tensor:
-    """The first format stores each zero point less 1, and the second stores it as it is."""
+    """Return the true zero points. The `gptq` format stores each one minus 1, and `gptq_v2` stores it unchanged."""
     middle = 2 ** (bits - 1)
     # Tools mislabel the format. But a symmetric grid has its zero in the middle, whichever way that was stored.
     if scheme.get("sym", True) and ((stored == middle).all() or (stored == middle - 1).all()):

@@ -38,12 +38,12 @@ class _Scheme(NamedTuple):
 
 
 def _scheme_of(stack: Stack) -> _Scheme:
-    """Of several quantizers of the weights, the last gives the grid that is stored."""
+    """Return a matrix's weight and input quantizers. If several round the weights, the last gives the stored grid."""
     return _Scheme(of_weights(stack)[-1], of_inputs(stack))
 
 
 def _with_whole_groups(hf: HFModel, stacks: Mapping[str, Stack]) -> HFModel:
-    """Pad the MLPs to a multiple of the groups that share a scale. The zeros go last, so no group moves."""
+    """Pad each MLP's width to a multiple of the quantizer's group size. The zeros go last, so no group moves."""
     multiple = 1
     for block in hf.model.layout:
         quantizers = of_weights(stacks.get(block.branches[-1].writer, ()))
