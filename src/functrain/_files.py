@@ -63,7 +63,7 @@ def replacing_file(file: Path) -> Iterator[Path]:
 
 @contextmanager
 def _locked(scratch: Path, target: Path) -> Iterator[None]:
-    """Keep a second process from the scratch file or folder. It is locked itself, so no lock file is left behind."""
+    """Lock the scratch file or folder itself against other processes, so that no lock file is left behind."""
     if sys.platform == "win32":
         yield
         return
@@ -105,7 +105,8 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 def replacing(folder: Path, *, overwrite: bool = True) -> Iterator[Path]:
     """Give a scratch folder, which all ranks share, that takes the place of `folder` if the block succeeds.
 
-    Without `overwrite`, a folder that has files must have these very ones, as when a killed command is run again.
+    Without `overwrite`, a non-empty `folder` is never replaced. It is accepted if it already has every new file with
+    the same bytes, as when a killed command is run again, and is an error otherwise.
     """
     target = folder.resolve()
     scratch = target.with_name(f".{target.name}.partial")
@@ -182,7 +183,7 @@ def taken(folder: Path) -> InputError:
 
 
 def flush(path: Path) -> None:
-    """Write the file or folder through to the disk, before an older copy goes. A full disk may show only now."""
+    """Flush the file or folder to the disk, before an older copy is removed. A full disk may be reported only now."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -40,7 +40,7 @@ class Axes:
     known: Mapping[str, int] = field(default_factory=dict)
     """This gives the sizes that shapes alone cannot tell, such as the head size."""
     uncuttable: Mapping[str, str] = field(default_factory=dict)
-    """This maps each kind of axis whose units cannot be removed to the reason."""
+    """For each kind of axis whose units cannot be removed, this gives the reason why not."""
 
     @functools.cached_property
     def dims(self) -> dict[str, list[list[str]]]:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 class InputError(ValueError):
     """The input is wrong. The message names the cause and the fix, with the names of arguments in backticks.
 
-    The command line prints it with its own flags in their place, and exits with status 2.
+    The command line prints the message with those names replaced by its own flags, and exits with status 2.
     """
 
 

@@ -1,7 +1,7 @@
 """Masks say which units and which single weights are alive, and which have been pruned.
 
-Masks are one flat dict. An axis's name leads to its `Units`. A parameter's name leads to a boolean tensor of its shape,
-for weight-level sparsity. Whatever is not named is alive, so a dense model's masks are `{}`.
+Masks are one flat dict. It maps an axis's name to its `Units`, and for weight-level sparsity it maps a parameter's name
+to a boolean tensor of the same shape. Whatever is not named is alive, so a dense model's masks are `{}`.
 
 >>> base = ft.load("tiny-llama")
 >>> state = ft.make_step(ft.losses.next_token(base.model), ft.optim.chain()).init(base.params)

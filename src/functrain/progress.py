@@ -42,7 +42,7 @@ def bar(
 
 @contextmanager
 def phase(label: str, *, visible: bool = True, routine: bool = False) -> Iterator[None]:
-    """Show that work with no count of its own is going on: its `label` at the start, and its time every ten seconds.
+    """Show progress for work that has no steps to count: its `label` at the start, and its time every ten seconds.
 
     Only the first rank shows it, and only if it is `visible`. A log file leaves out the start of a `routine` phase,
     such as one of many evaluations.

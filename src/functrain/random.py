@@ -6,9 +6,9 @@ and `torch.compile`, and a smaller draw is a corner of a larger one:
 >>> torch.equal(normal(key(0), (2, 3)), normal(key(0), (4, 8))[:2, :3])
 True
 
-A key is two int64s: a seed, and the row at which draws start. The step moves that row for each micro-batch, so any
-draw whose first axis is the batch gives a sequence the same numbers however the batch is split or padded. For any other
-draw in an objective, use `for_whole_batch(key)`.
+A key is two int64s: a seed, and a row offset along the first axis of a draw. The step sets the offset to the first row
+of each micro-batch. So if a draw's first axis is the batch, each sequence gets the same numbers however the batch is
+split or padded. For any other draw in an objective, use `for_whole_batch(key)`.
 """
 
 import math

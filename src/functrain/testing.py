@@ -242,7 +242,7 @@ def _trained_with_metrics(
     step: Step, state: TrainState, steps: int = _STEPS, donate: bool = False
 ) -> tuple[TrainState, Tree]:
     """Train until the state has taken `steps` steps, and return it with the last step's metrics."""
-    # Under a transform the state's count cannot be read. Those checks all start from a fresh state.
+    # Under `grad` or `vmap`, `state.step` cannot be read. The checks that use them all start from a fresh state.
     steps_taken = 0 if autodiff.transforms_active() else int(state.step)
     metrics: Tree = {}
     for number in range(steps_taken, steps):

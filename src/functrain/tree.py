@@ -101,8 +101,9 @@ def _name(path: optree.PyTreeAccessor) -> str:
 def find(tree: Tree, field: str, default: Any = _REQUIRED) -> Any:
     """Return the `field` of the first NamedTuple that has one of that name, at any depth.
 
-    If that one covers only some of the parameters, as under `optim.partition`, later ones fill in the others. If there
-    is none, this returns `default`, or raises a `KeyError` if no default is given.
+    If the field covers only some of the parameters, as under `optim.partition`, the same field of later NamedTuples
+    fills in the others. If no NamedTuple has the field, this returns `default`, or raises a `KeyError` if no default is
+    given.
     """
 
     def has_field(node: Any) -> bool:
@@ -126,7 +127,7 @@ def _filled_in(first: Tree, later: Tree) -> Tree:
 
 
 def describe(tree: Tree, most: int = 12) -> str:
-    """Return a line for each leaf, with its name, type and shape. Of more than `most`, the middle ones are left out.
+    """Return a line for each leaf, with its name, type and shape. Beyond `most` lines, the middle ones are left out.
 
     >>> print(describe({"w": torch.zeros(2, 3), "n": torch.tensor(7)}))
     n: int64 = 7
@@ -366,7 +367,7 @@ def cosine_by_leaf(x: Tree, y: Tree) -> Tree:
 
 
 def fingerprint(tensors: Tree) -> str:
-    """Hash the names and leading entries of `tensors`. Of a float only the sign counts, since rounding keeps that."""
+    """Hash the names and leading entries of `tensors`. Floats are hashed by sign only, which rounding preserves."""
     digest = hashlib.sha256()
     for name, leaf in named(tensors).items():
         leading = parallel.whole(torch.as_tensor(leaf)).flatten()[:_FINGERPRINT_ENTRIES]

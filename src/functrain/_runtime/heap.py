@@ -29,7 +29,10 @@ _KEEP_ALL_BLOCKS = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
 _ALLOWED_GROWTH_BYTES = 1 << 25
 
 _open_contexts: list[bool] = []
-"""This lists the `large` argument of each open `kept_heap`. They nest when a loop calls something that has its own."""
+"""This lists the `large` argument of each open `kept_heap` context.
+
+The contexts nest when a training loop calls a function that opens its own.
+"""
 _lowest_resident_bytes = 0
 _heap_end_at_last_trim = 0
 
@@ -81,8 +84,8 @@ def _apply_settings(libc: ctypes.CDLL) -> None:
 def trim_if_grown() -> None:
     """Hand back the heap's free pages if the process has grown.
 
-    The work on one leaf leaves small allocations behind. They split the block that it freed, so the next leaf cannot
-    reuse that block, and the process would grow with each leaf.
+    Processing one leaf leaves small allocations behind, which fragment the large block that was freed afterwards. The
+    next leaf cannot reuse that block, so without trimming the process would grow with each leaf.
     """
     global _lowest_resident_bytes, _heap_end_at_last_trim
     libc = _glibc()

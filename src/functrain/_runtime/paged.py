@@ -1,4 +1,4 @@
-"""A paged leaf stays on disk, and is read into memory only for as long as its block is in use."""
+"""A paged leaf stays on disk, and is read into memory only while the model's block that it belongs to is in use."""
 
 import json
 import os
@@ -121,7 +121,10 @@ def read(tree: Any) -> Any:
 
 
 def deferred(make: Callable[[], Any]) -> Any:
-    """Return `make()`, as a paged leaf if it is a matrix. It runs once now, to tell its shape and to fail early."""
+    """Return `make()`, or if that is a matrix, a paged leaf that calls `make` again at each read.
+
+    `make` runs once now, to find the result's shape and to raise any error early.
+    """
     result = make()
     if isinstance(result, Tensor) and result.ndim >= 2 and not result.is_meta:
         return Paged(make, result.shape, result.dtype, result.device)

@@ -1,7 +1,7 @@
 """These functions refuse a derivative that would otherwise be wrong without any warning.
 
-Reverse mode raises an `InputError`. Forward mode gives NaN instead: it works out the derivatives of all results,
-so raising would also refuse those who use none of the refused ones.
+Reverse mode raises an `InputError`. Forward mode gives NaN instead. It computes the derivatives of all outputs, so
+raising would also stop a caller who uses only the derivatives that are valid.
 """
 
 from typing import Any

@@ -30,8 +30,8 @@ def remat(fn: Callable[..., Result]) -> Callable[..., Result]:
 def lean_remat(fn: Callable[[Tree], Tensor], inputs: Tree) -> Tensor:
     """Return `remat(fn)(inputs)`, without building a graph in the forward pass.
 
-    `checkpoint` builds one. Its small nodes lie between the holes that freed activations leave in glibc's heap, and
-    keep those from merging, which nearly doubles the peak memory.
+    torch's `checkpoint` does build a graph. The graph's small nodes lie between the holes that freed activations leave
+    in glibc's heap, and keep the holes from merging, which nearly doubles the peak memory.
 
     Call this only under `first_order_active`, with an `fn` that closes over no tensor that needs a gradient.
     """

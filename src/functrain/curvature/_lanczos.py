@@ -62,8 +62,8 @@ def tridiagonalized(product: Product, start: Start, iterations: int, tolerance: 
     off_diagonal: list[Tensor] = []
     done = torch.tensor(False)
     for alpha, beta in islice(_recurrence(product, start), iterations):
-        # Under a transform the loop cannot stop when it is done. It then repeats the first diagonal entry with zeros
-        # beside it, which adds no new extreme eigenvalue.
+        # Under a `torch.func` transform, the loop cannot stop early once it has converged. The remaining iterations
+        # then repeat the first diagonal entry with off-diagonal zeros, which adds no new extreme eigenvalue.
         diagonal.append(torch.where(done, diagonal[0], alpha) if diagonal else alpha)
         done = done | (beta == 0)
         if tolerance is not None:

@@ -1,4 +1,4 @@
-"""The Hessian and the Gauss-Newton matrix are never formed. Each is an operator, which multiplies a tree by it."""
+"""The Hessian and the Gauss-Newton matrix are never formed. An `Operator` computes their products with vectors."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace

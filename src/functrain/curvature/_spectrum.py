@@ -61,10 +61,12 @@ def top(
 ) -> Eigenpairs:
     """Find the `k` largest eigenvalues with their vectors, repeated ones too, by Lanczos with deflation.
 
-    Each pair takes up to `iterations` steps, until its residual is within `tolerance` of its value, and a warning says
-    if it is not. Under `grad` or `vmap` all steps run, and only `converged` can tell.
+    Each pair takes up to `iterations` steps, and stops once its residual is at most `tolerance` times its eigenvalue. A
+    warning is logged if a pair does not converge. Under `grad` or `vmap` all steps run and there is no warning, so
+    check the result's `converged`.
 
-    The values have first derivatives. Their second derivatives, and any of the vectors or residuals, are refused.
+    The eigenvalues have first derivatives. Their second derivatives are refused, and so is any derivative of the
+    vectors or the residuals.
     """
     dimension = tree.size(operator.like)
     if not 1 <= k <= dimension or iterations < 1:

@@ -1,4 +1,6 @@
-"""From text or instruction records to batches. The batch at a step depends on the data and the seed alone.
+"""This package turns text or instruction records into batches.
+
+Which batch a step gets is determined only by the data and the seed.
 
 >>> tokenizer = ft.io.load_tokenizer("bytes")
 >>> _ = Path("text.txt").write_text("to be, or not to be. " * 50)

@@ -20,7 +20,7 @@ def bos_of(tokenizer: Encoder | None) -> list[int]:
 
 
 def untargeted(ids: list[int]) -> Tokens:
-    """Return these ids as tokens that are read and never predicted."""
+    """Return `ids` as tokens labelled `IGNORED`, which the model reads as inputs but is not trained to predict."""
     return np.array([(token, IGNORED) for token in ids], np.int32).reshape(-1, 2)
 
 
@@ -48,12 +48,14 @@ def with_bos(pieces: Iterable[Piece], bos: list[int], eos: int | None, *, packed
 def started(window: Tokens, bos: list[int], eos: int | None) -> Tokens:
     """Put BOS in the place of a window's first token, as llama.cpp's `llama-perplexity` does.
 
-    That token is no target in this window, so none is lost. No BOS within the window is a target either.
+    A window's first token is never a target, so replacing it loses no target. Any other BOS in the window gets the
+    label `IGNORED`, unless BOS and EOS are the same token.
     """
     if not bos:
         return window
     rest = window[len(bos) :]
-    if starts_with(rest, bos):  # a document starts here, and BOS twice is not what the model expects
+    # A document starts right after the replaced token. Its own BOS is dropped, so that the model does not see two.
+    if starts_with(rest, bos):
         rest = np.concatenate([rest[len(bos) :], untargeted([0] * len(bos))])
     window = np.concatenate([untargeted(bos), rest])[: len(window)]
     window[np.isin(window[:, 0], [token for token in bos if token != eos]), 1] = IGNORED

@@ -46,7 +46,10 @@ def csv_rows(file: Path, encoding: str, wanted: Sequence[str], advice: str) -> I
 
 
 def _has_space_after_separators(lines: list[str], separator: str) -> bool:
-    """If the header and every other line have such a space, it was typed for looks and belongs to no cell."""
+    """Tell whether the separator is followed by a space throughout the header, and in every line that has one.
+
+    Such a space was typed for readability, and is not part of the next cell.
+    """
     header = lines[0]
     with_space = separator + " "
     if separator not in header or header.count(separator) != header.count(with_space):
@@ -55,7 +58,7 @@ def _has_space_after_separators(lines: list[str], separator: str) -> bool:
 
 
 class _Lines:
-    """It gives a file's lines, and raises once those of one row are longer together than a record may be."""
+    """This iterates over a file's lines, and raises if the lines of one CSV row together exceed `limits.RECORD`."""
 
     def __init__(self, file: Path, stream: TextIO) -> None:
         self._file = file
@@ -111,7 +114,11 @@ def require_distinct(file: Path, wanted: Sequence[str], header: list[str]) -> No
 
 
 def require_header(place: str, header: list[str], above: list[list[str]]) -> None:
-    """Raise if this may be a row of a table that has no header: it has a number, or two full rows stand above it."""
+    """Raise if the supposed `header` may really be a data row of a table that has no header.
+
+    That is suspected if it contains a number and a row of the same width is above it, or if the two rows directly above
+    it have the same width and no empty cell.
+    """
     has_number = any(cell.strip().isdecimal() for cell in header)
     follows_a_row = any(len(row) == len(header) and any(row) for row in above)
     follows_two_full_rows = len(above) >= 2 and all(len(row) == len(header) and all(row) for row in above[-2:])
@@ -144,7 +151,10 @@ def _find_header(file: Path, lines: list[str], wanted: Sequence[str], advice: st
 
 
 def _is_title(cells: list[str], later_lines: list[str], separator: str, wanted: Sequence[str]) -> bool:
-    """A spreadsheet pads a title such as `Text` with empty cells, to the width of the true header below it."""
+    """Tell whether `cells` are a title above the table, and not its header.
+
+    A spreadsheet pads a title such as `Text` with empty cells, to the width of the true header below it.
+    """
     later_rows = (_split(line, separator) for line in later_lines)
     below = next(filter(any, later_rows), [])
     is_padded = not any(cells[1:]) and len(below) == len(cells)

@@ -8,7 +8,7 @@ from functrain.data._tokens import Encoder, Piece, Tokens, cut_windows, separate
 
 
 class Cutter:
-    """It tokenizes documents, with EOS after each, and cuts them into rows of `length` inputs.
+    """A `Cutter` tokenizes documents, adds EOS after each, and cuts them into rows of `length` inputs.
 
     If the tokenizer adds BOS, each document and each row starts with it. Without `pack`, a document is one row.
     """
@@ -26,7 +26,7 @@ class Cutter:
         return with_bos(pieces, self._bos, self._eos, packed=self.pack)
 
     def rows(self, pieces: Iterable[Piece]) -> Iterator[Tokens]:
-        """Cut rows with `length` targets. Packed, each token is a target once."""
+        """Cut rows with `length` targets. With packing, rows overlap by one token, so each token is a target once."""
         return self._cut(pieces, self.length + 1)
 
     def windows(self, pieces: Iterable[Piece]) -> Iterator[Tokens]:

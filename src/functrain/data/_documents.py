@@ -23,9 +23,9 @@ _COLUMNS_WITHIN = 1000  # rows
 class Document(NamedTuple):
     content: str | list[int] | NDArray[Any]
     labels: list[int] | None = None
-    """They are not shifted, and are -100 where there is no target."""
+    """Each label is at the position of its own token, not shifted by one. It is -100 for a token that is no target."""
     continues: bool = False
-    """It is true for a further piece of the document before, as in a very large file."""
+    """This is true if the content continues the previous document. A very large file is read in several such pieces."""
 
 
 class Unreadable(NamedTuple):
@@ -63,7 +63,7 @@ def cell(row: Mapping[str, Any], column: str) -> Any:
 
 
 def is_nan(value: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
+    """Tell whether `value` is NaN, which pandas writes for an empty cell."""
     return isinstance(value, float) and math.isnan(value)
 
 

@@ -1,4 +1,4 @@
-"""Held-out data is known by hashes, so that training leaves it out wherever it occurs."""
+"""Held-out data is identified by hashes of its content, so that training can leave out every copy of it."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -9,22 +9,25 @@ from functrain.data._sources import RowAt, permuted
 from functrain.data._tokens import Tokens
 
 ONE_IN = 20
-"""One part in so many of the data is held out."""
+"""The held-out share of the data is 1 / `ONE_IN`."""
 
 
 class HeldOut(NamedTuple):
-    """It has the rows to evaluate on, and the hashes of all that is held out, which may be more than those rows."""
+    """A `HeldOut` has the rows to evaluate on, and hashes that identify all of the held-out data.
+
+    More data may be held out than is evaluated on.
+    """
 
     rows: Sequence[Tokens] = ()
     spans: Mapping[int, range] = MappingProxyType({})
-    """The hash of a document or a shard leads to its held-out characters or tokens."""
+    """This maps the hash of a document or a shard to the range of its characters or tokens that is held out."""
     prompts: frozenset[int] = frozenset()
     """These are the hashes of the held-out records' first prompts."""
     records: frozenset[int] = frozenset()
-    """These are the hashes of those records' rows."""
+    """Each of these is the hash of all the rows of one held-out record."""
 
     def joined(self, other: "HeldOut") -> "HeldOut":
-        """Return these rows, with all that either holds out."""
+        """Return a `HeldOut` that holds out the data of both `self` and `other`, and has the rows of `self`."""
         spans = dict(self.spans)
         for key, span in other.spans.items():
             earlier = spans.get(key, span)
@@ -36,9 +39,9 @@ class Rows(NamedTuple):
     """These are the rows to train on."""
 
     at: RowAt
-    """It gives them in the order of the data, or for a stream in the order of training."""
+    """This function returns the row at a position: in the data's order, or for a stream in the order of training."""
     size: int
-    """A stream counts only as many as make one batch."""
+    """This is the number of rows. A stream's length is unknown, so its rows are counted only up to one batch."""
     fingerprint: str
 
 
@@ -46,22 +49,22 @@ class Splittable(Protocol):
     """Records, documents and shards are each split into a training part and a held-out one through these methods."""
 
     def hold_out(self, count: int | None) -> HeldOut:
-        """Choose the held-out part from the data alone, and give the leading `count` of its rows."""
+        """Choose the held-out part, which no seed affects, and return it with its first `count` rows to evaluate on."""
 
     def overlaps(self, held: HeldOut) -> bool:
-        """Tell whether some of this data may be held out."""
+        """Tell whether some of this data may also be in `held`."""
 
     def equals(self, held: HeldOut) -> bool:
-        """Tell whether this is the very data that is held out."""
+        """Tell whether `held` holds out exactly this data, as when one file is given for training and evaluation."""
 
     def rows_apart_from(self, held: HeldOut) -> Rows: ...
 
 
 def content_hash(content: bytes) -> int:
-    """Hash to 63 bits, which every process does alike."""
+    """Return a 63-bit hash of `content`. Unlike Python's `hash`, it is the same in every process."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 1
 
 
 def sample(size: int, count: int | None) -> list[int]:
-    """Return the leading `count` of `size` places in one fixed, shuffled order, so that any count is a fair sample."""
+    """Return the first `count` indices of a fixed shuffle of `range(size)`, so any count gives an unbiased sample."""
     return [permuted(place, size, "sample") for place in range(size)[:count]]

@@ -1,4 +1,4 @@
-"""Records become rows whose targets are the answers alone, or the prompts that ask for those answers."""
+"""This module tokenizes records: into rows in which only the answers are targets, or into prompts for generation."""
 
 import hashlib
 import logging
@@ -35,13 +35,13 @@ class Examples(NamedTuple):
     """These are tokenized records, with the counts of those that were truncated and dropped."""
 
     rows: Sequence[Tokens]
-    """They are a list, unless the records are on disk."""
+    """The rows are a list, or a sequence in a temporary file if the records were read with `on_disk`."""
     truncated: int
     dropped: int
     groups: Sequence[int] | None = None
     """Each row has a 63-bit hash of its record's first prompt. Rows with the same one are held out together."""
     records: Sequence[int] | None = None
-    """Each row also has a hash of all rows of its record, which is never divided by the split."""
+    """For each row, this has a hash of all rows of its record. The split keeps a record's rows on the same side."""
 
     def batches(self, size: int) -> list[Batch]:
         """Return batches of `size` rows, with one record in each. The losses do no work on the padding."""
@@ -56,9 +56,10 @@ def tokenize_records(
     positions: int | None = None,
     vocab: int | None = None,
 ) -> Examples:
-    """Return the records as rows, in which each answer stands behind the prompt that a server would give the model.
+    """Tokenize the records into rows, in which each answer follows the prompt that a server would give the model.
 
-    A record has one row, and a further one for each answer that its template shows another way once it is history.
+    A record normally gives one row. An answer gets an additional row if the chat template renders it differently once
+    later turns follow it.
 
     With no `length`, records stay whole up to the model's `positions`, and it is an error if more than one in twenty do
     not fit. With a `length`, any record may be cut to it: a record loses the end of its input first, and then its own
@@ -85,7 +86,7 @@ def tokenize_records(
 
 
 class _Tally:
-    """It counts the records that are cut or dropped, and holds the rule for how many may be."""
+    """A `_Tally` counts the records that are truncated or dropped, and decides whether there are too many."""
 
     def __init__(self) -> None:
         self.truncated = 0
@@ -134,7 +135,7 @@ class _Tally:
 
 
 def _group(record: Record) -> int:
-    """Hash the turns before the first answer, whatever their spacing and the system prompt.
+    """Hash the turns before the first answer, ignoring the system prompt and differences in whitespace.
 
     Every process gets the same number."""
     digest = hashlib.sha256()
@@ -149,7 +150,7 @@ def _group(record: Record) -> int:
 
 
 def _rows(record: Record, tokenizer: RecordEncoder, length: int, vocab: int | None) -> tuple[list[Tokens], bool]:
-    """Return the record's rows that have a target within `length`, and whether it was too long for that."""
+    """Return the record's rows that have a target within `length` tokens, and whether the record was too long."""
 
     def fits(rows: list[Tokens]) -> bool:
         return all((row[length:, 1] == IGNORED).all() for row in rows)
@@ -162,7 +163,8 @@ def _rows(record: Record, tokenizer: RecordEncoder, length: int, vocab: int | No
     too_long = not fits(rows)
     if too_long and record.input:
         shortened = _with_fitting_input(record, lambda shorter: fits(rows_of(shorter)))
-        # A part of an answer to no input would teach nothing.
+        # If the record does not fit even without its input, it is dropped. A truncated answer to a missing input would
+        # teach nothing.
         rows = rows_of(shortened) if shortened else []
     largest = max((int(row.max(initial=0)) for row in rows), default=0)
     if vocab and largest >= vocab:

@@ -51,7 +51,7 @@ def _rows_of_array(file: Path, buffer: "_Buffer") -> Iterator[tuple[str, Any]]:
 
 
 class _Buffer:
-    """It holds the part of a file that has the next row, and counts the lines before that."""
+    """A `_Buffer` holds the part of the file that contains the next row, and tracks the current line number."""
 
     def __init__(self, file: Path, stream: TextIO) -> None:
         self._file = file
@@ -94,7 +94,7 @@ class _Buffer:
         return error
 
     def _decode(self, place: str, in_array: bool) -> tuple[Any, int]:
-        """Return the row and where it ends. While an error may come from the end of the buffer, more is read."""
+        """Return the next row and its end position. If parsing fails at the buffer's end, read more and try again."""
         while True:
             try:
                 return _DECODER.raw_decode(self._text, self._position)

@@ -1,4 +1,4 @@
-"""The length of row that a source's records need."""
+"""This module finds how long a row must be to hold the longest record of a data source."""
 
 import logging
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def longest_record(
     *,
     positions: int | None = None,
 ) -> int:
-    """Return the tokens in the longest row that the records of `text` make, or 0 if it holds no records.
+    """Return the number of tokens in the longest row that the records of `text` give, or 0 if it has no records.
 
     `splits` are as in `holds_records`. The result is at most the model's `positions`, and it raises
     if many records need more. It takes a pass over the data, and logs nothing about it.

@@ -1,4 +1,4 @@
-"""A path, a folder or a glob stands for a list of files, and so does the built-in text."""
+"""This module lists the files that a path, a folder or a glob names, and reads the text `builtin:python`."""
 
 import glob
 import logging
@@ -45,7 +45,7 @@ def _glob(pattern: Path) -> list[Path]:
 
 
 def _is_run(folder: Path) -> bool:
-    """A run that is written among its own data is no part of that data."""
+    """Tell whether this is a run folder. A run that is written inside its data folder must not be read as data."""
     return all((folder / name).is_file() for name in ("config.json", "metrics.jsonl"))
 
 

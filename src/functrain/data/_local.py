@@ -1,4 +1,4 @@
-"""A local file's name tells its format and its compression. Whatever goes wrong in reading it is told by that name."""
+"""This module opens local files. A file's suffix gives its format and compression, and read errors name the file."""
 
 import bz2
 import codecs
@@ -70,7 +70,7 @@ def is_table(file: Path) -> bool:
 
 @contextmanager
 def blaming(name: object) -> Iterator[None]:
-    """Readers raise a dozen kinds of error for a bad file. Turn each into one message that names it."""
+    """Turn any error inside into an `InputError` that names the file. Readers raise a dozen kinds for a bad file."""
     try:
         yield
     except InputError:
@@ -85,7 +85,7 @@ def blaming(name: object) -> Iterator[None]:
 
 
 def codec(encoding: str) -> str:
-    """Return the codec that reads this encoding. That for UTF-8 also drops a byte-order mark."""
+    """Return the codec that reads this encoding. The codec for UTF-8 also drops a byte-order mark."""
     try:
         return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     except LookupError:

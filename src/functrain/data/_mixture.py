@@ -17,9 +17,9 @@ from functrain.losses import Batch
 def mix(parts: Sequence[Data], weights: Sequence[float] | None = None) -> Data:
     """Take rows from each of the `parts`, which `prepare` made, in proportion to `weights` and evenly interleaved.
 
-    By default each counts by its size. The batch size and the held-out rows are the first part's, and so is the epoch:
-    it ends when that part has been seen once. What the first part holds out, the others leave out too. Each row is
-    determined by its position alone, so a run resumes exactly.
+    By default each part is weighted by its number of rows. The mixture takes its batch size and its held-out rows from
+    the first part, and an epoch ends when the first part has been seen once. Data that the first part holds out is also
+    removed from the other parts. Each row is determined by its position alone, so a run resumes exactly.
     """
     split = parts[0].split if parts else None
     if split:
@@ -33,7 +33,7 @@ def _apart_from(part: Data, held: HeldOut) -> Data:
 
 
 def _shares(parts: Sequence[Data], weights: Sequence[float] | None) -> list[Fraction]:
-    """Return each part's share of the positions that the parts before it leave. The last part's is therefore 1."""
+    """Return each part's weight as a share of its own and all later parts' weights. The last share is therefore 1."""
     if weights is None:
         if any(part.rows is None for part in parts):
             raise InputError("A stream has no size to weigh it by. Give each source a weight.")

@@ -1,4 +1,7 @@
-"""Each sampled text begins with a given opening. Without one, a model that is tuned for one job samples only that."""
+"""Each text that a model samples begins with an opening: a few words from a built-in list of varied ones.
+
+Without an opening, a model that is tuned for one task would sample only text of that task.
+"""
 
 from collections import deque
 from importlib.resources import files
@@ -11,7 +14,7 @@ from functrain.text._tokenizer import Tokenizer
 
 
 class Openings:
-    """It chooses the tokens that start a document or a conversation, in windows of `length` tokens."""
+    """`Openings` chooses the first tokens of each sampled document or conversation, for windows of `length` tokens."""
 
     def __init__(self, bundle: Bundle, length: int) -> None:
         tokenizer = bundle.tokenizer
@@ -20,7 +23,10 @@ class Openings:
         self._bos = bos_of(tokenizer)
         self._words: list[list[int]] = []
         self.template: list[int] = []
-        """The chat template puts these before the user's first words. It is empty if they leave no room in a window."""
+        """These are the tokens that the chat template puts before the user's first words.
+
+        The list is empty if there is no template, or if they would leave no room in a window.
+        """
         self.ends: set[int] = set()
         if tokenizer:
             lines = files("functrain.data").joinpath("_openings.txt").read_text(encoding="utf-8").splitlines()
@@ -34,7 +40,10 @@ class Openings:
             self._words = [[first if isinstance(first, int) and first < vocab else 0]]
 
     def of_document(self, draw: float, after: int | None = None) -> list[int]:
-        """Choose one by a uniform `draw`. It follows the token `after`, which may serve as BOS."""
+        """Return the opening of a document, chosen by the uniform random number `draw`.
+
+        `after` is the token before the opening. If that token is BOS, no second BOS is added.
+        """
         return self._with_words([] if self._bos == [after] else self._bos, draw)
 
     def of_conversation(self, draw: float) -> list[int]:
@@ -46,10 +55,13 @@ class Openings:
 
 
 class Row:
-    """A row is a window while it is sampled. It starts with an opening, and gets another whenever its text ends."""
+    """A `Row` is one window that is being sampled. It starts with an opening, and gets another when its text ends."""
 
     def __init__(self, openings: Openings, draws: list[float]) -> None:
-        """There is a uniform draw for each position, and one more that chooses the kind of the first text."""
+        """`draws` has a uniform random number for each position, which chooses an opening that starts there.
+
+        One more, at the end, decides whether the first text is a conversation or a document.
+        """
         self._openings = openings
         self._draws = draws
         is_conversation = bool(openings.template) and draws[-1] < 0.5

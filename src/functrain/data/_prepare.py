@@ -30,26 +30,29 @@ class Split(NamedTuple):
 
     held: HeldOut
     apart_from: Callable[[HeldOut], "Data | None"]
-    """Given another source's held-out part, it returns this data without that too, or None if they do not overlap."""
+    """This function takes another source's held-out part, and returns this data with that part removed as well.
+
+    It returns None if this data contains nothing of that part.
+    """
 
 
 class Data(NamedTuple):
-    """A run trains, evaluates and calibrates on this."""
+    """`Data` holds a run's training batches, its held-out batches and its calibration data."""
 
     source: Source
     held_out: list[Batch]
     fingerprint: str
-    """It is a hash of the tokens, or for a stream or shards of a sample of them."""
+    """This is a hash of the tokens. For a stream or for shards, only a sample of the tokens is hashed."""
     rows: int | None
-    """One epoch has so many training rows. It is None for a stream."""
+    """This is the number of training rows in one epoch. It is None for a stream."""
     leading: Callable[[int], list[Batch]]
-    """It gives the first n rows that training sees, in batches like the held-out ones."""
+    """`leading(n)` returns the first n rows that training sees, in batches of the evaluation batch size."""
     calibration: Callable[[int], list[Batch]]
-    """It gives n evenly spaced training windows, a fixed sample of n records, or a stream's first n rows."""
+    """`calibration(n)` returns n evenly spaced training windows, a fixed sample of n records, or a stream's first n."""
     on_records: bool = False
-    """It is true if the held-out rows are records, and not windows of text."""
+    """This is true if the held-out rows are records, and false if they are windows of text."""
     split: Split | None = None
-    """With this, `mix` keeps the held-out part out of its other sources."""
+    """`mix` uses this to keep this data's held-out part out of the other sources of a mixture."""
 
 
 class _Batching(NamedTuple):
@@ -81,10 +84,10 @@ def prepare(
     Documents are packed into full windows with EOS between them; without `pack`, each is cut to one row. If the
     tokenizer adds BOS, each document and each row starts with it. Records give a row each, as in `prepare_records`.
 
-    A twentieth of the text is held out: whole documents, picked by a hash of their content, and the tails of long ones.
-    That part depends on the data alone. With `eval_windows=0` nothing is held out. If `eval_text` is given, that is held
-    out instead, and training leaves out its files, documents and records. If it is the same data as `text`, that is
-    split as usual.
+    A twentieth of the text is held out: whole documents, picked by a hash of their content, and the ends of long ones.
+    The seed does not affect this choice. With `eval_windows=0` nothing is held out. If `eval_text` is given, it is held
+    out instead, and its files, documents and records are left out of training. If `eval_text` is the same data as
+    `text`, the data is split as if no `eval_text` had been given.
 
     The rows come in an order that `seed` fixes, or without `shuffle` in sequence; a stream is shuffled within
     `shuffle_buffer` rows. A batch in which one token makes up more than `max_token_share` is skipped. Held-out rows
@@ -186,7 +189,7 @@ def windows(
 def _opened(
     data: Text | Examples, cutter: Cutter, splits: tuple[str, ...] = ("train",), limit: int | None = None
 ) -> Text | Examples:
-    """Return text as it is, and the leading `limit` records tokenized."""
+    """If `data` holds records, tokenize and return the first `limit` of them. Otherwise return `data` unchanged."""
     if isinstance(data, Examples) or not holds_records(data, splits):
         return data
     if cutter.tokenizer is None:
@@ -209,7 +212,7 @@ def _evaluation_data(data: Text | Examples, cutter: Cutter, count: int) -> HeldO
 
 
 def _held_out(data: Splittable, given: HeldOut | None, count: int | None) -> HeldOut:
-    """Return the evaluation data that was given, or else a part of the data."""
+    """Return the `given` evaluation data. If there is none, or it equals `data`, hold out a part of `data`."""
     if given is not None and data.equals(given):
         log.info("The evaluation data is the training data, so a part of it is held out.")
     elif given is not None:

@@ -45,7 +45,7 @@ def plain_text(file: Path, encoding: str) -> Iterator[Document]:
 
 
 def _end_of_piece(text: str) -> int:
-    """A piece ends behind the last line end. Within a very long line, it ends before the last space, if any."""
+    """Return where to end a piece of `text`: after its last newline, or else before its last space, or at its end."""
     if "\n" in text:
         return text.rindex("\n") + 1
     last_space = text.rfind(" ")

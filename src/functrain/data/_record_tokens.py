@@ -1,4 +1,4 @@
-"""A record is tokenized in the model's chat template, or else in the prompt that its shape implies."""
+"""A record is tokenized in the model's chat template. Without one, it gets the Alpaca prompt or a plain prompt."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,8 +10,10 @@ from functrain.text._chat import Encoded, has_answer
 from functrain.text._templates import remembered_prompt
 from functrain.text._tokenizer import HFTokenizer, chat_of
 
-_CHARACTERS_A_TOKEN = 8  # Ordinary text has fewer.
-_SPARE_TOKENS = 64  # A cut changes the few tokens before it.
+# Ordinary text has fewer characters per token than this.
+_CHARACTERS_A_TOKEN = 8
+# Cutting a text can change the last few tokens before the cut, so this many extra tokens are kept.
+_SPARE_TOKENS = 64
 
 
 class RecordEncoder(Protocol):
@@ -33,8 +35,9 @@ class Question(NamedTuple):
 def prompt_of(record: Record, tokenizer: RecordEncoder) -> str:
     """Say how the model is shown this record: in its `chat` template, or in the record's `alpaca` or `plain` prompt.
 
-    A model that has a chat template is served in it, so that is used, unless it is this very prompt. A record
-    that is tokenized already is shown as its `tokens`.
+    A model that has a chat template is served with it, so the result is then `chat`. The exception is a template that
+    is the built-in `alpaca` or `plain` one and matches the record's own prompt. For a record that is already tokenized,
+    the result is `tokens`.
     """
     if record.tokens:
         return "tokens"
@@ -44,7 +47,7 @@ def prompt_of(record: Record, tokenizer: RecordEncoder) -> str:
 
 
 def encoded(record: Record, tokenizer: RecordEncoder) -> list[Encoded]:
-    """Return the whole record as a row, and a further row for each answer that the first cannot hold as a target."""
+    """Return the whole record as one row, plus a row for each answer that cannot be a target in that first row."""
     if prompt_of(record, tokenizer) != "chat":
         return _without_template(record, tokenizer)
     chat = chat_of(tokenizer)
@@ -71,7 +74,7 @@ def _without_template(record: Record, tokenizer: RecordEncoder) -> list[Encoded]
 
 
 def question_of(record: Record, tokenizer: RecordEncoder) -> Question:
-    """Return the record's last answer, with the very prompt that it is trained behind."""
+    """Return the record's last answer, with exactly the prompt tokens that precede it in training."""
     last = max(place for place, turn in enumerate(record.messages) if has_answer(turn))
     content = record.messages[last]["content"]
     chat = chat_of(tokenizer)
@@ -97,14 +100,14 @@ def question_of(record: Record, tokenizer: RecordEncoder) -> Question:
 
 
 def with_input(record: Record, text: str) -> Record:
-    """Return the record, which has an `input`, with this text in its place."""
+    """Return a copy of the record with its `input` replaced by `text`. The record must have an input."""
     asked = f"{record.instruction}\n\n{text}" if text.strip() else record.instruction
     messages = [*record.messages[:-2], {"role": "user", "content": asked}, record.messages[-1]]
     return record._replace(messages=messages, input=text)
 
 
 def clipped(record: Record, tokenizer: RecordEncoder, length: int) -> Record:
-    """Return a record that has the same first `length` tokens, without the middle of any text that is far longer.
+    """Cut the middle out of any very long text in the record, without changing the record's first `length` tokens.
 
     A tokenizer needs about a hundred times its input in memory, which would be spent on tokens that no row keeps.
     """

@@ -25,7 +25,8 @@ def read_records(text: Text | str, splits: tuple[str, ...] = ..., *, on_disk: bo
 def read_records(text: Text | str, splits: tuple[str, ...] = ("train",), *, on_disk: bool = False) -> Sequence[Record]:
     """Read the records of JSON, JSONL, CSV, parquet or xlsx files, or of a data set. `splits` are tried in turn.
 
-    They come as a list, or with `on_disk` as a sequence in a temporary file, which then holds their tokens too.
+    The result is a list. With `on_disk` it is a sequence that is stored in a temporary file, and `tokenize_records`
+    then stores its rows in a temporary file too.
     """
     records = _checked(text if isinstance(text, Text) else Text(text), splits)
     return Spool(records) if on_disk else list(records)
@@ -58,7 +59,7 @@ def _checked(text: Text, splits: tuple[str, ...]) -> Iterator[Record]:
 
 
 def holds_records(text: Text, splits: tuple[str, ...] = ("train",)) -> bool:
-    """Tell whether the first row is a record. Naming a text column says that the data is text.
+    """Tell whether the data holds records, judging by its first row. If `text.column` is set, it holds plain text.
 
     `splits` are tried in turn. A row with a column of text is a record if it also has a prompt and its answer, or
     `input_ids` with `labels` that leave some tokens out. Every command asks here, so all split a file in the same way.
@@ -108,7 +109,10 @@ def _rows(text: Text, splits: tuple[str, ...], other_columns: tuple[str, ...] = 
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object in a column the keys of all the others, as in the arguments of different tools."""
+    """Remove the keys whose value is None, at any depth.
+
+    Arrow gives each object in a column the keys of all the others, as in the arguments of different tools.
+    """
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
@@ -131,7 +135,8 @@ def _renamed(place: str, row: Mapping[str, Any], columns: Mapping[str, str]) -> 
         if is_required and not match_column([column], row):
             raise missing_column(place, [column], row, "Name one of them in `columns`")
     hidden = [*columns, *columns.values()]
-    if columns.keys() & LEADING:  # A shape that was named wins over one that the row has by chance.
+    # If `columns` names a record shape, columns that happen to indicate another shape are ignored.
+    if columns.keys() & LEADING:
         hidden.extend(LEADING)
     if "input" in columns:
         hidden.append("context")

@@ -44,8 +44,9 @@ def own_windows(
     another. So the windows stay general, even if the model was tuned for one job. With a chat template, half of them
     start at the user's turn, and the model samples both sides of one exchange. The openings are no targets.
 
-    A window ends early once `most_written` tokens follow the template's opening. `room` limits the bytes that are spent
-    on speed: on the keys and values of many rows at once, and on keeping a paged model's weights in memory.
+    With `most_written`, a window is limited to that many tokens after the chat template's leading tokens. `room` is the
+    number of bytes that may be used to sample faster: for the KV cache of many rows at once, and for keeping a paged
+    model's weights in memory.
 
     >>> own_windows(ft.load("tiny-llama"), 3, 16)[0]["inputs"].shape
     torch.Size([1, 15])
@@ -64,8 +65,9 @@ def own_windows(
 def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *, key: Key | int = 0) -> None:
     """Write `own_windows` as JSONL that `prepare` reads: a document for each, with `input_ids`, `labels` and `text`.
 
-    The rows that are sampled together, at most 64, are saved as soon as they are done. After a kill the same call goes
-    on from there, and gives the same file. The file appears only when it is whole, and is then not made again.
+    Rows are sampled in batches of at most 64, and each batch is saved as soon as it is done. If the process is killed,
+    repeating the call resumes from the saved batches and gives the same file. The file appears only when it is
+    complete, and repeating the call then does nothing.
     """
     file = Path(file)
     sampler = _Sampler(bundle, count, length, key)
@@ -94,7 +96,10 @@ def _rows_at_once(config: Config, length: int, room: float = math.inf) -> int:
 
 
 class _Sampler:
-    """It samples rows in parts. A part depends on the key and its own rows alone, so any can be made again."""
+    """A `_Sampler` samples windows in parts, each of which is a range of rows that are sampled as one batch.
+
+    A part's tokens do not depend on the other parts, so any part can be sampled again with the same key.
+    """
 
     def __init__(self, bundle: Bundle, count: int, length: int, key: Key | int, room: float = math.inf) -> None:
         self._bundle = bundle
@@ -144,7 +149,7 @@ def _line(tokens: Tensor, is_sampled: Tensor, tokenizer: Tokenizer | None) -> st
 
 
 def _is_whole(part: Path, rows: int) -> bool:
-    """A crash of the machine can leave a file cut short, or with zeros in it."""
+    """Tell whether the file has `rows` valid JSON lines. A machine crash can truncate it, or leave zeros in it."""
     try:
         return len([json.loads(line) for line in part.read_bytes().splitlines()]) == rows
     except (FileNotFoundError, ValueError):
@@ -161,5 +166,5 @@ def _is_done(file: Path, receipt: Path, job: str) -> bool:
 
 
 def _receipt(file: Path, job: str) -> str:
-    """A receipt says which job wrote the file, and shows whether the file has changed since."""
+    """Return the text of a receipt: the job that wrote the file, and a hash that shows any later change to the file."""
     return f"{job} {content_hash(file.read_bytes()):x}"

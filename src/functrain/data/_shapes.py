@@ -1,4 +1,4 @@
-"""Trainers take records in many shapes. Each of them is read here into one kind of conversation."""
+"""Instruction data comes in many shapes, such as Alpaca's and ShareGPT's. This module reads each into a `Record`."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,10 @@ SHAPES = (
     "output and perhaps an input. Map other names to these with `columns`"
 )
 LEADING = {"messages": "", "instruction": "output", "conversations": "", "prompt": "completion", "question": "answer"}
-"""Each key is a column that tells a shape, and its value is the answer's column. The first that a row has decides."""
+"""This maps the column that identifies each record shape to the column of its answer, or "" if it needs none.
+
+If a row has several of these columns, the first in this order decides its shape.
+"""
 FIELDS = (*LEADING, "output", "completion", "answer", "input", "system", "history", "tools", "documents")
 
 _OTHER_NAMES = {
@@ -35,13 +38,13 @@ class Record(NamedTuple):
 
     place: str
     messages: list[dict[str, Any]]
-    """They are as transformers' chat templates take them. An answer with `weight` 0 is context alone."""
+    """These are in the format of transformers' chat templates. An answer with `weight` 0 is context, not a target."""
     variables: Mapping[str, Any] = {}
-    """The template also gets these, such as `tools`."""
+    """These are extra variables for the chat template, such as `tools`."""
     own_prompt: Literal["alpaca", "plain"] | None = None
     """The record is shown in this prompt if there is no chat template."""
     input: str = ""
-    """It follows the instruction in the last user's turn, and is the first to go if the record is too long."""
+    """This text follows the instruction in the last user turn. It is truncated first if the record is too long."""
     tokens: Document | None = None
     """A record that is tokenized already has its `input_ids` and `labels` here, and no messages."""
 
@@ -126,7 +129,7 @@ def record_of(place: str, row: Row) -> Record:
 
 
 def _conversational_prompt(place: str, row: Row, shape: str) -> list[dict[str, Any]]:
-    """Read TRL's prompt that is a list of turns, whose own answers are no targets, and its completion."""
+    """Read a record in TRL's format, whose prompt is a list of turns. Answers inside the prompt are not targets."""
     prompt = _turns(place, shape, cell(row, shape))
     prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
     answer = cell(row, LEADING[shape])
@@ -138,7 +141,7 @@ def _conversational_prompt(place: str, row: Row, shape: str) -> list[dict[str, A
 
 
 def _with_system(turns: list[dict[str, Any]], system: str) -> list[dict[str, Any]]:
-    """As in LLaMA-Factory, a system turn wins over the column, unless it is empty."""
+    """Put the `system` column first, unless the turns start with a non-empty system turn, as in LLaMA-Factory."""
     has_system_turn = turns[0]["role"] == "system"
     if not system.strip() or (has_system_turn and turns[0]["content"].strip()):
         return turns
@@ -172,7 +175,10 @@ def _text(place: str, row: Row, name: str, default: str | None = None) -> str:
 
 
 def _parsed(place: str, name: str, value: Any) -> Any:
-    """A cell holds a list or an object as JSON text, and so do OpenAI's arguments and LLaMA-Factory's tools."""
+    """Parse `value` as JSON if it is a string, and return any other value as it is.
+
+    Table cells hold lists and objects as JSON text, and so do OpenAI's arguments and LLaMA-Factory's tools.
+    """
     value = _given(value)
     require_readable(place, name, value)
     if not isinstance(value, str):
@@ -222,7 +228,7 @@ def _is_pair_of_texts(value: Any) -> bool:
 
 
 def _variables(place: str, row: Row, bare_tools: bool) -> dict[str, Any]:
-    """Return what the template gets beside the turns. With `bare_tools`, a tool may be its function alone."""
+    """Return the chat template's extra variables. With `bare_tools`, tools may lack OpenAI's wrapper object."""
     given = _parsed(place, "chat_template_kwargs", cell(row, "chat_template_kwargs")) or {}
     if not isinstance(given, dict):
         raise InputError(f"{place}: chat_template_kwargs must be an object.")

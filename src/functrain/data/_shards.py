@@ -1,4 +1,4 @@
-"""A token shard is in one of llm.c's two formats, with a header, or is nanoGPT's bare uint16. It is mapped."""
+"""This module memory-maps token shards: llm.c's two formats, which have a header, and nanoGPT's bare uint16."""
 
 import bisect
 import re
@@ -84,7 +84,10 @@ def _open(file: Path) -> Shard:
 
 
 def _other_kind(start: bytes, magic: int, version: int, rest: list[int]) -> str | None:
-    """Say what a file with no known header is, unless it can be nanoGPT's. Read as uint16, anything would train."""
+    """Describe what a file without a known header seems to be, or return None if it may be a nanoGPT shard.
+
+    Any file can be read as uint16 tokens, so without this check a wrong file would be trained on with no error.
+    """
     for signature, kind in _OTHER_FILES.items():
         if start.startswith(signature):
             return f"it is {kind}"
@@ -110,7 +113,7 @@ def validation_apart(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
 
 
 def shards_to_evaluate(shards: list[Shard]) -> list[Shard]:
-    """Return those that are named for validation, or else all."""
+    """Return the shards that are named for validation, or all shards if there are none."""
     training, validation = validation_apart(shards)
     return validation or training
 
@@ -122,7 +125,7 @@ def require_usable(shard: Shard, length: int, vocab: int | None) -> None:
 
 
 class Windows:
-    """It gives rows of `length` inputs and one more token. No row crosses from one shard to the next."""
+    """`Windows` reads rows of `length` + 1 tokens from shards, by index. No row crosses from one shard to the next."""
 
     def __init__(self, shards: Sequence[Shard], length: int, vocab: int | None) -> None:
         self._shards = shards

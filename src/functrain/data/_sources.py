@@ -1,4 +1,4 @@
-"""A source is a function `cursor -> (batch, cursor)`. Those here read rows that are stored or streamed."""
+"""A source is a function `cursor -> (batch, cursor)`. This module builds sources from stored or streamed rows."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +15,10 @@ from functrain.train import Cursor, Source
 from functrain.tree import Tree
 
 RowAt: TypeAlias = Callable[[int], Tokens]
-"""It gives the row at a position in the endless sequence of epochs."""
+"""This function returns the row at a position. Positions count on from one epoch to the next, without end."""
 
-# The token-share filter gives up if it has kept too small a share after its trial, or none for a long time.
+# The token-share filter skips a batch in which one token makes up more than `max_token_share`. It raises if it has kept
+# too small a share of the batches after a trial period, or has kept none for a long time.
 _FILTER_TRIAL = 200  # batches
 _FILTER_LEAST_KEPT = 0.05
 _FILTER_LONGEST_GAP = 2000  # batches
@@ -43,7 +44,10 @@ def stored_rows(row: RowAt, rows: int, seed: int | None) -> RowAt:
 
 
 def permuted(index: int, size: int, salt: str) -> int:
-    """Return one entry of a random permutation, with no table. A Feistel cipher repeats until it is below `size`."""
+    """Return entry `index` of a pseudorandom permutation of `range(size)`, without storing the permutation.
+
+    A Feistel cipher that is keyed by `salt` is applied to the index repeatedly, until the result is below `size`.
+    """
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     while True:
         left, right = divmod(index, 1 << half)
@@ -56,7 +60,10 @@ def permuted(index: int, size: int, salt: str) -> int:
 
 
 class StreamedRows:
-    """It gives the rows of a stream that starts anew for each epoch. To go back it replays, which is exact."""
+    """`StreamedRows` returns a stream's rows by position, and restarts the stream for each epoch.
+
+    To return to an earlier position it replays the stream from the start, which gives exactly the same rows.
+    """
 
     def __init__(self, one_pass: Callable[[], Iterator[Tokens]], seed: int | None, buffer: int) -> None:
         self._one_pass = one_pass

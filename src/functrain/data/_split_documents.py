@@ -1,7 +1,7 @@
 """The held-out documents are chosen by their text, before any tokenizer sees it.
 
-So the choice does not depend on their order or their repeats, nor on the model. Sizes are in characters, or in tokens
-for tokenized data.
+The choice therefore does not depend on the documents' order, on duplicates, or on the model. Sizes are in characters,
+or in tokens for tokenized data.
 """
 
 import logging
@@ -34,7 +34,7 @@ _ALWAYS_LONG = 1_000_000
 
 
 class Documents:
-    """It keeps documents in a temporary file, and knows each by the hash of its text."""
+    """`Documents` stores documents in a temporary file and splits them. Each is identified by the hash of its text."""
 
     def __init__(self, name: str, documents: Iterable[Document], cutter: Cutter) -> None:
         self._name = name
@@ -54,7 +54,8 @@ class Documents:
 
         self._pieces = Spool(measured())
         self._bounds = np.append(first_pieces, len(self._pieces))
-        # Each document counts once, in the order of the hashes, which is a shuffle that only content decides.
+        # Duplicates count once. Sorting by hash shuffles the documents, in an order that their position in the data
+        # does not affect.
         self._keys, self._first_copies = np.unique(keys, return_index=True)
         self._sizes = np.asarray(sizes)[self._first_copies]
 
@@ -66,7 +67,8 @@ class Documents:
             rows = Spool(self._cutter.rows(self._cutter.pieces(self._name, self._within(spans))))
             if len(rows) or share >= 1:
                 return HeldOut([rows[place] for place in sample(len(rows), count)], spans)
-            # So little text does not fill one window. A larger share holds out all that a smaller one does.
+            # The held-out text does not fill one window, so the share is raised. A larger share includes all that a
+            # smaller one holds out.
             share = min(1, share * 1.1)
 
     def overlaps(self, held: HeldOut) -> bool:
@@ -80,7 +82,7 @@ class Documents:
         return _packed(corpus, self._cutter) if self._cutter.pack else _unpacked(corpus, self._cutter)
 
     def _spans(self, share: float) -> dict[int, range]:
-        """Choose this share of the short documents, whole, and this share of each long one, at its end."""
+        """Return the spans to hold out: `share` of the short documents, and the last `share` of each long one."""
         total = self._sizes.sum()
         is_long = self._sizes > min(total / 2, np.clip(total / 4, _ALWAYS_SHORT, _ALWAYS_LONG))
         sizes = self._sizes[~is_long]
@@ -92,7 +94,7 @@ class Documents:
         return spans
 
     def _within(self, spans: Mapping[int, range]) -> Iterator[Document]:
-        """Give one copy of what these spans hold out."""
+        """Yield the text inside these spans. A document that occurs several times is yielded only once."""
         for key, span in spans.items():
             number = self._first_copies[np.searchsorted(self._keys, key)]
             offset = 0
@@ -103,7 +105,7 @@ class Documents:
 
 
 class Stream:
-    """A stream's documents are read as training goes. Those to hold out are chosen among the leading ones."""
+    """A `Stream` reads documents during training. The held-out ones are chosen from the start of the stream."""
 
     def __init__(self, text: Text, cutter: Cutter, batch_size: int, seed: int | None, buffer: int) -> None:
         self._text = text
@@ -165,7 +167,7 @@ def document_hash(first_piece: Document) -> int:
 
 
 def outside(documents: Iterable[Document], spans: Mapping[int, range]) -> Iterator[Document]:
-    """Give the documents without what the spans hold out. What follows a span is a document of its own."""
+    """Yield the documents with the held-out spans removed. The text after a span becomes a separate document."""
     span = None
     offset = 0
     for piece in documents:
@@ -181,7 +183,7 @@ def outside(documents: Iterable[Document], spans: Mapping[int, range]) -> Iterat
 
 
 def _part(piece: Document, offset: int, span: range) -> Iterator[Document]:
-    """Give what lies within the span, if anything, of a piece that starts at `offset` in its document."""
+    """Yield the part of `piece` that lies within `span`, if any. The piece starts at `offset` in its document."""
     start = max(0, span.start - offset)
     stop = min(len(piece.content), span.stop - offset)
     if start < stop:

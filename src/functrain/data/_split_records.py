@@ -15,7 +15,7 @@ _MOST_WITH_ONE_PROMPT = 20  # different records
 
 
 class Records:
-    """It puts tokenized records into groups, each of which falls on one side of the split."""
+    """`Records` splits tokenized records. It groups them by prompt, and holds out only whole groups."""
 
     def __init__(self, examples: Examples) -> None:
         self._rows = examples.rows
@@ -25,7 +25,8 @@ class Records:
         self._groups = _groups(self._prompts, self._records)
 
     def hold_out(self, count: int | None) -> HeldOut:
-        groups = np.unique(self._groups)  # sorted by their hashes, which is a shuffle that only content decides
+        # Sorting by hash shuffles the groups, in an order that their position in the data does not affect.
+        groups = np.unique(self._groups)
         if len(groups) < 2:
             raise InputError(
                 "A single record cannot serve for training and for validation, however often it is repeated. "
@@ -66,15 +67,16 @@ class Records:
     def _kept(self, held: HeldOut) -> NDArray[np.bool_]:
         is_new = ~np.isin(self._records, list(held.records))
         has_new_prompt = is_new & ~np.isin(self._groups, list(held.prompts | held.records))
-        # Evaluation data that asks every prompt again, for other answers, was split by answer on purpose.
+        # If every training prompt also occurs in the evaluation data, with other answers, the user has split by answer
+        # on purpose. Only identical records are then left out.
         return has_new_prompt if has_new_prompt.any() else is_new
 
 
 def _groups(prompts: NDArray[np.int64], records: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Group the rows by their prompts, but for a prompt that says nothing about its record.
+    """Return each row's group: the hash of its prompt, or the hash of its record if the prompt is generic.
 
-    That is one which many different records share, or all of them, such as "Hello" or "Write a poem". Such a record
-    is grouped with its copies alone.
+    A prompt is generic if many different records share it, or all of them do, as with "Hello" or "Write a poem". A
+    record with such a prompt is grouped only with its own duplicates.
     """
     _, different_records = np.unique(records, return_index=True)
     distinct, counts = np.unique(prompts[different_records], return_counts=True)

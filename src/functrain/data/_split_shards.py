@@ -1,4 +1,4 @@
-"""The shards that are named for validation are held out. If there are none, the last tokens are."""
+"""Shards whose file names mark them as validation data are held out. Without any, the last tokens are held out."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,10 @@ _HASHED = 4096  # tokens at each end of a shard
 
 
 class Shards:
-    """Token shards are too large to search for repeats, so only a copy of a whole shard is recognized."""
+    """`Shards` splits token shards into a training part and a held-out part.
+
+    Shards are too large to search for duplicate text, so only a copy of a whole shard is recognized as a duplicate.
+    """
 
     def __init__(self, shards: list[Shard], cutter: Cutter) -> None:
         self._training, self._validation = validation_apart(shards)

@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 class Scratch:
-    """It stores bytes end to end. Each read maps them anew, since mapped pages count towards a job's memory."""
+    """A `Scratch` stores byte strings end to end in a temporary file.
+
+    Each read maps the file and unmaps it again, since mapped pages count towards a job's memory.
+    """
 
     def __init__(self, parts: Iterable[bytes | memoryview]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -33,7 +36,10 @@ def _discard(file: IO[bytes]) -> None:
 
 
 class Spool(Sequence[T]):
-    """Each item is pickled, into a file that has no name and that only this process has written."""
+    """A `Spool` is a read-only sequence whose items are pickled into a temporary file.
+
+    Unpickling is safe, since the file has no name and only this process has written to it.
+    """
 
     def __init__(self, items: Iterable[T]) -> None:
         self._bounds = array("q", [0])

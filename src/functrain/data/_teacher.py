@@ -1,4 +1,4 @@
-"""A teacher's likeliest tokens are computed once and kept on disk, so that training holds one model."""
+"""A teacher's likeliest tokens are computed once and kept on disk, so that only the student is needed in training."""
 
 import hashlib
 import sqlite3
@@ -22,8 +22,8 @@ from functrain.train import Cursor, Source
 def with_top_logits(source: Source, teacher: Bundle, file: str | Path, *, batches: int, top: int = 32) -> Source:
     """Add the teacher's `top` likeliest tokens to the first `batches` of `source`, for `losses.kept_distillation`.
 
-    They are computed now, for the rows that `file` does not hold yet, at 6 bytes for each token and place.
-    The file belongs to one teacher and one `top`.
+    This call runs the teacher on the rows that `file` does not hold yet. The file takes 6 bytes for each of the `top`
+    tokens at each target position. It is valid for only one teacher and one value of `top`.
 
     >>> base, batch = ft.load("tiny-llama"), ft.losses.token_batch(torch.arange(18).view(2, 9))
     >>> with_top_logits(ft.data.from_batches([batch]), base, "top.db", batches=1, top=4)(None)[0]["teacher_ids"].shape
@@ -70,7 +70,10 @@ def _with_stored_rows(file: str | Path, batch: Batch, top: int) -> Batch:
 
 
 def _row_hashes(batch: Batch) -> Iterator[tuple[int, bytes]]:
-    """Yield each row that has a target, with a hash of what the teacher sees of it. A later epoch finds it by that."""
+    """Yield the index of each row that has a target, with a hash of the row's content without its padding.
+
+    The hash is the row's key in the file, so the row is found again in a later epoch.
+    """
     for row, real in enumerate(before_padding(batch)):
         if real.any():
             parts = [batch[name][row, real].tolist() for name in ("inputs", "weights", "segments") if name in batch]

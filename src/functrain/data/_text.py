@@ -21,9 +21,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 @dataclass(frozen=True)
 class Text:
-    """`path` names `builtin:python`, a file of text or tokens, a folder, a glob or a Hub data set.
+    """A `Text` describes a data source and how to read it.
 
-    A path that exists is literal.
+    `path` is `builtin:python`, a file of text or tokens, a folder, a glob or a Hub data set.
+
+    A path that exists is taken literally, and never as a glob or a Hub id.
     """
 
     path: str | Path
@@ -37,7 +39,7 @@ class Text:
     """Read and tokenize as training goes, instead of all at first."""
     encoding: str = "utf-8"
     columns: Mapping[str, str] = field(default_factory=dict)
-    """For records, it names each field's column, as in `{"prompt": "Frage", "completion": "Antwort"}`."""
+    """For records, this maps each field to its column, as in `{"prompt": "Frage", "completion": "Antwort"}`."""
     revision: str | None = None
     """A Hub data set is read at this branch, tag or commit."""
     left_out: tuple[Path, ...] = ()
@@ -63,7 +65,10 @@ class Text:
             raise InputError(f"{self.path} holds no text{matching}.")
 
     def beside(self, path: str | Path, split: str | None = None) -> "Text":
-        """Return the data at `path` and `split`, with the settings of this that apply: plain text has no columns."""
+        """Return a `Text` for another `path` and `split`, which is read with the same settings as this one.
+
+        The settings for columns are copied only if the other data is a table or a data set, since plain text has none.
+        """
         other = Text(path, split=split, streaming=self.streaming, encoding=self.encoding)
         if other._has_remote_rows or any(map(is_table, other.files())):
             return replace(other, column=self.column, where=self.where, columns=self.columns)
@@ -97,7 +102,8 @@ class Text:
     def _files_taken_by(self, evaluation: "Text") -> set[Path]:
         """Return the files that evaluation reads.
 
-        None count if it reads other rows or columns than this. Their content then tells what is held out.
+        The set is empty if `evaluation` selects other rows or columns than this data does. The files then stay in the
+        training data, and what is held out is recognized by its content.
         """
         other_rows = evaluation.where and evaluation.where != self.where
         other_column = evaluation.column and evaluation.column != self.column
@@ -134,7 +140,7 @@ class Text:
 
     @cached_property
     def _opened(self) -> dict[tuple[str, ...], Callable[[], Iterator[readers.Row]]]:
-        """A data set stays open, so that a look at its first row does not load it a second time."""
+        """This caches the opened data sets, so that looking at the first row does not cause a second load."""
         return {}
 
     @property

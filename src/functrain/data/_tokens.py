@@ -103,9 +103,9 @@ def _ids(texts: list[str], tokenizer: Encoder) -> Sequence[ArrayLike]:
 
 
 def _ids_in_parts(text: str, tokenizer: Encoder) -> NDArray[np.int32]:
-    """A tokenizer needs about a hundred times its input in memory, so a long text goes in parts.
+    """Tokenize a long text in parts, since a tokenizer needs about a hundred times its input in memory.
 
-    Each part is tokenized behind the end of the one before, which makes the ids those of the whole text.
+    Each part is tokenized with the end of the previous part as context, so the ids equal those of the whole text.
     """
     parts = []
     start = 0
@@ -122,7 +122,8 @@ def _ids_in_parts(text: str, tokenizer: Encoder) -> NDArray[np.int32]:
 def _is_seam(text: str, position: int, tokenizer: Encoder) -> bool:
     """Tell whether a token ends at this position, whatever follows.
 
-    The tokens of a run, such as one of digits, depend on where it began. So the test is made from two starts.
+    How a run of characters, such as digits, is tokenized depends on where the run begins. The test is therefore made
+    twice, with contexts that start one character apart.
     """
     for start in (position - _CONTEXT, position - _CONTEXT + 1):
         before, across = tokenizer.encode_each([text[start:position], text[start : position + _CONTEXT]])
@@ -164,7 +165,7 @@ def separated(pieces: Iterable[Piece], eos: int | None, *, at_end: bool = True) 
 
 
 class Corpus:
-    """It stores documents end to end in a temporary file, so that memory stays flat however large they are."""
+    """A `Corpus` stores tokenized documents end to end in a temporary file, so that memory use does not grow."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         digest = hashlib.sha256()
@@ -202,7 +203,10 @@ def truncated(pieces: Iterable[Piece], size: int) -> Iterator[Tokens]:
 
 
 def collate(rows: Sequence[Tokens]) -> Batch:
-    """Each token predicts the next one's label. Padding is found from lengths, never from ids: pad may equal EOS."""
+    """Pad the rows into a batch, in which each token's target is the next token's label.
+
+    Padding is determined from the rows' lengths and never from token ids, since the padding id may equal EOS.
+    """
     padded = np.full((len(rows), max(map(len, rows)), 2), (0, IGNORED), np.int64)
     for place, row in enumerate(rows):
         padded[place, : len(row)] = row

@@ -24,7 +24,8 @@ from functrain.errors import InputError
 
 log = logging.getLogger("functrain")
 
-_SHORTEST_TAIL = 1 << 16  # Fewer tokens than these go into the shard before.
+# If the last shard would have fewer tokens than this, they are added to the shard before it.
+_SHORTEST_TAIL = 1 << 16
 
 
 def write_shards(
@@ -40,9 +41,10 @@ def write_shards(
 
     If the tokenizer adds BOS, each document starts with it.
 
-    Each shard has `shard_tokens` tokens but the last, which takes in a short tail so as to hold a window. `workers`
-    threads tokenize, by default one a core and at most 8; the files are the same for any number. It writes to `out`,
-    calls `on_tokens(count)` as it goes, and returns the shards' paths.
+    Each shard but the last has `shard_tokens` tokens. A short remainder is added to the last shard, since a shard of
+    its own might not hold one window. `workers` threads tokenize, by default one for each core and at most 8, and the
+    files are the same for any number. The function writes to the folder `out`, calls `on_tokens(count)` as it goes, and
+    returns the shards' paths.
     """
     text = text if isinstance(text, Text) else Text(text)
     out = Path(out)
@@ -88,7 +90,10 @@ def _whole_records(text: Text, tokenizer: Any) -> Iterator[Document]:
 
 
 def _starts_with(shard: Path, ids: NDArray[Any]) -> bool:
-    """Tell whether this shard may be the same job's result. If not, that shows before the long work."""
+    """Tell whether an existing shard starts with `ids`, and so may come from an earlier run of the same job.
+
+    This lets a folder that holds other data be refused before the slow tokenization.
+    """
     return shard.is_file() and np.array_equal(np.fromfile(shard, ids.dtype, len(ids), offset=4 * HEADER_WORDS), ids)
 
 

@@ -18,7 +18,7 @@ from functrain.errors import InputError
 log = logging.getLogger("functrain")
 
 Rows: TypeAlias = Iterator[tuple[int, list[Any]]]
-"""It yields the rows of a sheet that are not blank, each with its number."""
+"""This iterator yields the rows of a sheet that are not blank, each with its row number."""
 
 _BLOCK = 1 << 20  # bytes
 _NEVER_CALCULATED = re.compile(rb'fullCalcOnLoad="(1|true)"')
@@ -46,7 +46,10 @@ def xlsx_rows(file: Path, wanted: Sequence[str], advice: str) -> Iterator[tuple[
 
 
 def _require_short_cells(file: Path, archive: zipfile.ZipFile) -> None:
-    """openpyxl holds each cell whole, and a small file can unpack to a huge one. So measure the text between tags."""
+    """Raise if a cell is longer than `limits.RECORD`, by measuring the text between XML tags.
+
+    openpyxl holds each cell in memory whole, and a small file can unpack to a huge one.
+    """
     for part in archive.infolist():
         if part.file_size <= limits.RECORD:
             continue
@@ -59,7 +62,10 @@ def _require_short_cells(file: Path, archive: zipfile.ZipFile) -> None:
 
 
 def _was_calculated(archive: zipfile.ZipFile) -> bool:
-    """A library that writes formulas cannot compute them, and asks Excel to do that when it opens the file."""
+    """Tell whether the workbook's formulas have been calculated.
+
+    A library that writes formulas cannot compute them, so it sets a flag that asks Excel to do so on opening the file.
+    """
     settings = (archive.read(name) for name in archive.namelist() if name.endswith("/workbook.xml"))
     return not any(map(_NEVER_CALCULATED.search, settings))
 
@@ -84,7 +90,10 @@ def _tables(
 
 
 def _header(sheet: str, rows: Rows, wanted: Sequence[str]) -> tuple[int, list[str]] | None:
-    """Return the header's row and its names. A title such as `Question` stands alone above a wider one."""
+    """Return the header's row number and column names, or None if no row has a wanted column.
+
+    A row with a single cell, such as `Question`, is taken for a title if a wider row below also has a wanted column.
+    """
     leading = {number: [str(value) for value in cells] for number, cells in islice(rows, HEADER_WITHIN)}
     candidates = [number for number, cells in leading.items() if match_column(wanted, cells)][:2]
     if not candidates:
@@ -126,7 +135,10 @@ def _computed(cell: Any, stored: Any, calculated: bool) -> Any:
 
 
 def _shown(cell: Any) -> Any:
-    """Return the text that Excel shows. A date and a formatted number are no strings, so no record takes them."""
+    """Return the text that Excel shows in a cell.
+
+    A date or a formatted number is returned as it is and not as a string, so a record that uses it is refused.
+    """
     from openpyxl.utils.escape import unescape
 
     if cell.value is None:

@@ -1,4 +1,4 @@
-"""Summed cross-entropy comes as the plain formula, and fused with the output head so as never to hold all logits."""
+"""This module computes summed cross-entropy: plainly, or fused with the output head to avoid holding all logits."""
 
 from typing import Any, NamedTuple
 
@@ -49,7 +49,10 @@ def _unfused(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """This takes a chunk of rows at a time, and computes the gradients at once, while its logits are at hand."""
+    """This computes the loss a chunk of rows at a time.
+
+    Each chunk's gradients are computed in the forward pass, while that chunk's logits are still in memory.
+    """
 
     @staticmethod
     def forward(
@@ -123,7 +126,7 @@ def _chunk_loss_on_gpu(features: Tensor, head: Tensor, targets: Tensor, weights:
 
 
 class _Tile(NamedTuple):
-    """The gradients need this much of a chunk's logits, for one range of the vocabulary."""
+    """A `_Tile` holds what the gradients need of a chunk's logits, for one range of the vocabulary."""
 
     token_ids: slice
     exponentials: Tensor

@@ -104,8 +104,9 @@ def layout(batch: Batch) -> Batch:
 def can_branch_on(batch: Batch) -> bool:
     """Tell whether shapes and control flow may depend on the batch's values.
 
-    They may not under a transform or the compiler, or when a derivative by the weights needs every token's loss. On a
-    GPU, reading the values would mean waiting for it.
+    They may not under a `torch.func` transform or `torch.compile`, or when a derivative with respect to
+    `batch["weights"]` needs every token's loss. Nor may they if the batch is on a GPU, since reading its values would
+    make the host wait.
     """
     needs_static_shapes = transforms_active() or torch.compiler.is_compiling() or batch["weights"].requires_grad
     return batch["weights"].is_cpu and not needs_static_shapes
@@ -136,7 +137,7 @@ def weighted_targets(batch: Batch, device: torch.device, vocab: int) -> tuple[Te
 def without_placeholders(targets: Tensor, weights: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
     """Replace each unweighted target that is no token, such as -100, with 0, and make its weight a constant.
 
-    The other unweighted targets stay, since the derivative by a weight is the loss of its target.
+    Other targets of weight zero are kept, since the derivative with respect to a target's weight is that target's loss.
     """
     is_placeholder = (weights == 0) & _is_no_token(targets, vocab)
     return targets.masked_fill(is_placeholder, 0), weights.masked_fill(is_placeholder, 0)
@@ -186,7 +187,7 @@ def head_factors(model: LanguageModel, params: Params, batch: Batch, key: Key | 
 
 
 def logits_of(features: Tensor, head: Tensor | None) -> Tensor:
-    """Multiply out what `head_factors` returns."""
+    """Return the logits, in at least fp32, from the `features` and `head` that `head_factors` returns."""
     logits = features if head is None else linear({"head.weight": head}, "head", features)
     return at_least_fp32(logits)
 
@@ -194,7 +195,9 @@ def logits_of(features: Tensor, head: Tensor | None) -> Tensor:
 def factors_and_penalty(
     model: LanguageModel, params: Params, batch: Batch, key: Key | None, balance: float
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return `head_factors`, and then `balance` times the load-balancing loss, or None if there is no such loss.
+    """Return `(features, head, penalty)`. The first two are as in `head_factors`.
+
+    The penalty is `balance` times the load-balancing loss, or None if there is no such loss.
 
     This is the one place that chooses the decoder's fast path. Any other model goes through its `apply`.
     """

@@ -1,6 +1,6 @@
 """The result of these optimizers is an average of the parameters, which `state.averaged()` returns.
 
-Their states hold the difference from the parameters to the average, so an edit of the weights moves the average too.
+The optimizers' states hold the average minus the parameters, so an edit of the weights moves the average too.
 """
 
 from typing import NamedTuple

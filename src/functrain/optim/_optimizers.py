@@ -1,4 +1,4 @@
-"""Each usual optimizer is a chain of three links. AdamW and SGDM also have a fused kernel for the donated step."""
+"""Each optimizer here is a chain of three transforms. AdamW and SGDM also have a fused kernel for the donated step."""
 
 import torch
 from torch import Tensor

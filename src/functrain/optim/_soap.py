@@ -157,7 +157,8 @@ def _refreshed(factor: Tensor, basis: Tensor, nu: Tensor, dim: int, count: Tenso
     """Return this step's basis, which comes from the earlier gradients, and the second moment sorted to match it."""
     size = len(factor)
     is_first = count == 1
-    # After a cut the basis is short of unit length, and perhaps of rank. It is then computed from scratch again.
+    # After pruning, the basis vectors are shorter than unit length, and may be linearly dependent. The basis is then
+    # computed from scratch again.
     was_cut = (basis.square().sum() - size).abs() > 1e-3 * size**0.5
     from_scratch = is_first | was_cut
     is_due = (count > 0) & (((count - 1) % every == 0) | from_scratch)
@@ -166,7 +167,8 @@ def _refreshed(factor: Tensor, basis: Tensor, nu: Tensor, dim: int, count: Tenso
         return basis, nu
 
     factor = _with_unit_mean_diagonal(factor)
-    # A slight slope on the diagonal settles the directions that no gradient has had. Otherwise rounding would.
+    # Adding a small, decreasing ramp to the diagonal fixes the eigenvectors in directions where all gradients have been
+    # zero. Otherwise rounding errors would decide them.
     slope = torch.linspace(2, 1, size, dtype=factor.dtype, device=factor.device)
     factor = factor + torch.diag(slope * torch.finfo(factor.dtype).eps ** 0.5)
 

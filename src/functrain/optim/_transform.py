@@ -38,8 +38,8 @@ class Transform:
     Steps count from 1, and updates are added to the parameters. Hyperparameters may be tensors: never branch on them.
     The links of a chain share the step's key, so fold a name of your own into it before drawing.
 
-    A cut assumes that state under a parameter's name has that parameter's axes, and writes zeros into the entries that
-    it removes. A NamedTuple in the state can declare otherwise, with these static methods:
+    When units are pruned, state that is stored under a parameter's name is assumed to have that parameter's axes, and
+    its removed entries are set to zero. A NamedTuple in the state can declare otherwise, with these static methods:
 
     - `axes()` gives, for each dimension of a field's leaves, the parameter's dimension that it runs along, or None.
       An example is `{"left": (0, 0), "rows": (..., -2, None)}`.
@@ -54,7 +54,10 @@ class Transform:
     leafwise: bool = False
     """This promises that no leaf's update depends on another leaf, so the donated step can run one leaf at a time."""
     fused: Fused | None = field(default=None, init=False, repr=False)
-    """The donated step runs this in place of `update`. It is not an argument, so `dataclasses.replace` drops it."""
+    """The donated step runs this kernel in place of `update`.
+
+    The field is not an argument of the constructor, so a copy made by `dataclasses.replace` has no kernel.
+    """
 
 
 def require_transform(candidate: object, role: str) -> None:
@@ -101,8 +104,8 @@ def no_state(params: Tree) -> Tree:
 def chain(*transforms: Transform, name: str = "chain") -> Transform:
     """Apply `transforms` in order, each to the output of the one before.
 
-    The state is a dict by their names, with `_2`, `_3` and so on added to a name that repeats. `name` is what a longer
-    chain calls this one.
+    The state is a dict keyed by the transforms' names, with `_2`, `_3` and so on added to a name that repeats. `name`
+    is the name of the chain itself, which is its key if it is nested in another chain.
     """
     links: dict[str, Transform] = {}
     for index, transform in enumerate(transforms):

@@ -88,7 +88,7 @@ def largest(tensor: Tensor) -> Tensor:
 def from_first(tree: Any) -> Any:
     """Give every rank the first rank's leaves (a broadcast).
 
-    A near tie then falls the same way on all ranks, even on nodes that round differently.
+    A decision between nearly equal values then comes out the same on all ranks, even on nodes that round differently.
     """
     if size() == 1:
         return tree
@@ -152,8 +152,9 @@ def require_same(values: Mapping[str, Any], what: str) -> None:
 def in_turns(items: Iterable[Item], *, in_step: bool) -> Iterator[tuple[Item, bool]]:
     """Deal the items out to the ranks in turn, and yield `(item, counts)` for each of this rank's items.
 
-    Work that gathers needs all ranks `in_step`. A rank for which the last round has no item then repeats another
-    rank's, and `counts` is False for that one.
+    `counts` says whether the item's result should be counted. Set `in_step` if the work makes collective calls, such as
+    gathering shards, so that all ranks must process equally many items. A rank that has no item in the last round then
+    repeats another rank's item, with `counts` False.
     """
     remaining = iter(items)
     while True:

@@ -61,6 +61,9 @@ def spectrum(iterations: int = 40, samples: int = 1) -> Probe:
 
 
 def _largest_eigenvalue(operator: curvature.Operator, view: View, iterations: int) -> Tensor:
-    """Unlike power iteration, Lanczos finds the largest eigenvalue even when a negative one is larger in size."""
+    """Return the operator's largest eigenvalue, by Lanczos.
+
+    Unlike power iteration, Lanczos finds it even when a negative eigenvalue is larger in magnitude.
+    """
     start = partial(tree.normal_like, random.fold_in(view.key, "sharpness"), view.params)
     return tridiagonalized(operator, start, iterations).values[-1]

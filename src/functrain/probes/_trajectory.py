@@ -23,7 +23,7 @@ class Memory(NamedTuple):
     """This is the state of each probe in this module."""
 
     params: Tree
-    """This is x_{t-1}. If it were rebuilt from s Delta instead, the two sanity checks could never fail."""
+    """This is a copy of x_{t-1}. If it were computed as x_t - s Delta, the two `sancheck` metrics could never fail."""
     grads: Tree
     """This is g_{t-1}, if the probe needs it."""
     totals: Tree
@@ -54,7 +54,7 @@ class _Comparison:
 
     @cached_property
     def delta(self) -> Tree:
-        """This is the unscaled update. If the optimizer records none, then nothing scaled it, and it is the move."""
+        """This is Delta_t, the update before random scaling, or x_t - x_{t-1} if the optimizer records none."""
         recorded = tree.find(self.view.opt, "delta", None)
         return self.move if recorded is None else recorded
 

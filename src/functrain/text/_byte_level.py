@@ -16,8 +16,8 @@ def byte_alphabet() -> tuple[str, ...]:
 def decode_verbatim(backend: Any, tokens: Iterable[str]) -> bool:
     """Make a tokenizer of the `tokenizers` library decode these added tokens as their text. Return whether it changed.
 
-    Its decoder takes the é of an added "café" for the letter of the byte E9, which is not UTF-8. A step before it
-    therefore spells such a token in the letters of its true bytes.
+    The byte-level decoder would read the é of an added token "café" as the letter for the byte E9, which is not valid
+    UTF-8. So a decoding step is inserted before it, which rewrites such a token as the letters of its UTF-8 bytes.
     """
     from tokenizers import Regex, decoders
 

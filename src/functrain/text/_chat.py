@@ -1,6 +1,6 @@
 """Every conversation becomes tokens here, for training, scoring and chatting alike.
 
-Each answer stands behind the tokens of its generation prompt, which are those that a server would give the model.
+Each answer is preceded by the tokens of its generation prompt, exactly as a server would give them to the model.
 """
 
 import json
@@ -26,7 +26,7 @@ class Answer(NamedTuple):
     prompt: list[int]
     """These are the tokens of the generation prompt."""
     targets: list[int]
-    """The model must write these behind it. The last is an end token."""
+    """These are the tokens that the model must generate after the prompt. The last one is an end token."""
 
     @property
     def ids(self) -> list[int]:
@@ -39,18 +39,19 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class Chat:
-    """It renders conversations in a tokenizer's chat template, and finds the answers among their tokens."""
+    """A `Chat` renders conversations in a tokenizer's chat template, and finds the answers among their tokens."""
 
     hf: Any
     """This is transformers' tokenizer, which renders in its sandbox."""
     day: date | None = None
-    """The template takes this for today."""
+    """If this is set, the template uses it as today's date."""
 
     def rows(self, turns: Turns, variables: Variables) -> list[Encoded]:
-        """Return the whole conversation, with the answers as targets, but for those of `weight` 0.
+        """Return the conversation as rows of tokens, in which every answer is a target unless it has `weight` 0.
 
-        An answer gets a further row if the whole conversation does not show it behind its generation prompt. Qwen3's
-        template, for one, drops the reasoning of an answer once that is history.
+        The first row is the whole conversation. An answer gets an additional row if the first row does not begin with
+        that answer's generation prompt followed by the answer. For example, Qwen3's template drops the reasoning of an
+        answer once later turns follow it.
         """
         turns, variables = self._literal(turns, variables)
         whole = self.speller.ids(self.rendered(turns, variables))
@@ -100,7 +101,10 @@ class Chat:
         return Speller(self.hf)
 
     def _literal(self, turns: Turns, variables: Variables) -> tuple[Turns, Variables]:
-        """Keep the users' text as text. An end token behind an answer goes, since the template writes one."""
+        """Escape any control tokens in the turns and variables, so that they are tokenized as plain text.
+
+        An end token at the end of an answer is removed, since the template writes one itself.
+        """
         trimmed = []
         for turn in turns:
             if turn["role"] == "assistant":
@@ -123,8 +127,9 @@ class Chat:
     ) -> list[Encoded]:
         """Find each answer in the `whole` conversation's tokens, or else give it a further row.
 
-        Rendering every generation prompt takes quadratic time. With the `shortcut`, an answer is found from the one
-        before it. The last answer is always rendered in full, and tells whether the template allows that.
+        Rendering every generation prompt takes quadratic time. With the `shortcut`, each answer is located relative to
+        the previous one. The last answer is always rendered in full as well. If the two results differ, the shortcut
+        does not work for this template, and the search is repeated without it.
         """
         spans: list[range] = []
         further: list[Encoded] = []
@@ -151,8 +156,9 @@ class Chat:
     ) -> range | None:
         """Find the answer at `place` in the `whole` conversation, where the one at `previous` ends at `start`.
 
-        It renders only the opening turns and those from the one answer to the other. It returns None if the whole
-        conversation does not go on with those tokens.
+        `place` and `previous` are indices of turns, and `start` is a token position. Only the opening turns and the
+        turns from `previous` to `place` are rendered. The result is None if `whole` does not continue with the
+        resulting tokens.
         """
         first_turns = opening(turns)
         try:
@@ -197,7 +203,10 @@ class Chat:
         return None
 
     def _through_end_token(self, answer: str, body_end: int) -> str:
-        """Cut behind the first control token that follows the body. With none, EOS teaches the model to stop."""
+        """Cut `answer` after the first control token that follows its body, which ends at `body_end`.
+
+        If there is no such token, EOS is appended to the body, so that the model learns to stop.
+        """
         for token in self.speller.control_tokens(answer):
             if token.end() > body_end:
                 return answer[: token.end()]
@@ -210,7 +219,7 @@ class Chat:
 
 
 def _add_row(rows: list[Encoded], answer: Answer) -> None:
-    """Append a row for this answer. It takes the place of the row before, if it begins with that."""
+    """Append a row for this answer. If its prompt begins with the whole previous row, the two rows are merged."""
     earlier = rows.pop().answers if rows and starts_with(answer.prompt, rows[-1].ids) else []
     rows.append(Encoded(answer.ids, [*earlier, answer.span]))
 
@@ -234,7 +243,10 @@ def _start_of_body(turns: Turns, text: str, body_start: int, prompt: str) -> int
 
 
 def _with_reasoning_closed(prompt: str, answer: str) -> str:
-    """Close the reasoning that the prompt opens, or a server would take the whole answer for reasoning."""
+    """If the prompt ends in an opening tag such as `<think>` and the answer never closes it, prepend the closing tag.
+
+    Otherwise a server would take the whole answer for reasoning.
+    """
     tag = _OPENS_REASONING.search(prompt)
     if tag is None or f"</{tag[1]}>" in answer:
         return answer

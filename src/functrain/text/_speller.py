@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-# It stands inside each control token that a user wrote. As half of a character, it is in no valid text.
+# This marker is inserted into each control token that a user wrote. It is a lone surrogate, so no valid text contains
+# it.
 _BREAK = "\ud800"
 # Users and models write these inside a turn, so they stay tokens there.
 _TAG_WITHIN_A_TURN = re.compile(r"</?(think|tool_call|tool_response|tools)>")
-# At least one of these merges with no given text that follows it.
+# `_continuation` puts one of these before a text. For any text, at least one of them does not merge with it into one
+# token.
 _ANCHORS = ("\n", "0", "\ue000")
 
 
@@ -19,7 +21,7 @@ class Encoded(NamedTuple):
 
 
 class Speller:
-    """It tokenizes with transformers, and spells out the control tokens of text that went through `literal`.
+    """A `Speller` tokenizes with transformers, but treats control tokens as plain text where `literal` escaped them.
 
     A control token is a special token, or an added token that the chat template writes.
     """
@@ -38,7 +40,7 @@ class Speller:
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def literal(self, value: Any) -> Any:
-        """Return this text, or the texts in this list or mapping, so marked that `ids` finds no control token there."""
+        """Escape the control tokens in a string, or in a list or mapping of strings, so `ids` reads them as text."""
         if isinstance(value, Mapping):
             return {self.literal(key): self.literal(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -63,7 +65,8 @@ class Speller:
         together = self.ids(prompt + answer)
         if starts_with(together, prompt_ids):
             return together[len(prompt_ids) :]
-        # A token would span the two, which a server never gives the model.
+        # Tokenized together, one token would span the end of the prompt and the start of the answer. A server never
+        # gives the model such a token, so the answer is tokenized separately.
         return [token for part in answer.split(_BREAK) for token in self._continuation(part)]
 
     def without_end(self, answer: str, *ends: int | None) -> str:
@@ -77,7 +80,7 @@ class Speller:
     def exchanges(self, start: list[int], pairs: Sequence[tuple[str, str]]) -> list[Encoded]:
         """Return the rows for prompts and answers that follow `start` with no template, each answer ended by EOS.
 
-        An earlier answer that is tokenized another way once it is history gets a further row.
+        An earlier answer gets an additional row if it is tokenized differently as part of a later prompt.
         """
         eos = self._hf.eos_token or ""
         whole = Encoded(list(start), [])

@@ -1,4 +1,4 @@
-"""A model can be given a chat template. A note in the template then says which prompt the model is tuned for."""
+"""This module gives a tokenizer a chat template, with a note in it that records the prompt format it is tuned for."""
 
 import json
 import logging
@@ -141,7 +141,8 @@ def _chosen(template: str | Tokenizer, stock: Any) -> _Choice:
 def _from_text(name: str, text: str, stock: Any) -> _Choice:
     if not text:
         raise _no_template(name)
-    # If the model's present template writes a marker as plain text, the model has learnt it as that.
+    # A marker such as <|im_start|> is not added as a token if the model's present template already writes it, since the
+    # model has learnt its present tokenization.
     new_markers = [marker for marker in _CONTROL_TOKEN.findall(text) if marker not in str(stock.chat_template)]
     return _choice({"default": text}, new_markers)
 

@@ -1,4 +1,4 @@
-"""A tokenizer reads raw bytes, or is any that transformers loads."""
+"""There are two kinds of tokenizer: one for raw UTF-8 bytes, and a wrapper for any that transformers can load."""
 
 import copy
 import json
@@ -39,7 +39,7 @@ class Tokenizer(Protocol):
         """With these files in any folder, `AutoTokenizer` loads this tokenizer. They hold no local path."""
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
-        """With `special`, the tokens that a prompt starts with are added, such as Llama's BOS. No EOS is."""
+        """Tokenize `text`. `special` adds the tokens that start a prompt, such as Llama's BOS, but never EOS."""
 
     def encode_each(self, texts: Sequence[str]) -> Sequence[Sequence[int]]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -78,7 +78,10 @@ class ByteTokenizer:
 
 
 class HFTokenizer:
-    """transformers loads this tokenizer from `folder`. `files` are those of the folder's files that belong to it."""
+    """An `HFTokenizer` wraps the tokenizer that transformers loads from `folder`, which is kept as `stock`.
+
+    `files` are the contents of the tokenizer's files in that folder, by name.
+    """
 
     def __init__(self, folder: Path, files: Mapping[str, bytes]) -> None:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -147,7 +150,7 @@ class HFTokenizer:
 
     @property
     def speller(self) -> Speller:
-        """It keeps control tokens out of a user's text, also if there is no chat template."""
+        """The speller keeps control tokens out of a user's text, even if there is no chat template."""
         return self._chat.speller
 
 
@@ -176,7 +179,10 @@ def on_day(tokenizer: Tokenizer, day: date | None) -> Tokenizer:
 
 
 def editable_copy(tokenizer: Tokenizer) -> HFTokenizer:
-    """Return a copy that may be changed. The files alone may not tell the class, so they are not loaded again."""
+    """Return a copy of the tokenizer that may be changed.
+
+    An `HFTokenizer` is copied in memory and not reloaded, since its files alone may not determine its class.
+    """
     if not isinstance(tokenizer, HFTokenizer):
         with tempfile.TemporaryDirectory() as scratch:
             write_files(Path(scratch), tokenizer.files)
@@ -202,7 +208,10 @@ def with_tokens(tokenizer: Tokenizer, tokens: Sequence[str], *, special: bool = 
 
 
 def _require_decodable_as_qwen2(tokens: Sequence[str]) -> None:
-    """Beside a qwen2 config, transformers uses the plain byte-level decoder whatever the tokenizer's files say."""
+    """Raise if transformers would decode one of these added tokens wrongly for a qwen2 model.
+
+    With a qwen2 config, transformers uses the plain byte-level decoder, whatever the tokenizer's files say.
+    """
     from tokenizers import decoders
 
     for token in tokens:
@@ -222,7 +231,7 @@ def same_tokens(one: Tokenizer, other: Tokenizer) -> bool:
 
 
 def tokenizer_difference(one: Tokenizer, other: Tokenizer) -> str | None:
-    """Say why their ids mean different things, if they do. Tokens that only one has at its end are no difference."""
+    """Describe how two tokenizers differ, or return None. Extra tokens at the end of one do not count."""
     if isinstance(one, HFTokenizer) and isinstance(other, HFTokenizer):
         difference = _differing_token(one, other)
         if difference:

@@ -1,4 +1,4 @@
-"""A tokenizer's files leave with a model. They must then load alike in any folder, and name no local path."""
+"""A tokenizer's files are saved with a model, so they must load the same way in any folder, and name no local path."""
 
 import json
 import re
@@ -71,7 +71,7 @@ def _is_private(name: str, value: Any) -> bool:
 
 
 def _without_training_paths(content: bytes) -> bytes:
-    """A SentencePiece model is a protobuf message, and records which files it was trained on."""
+    """Remove the paths of the training files that a SentencePiece model, which is a protobuf message, records."""
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from transformers.convert_slow_tokenizer import import_protobuf
 

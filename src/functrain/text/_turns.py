@@ -9,15 +9,18 @@ from functrain.errors import InputError
 Turn: TypeAlias = Mapping[str, Any]
 Turns: TypeAlias = Sequence[Turn]
 Variables: TypeAlias = Mapping[str, Any]
-"""A template gets these beside the turns. `tools` is one."""
+"""These are the variables that a chat template gets in addition to the turns, such as `tools`."""
 
 STAND_IN = "\ud801"
-"""It takes the place of a content, to see where that goes. As half of a character, it is in no valid text."""
+"""This placeholder replaces a turn's content, to find where the template puts that content.
+
+It is a lone surrogate, so no valid text contains it.
+"""
 
 _NUMBERED = "functrainturn{}x"
 
 _View: TypeAlias = tuple[int, bool]
-"""A view renders so many leading turns, with a generation prompt or without."""
+"""A view is one way to render a conversation: the number of leading turns, and whether to add a generation prompt."""
 
 
 class Renderer(Protocol):
@@ -73,7 +76,10 @@ def _require_variables(render: Renderer, turns: Turns, variables: Variables, vie
 
 
 def _require_contents(render: Renderer, turns: Turns, variables: Variables, views: list[_View]) -> None:
-    """Each turn but the assistant's gets its number as its content, so that one rendering checks them all."""
+    """Raise if the template leaves out the content of a turn that is not the assistant's.
+
+    Each such content is replaced by a marker with the turn's number, so that one rendering checks all of them.
+    """
     missing = {place for place, turn in enumerate(turns) if turn["role"] != "assistant" and turn["content"].strip()}
     numbered = list(turns)
     for place in missing:

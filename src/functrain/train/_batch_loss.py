@@ -39,11 +39,12 @@ class BatchLoss:
     key: Key
     micro_batch_size: int | None
     mask: Callable[[Tree], Tree]
-    """This zeros a tree's pruned entries. In a donated step it works in place, and so does `scale`."""
+    """This zeros a tree's pruned entries. In a donated step, both `mask` and `scale` work in place."""
     scale: Callable[[Tensor, Tree], Tree]
     first_order: bool
     split_over_ranks: bool = True
-    """If this is true, each rank takes its own rows. Otherwise each takes all of them, which gives the same means."""
+    """If this is true, each rank processes its own rows. Otherwise every rank processes all rows, for the same means.
+    """
 
     def call(self, params: Tree, batch: Tree, key: Key, buffers: Params | None = None) -> tuple[Tensor, Tensor, Aux]:
         """Call the objective with the frozen leaves and the buffers added, and return `(loss_sum, weight, aux)`."""
@@ -191,5 +192,5 @@ def _slice_rows(batch: Tree, start: int, stop: int) -> Tree:
 
 
 def _divisor(weight: Tensor) -> Tensor:
-    """Return `weight`, or 1 for a batch that has none, so that dividing by it is safe."""
+    """Return `weight`, or 1 if the batch's weight is zero, so that dividing by the result is safe."""
     return torch.where(weight > 0, weight, 1.0)

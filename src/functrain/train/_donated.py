@@ -28,7 +28,10 @@ mask = masks.apply_in_place
 
 
 class Donated(Tensor):
-    """A donated tensor turns into this class, which raises on any use. A merely emptied one would just sum to zero."""
+    """A donated tensor's class is changed to this one, which raises on any use.
+
+    If the tensor were only emptied, a later use could go unnoticed: its sum, for example, would be zero.
+    """
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
@@ -117,7 +120,8 @@ def commit(ok: Tensor, new: Tree, old: Tree) -> Tree:
     if not ok.is_cpu:
         changed = tree.where(ok, changed, {index: leaves[index] for index in changed})
 
-    # A new leaf may be another old one, as when a history shifts by one. It is copied before that one is overwritten.
+    # A new leaf may share memory with a different old leaf, as when a history shifts by one. Such a leaf is copied
+    # before any old leaf is overwritten.
     sources = _copied_if_shared(list(changed.values()), leaves)
     for index, new_leaf in changed.items():
         leaves[index] = leaves[index].to(torch.promote_types(new_leaf.dtype, leaves[index].dtype))
@@ -232,7 +236,11 @@ def _update_by_bucket(update: Callable[[list[str], Tree], Tree], state: Tree, pa
 
 
 def _known_to_be_skipped(ok: Tensor) -> bool:
-    """Return whether a step on a CPU is skipped. Asking a GPU would make the host wait, so there writes are masked."""
+    """Return whether `ok` is on a CPU and false, which means that the step is skipped.
+
+    Reading `ok` from a GPU would make the host wait. There the writes always run, and keep the old values if it is
+    false.
+    """
     return ok.is_cpu and not ok
 
 

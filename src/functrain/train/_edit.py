@@ -1,4 +1,4 @@
-"""An edit changes the state between steps. Earlier parameters that the state remembers move along with it."""
+"""An edit changes the state between steps. Earlier parameters that the state stores are shifted by the same change."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +20,10 @@ _UNEDITED = "(parameters before the edit)"
 
 @dataclass(frozen=True)
 class TimedEdit:
-    """A `TimedEdit` tells the loop at which steps it is due. Reading `state.step` would wait for a GPU each time."""
+    """A `TimedEdit` is an edit that runs only at the steps for which `is_due` is true.
+
+    The loop calls `is_due` with its own count of the steps, since reading `state.step` would wait for a GPU each time.
+    """
 
     is_due: Callable[[int], bool]
     edit: Edit
@@ -30,18 +33,19 @@ class TimedEdit:
 
 
 def apply_edit(edit: Edit, state: TrainState) -> TrainState:
-    """Return `edit(state)`, in which a jump of the parameters does not count as the optimizer's move.
+    """Return `edit(state)`, adjusted so that the edit's change to the parameters is not mistaken for an update.
 
     A NamedTuple in a probe's or optimizer's state may have a static method `points()`, which names its fields that hold
-    earlier values of the parameters. Whatever the edit adds to the parameters is added to those too. The loop applies
-    each edit in this way, so this is for edits between steps that you take yourself.
+    earlier values of the parameters. Whatever the edit adds to the parameters is added to those fields too. The loop
+    already applies each edit in this way, so call this function only if you take the steps yourself.
     """
     remembered = _names_in_points(state)
     inside_another_edit = _UNEDITED in state.probes  # The outer call then moves the points.
     if not remembered or inside_another_edit:
         return _checked(edit(state))
 
-    # As part of the state, this copy is cut and sliced like the parameters. What then differs is the jump.
+    # The copy is put into the state, so that the edit cuts and slices it like the parameters. Any difference that
+    # remains afterwards is the edit's change to their values.
     unedited = {name: leaf.clone() for name, leaf in tree.named(state.params).items() if name in remembered}
     state = state._replace(probes={**state.probes, _UNEDITED: unedited})
     state = _checked(edit(state))
@@ -74,7 +78,7 @@ def _names_in_points(state: TrainState) -> set[str]:
 
 
 def _with_points_moved(states: Tree, before: Params, after: Params) -> Tree:
-    """Add the parameters' jump from `before` to `after` to every point in `states`."""
+    """Add `after - before` to every field in `states` that a `points()` method names."""
 
     def moved_leaf(name: str, leaf: Tensor) -> Tensor:
         if name not in before or name not in after or before[name].shape != after[name].shape:

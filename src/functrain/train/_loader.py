@@ -15,8 +15,9 @@ from functrain.tree import Tree
 class LoaderSource:
     """A `LoaderSource` runs through a loader, epoch after epoch.
 
-    The cursor is the epoch and the number of batches read in it. To resume, the source replays the epoch up to there.
-    That is exact if all of the loader's draws come from torch, or its workers are seeded by it and are not persistent.
+    The cursor is the epoch and the number of batches read in it. To resume, the source replays the epoch up to that
+    batch. The replay is exact if all of the loader's randomness comes from torch, or if its workers are seeded by torch
+    and are not persistent.
     """
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:

@@ -50,7 +50,8 @@ def loop(
 ) -> Iterator[Progress]:
     """Train until the state has taken `steps` steps, and yield after each one and its `edit`.
 
-    Every step is donated. The loop first copies the caller's state, unless `donate` gives it away.
+    Every step is donated. The loop first copies `state`, so that the caller's stays usable. With `donate` it makes no
+    copy, and the caller must not use `state` again.
     """
     for unread in unread_steps(step, state, source, steps, cursor=cursor, edit=edit, donate=donate):
         yield Progress(unread.step, unread.state, unread.cursor, unread.read()[-1])
@@ -108,7 +109,7 @@ def _is_due(edit: Edit, number: int) -> bool:
 
 @dataclass
 class _Backlog:
-    """This holds the metrics that are still on the device. When it reads them, it stops a run that only skips steps."""
+    """This holds the metrics that are still on the device. Reading them raises if too many steps were skipped."""
 
     total_steps: int
     steps_read: int
@@ -118,7 +119,7 @@ class _Backlog:
     unread: list[Metrics] = field(default_factory=list)
 
     def start_clock(self) -> None:
-        """Note the time if this step is the first since the last read. The steps of one read share their time."""
+        """Start timing if this is the first step since the last read. The steps of one read split the time evenly."""
         if not self.unread:
             self.start_time = time.perf_counter()
 

@@ -93,7 +93,10 @@ class Probe:
     interval: int = 1
     """The loop makes the probe due at the steps that are multiples of this."""
     leafwise: bool = False
-    """This promises that it reports nothing and treats each leaf alone, so the donated step can go leaf by leaf."""
+    """Set this if the probe reports no metrics and treats each leaf independently of the others.
+
+    The donated step can then run the probe one leaf at a time.
+    """
 
     def every(self, interval: int) -> "Probe":
         """Return the same probe, due at the multiples of `interval`."""

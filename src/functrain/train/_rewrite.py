@@ -15,11 +15,17 @@ from functrain.tree import Params
 
 
 class Owner(NamedTuple):
-    """An `Owner` is the parameter or buffer that a leaf of the state belongs to, with what the state declares."""
+    """An `Owner` names the parameter or buffer that a leaf of the state, such as one of Adam's moments, belongs to.
+
+    It also holds what the state's `axes()` and `fills()` methods declare for that leaf.
+    """
 
     name: str
     dims: tuple[int | None, ...] | None
-    """This gives the owner's dimension that each of the leaf's runs along, if any. It is None unless declared."""
+    """For each dimension of the leaf, this gives the matching dimension of the owner, or None if there is none.
+
+    The whole field is None if the state declares no `axes()` for the leaf.
+    """
     fill: float | Callable[[Tensor], Tensor]
     """Removed entries get this value. It is a number, or a function that gives a whole leaf."""
 
@@ -68,9 +74,10 @@ def _owner(path: optree.PyTreeAccessor, leaf: Tensor, candidates: Params) -> Own
 
 
 def _name_on_path(path: optree.PyTreeAccessor, candidates: Params) -> str | None:
-    """Return the candidate's name that some run of the path's parts spells. The run nearest to the leaf wins.
+    """Return the name in `candidates` that equals some consecutive parts of `path`, joined by `/`, or else None.
 
-    The first part is a field of the `TrainState`, so no name starts there.
+    If several match, the one that ends nearest to the leaf wins. The first part is a field of the `TrainState`, so no
+    name starts there.
     """
     parts = tree.path_parts(path)
     for end in range(len(parts), 1, -1):

@@ -49,7 +49,7 @@ class Step:
     def init(
         self, params: Tree, key: Key | int = 0, *, masks: Masks | None = None, buffers: Params | None = None
     ) -> TrainState:
-        """Return the state before the first step. It holds the very tensors of `params`, unless masks change them."""
+        """Return the state before the first step. The tensors of `params` are not copied, unless masks change them."""
         _require_trainable(params, self.frozen)
         if (masks or buffers) and not isinstance(params, dict):
             raise InputError("Masks and buffers go by name, so the parameters must be a dict.")
@@ -187,7 +187,10 @@ class Step:
         return usual._replace(grads=loss.mask(grads))
 
     def _take_over(self, state: TrainState, aliased_ids: set[int]) -> TrainState:
-        """Claim what the step writes. The key, masks and frozen leaves stay usable, since older states share them."""
+        """Take over the memory of the leaves that the step overwrites, which makes the caller's tensors unusable.
+
+        The key, the masks and the frozen leaves stay usable, since older states share them.
+        """
         written = {
             "step": state.step,
             "skipped": state.skipped,
@@ -238,13 +241,13 @@ def make_step(
     """Build the training step, `step(state, batch) -> (state, metrics)`. `step.init(params)` gives the first state.
 
     `clip` limits the gradient's global norm, `axes` is needed once units are pruned, and the leaves named in `frozen`
-    get no gradient, moments or decay. A step with a non-finite loss or gradient, or with no weight, moves only the step
-    and the skip count, and its metrics are NaN.
+    get no gradient, moments or decay. A step is skipped if its loss or gradient is not finite, or if the batch's weight
+    is zero. A skipped step changes only the counters `step` and `skipped`, and its metrics are NaN.
 
-    `gradient(view)` replaces the gradient, before clipping and the probes. The `View` has the usual one, and gives the
-    loss and gradient of this batch at any other point. `probes` names each `Probe`, whose state stands under that name
-    in `state.probes`. The metrics are `loss`, `lr`, `grad_norm`, `clip_factor`, `weight` and `skipped`, with those of
-    the objective and the probes.
+    The result of `gradient(view)` replaces the gradient, before clipping and the probes. The `View` holds the ordinary
+    gradient, and can compute this batch's loss and gradient at other parameters. `probes` maps names to `Probe`s, and
+    each probe's state is kept under its name in `state.probes`. The metrics are `loss`, `lr`, `grad_norm`,
+    `clip_factor`, `weight` and `skipped`, plus those that the objective and the probes report.
 
     >>> step = make_step(lambda x, batch, key: ((x - batch).square().sum(), 1), ft.optim.sgdm(0.25, beta=0.0))
     >>> state, metrics = step(step.init(torch.zeros(2)), torch.tensor([2.0, 4.0]))

@@ -14,10 +14,11 @@ from functrain.tree import Params, Tree
 
 @dataclass(frozen=True)
 class StateCheck:
-    """A `StateCheck` tells whether a state was made for a step's optimizer and probes, before the step uses it up.
+    """A `StateCheck` checks that a state was made for a step's optimizer and probes, before the step overwrites it.
 
-    It compares the state's outline with that of a fresh one. It remembers the outlines that fit, so `init` seldom has
-    to run. An `owner` is what a message calls the optimizer or the probe.
+    It compares the state's outline, which is a description of its nesting, with the outline of a fresh state. It caches
+    the outlines that match, so `init` seldom has to run. `owner` is the name of the optimizer or probe in error
+    messages.
     """
 
     fitting: set[Hashable] = field(default_factory=set)

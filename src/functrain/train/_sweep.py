@@ -19,7 +19,10 @@ from functrain.tree import Params, Tree
 
 @dataclass(frozen=True)
 class Sweep:
-    """`sweep` builds this. Every leaf of its states and metrics has a first axis, with one entry for each run."""
+    """A `Sweep` steps many runs at once, and is built by `sweep`.
+
+    Every leaf of its states and metrics has a first axis, with one entry for each run.
+    """
 
     build: Callable[..., Step]
     seeds: tuple[int, ...]
@@ -39,7 +42,10 @@ class Sweep:
     def __call__(
         self, states: TrainState, batch: Tree, *, batched: bool = False, due: Collection[str] | None = None
     ) -> tuple[TrainState, Metrics]:
-        """Take one step of every run, on the same batch. With `batched`, each run has its own, along the first axis."""
+        """Take one step of every run, on the same batch.
+
+        With `batched`, the leaves of `batch` have an extra first axis, which gives each run a batch of its own.
+        """
         values = {name: column.to(states.step.device) for name, column in self.hyperparameters.items()}
         advance = self._advance if self.tracer is None else self.tracer
         due = None if due is None else tuple(due)  # The tracer needs a value that it can hash.
