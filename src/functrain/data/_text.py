@@ -65,9 +65,10 @@ class Text:
             raise InputError(f"{self.path} holds no text{matching}.")
 
     def beside(self, path: str | Path, split: str | None = None) -> "Text":
-        """Return a `Text` for another `path` and `split`, which is read with the same settings as this one.
+        """Return a `Text` for another `path` and `split`, with this one's `streaming` and `encoding`.
 
-        The settings for columns are copied only if the other data is a table or a data set, since plain text has none.
+        `column`, `where` and `columns` are copied too if the other data is a table or a data set. Plain text has no
+        columns.
         """
         other = Text(path, split=split, streaming=self.streaming, encoding=self.encoding)
         if other._has_remote_rows or any(map(is_table, other.files())):

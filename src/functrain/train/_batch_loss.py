@@ -43,7 +43,9 @@ class BatchLoss:
     scale: Callable[[Tensor, Tree], Tree]
     first_order: bool
     split_over_ranks: bool = True
-    """If this is true, each rank processes its own rows. Otherwise every rank processes all rows, for the same means.
+    """If this is true, each rank processes only its own rows.
+
+    Otherwise every rank processes all rows, which gives the same means.
     """
 
     def call(self, params: Tree, batch: Tree, key: Key, buffers: Params | None = None) -> tuple[Tensor, Tensor, Aux]:

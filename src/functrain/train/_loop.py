@@ -109,7 +109,7 @@ def _is_due(edit: Edit, number: int) -> bool:
 
 @dataclass
 class _Backlog:
-    """This holds the metrics that are still on the device. Reading them raises if too many steps were skipped."""
+    """This holds the metrics that are still on the device. `read` raises if the run keeps skipping its steps."""
 
     total_steps: int
     steps_read: int
