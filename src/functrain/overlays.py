@@ -32,8 +32,9 @@ __all__ = ["Overlay", "add", "fold", "lora", "template_rows"]
 def add(bundle: Bundle, overlay: Overlay, matrices: Sequence[str] | None = None, *, key: Key | int = 0) -> Bundle:
     """Return the bundle with `overlay` on the matrices that match a glob, such as `"*.q"` or `"embed"`.
 
-    By default those are all matrices of the blocks. `key` seeds the overlay's leaves. It goes under any quantizer, so
-    that the export keeps its format. If it has leaves to train, all of the model's own leaves become `frozen`.
+    By default the overlay goes on all matrices of the blocks. `key` seeds the overlay's leaves. The overlay is applied
+    before any quantizer, so that the export keeps its format. If the overlay has leaves to train, all of the model's
+    own leaves become `frozen`.
     """
     model = model_of(bundle)
     params = dict(bundle.params)
@@ -77,7 +78,8 @@ def lora(
     dense = [name for name in names if f"{name}.weight" not in weight_masks]
     sparse = [name for name in names if f"{name}.weight" in weight_masks]
 
-    # On its grid, a small update would round away. The step cannot dither later, since these weights are frozen.
+    # If quantized weights sat exactly on their grid points, rounding would erase a small update. They are dithered
+    # here, because the training step cannot change them once they are frozen.
     params = quant.dithered(model, bundle.params, random.fold_in(random.key(key), "dither"))
     bundle = replace(bundle, params=masks.apply(model.axes, bundle.masks, params))
     if dense:
@@ -88,10 +90,10 @@ def lora(
 
 
 def template_rows(bundle: Bundle) -> Bundle:
-    """Return the model with the rows of its chat template's control tokens open to training, in frozen tables.
+    """Return the model with its chat template's control tokens made trainable in a frozen embedding and head.
 
-    That is only for a model that has not learnt this template, which shows in that its config does not stop at the end
-    of a turn, and for tokens that were just added. Any other model comes back as it is.
+    This applies to tokens that were just added, and to a model that has not learnt the template, which is recognized by
+    its config not listing the end-of-turn token as an EOS. Any other model is returned unchanged.
     """
     frozen_tables = [name for name in ("embed", "head") if f"{name}.weight" in bundle.frozen]
     tokens = unlearnt_tokens(bundle) if frozen_tables else ()
@@ -108,7 +110,7 @@ def _matching(bundle: Bundle, globs: Sequence[str] | None) -> list[str]:
 
 
 def _in_stored_type(bundle: Bundle) -> Params:
-    """Return the matrices with no quantizer that the type in which they were stored holds exactly, in that type."""
+    """Return the unquantized matrices cast to the bundle's `stored_dtype`, leaving out any that the cast changes."""
     model = model_of(bundle)
     if not model.takes_narrow_matrices:
         return {}

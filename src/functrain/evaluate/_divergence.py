@@ -45,10 +45,10 @@ class Reference:
     def compared(self, model: LanguageModel, params: Params, *, progress: bool = False) -> dict[str, float]:
         """Return the other model's figures on the batches.
 
-        They are its `loss` and `perplexity`; `kl`, which is KL(reference || model) in nats a target; `top1_agreement`,
-        the share of targets at which both find the same token likeliest; and `exact_match`, the share of rows in which
-        every target is its likeliest token. Those are the answers that greedy decoding writes token for token. The KL
-        and the agreement are over the shared ids.
+        The figures are the model's `loss` and `perplexity`; `kl`, which is KL(reference || model) in nats per target;
+        `top1_agreement`, the share of targets at which both models have the same likeliest token; and `exact_match`,
+        the share of rows in which every target is the model's likeliest token. Greedy decoding reproduces exactly those
+        rows. The KL and the agreement use only the token ids that both vocabularies have.
         """
         is_itself = model is self._model and params is self._given
         params = self._params if is_itself else quant.rounded(model, params)
@@ -90,14 +90,18 @@ class Reference:
             return features, head
         features, head = head_factors(self._model, self._params, batch, None)
         kept_bytes = sum(kept.nbytes for kept in self._kept.values()) + features.nbytes
-        # Ranks that gather must all run the same batches anew, so only an unsharded model's are kept.
+        # Features are cached only for an unsharded model. With sharded params the ranks gather weights together, so no
+        # rank may skip a batch that another runs.
         if head is not None and kept_bytes <= _MOST_KEPT and not parallel.is_sharded(self._params):
             self._kept[place] = features
         return features, head
 
 
 def _batch_sums(batch: Batch, reference: _Factors | None, factors: _Factors, vocab: int) -> Tensor:
-    """Return the four sums of `_terms` and the two of `_exact_rows`. With no `reference`, the model is its own."""
+    """Return the four sums of `_terms` and the two counts of `_exact_rows`, as one tensor.
+
+    If `reference` is None, the model is compared with itself.
+    """
     features, head = factors
     targets, weights = weighted_targets(batch, features.device, vocab)
     rows_at_once = max(1, COMPARED_LOGITS // vocab)
@@ -113,7 +117,9 @@ def _batch_sums(batch: Batch, reference: _Factors | None, factors: _Factors, voc
 
 
 def _terms(reference: Tensor | None, logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the weighted sums of the loss, the KL, the agreements and 1, and the likeliest token for each target.
+    """Return the weighted sums of the loss, the KL and the top-1 agreement, stacked with the total weight.
+
+    The second result is the likeliest token for each target.
 
     The `reference` logits are None if the model is the reference itself.
     """

@@ -89,7 +89,7 @@ def generate(
 def for_writing(model: Decoder, params: Params, room: float = math.inf) -> Params:
     """Return the params ready for generation, with their weights rounded once and for all.
 
-    Each token needs every weight, so as many paged ones are read as there is `room` for.
+    Generating each token reads every weight. So paged weights are loaded into memory, as many as there is `room` for.
     """
     params = quant.rounded(model, params)
     if not is_paged(params) or not model.takes_narrow_matrices or model.overlaid(params):
@@ -103,7 +103,8 @@ def _batches_of_this_rank(prompts: Sequence[Sequence[int]], batch_size: int, is_
     """Return the places of the prompts in batches of like length, the longest first."""
     order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    # Ranks that gather each block must stop at the same token, so they all answer the same prompts.
+    # With sharded params, the ranks gather each block together and must run equally many steps. So they all answer the
+    # same prompts.
     return batches if is_sharded else batches[parallel.rank() :: parallel.size()]
 
 
@@ -163,7 +164,8 @@ def _token_by_token(
                 tell(row, token)
         if not going:
             break
-        if 4 * len(going) <= 3 * len(rows_in_cache):  # dropping rows copies the cache, so it waits for a quarter
+        # Dropping rows copies the cache, so finished rows are dropped only once they make up a quarter of it.
+        if 4 * len(going) <= 3 * len(rows_in_cache):
             cache.select(unread.new_tensor(going))
             rows_in_cache = [rows_in_cache[place] for place in going]
             tokens = [tokens[place] for place in going]

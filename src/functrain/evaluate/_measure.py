@@ -20,7 +20,7 @@ from functrain.tree import Params
 def perplexity(model: LanguageModel, params: Params, batches: Iterable[Batch]) -> dict[str, float]:
     """Return the mean `loss` over all targets, its `perplexity`, and the numbers of targets and rows.
 
-    Those are under `tokens` and `windows`.
+    The number of targets has the key `tokens`, and the number of rows has the key `windows`.
     """
     objective = next_token(model)
     sums = torch.zeros(3, dtype=torch.float64)

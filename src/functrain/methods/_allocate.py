@@ -1,4 +1,4 @@
-"""Where to cut for a goal: over neurons, heads, experts and whole blocks, by what each is worth."""
+"""This module chooses how many neurons, heads, experts and whole blocks to remove for a goal, from their scores."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ class Shape(NamedTuple):
 
 
 def allocate(model: Decoder, params: Params, goal: Goal, scores: Mapping[str, Tensor] | None) -> Shape:
-    """Return the shape that meets `goal` and removes the least sum of `fisher` scores. Without them, it guesses."""
+    """Return the shape that meets `goal` and removes the least sum of Fisher scores. Missing `scores` are guessed."""
     config = model.config
     size_of = axes.sizes(model.axes, params)
     present = widths_of_layers(size_of, config.layers)
@@ -77,7 +77,10 @@ def _widths_by_axis(
 
 
 def _block_scores(scores: Mapping[str, Tensor]) -> Tensor:
-    """Give each block at least the sum of its units' scores, since one gate on it misses what they do apart."""
+    """Return each block's score, raised to at least the sum of the scores of its heads and neurons.
+
+    The Fisher score of a single gate on the whole block misses the separate effects of its units.
+    """
     depth = len(scores["blocks"])
     of_units = [scores[f"mlp.{index}"].sum() + scores[f"heads.{index}"].sum() for index in range(depth)]
     return scores["blocks"].maximum(torch.stack(of_units))
@@ -89,8 +92,9 @@ def _weakest_blocks(config: Config, block_scores: Tensor, layers: int) -> list[i
     if len(set(config.pattern)) <= 1:
         return list(block_scores.argsort(stable=True)[: depth - layers].tolist())
 
-    # The layers differ in kind, and a shallower model has the first kinds of the same pattern. So a block can stay only
-    # in a place of its kind. `best[count]` has the highest total score of `count` blocks so far, and those blocks.
+    # The layers differ in kind, such as sliding and full attention, and the shallower model uses the start of the same
+    # pattern. So a block can stay only if the pattern has that block's kind at its new index. `best[count]` holds the
+    # highest total score of `count` blocks among those seen so far, and the indices of those blocks.
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
     for index, (kind, score) in enumerate(zip(config.pattern, block_scores.tolist(), strict=True)):
         for count, (total, kept) in list(best.items()):

@@ -30,9 +30,10 @@ def choose_types(
     `format` is one of llama.cpp's or a server's from `quant.FORMATS`. By default it is the best GGUF type of 4 bits
     that the model's widths allow.
 
-    With `max_size`, in bytes, each matrix gets the GGUF type that loses least within that size. The name of one of
-    llama.cpp's mixed precisions, such as `Q4_K_M`, asks for the same within the size of llama.cpp's file. The first few
-    `windows` tell how much each matrix matters. Without any, the choice is a guess.
+    With `max_size`, in bytes, the matrices get the GGUF types that add the least KL within that size. If `format` is
+    one of llama.cpp's mixed precisions, such as `Q4_K_M`, the same search runs, limited to the size of the file that
+    llama.cpp would write. The first few `windows` measure how much each matrix matters. Without windows, the choice is
+    a guess.
 
     `keep_precision` maps globs of matrices to their own types, or to f16, bf16 or f32. `dtype` is the type of a matrix
     that is not quantized.

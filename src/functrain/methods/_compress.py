@@ -42,8 +42,9 @@ def compress(
     `format` is one of Model Optimizer's presets, by its name or as a `Format`. `passes.quantize` explains `rounding`
     and `smooth_alpha`. A quantized model starts from its rounded weights, and keeps its format unless given another.
 
-    `passes.run` explains `on_block` and the arguments after it. If the method needs H, the notes have the error of each
-    matrix under its name. That is its squared output error on the windows, as a share of its squared output.
+    `passes.run` explains `on_block` and the arguments after it. If the method uses the Gram matrix of the inputs, the
+    notes have the error of each matrix under its name. The error is the squared output error on the windows, divided by
+    the squared output.
 
     >>> base, windows = ft.load("tiny-llama"), [ft.losses.token_batch(torch.arange(66).view(2, 33))]
     >>> errors = {}
@@ -85,7 +86,7 @@ def _group_size(bundle: Bundle) -> int:
 
 
 def _note_errors(site: passes.Site) -> passes.Site:
-    # Stopped runs know this pass by the name of this function.
+    # Do not rename this function. Resuming compares its name with the one in the blocks that a stopped run saved.
     gram = site.statistics.gram
     assert gram is not None
     error_energies = output_energy(site.weight - site.aim, gram).split(site.heights)

@@ -33,10 +33,12 @@ def require_possible_for_experts(model: Decoder, size_of: Mapping[str, int], goa
 
 
 def expert_merits(scores: Mapping[str, Tensor], layer: int) -> Tensor:
-    """Return what ranks a layer's experts: their output's energy times their Fisher score, which has a floor.
+    """Return the values that rank a layer's experts: the energy of each one's output times its Fisher score.
 
-    The expert that makes an attention sink has an output so large that the next norm saturates. No gradient then shows
-    what it is worth, and without the floor it would be the first to go.
+    The Fisher score is first raised to at least a tenth of the layer's median.
+
+    That floor protects the expert that creates an attention sink. Its output is so large that the next norm saturates,
+    so its gradient is tiny despite its importance. Without the floor it would be removed first.
     """
     fisher = scores[f"experts.{layer}"].double()
     median = fisher.where(fisher > 0, torch.nan).nanmedian().nan_to_num(1)

@@ -25,7 +25,7 @@ class Goal(NamedTuple):
     by_layer: bool = False
     """This lets the widths differ by layer. `parameters` then leaves out the padding of a Hugging Face folder."""
     nearest: bool = False
-    """This takes the nearest size that is possible, where `parameters` would be refused."""
+    """If `parameters` cannot be reached, this takes the nearest possible size instead of raising an error."""
     experts: int | None = None
     """Each MoE layer keeps so many. Without it, `parameters` chooses between fewer experts and narrower ones."""
 

@@ -1,4 +1,7 @@
-"""The cheapest choices that fit a budget, by dynamic programming. A greedy choice misjudges the embedding."""
+"""This solves the multiple-choice knapsack problem by dynamic programming.
+
+It is used to choose a type for each tensor within a file size, where a greedy choice misjudges the embedding.
+"""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +42,8 @@ def cheapest(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], b
 def _in_slots(sizes: Sequence[Sequence[int]], budget: int) -> tuple[list[list[int]], int]:
     """Return how many slots each option takes beyond its item's smallest, and how many the budget has for that.
 
-    A slot is as many bytes as keep the table small. Sizes are rounded up to whole slots, so that the result fits.
+    A slot is a unit of size, chosen large enough to keep the dynamic program's table small. Sizes are rounded up to
+    whole slots, so that the result never exceeds the budget.
     """
     extras = [[size - min(item_sizes) for size in item_sizes] for item_sizes in sizes]
     most_needed = sum(map(max, extras))

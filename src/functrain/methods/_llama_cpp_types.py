@@ -1,6 +1,6 @@
 """The types that `llama-quantize` (build 9222) gives each tensor in a mixed precision such as Q4_K_M.
 
-We choose our own types. These only tell how large a file of that name may be.
+functrain chooses its own types. The types here only set the size limit for a file of that mixed precision.
 """
 
 from functrain.models import Config
@@ -54,7 +54,10 @@ def _raised_type(mixed_precision: str, kind: str, layer: int, layers: int) -> st
 
 
 def _type_beside_eight_experts(mixed_precision: str, kind: str) -> str | None:
-    """Return the type of an attention tensor, which is so small a part of such a model that it gets more bits."""
+    """Return the type of an attention tensor in a model with eight experts, or None if no special rule applies.
+
+    Attention is a small part of such a model, so llama.cpp gives it more bits.
+    """
     if kind in ("attn_k", "attn_v"):
         return "q8_0"
     if kind == "attn_output":

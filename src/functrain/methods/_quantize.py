@@ -33,9 +33,9 @@ def quantize(
 ) -> Bundle:
     """Return the model in `format`, calibrated on `windows`. Weights that a mask holds at zero stay zero.
 
-    `methods.choose_types` explains `format`, `max_size` and `keep_precision`, and its result can stand for all three.
-    `passes.refit` explains `ridge`, and `passes.run` explains `on_block` and the arguments after it. Save a GGUF format
-    under a name that ends in `.gguf`.
+    `methods.choose_types` explains `format`, `max_size` and `keep_precision`. You can also pass its result as `format`,
+    in place of all three. `passes.refit` explains `ridge`, and `passes.run` explains `on_block` and the arguments after
+    it. Save a GGUF format under a name that ends in `.gguf`.
     """
     if isinstance(format, ChosenTypes):
         chosen = format

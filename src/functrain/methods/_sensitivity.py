@@ -22,15 +22,15 @@ from functrain.tree import Params
 
 _SAMPLED_ROWS = 32
 _LEFT_BY_REFITS = 0.5
-"""The share of an error that is left once later matrices are refitted to make up for it. The LM head has none later."""
+"""This share of a matrix's error remains after later matrices are refitted. No matrix follows the LM head."""
 
 
 def sensitivities(model: Decoder, params: Params, windows: Sequence[Batch], progress: bool) -> dict[str, float]:
-    """Return, for each matrix, the KL in nats a token for each unit of relative squared rounding error.
+    """Return each matrix's sensitivity: the KL, in nats per token, that a relative squared rounding error of 1 adds.
 
-    Times `relative_error`, it predicts the KL of a type.
-    It is half of the squared error of its outputs, weighted by the squared gradient there. The labels for that
-    gradient are drawn from the model.
+    Multiplying the sensitivity by `relative_error` predicts the KL of a quantization type. The estimate is half the
+    squared error of the matrix's outputs, weighted by the squared gradient of the loss at those outputs. The labels for
+    that gradient are sampled from the model.
     """
 
     def measure(index: int) -> dict[str, Tensor]:
@@ -57,9 +57,8 @@ def sensitivities(model: Decoder, params: Params, windows: Sequence[Batch], prog
 def _column_costs(model: Decoder, params: Params, batch: Batch, key: Key) -> dict[str, Tensor]:
     """Return, for each column of each matrix, the sum over tokens and rows of input^2 x gradient^2.
 
-    Each row is weighted by its mean squared weight, since its rounding error grows with that.
-    Looking up the embedding has
-    no columns, and its one cost stands under `lookup`.
+    Each row is weighted by its mean squared weight, since its rounding error grows in proportion. The embedding lookup
+    has no input columns, so it gets a single cost under the key `lookup`.
     """
     device = params["embed.weight"].device
     real_tokens = before_padding(batch).to(device)

@@ -45,7 +45,7 @@ def padded_for_servers(bundle: Bundle, formats: Collection[str]) -> Bundle:
     unpadded_sizes = fresh_sizes(exported.model.config) | exported.widths
     live = exported.masks
     if model.routers and "w8a16" in formats:
-        # vLLM runs experts with a scale for each row only in its Marlin kernel, which asserts these widths.
+        # In vLLM only the Marlin kernel runs experts with per-row scales, and it needs multiples of its tile size.
         wider = {
             axis: size + -size % _MARLIN_TILE
             for axis, size in fresh_sizes(exported.model.config).items()

@@ -82,7 +82,8 @@ def shrink(
     if goal.parameters or shape.removed:  # the goal leaves a choice, so that shape was only a guess
         shape = allocate(model, bundle.params, goal, evidence.fisher)
     narrowed_kinds = sorted({kind_of(axis) for axis, width in shape.widths.items() if width < size_of[axis]})
-    # Tokens that go to another expert drift in a way that no matrix can undo, and trying to undo it raises the KL.
+    # Removing experts sends some tokens to other experts. No refit can undo the error that this causes, and trying to
+    # undo it raises the KL.
     drift = drift and "experts" not in narrowed_kinds
 
     # The driver slices out the units that the masks call dead, before it takes any statistics.
@@ -162,7 +163,8 @@ def _narrowing(
     if in_advance is None:
         return passes.narrow(widths, score, key=key)
     narrow = passes.narrow(widths, _without_dead_experts(in_advance(evidence), dead), key=key)
-    # With the score's name in place of its values, a run still resumes where a near tie falls the other way.
+    # The pass is named after the score's name and not its values. A run can then resume even if rounding changes the
+    # order of two nearly equal scores.
     return narrow._replace(name=f"cut({widths}, {score}, {key.tolist()})")
 
 
@@ -179,8 +181,9 @@ def _without_dead_experts(scores: Scores, dead: Mapping[str, Units]) -> Scores:
 def _first_tokens(windows: Sequence[Batch]) -> list[Batch]:
     """Return every eighth token as a window of its own.
 
-    Many models turn their first token into an attention sink, whichever token it is. Cutting heads disturbs that, and
-    a refit that has seen only a few first tokens restores it for those alone. The others then spoil their whole text.
+    Many models use the first token of a sequence as an attention sink, whichever token it is. Removing heads disturbs
+    the sink. A refit that has seen only a few different first tokens restores the sink for those tokens alone, and any
+    sequence that starts with another token is then predicted badly throughout.
     """
     tokens = torch.cat([batch["inputs"][before_padding(batch)] for batch in windows])[::8, None]
     # A window also needs a target, and the token itself serves.

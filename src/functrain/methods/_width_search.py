@@ -1,4 +1,4 @@
-"""The widths and the depth of a dense model that lose least within a number of parameters.
+"""This module chooses the widths and depth of a dense model that cost least within a parameter budget.
 
 An option is one `Widths` that a layer might get. Its cost is the sum of the Fisher scores of the units that it removes,
 and the cost of removing a block is the block's score.
@@ -92,7 +92,8 @@ def _sizes(
         counts = parameter_counts(one_layer, shared_sizes | layer_sizes, padded=padded)
         return torch.tensor([counts.outside_blocks, counts.of_blocks[0]])
 
-    # Counting is slow. The counts are linear in the MLP's width, so two of them serve each layout of heads.
+    # Counting is slow. The count is linear in the MLP's width, so each layout of heads is counted only twice: with no
+    # neuron, and with one.
     without_neurons = {layout: count(layout) for layout in {option._replace(mlp=0) for option in options}}
     of_a_neuron = {layout: count(layout._replace(mlp=1)) - counts for layout, counts in without_neurons.items()}
     sizes = []
@@ -118,7 +119,7 @@ def _search_alike_layers(
     limit = parameter_limit(goal, least, most)
     layers = ((limit - outside_blocks) // of_block).clamp(max=goal.layers or depth)
 
-    # Under each option, those blocks go whose removal costs least beyond what narrowing them would.
+    # For each option, remove the blocks for which removal costs the least extra, compared with narrowing them.
     extra_costs, blocks = (block_scores[:, None] - costs).sort(dim=0, stable=True)
     is_removed = torch.arange(depth)[:, None] < depth - layers
     totals = costs.sum(0) + (extra_costs * is_removed).sum(0)

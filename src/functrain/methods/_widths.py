@@ -73,8 +73,9 @@ def target_widths(
     `attention` is the number of heads times `head_dim`. It and `mlp` each override `sparsity`, and a width for which
     neither is given stays as it is.
 
-    Heads go as whole KV groups, or as the same number from each group. Of the layouts that give a width, the one with
-    the most groups is taken, unless `kv_heads` says how many. `sparsity` rounds to the nearest layout.
+    Heads are removed as whole KV groups, or in equal numbers from each group. If several layouts of heads give the same
+    width, the one with the most KV groups is taken, unless `kv_heads` fixes their number. `sparsity` is rounded to the
+    nearest layout.
 
     >>> target_widths(Widths(kv_heads=3, group=3, mlp=1536), 64, sparsity=0.25)
     Widths(kv_heads=3, group=2, mlp=1152)

@@ -1,4 +1,4 @@
-"""Overlays that train a little of a frozen matrix."""
+"""Adapters are overlays that add a small trainable update to a frozen matrix."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

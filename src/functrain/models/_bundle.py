@@ -54,7 +54,7 @@ class Bundle(Generic[AnyModel]):
     stored_dtype: str = "float32"
     """The weights were stored in this type, and by default an export is too."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """An export carries these along. `load` takes the card, the licence and the generation settings."""
+    """An export copies these files. `load` puts the model card, the licence and the generation settings here."""
 
     @property
     def decoder(self) -> Decoder:
@@ -73,7 +73,7 @@ class Bundle(Generic[AnyModel]):
         self._freeze_overlays_leaves()
 
     def _match_depth_of_params(self) -> None:
-        """Params that have lost their last blocks make a decoder with fewer layers."""
+        """Lower the decoder's number of layers if the last blocks have been removed from the params."""
         model = self.model
         if not isinstance(model, Decoder):
             return
@@ -83,7 +83,7 @@ class Bundle(Generic[AnyModel]):
             object.__setattr__(self, "frozen", tuple(name for name in self.frozen if name in self.params))
 
     def _freeze_overlays_leaves(self) -> None:
-        """Quantizers' scales and the other frozen leaves of overlays come and go with the params."""
+        """Update `frozen` to name the quantizers' scales and the overlays' frozen leaves that the params now hold."""
         old_scales = set(step_names(self.frozen))
         frozen = [name for name in self.frozen if name not in old_scales]
         for name, stack in active_overlays(self.model, self.params).items():
@@ -102,7 +102,7 @@ class Bundle(Generic[AnyModel]):
     def with_chat_template(self: "Bundle", template: str | None = None, *, day: date | None = None) -> "Bundle":
         """Return the model with a chat template: `chatml`, a Jinja file, another model's, or its `own`.
 
-        Control tokens that the tokenizer lacks are added. `day` is what a template takes for today.
+        Control tokens that the tokenizer lacks are added. `day` is the date that the template uses as today's date.
         """
         tokenizer = tokenizer_of(self) if template is None else with_template(tokenizer_of(self), template)
         tokenizer = on_day(tokenizer, day) if day else tokenizer
@@ -169,7 +169,7 @@ def stop_tokens(bundle: Bundle) -> list[int]:
 
 
 def listed_ids(ids: Any) -> list[Any]:
-    """A config's `eos_token_id` is one id, a list of them, or None."""
+    """Return a config's `eos_token_id` as a list. The config may hold one id, a list of ids, or None."""
     if ids is None:
         return []
     return ids if isinstance(ids, list) else [ids]
@@ -183,7 +183,8 @@ def end_of_turn(bundle: Bundle) -> int | None:
 def unlearnt_tokens(bundle: Bundle) -> tuple[int, ...]:
     """Return the chat template's control tokens that the model has not learnt.
 
-    Those are all of them if its config does not know the end of a turn, and otherwise the ones that were just added.
+    If the model's config does not list the end-of-turn token as an EOS, all control tokens count as not learnt.
+    Otherwise only the tokens that were just added count.
     """
     chat = chat_of(bundle.tokenizer)
     if not chat:
@@ -192,7 +193,7 @@ def unlearnt_tokens(bundle: Bundle) -> tuple[int, ...]:
     table = parallel.whole(bundle.params["embed.weight"])
 
     def is_new(token: int) -> bool:
-        """An added token starts as the mean of those before it."""
+        """Tell whether the token's embedding is still the mean of the rows before it, as an added token's is."""
         before = table[:token].float()
         return bool(token and (table[token] - before.mean(0)).norm() < 0.01 * before.norm(dim=1).mean())
 

@@ -33,7 +33,11 @@ class _KeyedDropout(TorchFunctionMode):
 
 @contextmanager
 def keyed_randomness(key: Key) -> Iterator[None]:
-    """Dropout draws from `key`. All else draws from torch's generator, seeded from `key` and put back afterwards."""
+    """Make the random draws within this context depend only on `key`.
+
+    Dropout draws from `key` directly. Everything else draws from torch's generator, which is seeded from `key` and
+    restored afterwards.
+    """
     with torch.random.fork_rng(devices=[key.device] if key.is_cuda else []), _KeyedDropout(key):
         try:
             seed = int(random.uniform(random.fold_in(key, "torch"), (1,))[0] * 2**23)

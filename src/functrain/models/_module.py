@@ -23,7 +23,7 @@ class ModuleModel:
     """This is a module's structure without its tensors. `params` below means its parameters and buffers in one dict."""
 
     def __init__(self, module: nn.Module) -> None:
-        # Swapping the tensors during the copy keeps ties, which `.to("meta")` would break.
+        # The copy gets meta tensors through `deepcopy`'s memo. This keeps tied weights tied, unlike `.to("meta")`.
         hollow: dict[int, Any] = {id(p): nn.Parameter(p.detach().to("meta"), False) for p in module.parameters()}
         hollow |= {id(buffer): buffer.to("meta") for buffer in module.buffers()}
         self.skeleton = copy.deepcopy(module, hollow)
@@ -74,7 +74,10 @@ class ModuleModel:
 
 
 class _LayerNormFormula(TorchFunctionMode):
-    """Under `vmap` the kernel's backward pass fails on mixed types, and under `hessian` its result is wrong."""
+    """This mode replaces `layer_norm` with its formula in elementary operations.
+
+    Under `vmap` the fused kernel's backward pass fails on mixed types, and under `hessian` its result is wrong.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (_layer_norm if func is nn.functional.layer_norm else func)(*args, **kwargs or {})
@@ -96,7 +99,11 @@ def _layer_norm(
 
 
 def _turn_off_transformers_checkpointing(part: Any) -> None:
-    """It would recompute without the weights, and comes with a hook that `torch.func` refuses."""
+    """Turn off transformers' gradient checkpointing in one submodule.
+
+    The recomputation would run after `functional_call` has taken the weights away again. Checkpointing also installs a
+    hook that `torch.func` refuses.
+    """
     for flag in ("gradient_checkpointing", "activation_checkpointing"):
         if vars(part).get(flag):
             setattr(part, flag, False)

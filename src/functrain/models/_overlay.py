@@ -20,11 +20,13 @@ _SCALES = (".input_step", ".block_step", ".int4_step", ".int8_step", ".fp8_step"
 
 @dataclass(frozen=True)
 class Overlay:
-    """Subclass it as a frozen dataclass whose fields JSON can hold, and replace what you need.
+    """An overlay changes how one matrix is computed, as LoRA or a quantizer does.
 
-    Its leaves stand in the params beside the matrix, as `blocks.0.q.LEAF`. It is off wherever they are absent. The
-    methods get them as `own`, under their short names. A stored weight that is exactly zero stays zero, so that
-    masks hold, unless the class sets `keeps_zeros = False`.
+    Subclass it as a frozen dataclass whose fields JSON can hold, and override the methods that you need.
+
+    An overlay's leaves are stored in the params beside the matrix, as `blocks.0.q.LEAF`. The overlay is off wherever
+    those leaves are absent. The methods get the leaves as `own`, keyed by `LEAF` alone. A stored weight that is exactly
+    zero stays zero, so that masks hold, unless the class sets `keeps_zeros = False`.
     """
 
     quantizes: ClassVar[bool] = False
@@ -49,13 +51,15 @@ class Overlay:
         return weight
 
     def inputs(self, x: Tensor, own: Params) -> Tensor:
-        """Return what to multiply. No export can hold a change here, apart from a quantizer's."""
+        """Return the input that the matrix is applied to. Only a quantizer's change to the input can be exported."""
         return x
 
     def added(self, x: Tensor, own: Params) -> Tensor | None:
-        """Return what `weight` adds to the product with `x`, if that is quicker than forming the matrix.
+        """Return what this overlay adds to the matrix's output for `x`, or None to use the method `weight` instead.
 
-        It serves where this is the matrix's only overlay, and does not keep zeros.
+        Override this if it is faster than forming the changed matrix, as it is for LoRA.
+
+        It is called only if this is the matrix's only overlay, and `keeps_zeros` is false.
         """
         return None
 
@@ -109,7 +113,8 @@ class Overlays:
         """Return the `computed` matrix with no gradient, and sharded or paged if the stored weight is."""
         stored = params[f"{name}.weight"]
         weight = self.computed(params, name).detach()
-        if is_paged(stored) and torch.equal(weight, stored):  # it is already on its grid, so no copy goes to disk
+        # The overlays change nothing, so the paged weight is reused and no copy is written to disk.
+        if is_paged(stored) and torch.equal(weight, stored):
             return stored.detach()
         placed: Tensor = parallel.like(weight, stored)
         return placed
@@ -129,7 +134,7 @@ class ByMatrix(Overlays):
 
 
 def patterns_of(name: str, overlay: Overlay, dims: list[list[str]]) -> dict[str, str]:
-    """Return the axes of an overlay's leaves on the matrix `name`, whose own are `dims`."""
+    """Return the axes of an overlay's leaves on the matrix `name`. `dims` has the axes of the matrix's dimensions."""
     shared = {word: f"({' '.join(dim)})" for word, dim in zip(("out", "in"), dims, strict=True)}
     return {
         f"{name}.{leaf}": " ".join(shared.get(word, f"{word}.{name}") for word in pattern.split())

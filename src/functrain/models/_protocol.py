@@ -41,19 +41,28 @@ class Group(NamedTuple):
 
     matrices: tuple[str, ...]
     folds_into: str | None = None
-    """The input is linear in each output of this norm or matrix of the block, which can so absorb channel scales."""
+    """This names the norm or matrix of the block that can absorb per-channel scales of the group's input.
+
+    The input must be linear in each output of that norm or matrix.
+    """
     writes_residual: bool = False
-    """The group is one matrix whose output is added to the residual stream, so a refit can make up for its drift."""
+    """If true, the group is one matrix whose output is added to the residual stream.
+
+    Refitting that matrix can then correct the error that the residual stream has accumulated.
+    """
     residual_scale: float | None = 1.0
-    """That output is first multiplied by this. It is None if something that is not linear, such as a norm, follows."""
+    """The output is multiplied by this before it joins the residual stream.
+
+    It is None if a nonlinear step, such as a norm, comes between the matrix and the residual stream.
+    """
     channel_axes: tuple[str, ...] = ()
     """For attention's output, these axes are (KV groups, heads in a group, channels of a head)."""
 
 
 class Tap(Protocol):
-    """A block shows a tap the inputs `x` of the matrix `name`, as (batch, time, channels).
+    """A tap is a callback to which a block passes the input `x` of the matrix `name`, as (batch, time, channels).
 
-    For a matrix that writes the residual stream, it also shows the `residual` to which the output is added.
+    For a matrix that writes the residual stream, the block also passes the `residual` to which the output is added.
     """
 
     def __call__(self, name: str, x: Tensor, residual: Tensor | None = None) -> None: ...
@@ -79,7 +88,7 @@ class Model:
         raise NotImplementedError(f"{type(self).__name__} needs an `enter`.")
 
     def block(self, params: Params, index: int, x: Tensor, context: Any, *, tap: Tap | None = None) -> Tensor:
-        """Return the hidden states after one block, and show `tap` the input of each group's first matrix.
+        """Return the hidden states after one block, and call `tap` with the input of each group's first matrix.
 
         Calibration runs a block several times on the same `x` and `context`, so each run must give the same.
         """
@@ -107,12 +116,12 @@ class Model:
 
     @property
     def tables(self) -> Sequence[str]:
-        """These, of the matrices `embed` and `head`, are read with `overlays.computed`, and so can have overlays."""
+        """This lists which of `embed` and `head` can have overlays. The model reads them with `overlays.computed`."""
         return ()
 
     @property
     def positions(self) -> int | None:
-        """A row may have so many tokens. None is any number."""
+        """This is the maximum length of a sequence, or None if there is no limit."""
         return None
 
     @property
@@ -142,7 +151,10 @@ class Model:
 
     @property
     def identity(self) -> str:
-        """This text tells the model from another with the same weights, so that a run resumes only on its own."""
+        """This text identifies the model's settings, so that a run cannot resume with another model's checkpoint.
+
+        It must distinguish two models that have the same weights.
+        """
         settings: dict[str, Any] = (
             {field.name: getattr(self, field.name) for field in fields(self)} if is_dataclass(self) else {}
         )
@@ -180,7 +192,7 @@ class Model:
         return layers.linear({"head.weight": weight}, "head", features).to(x.dtype)
 
     def head_inputs(self, params: Params, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the two factors of the logits, for losses that never form them whole."""
+        """Return the features and the head's weight, for losses that avoid holding all logits at once."""
         head = self.overlays.computed(params, self.head_name)
         return self.features(params, x), head
 
@@ -230,7 +242,7 @@ class Model:
 
     @property
     def overlays(self) -> Overlays:
-        """This is `linear` if that applies overlays, and otherwise has none."""
+        """This is the model's `linear` if that is an `Overlays`, and otherwise an empty `Overlays`."""
         return self.linear if isinstance(self.linear, Overlays) else Overlays()
 
     def overlaid(self, params: Params) -> dict[str, Stack]:
@@ -249,7 +261,10 @@ class Model:
         return [name for name in params if name not in of_overlays]
 
     def with_overlay_axes(self, plain: Axes) -> Axes:
-        """Return these axes with those of the overlays' leaves. Quantizers' scales get none: no cut could keep them."""
+        """Return the axes `plain`, extended with the axes of the overlays' leaves.
+
+        Quantizers' scales get no axes, since pruning would break their groups.
+        """
         patterns = dict(plain.patterns)
         for name in self.overlayable:
             for overlay in self.overlays.of(name):

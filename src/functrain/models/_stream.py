@@ -1,4 +1,4 @@
-"""The hidden states of some windows, which calibration moves through a model."""
+"""A stream holds the hidden states of the calibration sequences (windows), and moves them through a model."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -12,7 +12,8 @@ from functrain.tree import Params
 if TYPE_CHECKING:
     from functrain.models._protocol import Group, Model
 
-_SHARE_OF_GPU = 0.25  # of its free memory, for one stream: the original model's and the solver need room too
+# One stream may take this share of the GPU's free memory. The original model's stream and the solver need room too.
+_SHARE_OF_GPU = 0.25
 
 Rounder: TypeAlias = Callable[["Model", Params, Collection[str]], Params]
 """It returns the params with the named matrices rounded once, so that their quantizers need not run for each batch."""
@@ -36,7 +37,7 @@ class Window(NamedTuple):
 
 
 class _Shown(NamedTuple):
-    """A block showed its tap these, for one group."""
+    """A block passed these tensors to its `Tap` for one group of matrices."""
 
     x: Tensor
     residual: Tensor | None
@@ -45,9 +46,10 @@ class _Shown(NamedTuple):
 class Stream:
     """A stream holds the windows' hidden states at one depth, so its memory does not grow with the model's depth.
 
-    It only moves forward, through the `params` of each call. Its iterators give a batch at a time, with a row for each
-    real token. This one stops between blocks, and runs a whole block again for each question. A model that can stop
-    inside a block may give a subclass.
+    A stream only moves forward, and computes with the `params` given to each call. Its iterators yield one batch at a
+    time, with a row for each token that is not padding. This base class stops only between blocks, and runs the whole
+    block again whenever inputs inside it are requested. A model that can stop inside a block may return a subclass from
+    `Model.stream`.
     """
 
     def __init__(self, model: "Model", params: Params, windows: Sequence[Window], rounded: Rounder) -> None:
@@ -61,7 +63,8 @@ class Stream:
     def inputs(self, params: Params, name: str, *, keep: bool = False) -> Iterator[Tensor]:
         """Yield what the matrix `name` is applied to.
 
-        `keep` promises that only this matrix will change before the stream moves on, unless `forget` is called.
+        With `keep`, the stream may cache these inputs. The caller promises to change only this matrix before the stream
+        moves on, or else to call `forget`.
         """
         group = self.model.group_of(name)
         for window, shown, _ in self._tapped_runs(params, self._block_of(name), [group]):
@@ -113,7 +116,7 @@ class Stream:
             self._depth += 1
 
     def forget(self) -> None:
-        """Drop whatever `inputs` has kept, since more has changed than was promised."""
+        """Drop the inputs that `inputs(keep=True)` cached. Call this if other weights than that matrix have changed."""
 
     def _enter(self, params: Params) -> None:
         self._contexts: list[Any] = []
@@ -124,7 +127,7 @@ class Stream:
             self._contexts.append(context)
 
     def _home(self, width: int) -> torch.device:
-        """Return where the states wait. Those that would crowd a GPU wait on the host."""
+        """Return the device that stores the hidden states. It is the CPU if they would take too much GPU memory."""
         device = self._windows[0].device
         size = 4 * width * sum(window.real.numel() for window in self._windows)
         has_room = device.type != "cuda" or size <= _SHARE_OF_GPU * torch.cuda.mem_get_info(device)[0]
@@ -152,7 +155,7 @@ class Stream:
     def _tapped_runs(
         self, params: Params, index: int, groups: Sequence["Group"]
     ) -> Iterator[tuple[Window, dict["Group", _Shown], Params]]:
-        """Run a block on each batch without moving past it. Yield what it showed of `groups`, and the params it had."""
+        """Run a block on each batch without moving past it. Yield the batch, the `groups`' inputs and the params."""
         if index < self._depth:
             raise InputError(f"Calibration only moves forward, and has passed {groups[0].matrices[0]}.")
         self.move_past(params, index - 1)

@@ -1,4 +1,4 @@
-"""What each matrix of a model sees on some windows."""
+"""Calibration collects the inputs of each matrix of a model on some token sequences, which are called windows."""
 
 from collections.abc import Iterable, Iterator
 
@@ -17,7 +17,9 @@ from functrain.tree import Params
 
 
 class Calibration:
-    """It holds the windows' hidden states at one depth, so its memory does not grow with the model's depth.
+    """This gives the inputs of each matrix on the calibration windows, and their statistics.
+
+    It holds the hidden states at one depth only, so its memory does not grow with the model's depth.
 
     Ask for matrices in the order of the model. Each call first moves the states on to that matrix, through the
     `params` that it is given, so a caller can change each matrix once it has seen its inputs.
@@ -40,9 +42,9 @@ class Calibration:
     def inputs(self, params: Params, name: str, *, keep: bool = False) -> Iterator[Tensor]:
         """Yield what the matrix `name`, such as `blocks.3.o`, is applied to: a row for each token, a batch at a time.
 
-        Padding, which is all that follows a row's last target, is left out. `keep` promises that of this branch only
-        its writer will change, so that up to 2 GB of the writer's inputs can serve again to move on.
-        A MoE layer's writer has a row for each token and chosen expert, and `routed` tells the experts apart.
+        Padding, which is all that follows a row's last target, is left out. With `keep`, the caller promises to change
+        no matrix of this branch except its writer, which adds to the residual stream. Up to 2 GB of the writer's inputs
+        are then cached, and reused when the states move past it.
         """
         return self.stream.inputs(params, name, keep=keep)
 

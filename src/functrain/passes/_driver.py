@@ -57,10 +57,12 @@ def run(
 ) -> Bundle:
     """Return the model after `passes`, which are applied in order at each site, and calibrated on `windows`.
 
-    Without `sequential`, a block's statistics are all taken before it changes, as in SparseGPT. Each finished block
-    is kept in `folder`, and the same call then resumes there. With `donate`, each old leaf is freed once its block is
-    done. Under `parallel.joined`, the ranks share the windows. Units that the masks call dead are sliced out
-    first. The original model keeps them with the weights that the params give them, so `refit` can make up for them.
+    Without `sequential`, all statistics of a block are taken before any of its matrices changes, as in SparseGPT. Each
+    finished block is saved in `folder`, and repeating the call resumes after the saved blocks. With `donate`, each old
+    leaf is freed once its block is done. Under `parallel.joined`, the windows are split among the ranks.
+
+    Units that the masks mark as dead are sliced out first. The original model, which supplies the targets, keeps those
+    units with their weights from the params, so `refit` can compensate for their removal.
 
     `on_block(count, notes)` is called after each block, also after one that was read from `folder`. It gets the number
     of finished blocks, and all that the passes have noted so far. It may raise to stop the run.
@@ -110,13 +112,15 @@ def by_block(
             changed = stored.read(part.index, like) if stored else None
             if changed is None:
                 gathered = params | parallel.whole(old)
-                # A heap kept for longer, or for a model in memory, has holes that grow with the depth.
+                # Freed memory is kept for reuse only within one block of a paged model. If it were kept for longer, or
+                # for a model that is in memory, the heap's fragmentation would grow with the depth.
                 with kept_heap(like, large=False) if is_paged(start) else nullcontext():
                     changed = _change(part, model, gathered, parallel.whole(part.leaves(alive)), method, streams)
                 del gathered
                 if stored:
                     stored.write(part.index, changed)
-                if stored and is_paged(like):  # the block's file then serves as its pages
+                # The block is read back, so that its saved file backs the paged tensors.
+                if stored and is_paged(like):
                     changed = stored.read(part.index, like) or changed
 
             stacks = model.overlaid(params)
@@ -190,7 +194,7 @@ def _change(
             raise InputError(f"A pass at {first} changed {min(strays)}, which is outside of that block.")
         if not all(group.writes_residual and name.startswith(f"{first}.") for name in new):
             streams.forget_kept_inputs()
-        # All ranks take the first one's result, so that a near tie falls the same way on nodes that round differently.
+        # All ranks use rank 0's result. Nodes that round differently could otherwise break a near tie differently.
         new, alive, site_notes = parallel.from_first((new, part.leaves(site.masks), site.notes))
         model = site.model
         params = params | new

@@ -27,24 +27,30 @@ class Rows(NamedTuple):
     x: Tensor
     gates: Tensor
     target: Tensor | None
-    """At the readers this is the original model's `x`. At the writer it is the sum that the experts should give."""
+    """At the gate and up matrices (the readers), this is the original model's `x`.
+
+    At the down matrix (the writer), it is the target for the gated sum of the experts' outputs.
+    """
     token_weights: Tensor | None
     held: Tensor | None
 
 
 class _Forward(NamedTuple):
-    """An expert gave these on some tokens, before it was changed."""
+    """These are an expert's hidden activations and its output on some tokens, before a pass changed it."""
 
     channels: Tensor
     output: Tensor
 
 
 class ByExpert:
-    """It takes each expert's statistics when a pass reads them.
+    """This computes the statistics of each expert of a MoE layer, when a pass first reads them.
 
-    A token counts by its squared gate. Each writer in turn is fitted to the residual that the experts' sum leaves on
-    its tokens. `read_rows` gives the batches, `fresh` gives empty statistics, and `finish` gets the finished ones with
-    their expert. `starved` is told whether an expert saw fewer tokens than the matrices have inputs.
+    Each token is weighted by its squared gate. The experts' down matrices (writers) are fitted one after another. Each
+    one is fitted to correct the residual on its own tokens, which is the target minus the gated sum of all experts.
+
+    `read_rows` returns the batches, and `fresh` returns empty statistics. `finish` is called with the finished
+    statistics and the expert's index. The dict `starved` records, by router and expert, whether the expert saw fewer
+    tokens than the matrices have inputs.
     """
 
     def __init__(
@@ -78,7 +84,9 @@ class ByExpert:
             gates = rows.gates[places, expert].clamp(min=1e-6)
             forward = self._forwards(expert)[number] if self._fits_the_sum else None
             self._add(statistics, expert, rows, places, gates, forward)
-        if is_starved:  # other tokens stand in, with little weight, or its channels would be taken for dead
+        # An expert with too few tokens also gets the first tokens of the first batch, with a small weight. Otherwise
+        # channels that its own tokens never activated would look dead.
+        if is_starved:
             rows = self._batches[0]
             places = torch.arange(min(_BORROWED_TOKENS, len(rows.x)), device=rows.x.device)
             gates = rows.x.new_full(places.shape, 1 / rows.gates.shape[1])
@@ -121,7 +129,7 @@ class ByExpert:
 
     @property
     def _fits_the_sum(self) -> bool:
-        """Only then are the experts' outputs needed."""
+        """Tell whether the site is a writer with a target. The experts' outputs are needed only in that case."""
         return self._is_writer and self._batches[0].target is not None
 
     @cached_property
@@ -134,7 +142,7 @@ class ByExpert:
 
     @cached_property
     def _batches(self) -> list[Rows]:
-        """At the writer, each `target` becomes the residual that the experts' sum leaves."""
+        """Read the batches. At the writer, subtract the experts' gated sum from each `target` to get the residual."""
         batches = self._read_rows()
         for rows in batches:
             if self._is_writer and rows.target is not None:
@@ -157,7 +165,10 @@ class ByExpert:
         return _Forward(channels, self._model.linear(leaves, self._branch.writer, channels))
 
     def _forwards(self, expert: int) -> list[_Forward]:
-        """Run an expert on its tokens of each batch. The latest expert's results serve again once it has changed."""
+        """Run an expert on its tokens of each batch.
+
+        The latest expert's results are cached, since `_update_residuals` needs its old outputs after it has changed.
+        """
         if expert not in self._latest_forwards:
             batches = zip(self._batches, self._places, strict=True)
             self._latest_forwards = {
@@ -166,7 +177,7 @@ class ByExpert:
         return self._latest_forwards[expert]
 
     def _update_residuals(self) -> None:
-        """Take the changes of earlier experts out of the residuals."""
+        """Update the residuals for the experts that have changed since the last call."""
         changes = self._changes
         self._changes = []
         if not self._fits_the_sum:
@@ -235,7 +246,8 @@ def _joined(site: Site, expert_leaves: Sequence[Params], results: Sequence[Site]
             return torch.cat(parts, dim)
         if name not in scales and not all(torch.equal(part, parts[0]) for part in parts):
             raise InputError(f"A pass gave each expert its own {name}, which they share.")
-        return torch.stack(parts).amax(0)  # the largest scale covers them all
+        # For a quantizer's scale that the experts share, the largest one covers the range of every expert.
+        return torch.stack(parts).amax(0)
 
     def joined_mask(name: str) -> Tensor:
         if name not in dims:

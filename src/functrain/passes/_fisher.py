@@ -1,4 +1,6 @@
-"""What each unit is worth: the Fisher information of a gate on it, which is twice the KL that removing it would cost.
+"""Fisher scores of units. A score is the Fisher information of a gate on the unit.
+
+That is about twice the KL divergence that removing the unit would cause.
 
 A gate is a factor of 1 on the unit's output. The loss's gradient by that factor is activation x gradient.
 """
@@ -75,7 +77,7 @@ def _scores_by_axis(model: Decoder, sums: dict[str, Tensor]) -> dict[str, Tensor
 
 
 def _sums_of_batch(model: Decoder, params: Params, batch: Batch, key: Key) -> dict[str, Tensor]:
-    """Run one backward pass, which reduces each gradient as it comes by and forms none for the weights."""
+    """Run one backward pass. Hooks reduce each activation's gradient at once, and no weight gets a gradient."""
     device = params["embed.weight"].device
     recorder = _Recorder(model, params, real_tokens=before_padding(batch).to(device))
     with torch.enable_grad():
@@ -87,7 +89,10 @@ def _sums_of_batch(model: Decoder, params: Params, batch: Batch, key: Key) -> di
 
 
 class _Recorder:
-    """This adds up what the scores need, from hooks in one backward pass. A slope is the gradient by a gate."""
+    """This accumulates the sums behind the scores, from hooks in one backward pass.
+
+    A slope is the derivative of the loss with respect to a gate, which is a factor of 1 on some output.
+    """
 
     def __init__(self, model: Decoder, params: Params, real_tokens: Tensor) -> None:
         self._model = model

@@ -31,7 +31,8 @@ def refitted_head(model: Model, original: Params, params: Params, kept: Tensor, 
     statistics.sum_over_ranks()
 
     if not config.tied:
-        # The fit is a map from the compressed model's features to the original's. It starts as their selection.
+        # The fit is a linear map from the compressed model's features to the original's. It starts as the map that
+        # copies each kept dimension to its original index.
         selection = torch.eye(head.shape[1], dtype=head.dtype, device=head.device)[:, kept]
         mapping, _ = refitted(statistics, selection, [len(selection)], None)
         return {"head.weight": matmul(head, mapping)}
@@ -43,7 +44,10 @@ def refitted_head(model: Model, original: Params, params: Params, kept: Tensor, 
 
 
 class _SoftmaxCurvature:
-    """This sums the Hessian of KL by the features over tokens, which is W' (diag(p) - p p') W."""
+    """This sums, over tokens, the Hessian of the KL divergence with respect to the head's inputs.
+
+    For the head W and a token's probabilities p, that Hessian is `W.T @ (diag(p) - outer(p, p)) @ W`.
+    """
 
     def __init__(self, head: Tensor) -> None:
         self._head = head

@@ -43,9 +43,10 @@ def narrow(widths: Mapping[str, int], score: Score | Mapping[str, Tensor] = "act
     expert of a MoE layer keeps its own best neurons. The places of the channels that stay are noted under the branch's
     first axis.
 
-    `score` is a name or a function of `(axes, kind, state)`, as in `prune.shrink`. The pass sees one branch at a time,
-    so that is all that a function gets, and only the names `acts`, `magnitude` and `random` are possible. `key` draws
-    the last. For any other score, give the finished scores by axis, such as the result of `prune.taylor`.
+    `score` is a name, or a function of `(axes, kind, state)` as in `prune.shrink`. The pass sees one branch at a time,
+    so a function gets only the axes and leaves of that branch, and the only possible names are `acts`, `magnitude` and
+    `random`. `key` seeds the `random` score. For any other score, give precomputed scores by axis, such as the result
+    of `prune.taylor`.
     """
     if isinstance(score, Mapping):
         score_name = tree.fingerprint({axis: values.flatten().argsort() for axis, values in score.items()})
@@ -73,7 +74,7 @@ def narrow(widths: Mapping[str, int], score: Score | Mapping[str, Tensor] = "act
         scores = _channel_scores(score, site, shape, narrowed, random.key(key, site.aim.device))
         return _with_only(site, _best_channels(scores, list(new_sizes.values())), shape)
 
-    # Stopped runs know this pass by the name "cut".
+    # The name stays "cut", because resuming compares it with the name in the blocks that a stopped run saved.
     return Pass(apply, (), f"cut({dict(widths)}, {score_name}, {random.key(key).tolist()})")
 
 
@@ -147,8 +148,8 @@ def _with_only(site: Site, channels: Tensor, shape: list[int]) -> Site:
         for dim, dim_axes in enumerate(dims.get(name, ())):
             if branch.axes[0] not in dim_axes:
                 continue
-            # Keys and values lack the axis of a group's heads, so several channels lead to the same place.
-            # An `experts` axis does not count, since a site has only one expert.
+            # The key and value matrices have no `group` axis, so several channels map to the same row of them. An
+            # `experts` axis is ignored, since a site has only one expert.
             places = torch.zeros_like(channels)
             for axis in dim_axes:
                 if axis in coordinates:
@@ -185,7 +186,7 @@ def _statistics_for_earlier_outputs(site: Site, channels: Tensor) -> Statistics:
     after = before.of_channels(channels)
     for narrower, wider in ((after, before), (after.held_out, before.held_out)):
         if narrower and wider and wider.gram is not None:
-            # With Y = X W', the sum Y'X is W H.
+            # The targets are `Y = X @ W.T`, so `Y.T @ X` equals `W @ H`, where H is the Gram matrix of the inputs.
             narrower.cross = site.aim.double() @ wider.gram[:, channels].double()
     return after
 

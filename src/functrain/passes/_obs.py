@@ -1,4 +1,4 @@
-"""The OBS update of SparseGPT and GPTQ (Frantar et al.).
+"""The Optimal Brain Surgeon (OBS) update of SparseGPT and GPTQ (Frantar et al.).
 
 The columns of a matrix get their final values one after the other, and the later ones make up for each one's error.
 H is the Gram matrix of the inputs, and U is the upper Cholesky factor of the inverse of the damped H.
@@ -18,7 +18,10 @@ _BLOCK = 128  # columns
 
 Rounder: TypeAlias = Callable[[Tensor], Tensor]
 Candidates: TypeAlias = Callable[[Tensor, int], tuple[Tensor, Tensor]]
-"""From a group's weights as (rows, columns) and its number, this gives scales and offsets as (candidates, rows)."""
+"""This takes a group's weights as (rows, columns), and the group's index.
+
+It returns the scales and the offsets to try, each as (candidates, rows).
+"""
 
 
 class Feedback(NamedTuple):
@@ -45,9 +48,11 @@ class _Update:
         self._shares = shares
 
     def spans(self, size: int, within: slice | None = None) -> Iterator[slice]:
-        """Yield spans of `size` columns, each once it has made up for all before it. The caller must `settle` each.
+        """Yield spans of `size` columns, after updating each to compensate for the errors of all earlier columns.
 
-        `within` is a larger span to divide up, which has made up for the columns before it already.
+        The caller must call `settle` on each span before it takes the next.
+
+        With `within`, only that larger span is divided up. It must already compensate for the columns before it.
         """
         first, stop = (within.start, within.stop) if within else (0, len(self.columns))
         for start in range(first, stop, size):
@@ -145,7 +150,8 @@ def sparsegpt(
     live = allowed.T.clone(memory_format=torch.contiguous_format)
     update = _Update(weight, feedback.shares)
     span_size = pattern.of or _BLOCK
-    # The spans of an N:M pattern are tiny, so a block of them makes up for the earlier blocks in one product.
+    # The spans of an N:M pattern are tiny. They are grouped into blocks, so that one matmul applies the errors of all
+    # earlier blocks to a whole block.
     for block in update.spans(span_size * max(1, _BLOCK // span_size)):
         for span in update.spans(span_size, within=block):
             scores = (update.columns[span] / feedback.pivots[span, None]).square_()
@@ -178,6 +184,6 @@ def _best_share(scores: Tensor, span: slice, remove: float) -> Tensor:
 
 
 def without_dead_inputs(weight: Tensor, gram: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the weights and H, in which an input that was always zero has zero weights and 1 on the diagonal."""
+    """Return the weights and H, with zero weights and a 1 on H's diagonal for each input that was always zero."""
     dead = gram.diagonal() == 0
     return weight.masked_fill(dead, 0), gram.diagonal_scatter(gram.diagonal() + dead)

@@ -66,7 +66,8 @@ def quantize(
             site = with_scaled_channels(site, weight_quantizers[0], smooth_alpha)
         producer = site.group.folds_into
         if producer and producer in site.model.in_blocks:
-            # Channel scales may have been folded into that matrix, whose second quantizer must follow.
+            # Channel scales may have been folded into the producer's rows. If it has a second weight quantizer, as in
+            # W4A8, that quantizer's scale must be fitted again.
             earlier = site.model.group_of(producer).matrices
             site = site.with_leaves(_later_scales(site, earlier, site.model.overlaid(site.params)))
         for stack, names in groupby(stacks, key=lambda name: stacks[name]):
@@ -115,8 +116,8 @@ def _stack_of(scheme: Scheme, group_size: int) -> Stack:
 def _choose_rounding(quantizers: Sequence[Quantizer], asked: Rounding | None, default: Rounding) -> Rounding:
     """Return a rounding that runs all methods that a user's subclass of `Quantizer` has replaced.
 
-    GPTQ rounds to the built-in grids, so it would pass over a subclass's `round`. The search also chooses the scales,
-    so it would pass over its `fit` too.
+    GPTQ rounds to the built-in grids, so it would ignore a subclass's `round`. The rounding `search` also chooses the
+    scales itself, so it would ignore the subclass's `fit` too.
     """
     possible: list[Rounding] = list(get_args(Rounding))
     require_among("rounding", asked or default, possible)
@@ -195,7 +196,7 @@ def _gains_nothing_from_gptq(site: Site, quantizer: Quantizer) -> bool:
     is_only_looked_up = site.matrices == ("embed",) and site.model.head_name != "embed"
     # A scale that all experts share is known only once they are all done.
     has_unknown_grid = site.expert is not None and quantizer.per == "tensor"
-    # The head's statistics cost another forward pass, which 8 bits do not repay.
+    # The head's statistics cost another forward pass, and at 8 bits GPTQ gains too little to justify it.
     is_fine_table = site.matrices[0] in _TABLES and quantizer.bits == 8
     return is_only_looked_up or has_unknown_grid or is_fine_table
 

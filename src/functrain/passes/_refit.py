@@ -13,8 +13,8 @@ def refit(*, ridge: float | None = None, drift: bool = True) -> Pass:
     The writer of a narrowed branch is refitted to its own earlier outputs. With `drift`, every matrix is then fitted to
     the original model's outputs, and so makes up for the errors before it.
 
-    `ridge` is a share of H's median diagonal entry. By default each matrix's is chosen on held-out windows, and a
-    matrix stays as it is if no refit wins there.
+    `ridge` is a fraction of the median diagonal entry of H, the Gram matrix of the inputs. By default each matrix's
+    ridge is chosen on held-out windows, and a matrix stays as it is if no refit lowers its error on those windows.
     """
 
     def fitted(site: Site, statistics: Statistics) -> Site:
@@ -31,7 +31,8 @@ def refit(*, ridge: float | None = None, drift: bool = True) -> Pass:
         return replace(site, aim=dense).with_weight(weight)
 
     def apply(site: Site) -> Site:
-        # The drift is mostly noise and needs a large ridge, which would hold back the local refit. So that goes first.
+        # The local refit, to the writer's outputs before the cut, runs first and separately. The drift (the error from
+        # earlier layers) is mostly noise and needs a large ridge, which would over-regularize the local refit.
         if site.before_cut:
             site = fitted(site, site.before_cut())
         if drift:

@@ -2,7 +2,7 @@
 
 | `rounding` | Order | Candidates of a group |
 |---|---|---|
-| `gptq` | From left to right, as published | The one scale that `fit` gives for its weights by then |
+| `gptq` | From left to right, as published | The one scale that `fit` gives for the group's updated weights |
 | `search` | The largest inputs first | All of the quantizer's `candidates` |
 """
 
@@ -15,7 +15,8 @@ from functrain.passes._statistics import Statistics
 from functrain.quant import Quantizer
 from functrain.quant._quantizer import in_bfloat16
 
-_SEARCH_DAMPING = 0.3  # a tenth of it, or three times it, gave 2% more error on other text
+# With a tenth of this damping, or with three times as much, the error on other text was 2% higher.
+_SEARCH_DAMPING = 0.3
 _ROWS_AT_ONCE = 4096
 
 
@@ -85,7 +86,7 @@ def _fixed(scales: Tensor) -> Candidates:
 def _largest_inputs_first(statistics: Statistics, group_size: int) -> tuple[Tensor, Tensor]:
     """Return the columns by falling H_jj, with each group kept together, and U in that order.
 
-    The columns that matter most then have the most others left to make up for them.
+    The most important columns are then rounded first, while the most columns remain to compensate for their errors.
     """
     gram = statistics.gram
     assert gram is not None

@@ -43,7 +43,7 @@ def sum_over_batches(
 ) -> dict[str, Tensor]:
     """Return the sums of `measure(index)` over the indices of all batches, which the ranks share out."""
     sums: dict[str, Tensor] = {}
-    # To stay in step with the others, a rank that has run out of batches repeats one, which does not count.
+    # All ranks must run equally many batches. A rank that has run out repeats one, whose result is discarded.
     turns = list(in_turns(range(batches), in_step=True))
     with bar(label, len(turns), visible=progress) as advance:
         for index, counts in turns:

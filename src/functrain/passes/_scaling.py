@@ -111,5 +111,5 @@ def _balancing_scales(input_sizes: Tensor, weight_sizes: Tensor, alpha: float) -
 
 
 def _without_zeros(sizes: Tensor) -> Tensor:
-    """A silent input or an empty column tells nothing, so it is taken for an average one."""
+    """Replace the zeros by the mean size. An input or a column that is all zeros says nothing about its scale."""
     return torch.where(sizes > 0, sizes, sizes.mean() if sizes.any() else 1.0)

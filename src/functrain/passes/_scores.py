@@ -84,7 +84,7 @@ class Scorer(NamedTuple):
     channels_in_advance: Callable[[Evidence], Scores] | None = None
     """It scores the channels of all branches before the first is cut, each under the branch's first axis."""
     channels_at_site: Callable[[Site, Key], Tensor] | None = None
-    """It scores the channels of one branch when its turn comes, behind the branches that are cut already."""
+    """It scores the channels of one branch when the driver reaches it, after the earlier branches have been cut."""
     need: Need | None = None
     kinds: Collection[str] | None = None
     """It can rank only these kinds of axis. None stands for any kind."""
@@ -113,7 +113,8 @@ def _taylor_of_channels(evidence: Evidence) -> Scores:
 
 
 def _acts_of_units(evidence: Evidence, kind: str) -> Scores:
-    if kind == "experts":  # an expert scores the energy of its output, which `fisher` measures on its way
+    # An expert's score is the energy of its output, which `fisher` also computes.
+    if kind == "experts":
         return {axis: evidence.fisher[axis.replace("experts", "outputs")] for axis in evidence.axes.of_kind(kind)}
     model = evidence.model
     params = evidence.state.params
@@ -193,7 +194,7 @@ SCORES: dict[str, Scorer] = {
 def require_score(score: Score, lacking: Mapping[Need, str], kinds: Collection[str] = ()) -> None:
     """Raise unless the score can rank these `kinds` of axis for a caller.
 
-    `lacking` has what that caller cannot give a score, each with the advice for its user.
+    `lacking` maps each `Need` that the caller cannot meet to the advice that the error message should give.
     """
     if callable(score):
         return

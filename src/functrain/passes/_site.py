@@ -21,18 +21,22 @@ from functrain.tree import Params
 class Site:
     """A site is a group of matrices that share an input, with all that a pass needs to change them.
 
-    It is never changed in place. The `with_` methods give a new one. All of its block's tensors have all their rows.
+    A site is never changed in place: the `with_` methods return a new one. The tensors of the site's block are whole,
+    even if the model is sharded or paged.
     """
 
     model: Model
     params: Params
-    """These are the whole model's, as they are by now. A pass may change those of this block."""
+    """These are the current params of the whole model. A pass may change only the leaves of this site's block."""
     masks: Params
     branch: Branch | None
     """This is how the decoder wires the matrices. Other models have none, so prefer `group`."""
     matrices: tuple[str, ...]
     aim: Tensor
-    """`weight` stands for these dense weights. At first they are its own, and after a refit the best ones."""
+    """These are the dense target weights, which the compressed `weight` should approximate.
+
+    At first they equal `weight`. After a refit they are the dense least-squares solution.
+    """
     observe: Callable[[], Statistics]
     notes: Params = field(default_factory=dict)
     before_cut: Callable[[], Statistics] | None = None
@@ -51,12 +55,12 @@ class Site:
 
     @property
     def statistics(self) -> Statistics:
-        """These describe the matrices' input, behind all that has been changed. They are taken when first read."""
+        """These are the statistics of the matrices' input in the model as compressed so far, computed on first use."""
         return self.observe()
 
     @property
     def weight(self) -> Tensor:
-        """This stacks the matrices as they compute, overlays included, into one of (outputs, inputs)."""
+        """This is the site's matrices with their overlays applied, stacked into one matrix of (outputs, inputs)."""
         return torch.cat([self.model.overlays.weight(self.params, name) for name in self.matrices])
 
     @property
@@ -105,7 +109,7 @@ class Site:
         return replace(self, model=model, params=self.params | {f"{name}.{leaf}": x for leaf, x in own.items()})
 
     def with_notes(self, notes: Mapping[str, Tensor]) -> "Site":
-        """Return the site with figures that `by_block` hands out, also after a resume."""
+        """Return the site with these `notes` added. `by_block` yields the notes, and restores them on a resume."""
         return replace(self, notes={**self.notes, **notes})
 
 
@@ -117,18 +121,20 @@ def branch_at(site: Site) -> Branch:
 
 
 class Pass(NamedTuple):
-    """A pass is a function of a site, with what it needs beyond `statistics.squares`. A bare one gets the default.
+    """A pass is a function from a site to a site, with a list of what it `needs` beyond `statistics.squares`.
+
+    A plain function can be used as a pass, and then gets the default `needs`.
 
     - `"gram"` and `"ranges"` are those of `Statistics`.
     - `"source"` runs the original model beside the compressed one, for `cross`.
     - `"weighted"` divides each token's part in a writer's sums by the mean square of the original's residual stream,
-      since a few tokens are huge.
+      since a few tokens have huge activations and would dominate the sums.
     - `"held_out"` also gives the sums of every fourth window apart.
     - `"head"` has the driver refit the head at the end, if the residual stream was cut.
     - `"tables"` adds the sites `embed` and `head` before the blocks, for this pass alone. Their statistics are those of
       the head's inputs in the original model.
 
-    `name` tells a stopped run's passes from others, so it should include the settings.
+    A run resumes only if the `name` of each pass matches the saved one, so the name should include the settings.
     """
 
     apply: Callable[[Site], Site]
@@ -157,7 +163,10 @@ def as_passes(given: Passes | Pass) -> list[Pass]:
 
 
 def name_of(fn: object) -> str:
-    """Name a function with the numbers that it holds, so that other settings do not resume the same folder."""
+    """Return a function's name with the numbers and strings that are bound to it, as in a closure or a `partial`.
+
+    A run with other settings then has other names, and cannot resume from the same folder.
+    """
     if isinstance(fn, partial):
         name = name_of(fn.func)
         held = [*fn.args, *fn.keywords.values()]

@@ -1,9 +1,11 @@
-"""The one least-squares solver: W minimizes |Y - X W'|^2 + lambda |W - W_old|^2, from H = X'X and C = Y'X.
+"""The one least-squares solver. It finds the W that minimizes `|Y - X @ W.T|^2 + lambda |W - W_old|^2`.
+
+X holds the inputs and Y the target outputs. The solver needs only `H = X.T @ X` and `C = Y.T @ X`.
 
 In the code, H is `gram`, C is `cross` and lambda is `damping`. A `ridge` is lambda as a share of H's diagonal.
 
-A refit learns its calibration text, and the ridge holds it back. Unless a ridge is given, each matrix gets the one with
-the least error on the held-out windows when it is fitted to the others.
+A refit can overfit its calibration text, and the ridge limits that. Unless a ridge is given, each matrix is fitted with
+several ridges on the windows that are not held out, and gets the ridge with the least held-out error.
 """
 
 import math
@@ -49,7 +51,7 @@ def factored(gram: Tensor, ridge: float = RIDGE, unit: float | None = None) -> H
     """Factor H with lambda = `ridge` x `unit`. The unit is by default the mean of H's diagonal."""
     if unit is None:
         unit = float(gram.diagonal().div(len(gram)).sum())  # dividing first keeps the sum from overflowing
-    # Reversing both axes gives H = R R' with R upper, so that U is R's inverse, with no second factorization.
+    # Reversing both axes gives `H = R @ R.T` with R upper, so that U is R's inverse, with no second factorization.
     lower, damping = _cholesky(gram.flip(0, 1), ridge, unit, gram.dtype)
     upper = lower.flip(0, 1)
     inverse = lower.zero_().fill_diagonal_(1)
@@ -58,7 +60,7 @@ def factored(gram: Tensor, ridge: float = RIDGE, unit: float | None = None) -> H
 
 
 def _cholesky(gram: Tensor, ridge: float, unit: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return L with L L' = H + lambda I, and lambda, which grows tenfold until the factorization succeeds.
+    """Return L with `L @ L.T = H + lambda I`, and lambda, which grows tenfold until the factorization succeeds.
 
     It makes only one copy of H, since that is most of a wide model's memory.
     """
@@ -75,7 +77,7 @@ def _cholesky(gram: Tensor, ridge: float, unit: float, dtype: torch.dtype) -> tu
 
 
 def _times_inverse(rows: Tensor, lower: Tensor) -> Tensor:
-    """Return rows (L L')^-1. `cholesky_solve` would copy L."""
+    """Return `rows @ inverse(L @ L.T)`, where L is `lower`. This avoids `cholesky_solve`, which would copy L."""
     halfway = torch.linalg.solve_triangular(lower.T, rows, upper=True, left=False)
     product: Tensor = torch.linalg.solve_triangular(lower, halfway, upper=False, left=False)
     return product
@@ -115,7 +117,7 @@ def _gram_and_cross(statistics: Statistics) -> tuple[Tensor, Tensor]:
 
 
 def _split(statistics: Statistics, reduce_rows: Callable[[Tensor], Tensor] = lambda cross: cross) -> _Split | None:
-    """Part the sums into those to fit and those held out, with `reduce_rows` applied to C.
+    """Split H and C into the part to fit on and the held-out part, with `reduce_rows` applied to C.
 
     It returns None if either part would be empty, or if all inputs were zero.
     """
@@ -177,7 +179,7 @@ def _count_sketch(matrix: Tensor) -> Tensor:
 def masked_ridges(statistics: Statistics, old: Tensor, heights: Sequence[int], live: Tensor) -> list[float]:
     """Return each matrix's best ridge for weights that must be zero outside of `live`.
 
-    Each row is then a problem of its own, so a few rows stand for all.
+    With a mask, each row is a separate least-squares problem, so the ridges are compared on a sample of the rows.
     """
     split = _split(statistics)
     if split is None:

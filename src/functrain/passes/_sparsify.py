@@ -19,9 +19,10 @@ Method: TypeAlias = Literal["refit", "sparsegpt", "wanda", "sparse_magnitude"]
 def sparsify(pattern: Pattern | str | float = "2:4", method: Method = "refit", *, ridge: float | None = None) -> Pass:
     """Return the pass that removes weights by a `method`, to a `pattern` such as `"2:4"` or the share 0.7.
 
-    `sparse_magnitude` and `wanda` only choose the weights. `sparsegpt` also passes each removed weight's error on to
-    the others. `refit` fits the original model's outputs, and so makes up for the errors of earlier matrices too. Its
-    `ridge` is a share of H's mean diagonal. By default each matrix's ridge is chosen on held-out windows.
+    `sparse_magnitude` and `wanda` only choose which weights to remove. `sparsegpt` also updates the remaining weights
+    to compensate. `refit` fits the original model's outputs, and so compensates for the errors of earlier matrices too.
+    The `ridge` of `refit` is a fraction of the mean diagonal entry of H, the Gram matrix of the inputs. By default each
+    matrix's ridge is chosen on held-out windows. Weights that are zero stay zero.
 
     Weights that are zero stay zero.
     """

@@ -17,9 +17,9 @@ _GRAM_STRIP = 192  # columns
 class Statistics:
     """These are sums over a matrix's inputs X, which are added a batch of rows at a time.
 
-    It always has the number of `tokens`, and each channel's sum of `squares`. `gram` asks for H = X'X too. `ranges`
-    asks for each channel's `peak`, `mean` and `mean_magnitude`. If some rows are flagged as held out, `held_out` has
-    their part of `gram` and `cross`.
+    The number of `tokens` and each channel's sum of `squares` are always computed. `gram` also asks for the Gram matrix
+    `H = X.T @ X`. `ranges` asks for each channel's `peak`, `mean` and `mean_magnitude`. If some rows are flagged as
+    held out, `held_out` has their part of `gram` and `cross`.
     """
 
     squares: Tensor
@@ -35,9 +35,9 @@ class Statistics:
     def add(
         self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None, held: Tensor | None = None
     ) -> None:
-        """Add rows of inputs `x`. If their target outputs `y` are given, `cross` adds up Y'X.
+        """Add rows of inputs `x`. If their target outputs `y` are given, `cross` accumulates `y.T @ x`.
 
-        `weights` has one for each row, which counts in `gram` and `cross` alone. `held` flags the held-out rows.
+        `weights` has a weight for each row, which affects only `gram` and `cross`. `held` flags the held-out rows.
         """
         if not hasattr(self, "squares"):
             self._start(x)
@@ -114,7 +114,7 @@ class Statistics:
 
     @cached_property
     def gram(self) -> Tensor | None:
-        """This is H, the sum of x x'. Read it only after the last `add`."""
+        """This is the Gram matrix `H = X.T @ X`. Read it only after the last `add`."""
         upper = self._upper_gram
         self._upper_gram = None
         return None if upper is None else upper.triu_() + upper.triu(1).T
@@ -131,7 +131,8 @@ class Statistics:
             scales = torch.ones_like(self.squares[places])
         gram = self.gram
         part = copy(self)
-        part.typical = self.typical  # a ridge keeps its unit
+        # Ridges are multiples of `typical`, so keeping it gives a ridge the same strength as before.
+        part.typical = self.typical
         part.squares = self.squares[places] / scales / scales
         if gram is not None:
             part.gram = gram[places][:, places] / scales / scales[:, None]

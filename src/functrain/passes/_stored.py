@@ -28,7 +28,7 @@ log = logging.getLogger("functrain")
 
 
 class Changed(NamedTuple):
-    """The passes made this of one block."""
+    """This is the result of the passes on one block."""
 
     params: Params
     masks: Params

@@ -137,8 +137,8 @@ class Streams:
             for _ in compressed.held_out:
                 yield _Target()
         elif not group.writes_residual:
-            # The target is `X_original @ W.T`. This yields `X_original`, whose product with X is smaller, and
-            # W is applied to the sums afterwards.
+            # The target is `X_original @ W.T`. This yields `X_original` instead, because its product with X is a
+            # smaller matrix. `_inputs_to_outputs` applies W to the sums afterwards.
             for x in self._original.inputs(self._params, name):
                 yield _Target(x)
         elif group.residual_scale is None:
@@ -162,7 +162,7 @@ class Streams:
 
 
 def _inputs_to_outputs(statistics: Statistics, original_weight: Callable[[], Tensor]) -> None:
-    """Turn the sums with the original model's inputs into those with its outputs."""
+    """Convert `cross` from `X_original.T @ X` to `Y.T @ X`, for the original outputs `Y = X_original @ W.T`."""
     for part in (statistics, statistics.held_out):
         if part and part.cross is not None:
             part.cross = matmul(original_weight(), part.cross)

@@ -16,7 +16,9 @@ from functrain.tree import Params
 
 
 def taylor(model: Decoder, params: Params, batches: Iterable[Batch]) -> dict[str, Tensor]:
-    """Return each channel's sum of G |W| over its weights, where G adds up each sequence's absolute gradient.
+    """Return a score for each channel: the sum of G x |W| over the channel's weights W.
+
+    G is the absolute value of the gradient of one sequence's mean loss, added up over all sequences.
 
     The scores of a branch stand under its `kv_heads` or `mlp` axis, and those of a MoE layer are (experts, neurons).
     Each gradient is reduced to channels at once, so G is never held.
@@ -31,7 +33,8 @@ def taylor(model: Decoder, params: Params, batches: Iterable[Batch]) -> dict[str
         return objective(params | weights, sequence, None)
 
     sequences = [_row_of(batch, row) for batch in batches for row in range(len(batch["inputs"]))]
-    # A sharded gradient is summed over the ranks before its sign can go, so then all ranks take every sequence.
+    # With sharded params, the gradient is summed over the ranks before its absolute value can be taken. So in that case
+    # every rank runs every sequence.
     is_sharded = parallel.is_sharded(params)
     if not is_sharded:
         sequences = sequences[parallel.rank() :: parallel.size()]

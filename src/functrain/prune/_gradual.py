@@ -32,7 +32,7 @@ def gradual(
     calibration: tuple[Decoder, Sequence[Batch]] | None = None,
     refit: Pass | None = None,
 ) -> Edit:
-    """Return the edit that carries out the `plans` in order. Each is scored after the one before it has cut.
+    """Return the edit that carries out the `plans` in order. Each plan's scores are taken after the previous cut.
 
     `score` is a name, or a function of `(axes, kind, state)` that returns a score for each unit of each axis of that
     kind. `attribution` needs `probes={"ema": probes.grad_ema()}` in the step. `fisher`, `taylor` and `acts` need
@@ -41,8 +41,8 @@ def gradual(
     The edit slices when the dead units make up `slice_at` of a kind's stored units, and when a plan is complete. With
     None it only masks. All of that depends on the state alone, so a resumed run does the same.
 
-    `refit` is a pass such as `passes.refit()`, which then follows each step's cuts and a slice. It needs `calibration`
-    too. The optimizer's state is carried through.
+    `refit` is a pass such as `passes.refit()`. If it is given, every step that cuts units also slices them out and runs
+    this pass. It needs `calibration` too. The optimizer's state is kept.
     """
     plans = [plan for plan in plans if plan.goal]
     lacking = {} if calibration else {Need.ACTIVATIONS: _GIVE_CALIBRATION, Need.GRADIENTS: _GIVE_CALIBRATION}

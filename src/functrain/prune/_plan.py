@@ -104,7 +104,7 @@ def _goal(kind: str, widths: list[int], sparsity: float, scope: Scope, round_to:
     # Each axis is first rounded down to a multiple, unless it is narrower than one.
     rounded = [width - width % round_to if width >= round_to else width for width in widths]
     if scope == "layer":
-        # The widest axes give first, so all end at one common limit or below it.
+        # The widest axes lose units first, so every axis ends at or below one common limit.
         limits = range(round_to, max(widths) + 1, round_to)
         kept_under_limits = [sum(min(width, limit) for width in rounded) for limit in limits]
         kept = max(count for count in kept_under_limits if count <= most_kept)

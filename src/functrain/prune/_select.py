@@ -52,7 +52,7 @@ def lowest(
 
 
 def _groups_of(axis: str, scores: Tensor, alive: Tensor, count: int, scope: Scope, round_to: int) -> list[_Group]:
-    """Return the groups in which one axis would give up to `count` of its live units, the weakest first."""
+    """Split up to `count` of one axis's live units into groups that are pruned together, the lowest scores first."""
     live_places = alive.nonzero()[:, 0]
     if not scores[live_places].isfinite().all():
         raise InputError(f"A pruning score of {axis} is not finite. The run has diverged; lower the learning rate.")

@@ -15,9 +15,10 @@ from functrain.train._rewrite import Owner, rewritten
 def cut(axes: Axes, state: TrainState, units: Sequence[tuple[str, int]], *, donate: bool = False) -> TrainState:
     """Mask `units` in their order. Each is given as `(axis, place among its stored units)`.
 
-    Their entries become zero in every leaf that has a parameter's name: moments, Delta, averages and previous params.
-    So they do in buffers that have axes, and in state that declares its own. State can also declare another fill than
-    zero: see `optim.Transform`. No shape changes until `slice_dead`.
+    The units' entries become zero in every leaf that has a parameter's name, such as the optimizer's moments, Delta,
+    weight averages and previous params. They also become zero in buffers that have axes, and in state that declares its
+    own dimensions. State can declare a fill value other than zero: see `optim.Transform`. No shape changes until
+    `slice_dead`.
 
     With `donate`, each old leaf is freed as it is replaced, and `state` must not be used again.
     """
@@ -83,7 +84,10 @@ def _with_removed(units_of: Mapping[str, Units], removed: Sequence[tuple[str, in
 
 
 def _declared_axes(axes: Axes, owner: Owner, size_of: dict[str, int]) -> Axes:
-    """Return the axes, under the name `leaf`, of state that declares which of its parameter's dimensions it has."""
+    """Return the axes of a state leaf that declares which of its parameter's dimensions it has.
+
+    The result has one pattern, under the name `leaf`.
+    """
     parameter_dims = axes.dims.get(owner.name)
     pattern = []
     for dim in owner.dims or ():

@@ -1,7 +1,8 @@
 """llama.cpp's types. A weight is scale x code - offset, with one scale and one offset for each block of a row.
 
-In the K types and IQ4_XS, the blocks of 256 weights make a super-block. Their scales and offsets are small integers,
-times an fp16 unit that belongs to the super-block. In the other types each scale is an fp16 number.
+In the K types and IQ4_XS, consecutive blocks form super-blocks of 256 weights. Each block's scale and offset is a small
+integer times an fp16 number of the super-block, which is called its unit. In the other types each scale is itself an
+fp16 number.
 
 A span is what a file stores as one record: a super-block if the type has them, and otherwise a block.
 """
@@ -46,7 +47,7 @@ class BlockType(NamedTuple):
 
     @property
     def counts(self) -> list[int]:
-        """A span has so many numbers of each part of `Scales`."""
+        """These count the scales, offsets, scale units and offset units in one span, in the order of `Scales`."""
         scales = self.blocks_in_span
         offsets = scales if self.has_offsets else 0
         scale_units = 1 if self.multiples else 0
@@ -213,7 +214,8 @@ class BlockQuantizer(Quantizer):
     def _spanning(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scale and the offset at which the codes just span each block."""
         if not self.type.has_offsets:
-            # The codes reach further below zero than above. The scale's sign puts the extreme weight on that side.
+            # The codes reach further below zero than above. The scale's sign is chosen so that the weight of largest
+            # magnitude gets the most negative code.
             scale = _extreme(blocks) / self.type.codes[0]
             return scale, torch.zeros_like(scale)
         low, high = blocks.aminmax(dim=-1)
@@ -231,7 +233,8 @@ class BlockQuantizer(Quantizer):
         if isinstance(codes, range):
             shifted = x + offset if self.type.has_offsets else x
             return (shifted * inverse_scale).round_().clamp_(codes[0], codes[-1])
-        # IQ4's codes are uneven. The middle of two codes is a multiple of a half, so a table by halves is exact.
+        # IQ4's codes are unevenly spaced. The midpoint between two codes is always a multiple of 0.5, so a lookup table
+        # with steps of 0.5 gives exactly the nearest code.
         places = (x * (2 * inverse_scale)).add_(256).clamp_(0, 511).nan_to_num_().int()
         return _iq4_codes_by_halves(x.device, x.dtype).index_select(0, places.flatten()).view(places.shape)
 
@@ -262,10 +265,13 @@ def _iq4_codes_by_halves(device: torch.device, dtype: torch.dtype) -> Tensor:
 
 @cache
 def _trials(kind: BlockType) -> tuple[Tensor, Tensor]:
-    """Return, for each candidate, its factor on the spanning scale, and how many such scales it adds to the offset."""
+    """Return a factor and a shift for each candidate, relative to the scale s and the offset from `_spanning`.
+
+    The candidate's scale is factor x s, and its offset is the spanning offset plus shift x s.
+    """
     lowest, highest = kind.codes[0], kind.codes[-1]
     if kind.has_offsets:
-        # Each end of the block lies so many codes beyond the last code on its side.
+        # The block's smallest and largest weights each fall beyond the outermost code by one of these amounts.
         overshoots = torch.linspace(-0.45, 0.6, 5)
         below, above = torch.cartesian_prod(overshoots, overshoots).T
         factors = highest / (highest + below + above)

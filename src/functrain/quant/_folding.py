@@ -63,7 +63,10 @@ def rounded_in(model: Model, params: Params, matrices: Collection[str]) -> Param
 
 
 def folded(model: SomeModel, params: Params) -> tuple[SomeModel, Params]:
-    """Return the same function with no overlay but quantizers. One that lies under another kind is folded in too."""
+    """Return a model and params that compute the same, with all overlays but quantizers folded into the weights.
+
+    A weight quantizer that applies before an overlay of another kind has to be folded in too.
+    """
     going: dict[str, Stack] = {}
     staying: dict[str, Stack] = {}
     for name, stack in model.overlaid(params).items():
@@ -97,10 +100,13 @@ def without_overlays(bundle: Bundle) -> Bundle:
 
 
 def dithered(model: LanguageModel, params: Params, key: Key) -> Params:
-    """Return params that compute the same, with each matrix that lies on its grid moved to random places near it.
+    """Return params that compute the same, with noise added to each matrix whose weights are already rounded.
 
-    From the grid, no code changes until its updates add up to half a scale, which a short run never reaches. From a
-    uniform place, the expected change of a rounded weight is its update.
+    Each weight moves to a random value that still rounds to the same grid point.
+
+    A weight that starts exactly on a grid point keeps its code until its updates add up to half a scale, which a short
+    run never reaches. If it starts uniformly within its rounding interval, the expected change of the rounded weight
+    equals the update.
     """
     stacks = weight_quantizers(model, params)
     overlays = ByMatrix(stacks)
@@ -133,7 +139,10 @@ def on_grid(weight: Tensor, rounded: Tensor) -> bool:
 
 
 def fold(bundle: Bundle) -> Bundle:
-    """Return the same function with every overlay but the quantizers folded into its weights, which can train again."""
+    """Return a bundle that computes the same, with every overlay but the quantizers folded into its weights.
+
+    If the overlays had frozen all of the model's weights, the weights become trainable again.
+    """
     model, params = folded(model_of(bundle), bundle.params)
     if model is bundle.model:
         return bundle

@@ -15,7 +15,7 @@ from functrain.quant._table import DEFAULT_GROUP_SIZE, format_names, quantizers_
 
 @dataclass(frozen=True)
 class Format(Overlays):
-    """This is a model's `linear` that computes Q(x) Q(W)' + b, under one of Model Optimizer's presets.
+    """This is a model's `linear` that computes `Q(x) @ Q(W).T + b`, where Q rounds as a Model Optimizer preset does.
 
     A quantizer whose scale is not in the params is off.
     """
@@ -28,7 +28,7 @@ class Format(Overlays):
         require_among("quantization format", self.name, format_names("modelopt"))
         if self.group_size < 1:
             raise InputError(f"The group size must be at least 1, not {self.group_size}.")
-        # The forward pass reads them for every matrix, so they are made once.
+        # The forward pass reads the quantizers for every matrix, so they are built only once.
         object.__setattr__(self, "_stack", quantizers_named(self.name, self.group_size))
 
     def of(self, name: str) -> Stack:

@@ -133,7 +133,10 @@ def _unpacked_pairs(pairs: Tensor) -> Tensor:
 
 
 def _bias(values: tuple[int, ...] | range) -> int:
-    """Return the value that a stored zero stands for. A number that fills a byte is stored with its sign instead."""
+    """Return the value that a stored zero stands for, since numbers are stored as offsets from their lowest value.
+
+    It is 0 for 8-bit numbers, which are stored as signed bytes, and for IQ4's codes, which are stored as indices.
+    """
     return values[0] if isinstance(values, range) and len(values) <= 64 else 0
 
 

@@ -1,6 +1,9 @@
-"""Rounding to int4, int8 and FP8. A scale is what the code 1 stands for: the range over the largest code.
+"""Rounding to int4, int8 and FP8. A quantized value is a code, which is a number of that type, times a scale.
 
-Stored models call a scale a step. So do the names of its leaves, and the argument `step` that takes such a leaf.
+The scale is the largest magnitude to represent, divided by the largest code.
+
+Stored models call a scale a step. That is why the leaves have names such as `int4_step`, and why the argument that
+takes such a leaf is called `step`.
 """
 
 from collections.abc import Callable, Mapping
@@ -144,13 +147,16 @@ class Quantizer(Overlay):
     # GPTQ searches for each group's scale through the next four methods.
 
     def units(self, weight: Tensor) -> Tensor:
-        """Return what `candidates` must know of the whole matrix, as (..., rows, groups). Here that is nothing."""
+        """Return the values of the whole matrix that `candidates` needs, as (..., rows, groups).
+
+        This class needs none, and returns an empty tensor. `BlockQuantizer` returns its super-blocks' scales.
+        """
         return weight.new_empty(0, len(weight), weight.shape[1] // self.group)
 
     def candidates(self, groups: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scales and the offsets to try, along a new first axis. Each group lies along the last axis."""
         largest = _LARGEST_CODE[self.number]
-        # The largest weight lands so many codes beyond the largest code.
+        # In each candidate, the largest weight divided by the scale exceeds the largest code by this amount.
         overshoots = torch.linspace(-0.6, 1.8, 16)
         factors = (largest / (largest + overshoots)).to(groups).view(-1, *[1] * (groups.ndim - 1))
         scales = in_bfloat16(scale_for(self.number, groups.abs().amax(-1)) * factors)
@@ -166,13 +172,14 @@ class Quantizer(Overlay):
 
     def _token_scales(self, x: Tensor, share: Tensor) -> Tensor:
         ranges = x.detach().abs().amax(-1, keepdim=True).to(share.dtype) * share
-        # compressed-tensors spreads the range over all codes, and the integers have one more below zero than above.
+        # As in compressed-tensors, the range is spread over all codes. An integer type has one more negative code than
+        # positive ones, so half of its range is the largest code plus 0.5.
         half_of_codes = _LARGEST_CODE[self.number] + (0.0 if self.number == "fp8" else 0.5)
         return torch.where(ranges > 0, ranges / half_of_codes, 1)
 
     def _straight_through(self, x: Tensor, scale: Tensor) -> Tensor:
         rounded = self.round(x.detach(), scale.detach())
-        # In this order the value is exactly the rounded one, so a pruned weight is exactly zero.
+        # `x - x.detach()` is exactly zero, so the result is exactly the rounded value, and a pruned weight stays zero.
         return (x - x.detach()).add_(rounded) if torch.is_grad_enabled() else rounded
 
 

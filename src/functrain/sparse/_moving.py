@@ -91,8 +91,8 @@ def gradual_magnitude(
 def rigl(*, end: int, every: int = 100, drop: float = 0.3) -> Edit:
     """Return the edit that swaps some live weights of each masked leaf for others, once in `every` steps until `end`.
 
-    The smallest weights go, and those with the largest gradient grow. Their share falls from `drop` to 0 on a cosine.
-    The step needs `probes={"unmasked": probes.unmasked_grads().every(every)}`.
+    The live weights of least magnitude are removed, and as many inactive weights with the largest gradient are regrown.
+    The fraction that is swapped falls from `drop` to 0 on a cosine schedule.
     """
     _require_share(drop)
     if every < 1:

@@ -43,7 +43,7 @@ class Pattern:
         return f"{self.keep}:{self.of}" if self.of else f"{self.remove:.0%} unstructured"
 
     def choose(self, scores: Tensor, *, by_row: bool = False) -> Tensor:
-        """Flag the entries that stay. Of equal scores the earlier goes, and a score of -inf goes in any case.
+        """Flag the entries to keep. Of equal scores the earlier is removed, and a score of -inf is always removed.
 
         An unstructured share is taken of the whole matrix, or with `by_row` of each row.
         """
@@ -95,7 +95,7 @@ def _find_n_of_m(live: Tensor) -> Pattern | None:
         most = int(counts.max())
         if not 0 < most < group_size:
             continue
-        # Most groups must be full, or 1:4 would pass for 1:2.
+        # Most groups must have exactly `most` live weights. Otherwise a 1:4 pattern would be mistaken for 1:2.
         groups_in_use = rows * counts.any(0).sum()
         if (counts == most).sum() > 0.6 * groups_in_use:
             return Pattern(most, group_size)
@@ -103,7 +103,7 @@ def _find_n_of_m(live: Tensor) -> Pattern | None:
 
 
 def _is_on_a_grid(matrix: Tensor) -> bool:
-    """Tell whether neighbours in a row share few magnitudes, as those of a dequantized matrix do."""
+    """Tell whether nearby weights in a row take only a few distinct magnitudes, as in a dequantized matrix."""
     sample = matrix[:: max(1, len(matrix) // 64), :128]
     magnitudes = sample.abs().sort().values
     distinct = (magnitudes.diff() != 0).sum()

@@ -74,7 +74,7 @@ def _counts_by_matrix(params: Params, live_of: Params, count: int) -> dict[str, 
 
     It bisects for the threshold by counting, so that no rank needs all the weights.
     """
-    # Positive floats are in the order of their bits, so the bisection can run over integers.
+    # Positive floats sort in the same order as their bit patterns read as integers, so the bisection uses integers.
     magnitudes = [
         leaf[live].abs().view(torch.int64 if leaf.itemsize == 8 else torch.int32)
         for leaf, live in parallel.local([(params[name], live) for name, live in live_of.items()])
@@ -87,7 +87,7 @@ def _counts_by_matrix(params: Params, live_of: Params, count: int) -> dict[str, 
     all_bits = range(torch.iinfo(magnitudes[0].dtype).max)
     threshold = bisect_left(all_bits, count, key=lambda bits: sum(counts_up_to(bits)))
     counts = counts_up_to(threshold - 1)
-    # The rest are weights that tie at the threshold. The earlier matrices give theirs first.
+    # The remaining weights tie at the threshold. They are taken from the earlier matrices first.
     for place, with_ties in enumerate(counts_up_to(threshold)):
         missing = count - sum(counts)
         counts[place] = min(with_ties, counts[place] + missing)

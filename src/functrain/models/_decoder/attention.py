@@ -13,7 +13,8 @@ from functrain._runtime import compat
 from functrain._runtime.device import sent
 from functrain.autodiff import transforms_active
 
-# The CPU's flash kernel skips masked keys only in runs of 512, so up to that length it does twice the work it needs.
+# The CPU's flash kernel skips masked keys only in runs of 512, so up to that length causal attention does twice the
+# work it needs. `_in_blocks` avoids that by splitting the queries into blocks.
 _QUERY_BLOCK = 128
 _BLOCKS_PAY_UP_TO = 768
 
@@ -35,11 +36,17 @@ class Spans(NamedTuple):
 
     lengths: tuple[int, ...]
     bounds: Tensor | None
-    """These say where each starts and the last ends, if one call of the GPU's flash kernel takes them all."""
+    """These are the offsets at which the segments start, followed by the end of the last segment.
+
+    They are None unless the GPU's flash kernel can process all segments in one call.
+    """
 
 
 def spans_of(segments: Tensor, window: int | None, queries: Tensor) -> Spans | None:
-    """Return the spans, or None if attention needs a mask. `queries` shows their type, device and head size."""
+    """Return the spans of the `segments`, or None if attention needs a mask instead.
+
+    Only the type, the device and the head size of `queries` are read.
+    """
     readable = segments.is_cpu and not (transforms_active() or torch.compiler.is_compiling())
     if not readable or (segments[:, 1:] < segments[:, :-1]).any():
         return None
@@ -66,7 +73,10 @@ def attend_by_span(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | 
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, drop: Callable[[Tensor], Tensor] | None) -> Tensor:
-    """Return softmax(q k' / sqrt(d)) v, all as (batch, time, heads, head_dim). With no `visible`, it is causal."""
+    """Return `softmax(q @ k.T / sqrt(head_dim)) @ v`, with all tensors as (batch, time, heads, head_dim).
+
+    `visible` flags the keys that each query may attend to. If it is None, attention is causal.
+    """
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     batch, heads, queries, head_dim = q.shape
     _, kv_heads, keys, _ = k.shape
@@ -76,19 +86,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, drop: Callab
         if visible is None:
             visible = visibility(queries, keys, None, None, q.device)
         return _formula(q, k, v, visible, drop).transpose(1, 2)
-    if queries == 1:  # the heads that share a KV head act as several queries of it, so its keys are read once
+    # With a single query position, the query heads that share a KV head are reshaped into several query positions of
+    # one head. The kernel then reads each KV head's keys only once.
+    if queries == 1:
         grouped = q.reshape(batch, kv_heads, -1, head_dim)
         return scaled_dot_product_attention(grouped, k, v, visible).reshape(batch, 1, -1, head_dim)
     if q.is_cpu and queries == keys and _QUERY_BLOCK < queries <= _BLOCKS_PAY_UP_TO:
         return _in_blocks(q, k, v, _causal(queries, q.dtype) if visible is None else visible)
     if not q.is_cpu and kv_heads < heads and (visible is not None or q.itemsize > 2):
-        # The kernel for masks and for fp32 takes no grouped queries, and torch would fall back on the formula.
+        # The GPU kernel that handles masks and fp32 does not support grouped-query attention, and torch would fall back
+        # to its unfused implementation. So the KV heads are repeated for each query head.
         k, v = (x[:, :, None].expand(-1, -1, heads // kv_heads, -1, -1).flatten(1, 2) for x in (k, v))
     return scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, enable_gqa=True).transpose(1, 2)
 
 
 def _causal(time: int, dtype: torch.dtype) -> Tensor:
-    """Return the causal mask as terms to add to the scores, which the kernel would make from flags at every call."""
+    """Return the causal mask in additive form. The kernel would convert a boolean mask to this at every call."""
     return torch.full((time, time), -torch.inf, dtype=dtype).triu_(1)
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class Cache:
-    """A KV cache has room for `capacity` tokens a row. Row r starts with `padding[r]` tokens that no other sees."""
+    """A KV cache has room for `capacity` tokens in each row. Row r starts with `padding[r]` masked padding tokens."""
 
     def __init__(self, padding: Tensor, capacity: int) -> None:
         self.padding = padding
@@ -32,7 +32,10 @@ class Cache:
             self._layers[layer][:, :, :, : self.length] = old[:, rows, :, : self.length]
 
     def reorder(self, rows: Tensor, since: int) -> None:
-        """Do `select` in place, for as many rows as there are. Each must agree with its source before `since`."""
+        """Replace each row i with row `rows[i]`, in place. Unlike `select`, this cannot change the number of rows.
+
+        Only the positions from `since` on are copied, so both rows must already be equal before that position.
+        """
         for stored in self._layers.values():
             stored[:, :, :, since : self.length] = stored[:, rows, :, since : self.length]
 

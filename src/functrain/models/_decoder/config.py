@@ -10,7 +10,11 @@ from functrain.models._decoder.checks import require_counts, require_field, requ
 
 
 class Yarn(NamedTuple):
-    """Pairs that turn more than `fast` times within `context` keep their speed, and those below `slow` get `factor`."""
+    """These are the settings of YaRN, which scales RoPE's frequencies for a longer context.
+
+    A pair of channels that rotates more than `fast` times within `context` positions keeps its frequency. A pair that
+    rotates fewer than `slow` times has its frequency divided by `Rotary.factor`.
+    """
 
     context: float
     fast: float = 32.0
@@ -19,7 +23,10 @@ class Yarn(NamedTuple):
 
 
 class LongRope(NamedTuple):
-    """Each pair is slowed down by `short` while the text fits in `context`, and else by `long`."""
+    """These are the settings of LongRoPE, which divides the frequency of each pair of channels by its own factor.
+
+    The factors are `short` while the sequence fits in `context` positions, and `long` otherwise.
+    """
 
     context: int
     short: tuple[float, ...]
@@ -32,11 +39,11 @@ class Rotary:
 
     base: float = 10_000.0
     factor: float = 1.0
-    """The slow frequencies are divided by this. That is all of them, unless `band` or `yarn` is set."""
+    """All frequencies are divided by this, or only the low ones if `band` or `yarn` is set."""
     band: tuple[float, float] | None = None
-    """In Llama 3, wavelengths below the first of these are left alone, and those above the second get `factor`."""
+    """This is Llama 3's scaling. Wavelengths below `band[0]` stay, and those above `band[1]` grow by `factor`."""
     share: float = 1.0
-    """This leading share of each head's channels turns."""
+    """RoPE rotates this fraction of each head's channels, starting from the first channel."""
     backwards: bool = False
     """With this, pairs turn the opposite way to Llama's."""
     yarn: Yarn | None = None
@@ -116,7 +123,7 @@ class Config:
     qk_norm: bool = False
     """With this, queries and keys go through an RMSNorm."""
     qk_norm_spans_heads: bool = False
-    """With this, that norm takes all heads together, and not each by itself."""
+    """With this, the RMSNorm of queries and keys normalizes over all heads together, and not over each head."""
     window: int | None = None
     mixture: Mixture | None = None
     pattern: tuple[Layer, ...] = ()

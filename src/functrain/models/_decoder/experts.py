@@ -13,7 +13,11 @@ from functrain.tree import Params
 
 
 def probabilities(router: Tensor, x: Tensor) -> Tensor:
-    """Return each expert's probability, in at least fp32. One whose row is zero is dead, so a mask acts as a cut."""
+    """Return each expert's probability, in at least fp32.
+
+    An expert whose row of the router is all zeros gets probability zero. Masking an expert therefore gives the same
+    result as removing it.
+    """
     exact = torch.promote_types(x.dtype, torch.float32)
     return (x.to(exact) @ router.to(exact).T).masked_fill(~router.any(1), -torch.inf).softmax(-1)
 
@@ -64,7 +68,9 @@ def tokens_of(gates: Tensor) -> Sequence[Tensor]:
 
 def mixed(expert: Callable[[int, Tensor], Tensor], gates: Tensor, x: Tensor) -> Tensor:
     """Return the gated sum of `expert(number, rows)` over the experts, for (tokens, width) `x`, in the gates' type."""
-    if transforms_active() or x.is_meta:  # shapes cannot depend on values there, so every expert takes every token
+    # Under `torch.func` transforms and on the meta device, shapes cannot depend on values. So every expert runs on
+    # every token.
+    if transforms_active() or x.is_meta:
         return sum((gate[:, None] * expert(number, x) for number, gate in enumerate(gates.T)), torch.zeros_like(x))
     total = torch.zeros_like(x, dtype=gates.dtype)
     for number, (gate, places) in enumerate(zip(gates.T, tokens_of(gates), strict=True)):

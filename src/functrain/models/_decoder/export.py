@@ -52,7 +52,7 @@ def sliced(model: Decoder, params: Params, alive: Masks) -> tuple[Params, Params
 
 
 def padded_masks(model: Decoder, live: Params, now: dict[str, int], size_of: dict[str, int]) -> Params:
-    """Return weight-level masks padded from the sizes `now` to `size_of`. They leave the padding free."""
+    """Return weight-level masks padded from the sizes `now` to `size_of`. The added entries are not masked."""
     dead = axes.pad(Axes(model.axes.patterns, now), {name: ~flags for name, flags in live.items()}, size_of)
     return {name: ~flags for name, flags in dead.items()}
 
@@ -97,7 +97,8 @@ def widest_config(config: Config, size_of: Mapping[str, int]) -> Config:
     width = size_of["residual"]
     if config.rotary and config.rotary.long and width != config.width:
         Decoder(config).axes.require_cuttable("residual")
-    if config.norm == "layer":  # these configs cannot say that there are fewer heads, so they are padded back
+    # The configs of LayerNorm families cannot describe fewer heads, so removed heads come back as zeros.
+    if config.norm == "layer":
         if width != config.width:
             raise InputError("A LayerNorm model whose residual width was cut has no Hugging Face equivalent.")
         return config
@@ -106,7 +107,10 @@ def widest_config(config: Config, size_of: Mapping[str, int]) -> Config:
 
 
 def _with_heads_that_fill_the_width(config: Config) -> Config:
-    """vLLM's Granite MoE ignores `head_dim`, and takes the width over the heads for it. So both are padded to agree."""
+    """Return the config with its heads and width padded until width = heads x `head_dim`.
+
+    vLLM's Granite MoE ignores `head_dim`, and computes the head size as width / heads.
+    """
     group = config.heads // config.kv_heads
     heads = max(config.heads, math.ceil(config.width / config.head_dim))
     while True:
@@ -122,7 +126,11 @@ def _next_multiple(size: int, multiple: int) -> int:
 
 
 def rescaled(model: Decoder, params: Params, ratio: float) -> Params:
-    """Shrink the residual stream by `ratio` = sqrt(old divisor / new), so that RMSNorm sees the same mean square."""
+    """Return params that compute the same logits when RMSNorm divides by the new width instead of the old one.
+
+    `ratio` is sqrt(old width / new width). The residual stream is divided by `ratio`, so that RMSNorm sees the same
+    mean square. The weights that follow each normalization are multiplied by `ratio` to compensate.
+    """
     config = model.config
     # An embedding that is scaled by sqrt(width) shrinks by itself.
     factors = {"embed": 1.0 if isinstance(config.embed_scale, str) else 1 / ratio}
@@ -133,7 +141,8 @@ def rescaled(model: Decoder, params: Params, ratio: float) -> Params:
             factors |= dict.fromkeys(makes_up, ratio)
     if not config.gains:
         factors["head"] = ratio
-    elif config.tied and factors["embed"] != 1:  # the last norm also makes up for the embedding, which is the head
+    # The tied head was divided by `ratio` with the embedding, so the final norm compensates for that too.
+    elif config.tied and factors["embed"] != 1:
         factors["final_norm"] = ratio**2
     else:
         factors["final_norm"] = ratio

@@ -19,7 +19,7 @@ _LARGE_TABLE = 1 << 22  # entries
 
 
 def linear(params: Params, name: str, x: Tensor) -> Tensor:
-    """Return x W' + b, with `name.weight` and `name.bias` cast to the type of `x`, which is the compute type."""
+    """Return `x @ W.T + b`, with `name.weight` and `name.bias` cast to the type of `x`, the compute type."""
     weight = params[f"{name}.weight"]
     bias = params.get(f"{name}.bias")
     if weight.itemsize < x.itemsize and not (weight.requires_grad or transforms_active()):
@@ -34,12 +34,13 @@ def _widened(weight: Tensor, x: Tensor) -> Tensor:
     return affine(x, weight.to(x.dtype), None)
 
 
-# A frozen matrix in 16 bits is cast again for the backward pass. Autograd would keep its wide copy.
+# This kernel casts a frozen 16-bit matrix again in the backward pass. Plain autograd would save the upcast copy.
 _WIDENED = Kernel(_widened, _widened, lambda weight, grad, x: (_widened(weight.T, grad),))
 
 
 def embedding(table: Tensor, ids: Tensor) -> Tensor:
-    # A dense gradient would be a fresh table of zeros, and on a CPU fresh memory costs more than the sum.
+    # A dense gradient would allocate a whole table of zeros, which on a CPU takes longer than accumulating the
+    # gradient.
     sparse = first_order_active() and table.is_cpu and table.is_leaf and table.numel() >= _LARGE_TABLE
     return functional.embedding(ids, table, sparse=sparse)
 
@@ -127,7 +128,7 @@ _SWIGLU = Kernel(_swiglu, _swiglu_forward, _swiglu_backward)
 
 
 def frequencies(rotary: Rotary, head_dim: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
-    """Return how far each pair of a head's channels turns from one position to the next."""
+    """Return RoPE's angular frequency for each pair of a head's channels, in radians per position."""
     turning = int(head_dim * rotary.share)
     plain: Tensor = 1 / rotary.base ** (torch.arange(0, turning, 2, dtype=dtype, device=device) / turning)
     unscaled_share: Tensor | float = 0.0
@@ -142,7 +143,7 @@ def frequencies(rotary: Rotary, head_dim: int, dtype: torch.dtype, device: torch
 
 
 def _yarn_ramp(yarn: Yarn, base: float, turning: int) -> tuple[float, float]:
-    """Return the pairs between which YaRN goes from the plain frequencies to the slowed ones."""
+    """Return the first and last index of the channel pairs over which YaRN blends from plain to scaled frequencies."""
 
     def pair_that_turns(times: float) -> float:
         return turning * math.log(yarn.context / (2 * math.pi * times), base) / 2
@@ -160,7 +161,8 @@ def rotation(
 ) -> tuple[Tensor, Tensor]:
     """Return the cosines and signed sines that `rotate` needs, as (..., time, 1, turning channels), from fp32 angles.
 
-    `reach` is the length that the text may grow to, if that is beyond these positions.
+    `reach` is the length that the sequence may grow to. LongRoPE uses its long factors if `reach` or these positions go
+    beyond the original context.
     """
     exact = torch.promote_types(dtype, torch.float32)
     speeds = frequencies(rotary, head_dim, exact, positions.device)
@@ -177,7 +179,7 @@ def rotation(
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (i, i + n / 2) of the n leading channels that have angles."""
+    """Apply RoPE to the first n channels of `x`, where n is the width of `cos`. Channel i pairs with i + n / 2."""
     if cos.shape[-1] < x.shape[-1]:
         return torch.cat([rotate(x[..., : cos.shape[-1]], cos, sin), x[..., cos.shape[-1] :]], -1)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)

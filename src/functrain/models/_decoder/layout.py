@@ -32,17 +32,23 @@ class Context(NamedTuple):
     cache: Cache | None = None
     dropout: float = 0.0
     others: tuple["Context", ...] = ()
-    """These have the rotation, mask and spans of the layers whose window or RoPE is not that of the first."""
+    """Each further kind of attention (a window and a RoPE) has a context here, with its rotation, mask and spans.
+
+    The fields above describe the first layer's kind.
+    """
     routing: bool = False
     """With this, a block with experts returns its router's probabilities too, as further channels of the stream."""
 
     def drop(self, site: int, x: Tensor) -> Tensor:
-        """Return `x` after the dropout at this site of a block."""
+        """Return `x` after dropout. `site` numbers the dropouts within a block, so that each gets its own key."""
         return x if self.key is None else random.dropout(random.fold_in(self.key, site), x, self.dropout)
 
 
 class Branch(NamedTuple):
-    """It adds `scale * post_norm(writer(mix(readers(norm(x)))))` to the residual stream x. Leaves are `NAME.weight`.
+    """A branch is the attention or the MLP of a block. Its readers and its writer are the names of matrices.
+
+    It adds `scale * post_norm(writer(mix(readers(norm(x)))))` to the residual stream x. Each name has a leaf
+    `NAME.weight` in the params.
 
     A norm whose name is empty is left out. With a `router`, each matrix stacks the rows of all experts.
     """

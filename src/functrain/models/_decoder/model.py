@@ -38,7 +38,10 @@ class Decoder(Model):
 
     config: Config
     dtype: torch.dtype | None = None
-    """Matmuls and attention run in this type, or else in the parameters'. Norms and the residual keep theirs."""
+    """Matmuls and attention run in this type, or in the parameters' type if this is None.
+
+    Norms and the residual stream keep their own type.
+    """
     dropout: float = 0.0
     """This rate applies to embeddings, attention weights and branches, and only if `apply` is given a key."""
     remat: bool = False
@@ -57,7 +60,7 @@ class Decoder(Model):
 
     @cached_property
     def axes(self) -> Axes:
-        """Every leaf has axes, except the quantizers' scales, whose groups no cut could keep."""
+        """These are the axes of every leaf except the quantizers' scales, since pruning would break their groups."""
         return self.with_overlay_axes(declare_axes(self.config))
 
     @cached_property
@@ -67,7 +70,7 @@ class Decoder(Model):
 
     @cached_property
     def blocks(self) -> tuple[tuple[Group, ...], ...]:
-        """Each branch gives two groups: its readers, and its writer."""
+        """Each branch gives two groups: the matrices that read the residual stream, and the one that writes to it."""
         return tuple(tuple(group for branch in block.branches for group in branch.groups) for block in self.layout)
 
     @cached_property
@@ -93,7 +96,10 @@ class Decoder(Model):
 
     @property
     def takes_narrow_matrices(self) -> bool:
-        """The norm weights tell the type of the residual stream. Without any, the embedding does."""
+        """Matrices can be held in 16 bits only if the norms have weights, which set the residual stream's type.
+
+        Without norm weights, the residual stream takes the embedding's type.
+        """
         return self.config.gains
 
     @property
@@ -115,7 +121,10 @@ class Decoder(Model):
         return self.config.positions
 
     def stored_widths(self, params: Params) -> list[int]:
-        """A Hugging Face config gives all layers one width, to which `save` pads them."""
+        """Return each group's number of inputs after `save` has padded all layers to one width.
+
+        A Hugging Face config cannot give layers different widths.
+        """
         from functrain.models._decoder.export import hf_sized_config  # which imports this module
 
         size_of = fresh_sizes(hf_sized_config(self.config, axes.sizes(self.axes, params)))
@@ -128,7 +137,10 @@ class Decoder(Model):
         return list(declare_axes(self.config).patterns)
 
     def branch_of(self, name: str) -> Branch:
-        """A table gets a branch of the kind `"head"`, whose one reader it is."""
+        """Return the branch that has the matrix `name`.
+
+        For the embedding or the head, this is a placeholder of the kind `"head"`, with that matrix as its only reader.
+        """
         if name in self.tables:
             return Branch("head", "final_norm", (name,), lambda params, outputs, context: outputs[0], "", (), None)
         return next(branch for block in self.layout for branch in block.branches if name in branch.matrices)
@@ -188,7 +200,8 @@ class Decoder(Model):
         for index in range(self.depth(params)):
             x = self.block(params, index, x, context)
             router = self.layout[index].branches[-1].router
-            if context.routing and router:  # the block has appended the probabilities to the stream
+            # The block has appended the router's probabilities to the stream as extra channels.
+            if context.routing and router:
                 stream = x[..., :width].contiguous()
                 routes[router] = x[..., width:]
                 x = stream
@@ -207,7 +220,8 @@ class Decoder(Model):
     ) -> Context:
         """Return what all blocks of one forward pass share.
 
-        `past` tokens come before these, and `segments` covers them too. The text may grow to `reach` tokens.
+        `past` is the number of cached tokens before `tokens`, and `segments` covers the cached tokens too. `reach` is
+        the length that the sequence may grow to, by which LongRoPE chooses its factors.
         """
         config = self.config
         time = tokens.shape[-1]
@@ -267,14 +281,16 @@ class Decoder(Model):
             params = self.gathered(params, index)
             if not self.compile or context.cache or autodiff.transforms_active() or block.branches[-1].router:
                 return self._block(params, index, x, context)
-            if type(self) is not Decoder:  # its own methods may ask for any leaf by name
+            # A subclass's methods may read any leaf by its full name.
+            if type(self) is not Decoder:
                 return _compiled_block()(self, params, index, x, context)
             leaves = {name.removeprefix(block.prefix): leaf for name, leaf in block.leaves(params).items()}
             return _compiled_block()(self._apart[index], leaves, 0, x, context)
 
         if self._recomputes_leanly(params):
             return lean_remat(lambda inputs: run(inputs[0], inputs[1], context), (block.leaves(params), x))
-        # Stored for the backward pass, the gathered blocks would add up to the whole model.
+        # A sharded or paged block is always recomputed. If autograd saved each gathered block for the backward pass, it
+        # would hold the whole model.
         if (self.remat or self._is_elsewhere(params, index)) and not context.cache:
             return autodiff.remat(run)(params, x, context)
         return run(params, x, context)
@@ -303,7 +319,10 @@ class Decoder(Model):
         return self.mix(params, branch, self.normed(params, branch.norm, x), context)
 
     def mix(self, params: Params, branch: Branch, x: Tensor, context: Context | None = None) -> Tensor:
-        """Return the `channels`, from the readers' input. In a MoE layer, `params` are one of its `experts`."""
+        """Return the writer's input (the branch's channels), given the readers' input `x`.
+
+        In a MoE layer, `params` must be the leaves of one expert, as `experts` returns them.
+        """
         return branch.mix(params, [self.linear(params, name, x) for name in branch.readers], context)
 
     def write(self, params: Params, branch: Branch, channels: Tensor) -> Tensor:
@@ -316,7 +335,7 @@ class Decoder(Model):
         return experts.apart(self.overlays, branch.matrices, params, count)
 
     def gates(self, params: Params, branch: Branch, x: Tensor) -> Tensor:
-        """Return each expert's gate for each row of the readers' input, which is zero unless it is chosen."""
+        """Return each expert's gate for each token of `x`. The gate is zero unless the router chose that expert."""
         assert self.config.mixture
         return experts.gates(self.config.mixture, experts.probabilities(params[f"{branch.router}.weight"], x))
 
@@ -391,7 +410,8 @@ class Decoder(Model):
                 added = self.attention(params, index, read, context)
             x = x + context.drop(site, added)
         if context.routing and branch.router:
-            # The result stays one tensor, which every kind of recomputation takes.
+            # The router's probabilities are appended as extra channels, so that the block still returns one tensor.
+            # Every kind of recomputation supports that.
             normed = self.normed(params, branch.norm, read)
             probabilities = experts.probabilities(params[f"{branch.router}.weight"], normed)
             return torch.cat([x, probabilities.to(x.dtype)], -1)
@@ -402,7 +422,8 @@ class Decoder(Model):
         for branch in self.layout[index].branches:
             normed = self.normed(params, branch.norm, entered if branch.parallel else x)
             tap(branch.readers[0], normed)
-            if branch.router:  # each expert's writer has inputs of its own, so there is no one input to show
+            # Each expert's writer has its own input, so the writer is not passed to `tap`.
+            if branch.router:
                 x = x + self._finished(params, branch, self.mixture(params, branch, normed))
             else:
                 channels = self.mix(params, branch, normed, context)
@@ -418,7 +439,10 @@ class Decoder(Model):
 
     @cached_property
     def _apart(self) -> list["Decoder"]:
-        """Each block is a model whose leaves have no prefix here, so that like blocks share one compiled graph."""
+        """Return a one-block model for each block, whose leaf names lack the `blocks.N.` prefix.
+
+        Blocks of the same kind then look identical to the compiler, and share one compiled graph.
+        """
         models = []
         for index, block in enumerate(self.layout):
             linear = self.linear.within(block.prefix) if isinstance(self.linear, Overlays) else self.linear
@@ -443,7 +467,8 @@ def _stream_type(params: Params) -> torch.dtype:
 @cache
 def _compiled_block() -> Callable[..., Tensor]:
     def block(model: Decoder, params: Params, index: int, x: Tensor, context: Context) -> Tensor:
-        # With the heads' number and size left open, the copies around attention are not vectorized.
+        # The number and size of the heads are marked static. If they are dynamic, the compiler does not vectorize the
+        # copies around attention.
         operator.index(model.config.head_dim)
         attention = model.layout[index].branches[0]
         for name in attention.readers:
@@ -454,7 +479,8 @@ def _compiled_block() -> Callable[..., Tensor]:
                 compat.mark_static(table, -1)
         return model._block(params, index, x, context)
 
-    # Pruning changes widths all the time. One graph for any width also gives a resumed run the kernels of the first.
-    # Each number of heads has its own graphs, and past its limit the compiler would fall back to eager.
+    # The other shapes are dynamic, since pruning changes widths all the time. With one graph for any width, a resumed
+    # run also uses the same kernels as the original run. Each number of heads needs its own graphs, so the recompile
+    # limit is raised: past that limit the compiler would fall back to eager mode.
     compiled: Callable[..., Tensor] = compat.with_recompile_limit(torch.compile(block, dynamic=True), 256)
     return compiled

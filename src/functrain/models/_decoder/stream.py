@@ -21,7 +21,10 @@ _MOST_KEPT = 1 << 31  # bytes
 
 
 class BranchStream(Stream):
-    """Its depth counts branches. A MoE layer's writer has a row for each token and chosen expert."""
+    """This stream advances one branch (attention or MLP) at a time, so `_depth` counts branches and not blocks.
+
+    In a MoE layer, the writer's inputs have one row for each pair of a token and an expert chosen for it.
+    """
 
     model: "Decoder"
 
@@ -30,9 +33,9 @@ class BranchStream(Stream):
             raise InputError(f"Calibration follows the layout, which does not describe this model's own {replaced[0]}.")
         self._branches = [(index, branch) for index, block in enumerate(model.layout) for branch in block.branches]
         self._depth_of = {name: depth for depth, (_, branch) in enumerate(self._branches) for name in branch.matrices}
-        # In a parallel block, what attention adds waits here until the MLP has read the block's input too.
+        # In a parallel block, attention's output is held here until the MLP has also read the block's input.
         self._waiting: dict[int, Tensor] = {}
-        # A writer's inputs serve again when the stream moves past it.
+        # This caches a writer's inputs by batch, so that moving past the writer need not compute them again.
         self._kept: dict[int, Tensor] = {}
         super().__init__(model, params, windows, rounded)
 
@@ -83,7 +86,7 @@ class BranchStream(Stream):
             yield rows, self.model.gates(params, branch, rows)
 
     def head_inputs(self, params: Params) -> Iterator[Tensor]:
-        """The factor on the logits is left out, since it is the same for every channel."""
+        """Yield the head's inputs without `logit_scale`, which is the same for every channel."""
         for x in self.outputs(params):
             yield self.model.normed(params, "final_norm", x).to(x.dtype)
 

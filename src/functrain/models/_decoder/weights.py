@@ -58,7 +58,7 @@ def _in_memory(family: str, layer: int, stored: Stored) -> Iterator[Stored]:
 
 
 def to_stock_weights(model: Decoder, params: Params) -> Params:
-    """Return a tree that is shaped like the parameters under transformers' names and layout, without a tied head.
+    """Convert `params`, or any tree of their shapes, to transformers' names and layout. A tied head is left out.
 
     Experts are as on disk, and Gemma's norm weights have 1 subtracted.
     """
@@ -158,7 +158,8 @@ def leaves_from_hf(
             raise InputError(f"{name} has shape {tuple(tensor.shape)} in the file, and {expected} in the model.")
         unread.discard(name)
 
-        if isinstance(stored.expert, int):  # a leaf waits for its last expert
+        # The experts are stored one by one, so the leaf is built only once its last expert has been read.
+        if isinstance(stored.expert, int):
             experts_so_far[stored.parts].append(tensor)
             if stored.expert + 1 < experts:
                 continue
@@ -168,7 +169,8 @@ def leaves_from_hf(
         row_dim = 0 if stored.expert is None else 1
         pieces = (tensor.T if is_transposed else tensor).split(heights, row_dim)
         for part, shape, piece in zip(stored.parts, shapes, pieces, strict=True):
-            leaf = torch.empty(shape, dtype=torch.float32, device=piece.device)  # a view could not be donated
+            # The leaf gets its own memory, because a view of the stored tensor could not be donated.
+            leaf = torch.empty(shape, dtype=torch.float32, device=piece.device)
             leaf.view(piece.shape).copy_(piece)
             yield part, leaf + 1 if stored.less_one else leaf
 

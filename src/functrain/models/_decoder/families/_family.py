@@ -59,7 +59,7 @@ class Family:
 
 
 def _matrix_parameters(config: Config) -> int:
-    """Estimate the model's size from its matrices, each of which is some number of vectors as long as the width."""
+    """Estimate the number of parameters in the model's matrices. One dimension of each matrix is the width."""
     attention_vectors = 2 * (config.heads + config.kv_heads) * config.head_dim
     mlp_width = config.mlp
     if config.mixture:
