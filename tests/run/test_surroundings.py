@@ -117,3 +117,8 @@ def test_a_resume_notices_the_config_of_a_teacher_and_of_a_later_layer(cli, refu
 
 def test_each_of_two_filters_counts():
     assert _command("eval").parse(["--model", "m", "--where", "a=1", "--where", "b=2"]).where == ("a=1", "b=2")
+
+
+def test_repeated_probes_and_tokens_all_count():
+    options = _command("finetune").parse("--add-tokens a --probes cosines --add-tokens b --probes by_layer".split())  # noqa: SIM905
+    assert (options.add_tokens, options.probes) == (("a", "b"), ("cosines", "by_layer"))

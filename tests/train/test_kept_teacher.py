@@ -49,3 +49,12 @@ def test_an_adapter_with_a_kept_teacher_resumes(cli, tmp_path):
     assert "from step 2" in cli(words, "--teacher self").err
     (tmp_path / "fresh.json").write_text(json.dumps(ft.models.SIZES["tiny-llama"]))
     assert "would have fresh weights" in cli(words + "2", "--teacher", tmp_path / "fresh.json", status=2).err
+
+
+def test_a_file_that_another_teacher_wrote_does_not_teach(tmp_path):
+    rows = batch()
+    for family, top in (("llama", 3), ("gpt2", 3), ("gpt2", 5)):
+        teacher = bundle_of(family)
+        taught = ft.data.with_top_logits(ft.data.from_batches([rows]), teacher, tmp_path / "top", batches=1, top=top)
+        expected = teacher.model.apply(teacher.params, rows["inputs"]).topk(top).indices
+        assert torch.equal(taught(None)[0]["teacher_ids"], expected)

@@ -23,7 +23,16 @@ log = logging.getLogger("functrain")
 
 Options = TypeVar("Options")
 
-_LIST_FLAGS = ("--mix", "--where", "--columns", "--keep-precision", "--lora-matrices", "--prompts")
+_LIST_FLAGS = (
+    "--mix",
+    "--where",
+    "--columns",
+    "--keep-precision",
+    "--lora-matrices",
+    "--prompts",
+    "--probes",
+    "--add-tokens",
+)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def safe_lr(
 
     Adam moves each weight by about the rate, whatever that does to the output. So a rate that suits one model ruins
     another whose activations are larger. After each failed trial the rate is divided by three, at most four times, and
-    never to below `min_lr`.
+    never to below `min_lr`. After a fourth failure the next lower rate is returned without a trial.
 
     `step_at(rate)` builds the training step with a constant rate. A trial trains a copy of `bundle` from the seed
     `key`, and reads only the training rows of `data`. `progress` shows a bar for each trial.
