@@ -54,7 +54,7 @@ def main(given: Options) -> ft.run.Result | None:
 
     run = fitting.prepare(options, config, base, steps=last * options.steps)
     measures = pretraining.measures(options, base, run)
-    if not is_fresh(options.model):
+    if not is_fresh(options.model):  # a pretrained model is compared with its original at the end
         measures["assess"] = fitting.assessment(options, run.data.held_out)
     for generation in range(ft.run.current_stage(options.out), last + 1):
         log.info(f"Generation {generation} of {last}.")
@@ -86,6 +86,7 @@ def select(options: Options, state: ft.TrainState) -> ft.TrainState:
 
 
 def show_plan(options: Options, config: ft.run.RunConfig, base: ft.Bundle) -> None:
+    # Later generations hold a mask for each matrix, so the memory bound counts them.
     masks = {name: leaf != 0 for name, leaf in base.params.items() if leaf.ndim >= 2}
     work = plans.planned(options, replace(base, masks=masks))
     rows = [

@@ -36,7 +36,8 @@ def main(options: Options) -> ft.run.Result:
 
     print("\n2. Training on, while removing 75% of its neurons and 25% of its residual width.", flush=True)
     with contextlib.redirect_stdout(io.StringIO()):
-        result = prune_train.main(replace(shared, model=dense, out=pruned, neuron_sparsity=0.75, lr=2e-3, seed=1))
+        cuts = replace(shared, neuron_sparsity=0.75, residual_sparsity=0.25)
+        result = prune_train.main(replace(cuts, model=dense, out=pruned, lr=2e-3, seed=1))
     assert result
 
     before, after = (statistics.median(ft.load_metrics(run)["step_seconds"][-50:]) for run in (dense, pruned))

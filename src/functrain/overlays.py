@@ -20,7 +20,7 @@ from functrain.errors import InputError
 from functrain.models import Bundle
 from functrain.models._adapters import LoRA, MaskedLoRA, TokenRows
 from functrain.models._bundle import STORED_TYPES, model_of, unlearnt_tokens
-from functrain.models._overlay import Overlay, matching, require_fitting
+from functrain.models._overlay import Overlay, matching, require_compatible
 from functrain.quant._folding import fold
 from functrain.quant._format import with_overlays
 from functrain.random import Key
@@ -43,7 +43,7 @@ def add(bundle: Bundle, overlay: Overlay, matrices: Sequence[str] | None = None,
         weight = model.overlays.computed(params, name)
         matrix_key = random.fold_in(random.key(key, weight.device), name)
         leaves = overlay.init(weight, matrix_key) if isinstance(overlay, Overlay) else {}
-        require_fitting(params, name, overlay, leaves)
+        require_compatible(params, name, overlay, leaves)
         for short_name, leaf in leaves.items():
             params[f"{name}.{short_name}"] = parallel.like(leaf, params[f"{name}.weight"])
         stack = (*stacks.get(name, ()), overlay)

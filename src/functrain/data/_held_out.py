@@ -54,7 +54,7 @@ class Splittable(Protocol):
     def overlaps(self, held: HeldOut) -> bool:
         """Tell whether some of this data may also be in `held`."""
 
-    def equals(self, held: HeldOut) -> bool:
+    def is_source_of(self, held: HeldOut) -> bool:
         """Tell whether `held` holds out exactly this data, as when one file is given for training and evaluation."""
 
     def rows_apart_from(self, held: HeldOut) -> Rows: ...

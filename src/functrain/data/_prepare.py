@@ -213,7 +213,7 @@ def _evaluation_data(data: Text | Examples, cutter: Cutter, count: int) -> HeldO
 
 def _held_out(data: Splittable, given: HeldOut | None, count: int | None) -> HeldOut:
     """Return the `given` evaluation data. If there is none, or it equals `data`, hold out a part of `data`."""
-    if given is not None and data.equals(given):
+    if given is not None and data.is_source_of(given):
         log.info("The evaluation data is the training data, so a part of it is held out.")
     elif given is not None:
         return given

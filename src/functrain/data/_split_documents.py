@@ -74,7 +74,7 @@ class Documents:
     def overlaps(self, held: HeldOut) -> bool:
         return bool(np.isin(self._keys, list(held.spans)).any())
 
-    def equals(self, held: HeldOut) -> bool:
+    def is_source_of(self, held: HeldOut) -> bool:
         return len(held.spans) == len(self._keys) and held.spans.keys() == set(self._keys.tolist())
 
     def rows_apart_from(self, held: HeldOut) -> Rows:
@@ -124,8 +124,8 @@ class Stream:
     def overlaps(self, held: HeldOut) -> bool:
         return bool(held.spans)
 
-    def equals(self, held: HeldOut) -> bool:
-        return self._start.equals(held)
+    def is_source_of(self, held: HeldOut) -> bool:
+        return self._start.is_source_of(held)
 
     def rows_apart_from(self, held: HeldOut) -> Rows:
         def one_pass() -> Iterator[Tokens]:
@@ -204,7 +204,7 @@ def _packed(corpus: Corpus, cutter: Cutter) -> Rows:
     length = cutter.length
 
     def row_at(place: int) -> Tokens:
-        return cutter.started(corpus.read(place * length, (place + 1) * length + 1))
+        return cutter.with_bos(corpus.read(place * length, (place + 1) * length + 1))
 
     return Rows(row_at, max(0, corpus.size - 1) // length, corpus.fingerprint)
 
@@ -219,6 +219,6 @@ def _unpacked(corpus: Corpus, cutter: Cutter) -> Rows:
         log.info(f"{cut_short:,} of {len(lengths):,} documents are longer than a row, and lose their ends.")
 
     def row_at(place: int) -> Tokens:
-        return cutter.started(corpus.read(starts[place], starts[place] + min(size, lengths[place])))
+        return cutter.with_bos(corpus.read(starts[place], starts[place] + min(size, lengths[place])))
 
     return Rows(row_at, len(starts), corpus.fingerprint)

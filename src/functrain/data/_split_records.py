@@ -54,7 +54,7 @@ class Records:
     def overlaps(self, held: HeldOut) -> bool:
         return not self._kept(held).all()
 
-    def equals(self, held: HeldOut) -> bool:
+    def is_source_of(self, held: HeldOut) -> bool:
         return bool(held.records) and held.records == set(self._records.tolist())
 
     def rows_apart_from(self, held: HeldOut) -> Rows:

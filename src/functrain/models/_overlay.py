@@ -68,7 +68,10 @@ Stack = tuple[Overlay, ...]
 
 
 class Overlays:
-    """This is a model's `linear` that computes each matrix through a stack of overlays."""
+    """A model calls this with `(params, name, x)` to apply a matrix through its overlays.
+
+    This base class has none. `ByMatrix` has a stack of them for each matrix.
+    """
 
     def of(self, name: str) -> Stack:
         """Return the overlays of the matrix `name`, in the order in which they apply."""
@@ -100,7 +103,7 @@ class Overlays:
         return linear(plain, name, x)
 
     def computed(self, params: Params, name: str) -> Tensor:
-        """Return the matrix that `name` multiplies by, with all of its rows."""
+        """Return the matrix that `name` multiplies by, gathered if it is sharded and read if it is paged."""
         stored: Tensor = parallel.whole(params[f"{name}.weight"])
         weight = stored
         for overlay, leaves in self.active(params, name):
@@ -142,7 +145,7 @@ def patterns_of(name: str, overlay: Overlay, dims: list[list[str]]) -> dict[str,
     }
 
 
-def require_fitting(params: Params, name: str, overlay: Overlay, leaves: Params) -> None:
+def require_compatible(params: Params, name: str, overlay: Overlay, leaves: Params) -> None:
     """Raise unless the overlay, with these `leaves`, can join those of the matrix `name`."""
     if not isinstance(overlay, Overlay):
         raise InputError(f"{overlay!r} is not an overlay. Give an instance of a subclass of `Overlay`, not the class.")
@@ -166,7 +169,7 @@ def require_fitting(params: Params, name: str, overlay: Overlay, leaves: Params)
             f"{name} has a leaf called {taken[0]} already. Fold that overlay in first, or use another name."
         )
     if name in ("embed", "head") and not overlay.quantizes and type(overlay).inputs is not Overlay.inputs:
-        raise InputError(f"{overlay} changes a matrix's inputs, which only those inside the blocks allow.")
+        raise InputError(f"{overlay} changes the inputs of {name}. On embed and head, only a quantizer may do that.")
 
 
 def matching(names: Sequence[str], globs: Collection[str]) -> list[str]:

@@ -12,7 +12,7 @@ from functrain.losses._objectives import before_padding, layout, packed
 from functrain.models import Model
 from functrain.models._stream import Window
 from functrain.passes._statistics import Statistics
-from functrain.quant._folding import rounded_in
+from functrain.quant._folding import with_matrices_rounded
 from functrain.tree import Params
 
 
@@ -37,13 +37,14 @@ class Calibration:
         device = model.placed_like(params).device
         share = _share_of_this_rank(_with_held_out_flags(list(batches)))
         self.held_out = [batch["held_out"][before_padding(batch)].to(device) for batch in share]
-        self.stream = model.stream(params, [_window(model, batch, device) for batch in share], rounded_in)
+        self.stream = model.stream(params, [_window(model, batch, device) for batch in share], with_matrices_rounded)
 
     def inputs(self, params: Params, name: str, *, keep: bool = False) -> Iterator[Tensor]:
         """Yield what the matrix `name`, such as `blocks.3.o`, is applied to: a row for each token, a batch at a time.
 
         Padding, which is all that follows a row's last target, is left out. With `keep`, the caller promises to change
-        no matrix of this branch except its writer, which adds to the residual stream. Up to 2 GB of the writer's inputs
+        no matrix of this attention or MLP but its output matrix, until the states have moved past it.
+        Up to 2 GB of that matrix's inputs
         are then cached, and reused when the states move past it.
         """
         return self.stream.inputs(params, name, keep=keep)
@@ -97,7 +98,10 @@ def _window(model: Model, batch: Batch, device: torch.device) -> Window:
 
 
 def _with_held_out_flags(batches: list[Batch]) -> list[Batch]:
-    """Flag every fourth window, counting from the last, however they are batched. A single window is not flagged."""
+    """Flag every fourth window, counting from the last, however they are batched. A single window is not flagged.
+
+    A refit uses the flagged windows to check a fit to the others. The full statistics still include them.
+    """
     counts = [len(batch["inputs"]) for batch in batches]
     total = sum(counts)
     all_flags = (torch.arange(total).flip(0) % 4 == 0) & (total > 1)

@@ -15,7 +15,7 @@ from functrain.models._decoder.experts import apart, stacked_dims, tokens_of
 from functrain.models._decoder.model import as_decoder
 from functrain.passes._site import Site, branch_at
 from functrain.passes._statistics import Statistics
-from functrain.quant._folding import rounded_in
+from functrain.quant._folding import with_matrices_rounded
 from functrain.tree import Params
 
 _BORROWED_TOKENS = 256
@@ -26,10 +26,12 @@ class Rows(NamedTuple):
 
     x: Tensor
     gates: Tensor
+    """These are the router's weights, as (tokens, experts). They are zero where a token is not routed."""
     target: Tensor | None
-    """At the gate and up matrices (the readers), this is the original model's `x`.
+    """At the `gate` and `up` projections, this is the original model's `x`.
 
-    At the down matrix (the writer), it is the target for the gated sum of the experts' outputs.
+    At the `down` projection, it is the target for the gated sum of the experts' outputs. `ByExpert` overwrites it with
+    the remaining error, which is that target minus the present sum.
     """
     token_weights: Tensor | None
     held: Tensor | None
@@ -46,7 +48,7 @@ class ByExpert:
     """This computes the statistics of each expert of a MoE layer, when a pass first reads them.
 
     Each token is weighted by its squared gate. The experts' down matrices (writers) are fitted one after another. Each
-    one is fitted to correct the residual on its own tokens, which is the target minus the gated sum of all experts.
+    one is fitted to correct the error on its own tokens, which is the target minus the gated sum of all experts.
 
     `read_rows` returns the batches, and `fresh` returns empty statistics. `finish` is called with the finished
     statistics and the expert's index. The dict `starved` records, by router and expert, whether the expert saw fewer
@@ -73,7 +75,7 @@ class ByExpert:
         self._latest_forwards: dict[int, list[_Forward]] = {}
 
     def observe(self, expert: int) -> Statistics:
-        self._update_residuals()
+        self._update_errors()
         is_starved = self._token_counts[expert] < self._site.aim.shape[1]
         key = (self._branch.router, expert)
         self._starved[key] = is_starved or self._starved.get(key, False)
@@ -134,7 +136,7 @@ class ByExpert:
 
     @cached_property
     def _params(self) -> Params:
-        return rounded_in(self._model, self._site.params, self._branch.matrices)
+        return with_matrices_rounded(self._model, self._site.params, self._branch.matrices)
 
     @cached_property
     def _experts(self) -> list[Params]:
@@ -142,7 +144,7 @@ class ByExpert:
 
     @cached_property
     def _batches(self) -> list[Rows]:
-        """Read the batches. At the writer, subtract the experts' gated sum from each `target` to get the residual."""
+        """Read the batches. At the writer, subtract the experts' gated sum from each `target` to get the error."""
         batches = self._read_rows()
         for rows in batches:
             if self._is_writer and rows.target is not None:
@@ -167,7 +169,7 @@ class ByExpert:
     def _forwards(self, expert: int) -> list[_Forward]:
         """Run an expert on its tokens of each batch.
 
-        The latest expert's results are cached, since `_update_residuals` needs its old outputs after it has changed.
+        The latest expert's results are cached, since `_update_errors` needs its old outputs after it has changed.
         """
         if expert not in self._latest_forwards:
             batches = zip(self._batches, self._places, strict=True)
@@ -176,8 +178,8 @@ class ByExpert:
             }
         return self._latest_forwards[expert]
 
-    def _update_residuals(self) -> None:
-        """Update the residuals for the experts that have changed since the last call."""
+    def _update_errors(self) -> None:
+        """Update the errors for the experts that have changed since the last call."""
         changes = self._changes
         self._changes = []
         if not self._fits_the_sum:
@@ -187,7 +189,7 @@ class ByExpert:
             expert = site.expert
             assert expert is not None
             model = _decoder_at(site)
-            params = rounded_in(model, site.params, branch.matrices)
+            params = with_matrices_rounded(model, site.params, branch.matrices)
             for rows, by_expert, old in zip(self._batches, self._places, self._forwards(expert), strict=True):
                 places = by_expert[expert]
                 if rows.target is None or not len(places):
@@ -212,6 +214,7 @@ def through_experts(site: Site, apply: Callable[[Site], Site], by_expert: ByExpe
             expert=expert,
             observe=cache(partial(by_expert.observe, expert)),
         )
+        # `aim` is the matrix that a pass approximates. It starts as this expert's weight.
         result = apply(replace(start, aim=start.weight))
         replaced = [name for name, leaf in leaves.items() if result.params[name] is not leaf]
         if replaced or result.model is not site.model:

@@ -40,7 +40,10 @@ def round_left_to_right(
 def round_with_search(
     weight: Tensor, statistics: Statistics, quantizer: Quantizer, live: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Return the rounded weights, which are zero outside of `live`, and the quantizer's leaf."""
+    """Return the rounded weights, which are zero outside of `live`, and the quantizer's leaf.
+
+    That leaf is the tensor that the quantizer stores in the params: its scales, with any offsets.
+    """
     order, factor = _largest_inputs_first(statistics, quantizer.group or weight.shape[1])
     feedback = as_feedback(factor.to(weight.dtype))
     if not quantizer.group:
@@ -68,7 +71,7 @@ def share_left_by_gptq(statistics: Statistics) -> Tensor:
 def _search_rows(
     weight: Tensor, feedback: Feedback, quantizer: Quantizer, order: Tensor, live: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    units = quantizer.units(weight)
+    units = quantizer.units(weight)  # the super-blocks' scales, of which each group's scale is a multiple
 
     def candidates(values: Tensor, group: int) -> tuple[Tensor, Tensor]:
         return quantizer.candidates(values, units[..., group])
@@ -84,7 +87,9 @@ def _fixed(scales: Tensor) -> Candidates:
 
 
 def _largest_inputs_first(statistics: Statistics, group_size: int) -> tuple[Tensor, Tensor]:
-    """Return the columns by falling H_jj, with each group kept together, and U in that order.
+    """Return the columns by falling diagonal of the Gram matrix H, with each group kept together.
+
+    The second result is U, the upper Cholesky factor of the damped inverse of H, in that order.
 
     The most important columns are then rounded first, while the most columns remain to compensate for their errors.
     """

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from functrain.errors import InputError, require_among
 from functrain.models import Branch, Group, Model
-from functrain.models._overlay import Overlay, require_fitting
+from functrain.models._overlay import Overlay, require_compatible
 from functrain.passes._statistics import Statistics
 from functrain.quant._format import with_overlays
 from functrain.tree import Params
@@ -103,7 +103,7 @@ class Site:
     def with_overlay(self, name: str, overlay: Overlay, own: Params) -> "Site":
         """Return the site with `overlay` on top of the matrix `name`. `own` has its leaves, under their short names."""
         require_among("matrix of this site", name, self.matrices)
-        require_fitting(self.params, name, overlay, own)
+        require_compatible(self.params, name, overlay, own)
         stacks = self.model.overlaid(self.params)
         model = with_overlays(self.model, stacks | {name: (*stacks.get(name, ()), overlay)})
         return replace(self, model=model, params=self.params | {f"{name}.{leaf}": x for leaf, x in own.items()})

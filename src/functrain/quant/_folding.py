@@ -56,7 +56,7 @@ def rounded(model: LanguageModel, params: Params) -> Params:
     return _folded_in(params, stacks) if stacks else params
 
 
-def rounded_in(model: Model, params: Params, matrices: Collection[str]) -> Params:
+def with_matrices_rounded(model: Model, params: Params, matrices: Collection[str]) -> Params:
     """Do what `rounded` does, to these matrices alone."""
     stacks = {name: stack for name, stack in weight_quantizers(model, params).items() if name in matrices}
     return _folded_in(params, stacks) if stacks else params
