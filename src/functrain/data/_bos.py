@@ -45,7 +45,7 @@ def with_bos(pieces: Iterable[Piece], bos: list[int], eos: int | None, *, packed
             yield piece._replace(tokens=np.concatenate([untargeted(bos), piece.tokens]))
 
 
-def with_bos(window: Tokens, bos: list[int], eos: int | None) -> Tokens:
+def starting_with_bos(window: Tokens, bos: list[int], eos: int | None) -> Tokens:
     """Put BOS in the place of a window's first token, as llama.cpp's `llama-perplexity` does.
 
     A window's first token is never a target, so replacing it loses no target. Any other BOS in the window gets the

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from functrain.data._bos import bos_of, with_bos
+from functrain.data._bos import bos_of, starting_with_bos, with_bos
 from functrain.data._documents import Document
 from functrain.data._tokens import Encoder, Piece, Tokens, cut_windows, separated, tokenized, truncated
 
@@ -33,9 +33,9 @@ class Cutter:
         """Cut windows of `length` tokens that do not overlap, as published perplexities do."""
         return self._cut(pieces, self.length)
 
-    def with_bos(self, row: Tokens) -> Tokens:
-        return with_bos(row, self._bos, self._eos)
+    def starting_with_bos(self, row: Tokens) -> Tokens:
+        return starting_with_bos(row, self._bos, self._eos)
 
     def _cut(self, pieces: Iterable[Piece], size: int) -> Iterator[Tokens]:
         rows = cut_windows(pieces, size, self.length) if self.pack else truncated(pieces, self.length + 1)
-        return map(self.started, rows)
+        return map(self.starting_with_bos, rows)

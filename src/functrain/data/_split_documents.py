@@ -204,7 +204,7 @@ def _packed(corpus: Corpus, cutter: Cutter) -> Rows:
     length = cutter.length
 
     def row_at(place: int) -> Tokens:
-        return cutter.with_bos(corpus.read(place * length, (place + 1) * length + 1))
+        return cutter.starting_with_bos(corpus.read(place * length, (place + 1) * length + 1))
 
     return Rows(row_at, max(0, corpus.size - 1) // length, corpus.fingerprint)
 
@@ -219,6 +219,6 @@ def _unpacked(corpus: Corpus, cutter: Cutter) -> Rows:
         log.info(f"{cut_short:,} of {len(lengths):,} documents are longer than a row, and lose their ends.")
 
     def row_at(place: int) -> Tokens:
-        return cutter.with_bos(corpus.read(starts[place], starts[place] + min(size, lengths[place])))
+        return cutter.starting_with_bos(corpus.read(starts[place], starts[place] + min(size, lengths[place])))
 
     return Rows(row_at, len(starts), corpus.fingerprint)

@@ -35,7 +35,7 @@ class Shards:
     def hold_out(self, count: int | None) -> HeldOut:
         if self._validation:
             windows = self._windows(self._validation)
-            rows = [self._cutter.with_bos(windows(place)) for place in range(len(windows))[:count]]
+            rows = [self._cutter.starting_with_bos(windows(place)) for place in range(len(windows))[:count]]
             return HeldOut(rows, whole_shards(self._validation))
         shards = dict(zip(self._keys, self._training, strict=True))
         total = sum(shard.count for shard in shards.values())
@@ -47,7 +47,7 @@ class Shards:
                 spans[key] = range(max(0, shard.count - wanted), shard.count)
                 wanted -= shard.count
         windows = self._windows([shards[key].part(span) for key, span in spans.items()])
-        return HeldOut([self._cutter.with_bos(windows(place)) for place in sample(len(windows), count)], spans)
+        return HeldOut([self._cutter.starting_with_bos(windows(place)) for place in sample(len(windows), count)], spans)
 
     def overlaps(self, held: HeldOut) -> bool:
         return any(key in held.spans for key in self._keys)
@@ -63,7 +63,7 @@ class Shards:
         ]
         windows = self._windows(parts)
         digest = fingerprint([np.array([*self._keys, *(part.count for part in parts)], np.int64)])
-        return Rows(lambda place: self._cutter.with_bos(windows(place)), len(windows), digest)
+        return Rows(lambda place: self._cutter.starting_with_bos(windows(place)), len(windows), digest)
 
     def _windows(self, shards: Sequence[Shard]) -> Windows:
         return Windows(shards, self._cutter.length, self._cutter.vocab)
