@@ -100,7 +100,8 @@ def test_sampled_and_general_text_start_with_bos(base, tmp_path):
     assert_started(ft.data.general_windows(base))
     ft.data.write_own_text(base, tmp_path / "self.jsonl", 9, 16)
     stored = [json.loads(line)["input_ids"] for line in (tmp_path / "self.jsonl").read_text().splitlines()]
-    data = ft.data.prepare(str(tmp_path / "self.jsonl"), base.tokenizer, length=16, batch_size=1, eval_windows=0)
+    sampled = ft.data.Text(tmp_path / "self.jsonl", column="input_ids")
+    data = ft.data.prepare(sampled, base.tokenizer, length=16, batch_size=1, eval_windows=0)
     assert_started(data.calibration(8))
     assert [batch["inputs"][0].tolist() for batch in data.calibration(8)] == [ids[:-1] for ids in stored[:8]]
 

@@ -269,10 +269,12 @@ def test_the_rows_of_one_record_are_held_out_together(tmp_path):
     assert ([held.count(number) for number in set(held)], data.rows) == ([2, 2], 38)
 
 
-def test_a_table_with_a_text_column_is_still_text(tmp_path):
+def test_a_table_of_records_with_a_text_column_is_text_once_that_column_is_named(tmp_path):
     read(tmp_path, *[{"prompt": "a", "completion": "b", "text": "Some words to train on. " * 9}] * 30)
-    data = ft.data.prepare(str(tmp_path / "a.jsonl"), ft.io.load_tokenizer("bytes"), length=16, batch_size=2)
-    assert data.source(None)[0]["weights"].all() and not ft.data.holds_records(ft.data.Text(tmp_path / "a.jsonl"))
+    assert ft.data.holds_records(ft.data.Text(tmp_path / "a.jsonl"))
+    text = ft.data.Text(tmp_path / "a.jsonl", column="text")
+    data = ft.data.prepare(text, ft.io.load_tokenizer("bytes"), length=16, batch_size=2)
+    assert data.source(None)[0]["weights"].all() and not ft.data.holds_records(text)
 
 
 def test_a_mixture_keeps_its_shares_at_every_point_and_skips_no_row(tmp_path):

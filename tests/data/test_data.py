@@ -267,9 +267,9 @@ def test_a_single_file_is_split(tmp_path, streaming):
 def test_pad_may_equal_eos_and_labels_are_unshifted(tmp_path):
     def first_batch(rows):
         (tmp_path / "a.jsonl").write_text(jsonl(rows))
-        path = str(tmp_path / "a.jsonl")
+        text = ft.data.Text(tmp_path / "a.jsonl", column="input_ids")
         data = ft.data.prepare(
-            path, BYTES, length=8, batch_size=2, pack=False, shuffle=False, eval_windows=0, vocab=70_001
+            text, BYTES, length=8, batch_size=2, pack=False, shuffle=False, eval_windows=0, vocab=70_001
         )
         return {name: leaf.tolist() for name, leaf in data.source(None)[0].items()}
 

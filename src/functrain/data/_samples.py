@@ -65,6 +65,8 @@ def own_windows(
 def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *, key: Key | int = 0) -> None:
     """Write `own_windows` as JSONL that `prepare` reads: a document for each, with `input_ids`, `labels` and `text`.
 
+    To pack the rows as windows of text, and not take each as a record, read `Text(file, column="input_ids")`.
+
     Rows are sampled in batches of at most 64, and each batch is saved as soon as it is done. If the process is killed,
     repeating the call resumes from the saved batches and gives the same file. The file appears only when it is
     complete, and repeating the call then does nothing.

@@ -56,7 +56,7 @@ def _not_finite(end: Mapping[str, Any], training: Training | None) -> str | None
     for name, loss in end.items():
         if name.endswith("/loss") and (loss is None or not math.isfinite(loss)):
             return f"its {name} is not finite"
-    if training and training.unsound_steps >= min(LAST_STEPS, training.steps // 2 + 1):
+    if training and training.unsound_steps >= min(LAST_STEPS, max(1, math.ceil(training.steps / 2))):
         return f"its last {training.unsound_steps} steps were not finite, or had no gradient"
     return None
 

@@ -80,7 +80,7 @@ def hf_tensor(model: Decoder, stored: Stored, params: Params) -> Tensor:
 
 
 def from_stock_weights(model: Decoder, weights: Mapping[str, Tensor], *, all_out_in: bool = False) -> Params:
-    """Return fp32 parameters from a Hugging Face ("stock") state dict, which must fit the config exactly.
+    """Return fp32 parameters from `weights`, a Hugging Face ("stock") state dict that must fit the config exactly.
 
     `all_out_in` says that every matrix is stored as (out, in), even where transformers stores it transposed.
     """
