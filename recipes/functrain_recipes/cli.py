@@ -8,7 +8,7 @@ from typing import Any, TextIO, cast
 
 import functrain as ft
 from functrain_recipes.command_line.help import print_completion
-from functrain_recipes.command_line.messages import UntilClosed
+from functrain_recipes.command_line.messages import HangsUpWhenClosed
 
 COMMANDS = {
     "demo": "An offline tour: train a small model, prune it, and compare",
@@ -19,9 +19,9 @@ COMMANDS = {
     "shrink": "Remove heads and MLP width in several shots, then fine-tune",
     "compress": "Sparsify and quantize a model in one shot",
     "quantize": "Quantize for llama.cpp or vLLM, to a type or a size",
-    "finetune": "Tune on instructions, with sparsity and quantization held",
+    "finetune": "Tune on instructions, keeping sparsity and quantization",
     "eval": "Measure a model's perplexity, or its ROUGE on instructions",
-    "compare": "Hold models against a reference: size, perplexity and KL",
+    "compare": "Compare models with a reference: size, perplexity and KL",
     "generate": "Sample text from a model",
     "tokenize": "Turn text into token shards",
     "report": "Plot one run, or several on the same axes",
@@ -40,8 +40,8 @@ def _command(name: str) -> Any:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command that the arguments name. By default they are the process's."""
-    out = cast(TextIO, UntilClosed(sys.stdout))
-    err = cast(TextIO, UntilClosed(sys.stderr))
+    out = cast(TextIO, HangsUpWhenClosed(sys.stdout))
+    err = cast(TextIO, HangsUpWhenClosed(sys.stderr))
     with redirect_stdout(out), redirect_stderr(err):
         _run(arguments)
         out.flush()

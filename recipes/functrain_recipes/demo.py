@@ -34,7 +34,7 @@ def main(options: Options) -> ft.run.Result:
     with contextlib.redirect_stdout(io.StringIO()):
         prune_train.main(replace(shared, model="mini-llama", out=dense, neuron_sparsity=0, residual_sparsity=0))
 
-    print("\n2. Training on, while removing 75% of its neurons and 25% of its residual width.", flush=True)
+    print("\n2. Continuing to train, while removing 75% of its neurons and 25% of its residual width.", flush=True)
     with contextlib.redirect_stdout(io.StringIO()):
         cuts = replace(shared, neuron_sparsity=0.75, residual_sparsity=0.25)
         result = prune_train.main(replace(cuts, model=dense, out=pruned, lr=2e-3, seed=1))

@@ -288,7 +288,7 @@ def resolve(given: Options, base: ft.Bundle, rows: int) -> Options:
         raise ft.InputError("--epochs is 0, and no --steps are given.")
     epoch = rows / given.batch_size
     steps = given.steps or math.ceil(round(given.epochs * epoch, 9))
-    begun = replace(given, steps=steps).first_steps()
+    begun = replace(given, steps=steps).original_step_count()
     settled = replace(
         given,
         steps=steps,

@@ -26,7 +26,7 @@ class Options(PretrainOptions):
     """The run folder. The same command again resumes it."""
     init_from: str | None = None
     """Where the starting weights come from: a connectome's run folder or file, a model folder, or a .pt checkpoint
-    of the original implementation. It also sets the model's sizes."""
+    of the original implementation. It also sets the model's sizes. To go on training a model as it is, use --model."""
     init_method: Literal["init_pruned", "largest", "random", "shuffled_signs", "dense"] | None = None
     """How to start from --init-from. init_pruned, the default, takes the connectome itself, and largest keeps the
     largest weights of a trained model. The others are controls: random is a random wiring as dense as the
@@ -54,23 +54,24 @@ def main(given: Options) -> ft.run.Result | None:
     base = pretraining.load_model(given, init_from=given.init_from, weights="fresh" if fresh else "stored")
     if given.init_from:
         pretraining.require_unquantized(base)
-    method = "init_pruned" if given.init_from else None
+    default_method = "init_pruned" if given.init_from else None
+    # A wiring keeps little of its source's weights, so it takes the learning rate of fresh weights.
     from_scratch = fresh or bool(given.init_from)
-    options = pretraining.resolve(given, base, from_scratch, init_method=method, warmdown=given.steps * 7 // 8)
+    options = pretraining.resolve(given, base, from_scratch, init_method=default_method, warmdown=given.steps * 7 // 8)
     check_masks(given)
     if given.mask_method != "static" and not given.mask_every:
-        options = replace(options, mask_every=max(1, min(100, options.first_steps() // 20)))
+        options = replace(options, mask_every=max(1, min(100, options.original_step_count() // 20)))
     config = identify("pretrain", given, options, pretraining.ADJUSTABLE)
     if options.dry_run:
         plans.print_plan(config, [{"": "run", **plans.planned(options, base)}])
         return None
 
-    params, masks = start(options, base)
+    params, masks = initial_wiring(options, base)
     # The run is prepared with the model as loaded, which is what --teacher self means.
     run = fitting.prepare(options, config, base, init_from=options.init_from, reinitialized=fresh)
     if not from_scratch:
         options, run = fitting.back_off(given, options, base, run)
-    base, edit, probes = with_moving_masks(options, replace(base, params=params, masks=masks))
+    base, edit, probes = set_up_masks(options, replace(base, params=params, masks=masks))
     step = run.step(options, base, optimizing.make_optimizer(options), **probes)
     result = run.fit(options, base, step, edit=edit, best="validation/loss", **pretraining.measures(options, base, run))
     results.conclude(options.out, result.summary, push_to_hub=options.push_to_hub)
@@ -84,10 +85,10 @@ def check_masks(options: Options) -> None:
         log.warning("--mask-every has no effect without --mask-method magnitude or rigl.")
 
 
-def with_moving_masks(options: Options, base: ft.Bundle) -> tuple[ft.Bundle, ft.train.Edit | None, dict[str, ft.Probe]]:
+def set_up_masks(options: Options, base: ft.Bundle) -> tuple[ft.Bundle, ft.train.Edit | None, dict[str, ft.Probe]]:
     """Return the model with its initial masks, the edit that updates the masks, and the probes that the edit reads."""
     where = ft.optim.block_matrices if options.fully_train_embs else ft.optim.matrices
-    end = max(1, options.first_steps() * 3 // 4)
+    end = max(1, options.original_step_count() * 3 // 4)
     every = options.mask_every or 1
     if options.sparsity or options.mask_method != "static":
         pretraining.require_unquantized(base)
@@ -105,7 +106,7 @@ def with_moving_masks(options: Options, base: ft.Bundle) -> tuple[ft.Bundle, ft.
     return base, ft.sparse.rigl(end=end, every=every), {"unmasked": ft.probes.unmasked_grads().every(every)}
 
 
-def start(options: Options, base: ft.Bundle) -> ft.sparse.Wiring:
+def initial_wiring(options: Options, base: ft.Bundle) -> ft.sparse.Wiring:
     """Return the first weights, and the masks to hold."""
     key = ft.random.fold_in(ft.random.key(options.seed), "wiring")
     method = options.init_method
@@ -122,8 +123,8 @@ def start(options: Options, base: ft.Bundle) -> ft.sparse.Wiring:
             ) from None
     if method == "init_pruned" and Path(options.init_from or "").suffix in (".pt", ".pth", ".ckpt"):
         wiring = ft.sparse.to_signs(*wiring)
-    elif method == "init_pruned" and not is_signs(wiring):
-        log.warning(f"The live weights of {options.init_from} are not all +-0.02. They start as stored, as a ticket.")
+    elif method == "init_pruned" and not has_connectome_magnitudes(wiring):
+        log.warning(f"The live weights of {options.init_from} are not all +-0.02. They start as stored, not as signs.")
     if method == "random":
         wiring = ft.sparse.random_wiring(wiring, key)
     if method == "shuffled_signs":
@@ -131,7 +132,7 @@ def start(options: Options, base: ft.Bundle) -> ft.sparse.Wiring:
     return ft.sparse.dense_embeddings(wiring, ft.random.fold_in(key, "dense")) if options.fully_train_embs else wiring
 
 
-def is_signs(wiring: ft.sparse.Wiring) -> bool:
+def has_connectome_magnitudes(wiring: ft.sparse.Wiring) -> bool:
     """Tell whether every live weight has a connectome's magnitude."""
     for name, live in wiring.masks.items():
         deviation = (wiring.params[name].abs() - ft.sparse.MAGNITUDE).abs()

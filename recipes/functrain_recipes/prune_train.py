@@ -186,7 +186,7 @@ def resolve(given: Options, base: ft.Bundle) -> Options:
 
     once = cuts_once(options)
     score = options.score or ("fisher" if once else "attribution")
-    warmup = 0 if once and score != "attribution" else min(100, options.first_steps() // 10)
+    warmup = 0 if once and score != "attribution" else min(100, options.original_step_count() // 10)
     lr = optimizing.default_lr(options, adam=3e-4 if is_refitting(options) else 2e-4, sgdm=0.1)
     return training.resolve(options, base, length=256, lr=lr, pruning_warmup_steps=warmup, score=score)
 
@@ -230,7 +230,7 @@ def plan(options: Options, base: ft.Bundle, cuts: Cuts) -> ft.prune.Plan:
             cuts.kind,
             cuts.share_removed,
             number=cuts.number,
-            steps=options.first_steps(),
+            steps=options.original_step_count(),
             warmup=options.pruning_warmup_steps or 0,
             interval=None if cuts.interval == -1 else cuts.interval,
             scope=options.scope,

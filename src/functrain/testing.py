@@ -23,7 +23,7 @@ from functrain.errors import InputError
 from functrain.masks import weights as weight_masks
 from functrain.models import Bundle
 from functrain.optim import Transform
-from functrain.optim._transform import updated
+from functrain.optim._transform import checked_update
 from functrain.passes import Pass, Site
 from functrain.train import Probe, Step, TrainState, make_step
 from functrain.tree import Tree
@@ -46,7 +46,7 @@ def check_transform(transform: Transform, *, tolerance: float = 1e-5, steps: int
     # This runs outside any law, so that a mistake which the transform or the step can name keeps its own message.
     grads = _copy(base.params)
     params = _copy(base.params)
-    updated(transform, grads, step.init(params).opt, params, torch.tensor(1), random.key(0))
+    checked_update(transform, grads, step.init(params).opt, params, torch.tensor(1), random.key(0))
     with _law("A transform is a pure function that keeps its trees' structure"):
         optim.require_pure(transform, base.params)
     _check_step(step, base, tolerance, steps)

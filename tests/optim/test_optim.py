@@ -156,3 +156,14 @@ def test_muon_refuses_a_vector_and_is_differentiable():
 
     lr = torch.tensor(0.1, dtype=torch.float64)
     assert_close(torch.func.grad(final_loss)(lr), (final_loss(lr + 1e-6) - final_loss(lr - 1e-6)) / 2e-6, 1e-6)
+
+
+@pytest.mark.parametrize("names", [("a", "a", "a_2"), ("a", "a_2", "a")])
+def test_every_link_of_a_chain_runs_whatever_the_names(names):
+    def times(factor, name):
+        return ft.Transform(lambda params: {}, lambda grads, state, params, **_: (grads * factor, state), name)
+
+    chain = optim.chain(*map(times, (2, 3, 5), names))
+    one = torch.ones(())
+    updates, _ = chain.update(one, chain.init(one), one, step=torch.tensor(1), key=ft.random.key(0))
+    assert updates == 30

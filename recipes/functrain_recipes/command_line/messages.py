@@ -85,7 +85,7 @@ class TextOnly:
         return getattr(self._stream, name)
 
 
-class UntilClosed:
+class HangsUpWhenClosed:
     """This stream raises SIGHUP when its reader has gone, as with a closed pipe or terminal.
 
     The signal makes a run save a checkpoint and end silently.

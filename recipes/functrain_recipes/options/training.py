@@ -105,7 +105,7 @@ class TrainOptions(RunOptions):
         settings = {"dropout": self.dropout, "remat": self.remat, "compile": self.compile}
         return replace(super().loader, decoder_settings=settings)
 
-    def first_steps(self) -> int:
+    def original_step_count(self) -> int:
         """Return the number of steps that the run began with.
 
         The warm-up and the pruning schedule are based on this number, so they stay in place if the run is extended.
@@ -150,7 +150,7 @@ def resolve(options: Options, bundle: ft.Bundle, *, length: int, **defaults: Any
         "export_dtype": bundle.stored_dtype,
         "muon_lr": round(10 * lr, 12) if options.optimizer == "muon" and lr is not None else None,
         "average": 0.99 if name == "averaged-adamw" else None,
-        "warmup": min(10_000, options.first_steps() // 10),
+        "warmup": min(10_000, options.original_step_count() // 10),
         "warmdown": steps // 4,
         "weight_decay": 0.0,
         "log_every": max(1, steps // 1000),

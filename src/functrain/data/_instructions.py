@@ -22,7 +22,7 @@ from functrain.data._spool import Spool
 from functrain.data._tokens import Tokens, in_batches
 from functrain.errors import InputError
 from functrain.losses import Batch
-from functrain.text._chat import Encoded, has_answer
+from functrain.text._chat import Encoded, is_target
 
 log = logging.getLogger("functrain")
 
@@ -143,7 +143,7 @@ def _group(record: Record) -> int:
         ids, labels = _as_given(record).T
         first_target = np.argmax(labels != IGNORED)
         digest.update((ids[:first_target] if first_target > 1 else ids).tobytes())  # it may have no prompt but BOS
-    for turn in takewhile(lambda turn: not has_answer(turn), record.messages):
+    for turn in takewhile(lambda turn: not is_target(turn), record.messages):
         if turn["role"] != "system":
             digest.update(" ".join([turn["role"], *turn["content"].split(), "\n"]).encode())
     return int.from_bytes(digest.digest()[:8]) >> 1
@@ -210,7 +210,7 @@ def questions(records: Sequence[Record], tokenizer: RecordEncoder, *, room: int)
     asked = []
     shortened = 0
     for record in records:
-        if not any(map(has_answer, record.messages)):
+        if not any(map(is_target, record.messages)):
             continue
         record = clipped(record, tokenizer, max(room, _LONGEST_REFERENCE))
         question = question_of(record, tokenizer)

@@ -1,8 +1,8 @@
 """A JSON file is read one row at a time. It holds an array of rows, or rows one after another, as JSON lines do.
 
 The standard library's decoder parses each row, and this module only feeds it text. The streaming parsers do not read
-what Python and pandas write: `ijson` refuses NaN, and silently changes half of a character. `datasets` holds an array
-whole, and reads dates as times.
+what Python and pandas write: `ijson` refuses NaN, and silently replaces an unpaired surrogate. `datasets` holds an
+array whole, and reads dates as times.
 """
 
 import json
@@ -16,7 +16,8 @@ from functrain.data._local import opened
 from functrain.errors import InputError
 
 _BLOCK = 1 << 20  # characters
-_LONGEST_WORD = 16  # If the text ends within `-Infinity` or a pair of \u escapes, the error is at most this far back.
+# If the text ends within `-Infinity` or a pair of \u escapes, the error is at most this many characters back.
+_LONGEST_CUT_TOKEN = 16
 _NOT_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder()
 
@@ -27,7 +28,7 @@ class NotJson(InputError):
 
 
 def json_rows(file: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    """Yield each row with its place in the file."""
+    """Yield each row with its place in the file. Every array at the top level is unpacked into rows."""
     with opened(file, encoding) as stream:
         buffer = _Buffer(file, stream)
         while character := buffer.peek():
@@ -44,7 +45,7 @@ def _rows_of_array(file: Path, buffer: "_Buffer") -> Iterator[tuple[str, Any]]:
     while not buffer.skip("]"):
         if index > 0 and not buffer.skip(","):
             raise buffer.not_json("Expecting ',' or ']'", buffer.line)
-        buffer.peek()
+        buffer.peek()  # The decoder does not skip leading spaces.
         place = f"{file}, index {index}"
         yield place, buffer.row(place, in_array=True)
         index += 1
@@ -101,7 +102,7 @@ class _Buffer:
             except RecursionError:
                 raise limits.nested_too_deeply(place) from None
             except json.JSONDecodeError as error:
-                if error.msg.startswith("Unterminated string") or error.pos + _LONGEST_WORD >= len(self._text):
+                if error.msg.startswith("Unterminated string") or error.pos + _LONGEST_CUT_TOKEN >= len(self._text):
                     if len(self._text) - self._position > limits.RECORD:
                         raise limits.record_too_long(place) from None
                     if self._read_more():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from functrain.data._shapes import Record, exchanges
 from functrain.errors import InputError
-from functrain.text._chat import Encoded, has_answer
+from functrain.text._chat import Encoded, is_target
 from functrain.text._templates import remembered_prompt
 from functrain.text._tokenizer import HFTokenizer, chat_of
 
@@ -75,7 +75,7 @@ def _without_template(record: Record, tokenizer: RecordEncoder) -> list[Encoded]
 
 def question_of(record: Record, tokenizer: RecordEncoder) -> Question:
     """Return the record's last answer, with exactly the prompt tokens that precede it in training."""
-    last = max(place for place, turn in enumerate(record.messages) if has_answer(turn))
+    last = max(place for place, turn in enumerate(record.messages) if is_target(turn))
     content = record.messages[last]["content"]
     chat = chat_of(tokenizer)
     end: int | None

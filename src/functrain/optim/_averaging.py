@@ -11,7 +11,7 @@ from torch import Tensor
 from functrain import schedules, tree
 from functrain.optim._moments import adam_denominator, zero_count
 from functrain.optim._scaling import LeafChoice, add_decay, matrices
-from functrain.optim._transform import Transform, require_transform, updated
+from functrain.optim._transform import Transform, checked_update, require_transform
 from functrain.random import Key
 from functrain.schedules import Schedule
 from functrain.tree import Scalar, Tree
@@ -59,7 +59,7 @@ def average(inner: Transform, decay: Scalar = 0.99) -> Transform:
         return AverageState(inner.init(params), zero_count(params), tree.zeros_like(params))
 
     def update(grads: Tree, state: AverageState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        updates, inner_state = updated(inner, grads, state.inner, params, step, key)
+        updates, inner_state = checked_update(inner, grads, state.inner, params, step, key)
         share_of_old = (1 - 1 / (state.averaged + 1).double()).clamp(max=decay)
         new_state = AverageState(
             inner=inner_state,

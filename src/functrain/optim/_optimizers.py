@@ -7,7 +7,7 @@ from functrain import schedules, tree
 from functrain._runtime import compat, foreach
 from functrain.optim._moments import heavy_ball, momentum, scale_by_adam, scale_by_lion
 from functrain.optim._scaling import LeafChoice, add_decay, matrices, scale_by_lr
-from functrain.optim._transform import Transform, chain, with_kernel
+from functrain.optim._transform import Transform, attach_kernel, chain
 from functrain.random import Key
 from functrain.schedules import Schedule
 from functrain.tree import Scalar, Tree
@@ -74,7 +74,7 @@ def adamw(
             )  # type: ignore[call-overload]
 
     formula = chain(scale_by_adam(b1, b2, eps), add_decay(weight_decay, decay), scale_by_lr(lr), name="adamw")
-    return with_kernel(formula, fused)
+    return attach_kernel(formula, fused)
 
 
 def sgdm(
@@ -110,7 +110,7 @@ def sgdm(
         foreach.add_scaled_(tree.leaves(onto), mu_leaves, rate, alpha=-1)
 
     formula = chain(momentum(beta), add_decay(weight_decay, decay), scale_by_lr(lr), name="sgdm")
-    return with_kernel(formula, fused)
+    return attach_kernel(formula, fused)
 
 
 def adam(

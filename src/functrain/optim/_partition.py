@@ -6,7 +6,7 @@ from torch import Tensor
 
 from functrain import tree
 from functrain.errors import InputError
-from functrain.optim._transform import Transform, require_transform, updated
+from functrain.optim._transform import Transform, checked_update, require_transform
 from functrain.random import Key
 from functrain.tree import Tree
 
@@ -72,7 +72,7 @@ def partition(
         updates_by_name: dict[str, Tensor] = {}
         new_state = {}
         for label, part_state in state.items():
-            part_updates, new_state[label] = updated(
+            part_updates, new_state[label] = checked_update(
                 transforms[label], part_of(grads, label), part_state, part_of(params, label), step, key
             )
             updates_by_name |= tree.named(part_updates)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from functrain import random, schedules, tree
 from functrain._runtime import compat, foreach
-from functrain.optim._transform import Transform, require_transform, updated, with_kernel
+from functrain.optim._transform import Transform, attach_kernel, checked_update, require_transform
 from functrain.random import Key
 from functrain.tree import Scalar, Tree
 
@@ -51,7 +51,7 @@ def random_scale(inner: Transform, draw: Callable[[Tensor, Key], Scalar] = _expo
         return ScaleState(inner.init(params), tree.zeros_like(params), one)
 
     def update(grads: Tree, state: ScaleState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        delta, inner_state = updated(inner, grads, state.inner, params, step, key)
+        delta, inner_state = checked_update(inner, grads, state.inner, params, step, key)
         scalar = scalar_at(step, key)
         return tree.scale(scalar, delta), ScaleState(inner_state, delta, scalar)
 
@@ -64,7 +64,7 @@ def random_scale(inner: Transform, draw: Callable[[Tensor, Key], Scalar] = _expo
         foreach.add_scaled_(tree.leaves(onto), tree.leaves(state.delta), state.scalar * ok)
 
     formula = Transform(init, update, "random_scale", inner.leafwise)
-    return with_kernel(formula, fused) if inner.fused else formula
+    return attach_kernel(formula, fused) if inner.fused else formula
 
 
 def record_update(inner: Transform) -> Transform:

@@ -85,7 +85,8 @@ def _scale_by_soap(b1: Scalar, b2: Scalar, eps: Scalar, every: int, max_size: in
         )
 
     def update(grads: Tree, state: SoapState, params: Tree, *, step: Tensor, key: Key) -> tuple[Tree, Tree]:
-        count = state.updates  # This is Adam's own count, which leaves out the first gradient.
+        # The number of earlier gradients is also Adam's step number, because Adam skips the first gradient.
+        count = state.updates
         adam_has_begun = count > 0
         new_state = SoapState(
             updates=count + 1,
@@ -162,6 +163,7 @@ def _refreshed(factor: Tensor, basis: Tensor, nu: Tensor, dim: int, count: Tenso
     was_cut = (basis.square().sum() - size).abs() > 1e-3 * size**0.5
     from_scratch = is_first | was_cut
     is_due = (count > 0) & (((count - 1) % every == 0) | from_scratch)
+    # Under `torch.func`, as in `vmap`, a Python `if` cannot depend on a tensor.
     may_branch = not autodiff.transforms_active()
     if may_branch and not is_due:
         return basis, nu
@@ -169,14 +171,14 @@ def _refreshed(factor: Tensor, basis: Tensor, nu: Tensor, dim: int, count: Tenso
     factor = _with_unit_mean_diagonal(factor)
     # Adding a small, decreasing ramp to the diagonal fixes the eigenvectors in directions where all gradients have been
     # zero. Otherwise rounding errors would decide them.
-    slope = torch.linspace(2, 1, size, dtype=factor.dtype, device=factor.device)
-    factor = factor + torch.diag(slope * torch.finfo(factor.dtype).eps ** 0.5)
+    ramp = torch.linspace(2, 1, size, dtype=factor.dtype, device=factor.device)
+    factor = factor + torch.diag(ramp * torch.finfo(factor.dtype).eps ** 0.5)
 
     start = basis
     if not may_branch or from_scratch:
         # Equal eigenvalues would make the derivative NaN, even at the steps that discard the eigenvectors.
-        # Those steps therefore decompose the slope, whose eigenvalues are distinct.
-        decomposed = torch.where(from_scratch, factor, torch.diag(slope))
+        # Those steps therefore decompose the ramp, whose eigenvalues are distinct.
+        decomposed = torch.where(from_scratch, factor, torch.diag(ramp))
         start = torch.where(from_scratch, torch.linalg.eigh(decomposed).eigenvectors.flip(1), basis)
 
     # This is one power iteration, with the vectors sorted by their estimated eigenvalues.
@@ -184,7 +186,7 @@ def _refreshed(factor: Tensor, basis: Tensor, nu: Tensor, dim: int, count: Tenso
     order = (start * product).sum(0).argsort(descending=True, stable=True)
     new_basis = torch.linalg.qr(product[:, order]).Q
     # Each vector is turned to face one fixed direction, since rounding would otherwise choose its sign.
-    new_basis = torch.where(slope.sqrt() @ new_basis < 0, -new_basis, new_basis)
+    new_basis = torch.where(ramp.sqrt() @ new_basis < 0, -new_basis, new_basis)
     return torch.where(is_due, new_basis, basis), torch.where(is_due, nu.index_select(dim, order), nu)
 
 

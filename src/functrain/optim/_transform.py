@@ -42,9 +42,11 @@ class Transform:
     its removed entries are set to zero. A NamedTuple in the state can declare otherwise, with these static methods:
 
     - `axes()` gives, for each dimension of a field's leaves, the parameter's dimension that it runs along, or None.
-      An example is `{"left": (0, 0), "rows": (..., -2, None)}`.
-    - `fills()` gives a field a number to write instead, or a function of the leaf, as in `{"left": identity_like}`.
-    - `points()` names the fields that hold earlier parameters, which then move along with an edit.
+      In `{"left": (0, 0)}`, both dimensions follow the parameter's rows. In `{"rows": (..., -2, None)}`, the leading
+      dimensions are the parameter's own, the next follows its rows, and the last follows none.
+    - `fills()` gives what a field's removed entries are set to in place of zero. That is a number, or a function of the
+      leaf, as in `{"left": identity_like}`.
+    - `points()` names the fields that hold earlier parameters. What an edit adds to the parameters is added to them.
     """
 
     init: Callable[[Tree], Tree]
@@ -72,13 +74,15 @@ def require_transform(candidate: object, role: str) -> None:
     )
 
 
-def with_kernel(transform: Transform, fused: Fused) -> Transform:
-    """Give a new transform the kernel that the donated step runs in place of its formula."""
+def attach_kernel(transform: Transform, fused: Fused) -> Transform:
+    """Set the kernel that the donated step runs. This changes `transform` itself, so pass one that was just built."""
     object.__setattr__(transform, "fused", fused)
     return transform
 
 
-def updated(transform: Transform, grads: Tree, state: Tree, params: Tree, step: Tensor, key: Key) -> tuple[Tree, Tree]:
+def checked_update(
+    transform: Transform, grads: Tree, state: Tree, params: Tree, step: Tensor, key: Key
+) -> tuple[Tree, Tree]:
     """Call `transform.update`, and raise a clear error if it has the signature of another library."""
     try:
         result = transform.update(grads, state, params, step=step, key=key)
@@ -110,8 +114,11 @@ def chain(*transforms: Transform, name: str = "chain") -> Transform:
     links: dict[str, Transform] = {}
     for index, transform in enumerate(transforms):
         require_transform(transform, f"Link {index + 1} of the chain")
-        repeats = sum(earlier.name == transform.name for earlier in transforms[:index])
-        label = f"{transform.name}_{repeats + 1}" if repeats else transform.name
+        label = transform.name
+        number = 1
+        while label in links:
+            number += 1
+            label = f"{transform.name}_{number}"
         links[label] = transform
 
     def init(params: Tree) -> Tree:
@@ -123,7 +130,7 @@ def chain(*transforms: Transform, name: str = "chain") -> Transform:
             # A repeated link gets a key of its own, or it would repeat the first one's draws.
             is_repeat = label != link.name
             link_key = random.fold_in(key, label) if is_repeat and key is not None else key
-            grads, new_state[label] = updated(link, grads, state[label], params, step, link_key)
+            grads, new_state[label] = checked_update(link, grads, state[label], params, step, link_key)
         return grads, new_state
 
     return Transform(init, update, name, leafwise=all(link.leafwise for link in transforms))

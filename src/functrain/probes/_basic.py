@@ -9,7 +9,9 @@ from functrain.tree import Scalar, Tree
 
 
 def probe(measure: Callable[[View], Metrics]) -> Probe:
-    """Return a probe without a state, which reports `measure(view)` when it is due. This works as a decorator.
+    """Return a probe without a state, which reports `measure(view)`. This works as a decorator.
+
+    A probe is due at every step, or at the steps that `.every(n)` selects, and it measures only then.
 
     >>> @probe
     ... def weight_norm(view):
@@ -43,13 +45,14 @@ def snapshot(step: int) -> Probe:
         if step == 0:
             return kept, {}
         # A view shows the parameters before its update, so those after `step` steps are in the next step's view.
+        # Until then, the state follows the current parameters.
         return tree.where(view.step <= step + 1, view.params, kept), {}
 
     return Probe(lambda params: params, update, leafwise=True)
 
 
 def unmasked_grads() -> Probe:
-    """Keep the gradient of all weights, masked ones too, from the latest step at which it was due. RigL reads it."""
+    """Keep the gradient of all weights, masked ones too, from the probe's latest due step. RigL reads it."""
 
     def update(kept: Tree, view: View) -> tuple[Tree, Metrics]:
         grads = view.unmasked_grads() if view.due else kept

@@ -15,7 +15,7 @@ from functrain.errors import InputError, first_line
 from functrain.text._speller import Encoded as Encoded
 from functrain.text._speller import Speller, starts_with
 from functrain.text._turns import STAND_IN, Turns, Variables, not_shown, opening, require_shown
-from functrain.text._turns import has_answer as has_answer
+from functrain.text._turns import is_target as is_target
 
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _OPENS_REASONING = re.compile(r"<([\w:]*think\w*)>\s*$")
@@ -56,7 +56,7 @@ class Chat:
         turns, variables = self._literal(turns, variables)
         whole = self.speller.ids(self.rendered(turns, variables))
         require_shown(self.rendered, turns, variables)
-        places = [place for place, turn in enumerate(turns) if has_answer(turn)]
+        places = [place for place, turn in enumerate(turns) if is_target(turn)]
         return self._rows(turns, variables, whole, places, shortcut=len(places) > _FEW_ANSWERS)
 
     def whole(self, turns: Turns) -> Encoded:

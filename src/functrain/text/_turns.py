@@ -27,8 +27,8 @@ class Renderer(Protocol):
     def __call__(self, turns: Turns, variables: Variables, prompt: bool = False) -> str: ...
 
 
-def has_answer(turn: Turn) -> bool:
-    """Tell whether this turn is a target."""
+def is_target(turn: Turn) -> bool:
+    """Tell whether this turn is trained on: an assistant's turn that is not empty, and whose weight is not 0."""
     has_content = turn["content"].strip() or turn.get("tool_calls") or turn.get("reasoning_content")
     return turn["role"] == "assistant" and bool(has_content) and turn.get("weight") != 0
 
@@ -47,25 +47,25 @@ def not_shown(part: str) -> InputError:
 
 
 def require_shown(render: Renderer, turns: Turns, variables: Variables, *, prompt: bool = False) -> None:
-    """Raise if the template leaves out a part of the conversation, or with `prompt` a part of its generation prompt."""
+    """Raise if the template leaves out a part of the conversation. With `prompt`, it is rendered for generation."""
     # Some templates show a part only in a generation prompt, as Mistral's does with the system prompt.
     views = [(len(turns), prompt)]
     if not prompt:
-        views += [(place, True) for place in range(len(turns) - 1, 0, -1) if has_answer(turns[place])]
+        views += [(place, True) for place in range(len(turns) - 1, 0, -1) if is_target(turns[place])]
     _require_variables(render, turns, variables, views)
     _require_contents(render, turns, variables, views)
 
     first_turns = opening(turns)
-    previous = len(first_turns)
+    last_assistant = len(first_turns)
     for place, turn in enumerate(turns):
-        parts = _without_each_part(turn, is_target=has_answer(turn) and not prompt)
-        for part, reduced in parts.items():
-            # The exchanges in between are left out, so that the time stays linear.
-            before = [*first_turns[:place], *turns[previous:place]]
-            if render([*before, reduced], variables) == render([*before, turn], variables):
+        parts = _altered_copies(turn, is_trained_on=is_target(turn) and not prompt)
+        for part, altered in parts.items():
+            # Only the opening and the latest exchange are rendered, so that the time stays linear.
+            context = [*first_turns[:place], *turns[last_assistant:place]]
+            if render([*context, altered], variables) == render([*context, turn], variables):
                 raise not_shown(f"{part} of turn {place + 1}")
         if turn["role"] == "assistant":
-            previous = place
+            last_assistant = place
 
 
 def _require_variables(render: Renderer, turns: Turns, variables: Variables, views: list[_View]) -> None:
@@ -93,24 +93,25 @@ def _require_contents(render: Renderer, turns: Turns, variables: Variables, view
     raise not_shown(f"turn {place + 1}, of the role {turns[place]['role']}")
 
 
-def _without_each_part(turn: Turn, is_target: bool) -> dict[str, Turn]:
+def _altered_copies(turn: Turn, is_trained_on: bool) -> dict[str, Turn]:
     """For each part of a turn beside its text, return the turn with that part changed or gone."""
 
     def without(name: str) -> Turn:
         return {key: value for key, value in turn.items() if key != name}
 
-    reduced: dict[str, Turn] = {}
+    altered: dict[str, Turn] = {}
     calls = turn.get("tool_calls") or ()
     if calls:
-        reduced["the tool calls"] = without("tool_calls")
+        altered["the tool calls"] = without("tool_calls")
     if len(calls) > 1:
-        reduced["the last of the tool calls"] = {**turn, "tool_calls": calls[:-1]}
+        altered["the last of the tool calls"] = {**turn, "tool_calls": calls[:-1]}
     if calls and turn["content"].strip():
-        reduced["the text beside the tool calls"] = {**turn, "content": ""}
+        altered["the text beside the tool calls"] = {**turn, "content": ""}
 
     thought, closing_tag, rest = turn["content"].partition("</think>")
     if turn.get("reasoning_content"):
-        reduced["the reasoning"] = without("reasoning_content")
-    elif is_target and closing_tag and thought.replace("<think>", "").strip():
-        reduced["the reasoning"] = {**turn, "content": thought + STAND_IN + closing_tag + rest}
-    return reduced
+        altered["the reasoning"] = without("reasoning_content")
+    elif is_trained_on and closing_tag and thought.replace("<think>", "").strip():
+        # If an added marker changes nothing, the template has dropped the reasoning.
+        altered["the reasoning"] = {**turn, "content": thought + STAND_IN + closing_tag + rest}
+    return altered

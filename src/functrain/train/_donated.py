@@ -16,7 +16,7 @@ from torch import Tensor
 from functrain import masks, parallel, tree
 from functrain._runtime import compat, foreach
 from functrain.optim import Transform
-from functrain.optim._transform import updated
+from functrain.optim._transform import checked_update
 from functrain.parallel._shards import from_own
 from functrain.random import Key
 from functrain.train._probe import Probe, View, observed
@@ -182,7 +182,7 @@ def _descend_by_bucket(optimizer: Transform, grads: Tree, view: View, key: Key, 
 
     def update_bucket(names: list[str], bucket_opt: Tree) -> Tree:
         params = _subset(view.params, names)
-        updates, new_opt = updated(optimizer, _subset(grads, names), bucket_opt, params, view.step, key)
+        updates, new_opt = checked_update(optimizer, _subset(grads, names), bucket_opt, params, view.step, key)
         new_opt = _copied_if_shared(new_opt, params)  # The new state may hold the parameters, which change next.
         require_like_params(updates, params, f"The optimizer {optimizer.name!r}")
         if ok.is_cpu:
@@ -197,7 +197,7 @@ def _descend_by_bucket(optimizer: Transform, grads: Tree, view: View, key: Key, 
 def _descend_all_at_once(optimizer: Transform, grads: Tree, view: View, key: Key, ok: Tensor) -> Tree:
     """Run the optimizer's formula on the whole tree, and copy the results back."""
     params = view.params
-    updates, new_opt = updated(optimizer, grads, view.opt, params, view.step, key)
+    updates, new_opt = checked_update(optimizer, grads, view.opt, params, view.step, key)
     require_like_params(updates, params, f"The optimizer {optimizer.name!r}")
     # The order matters: `updates` may be leaves of the old state, and the new state may hold `params`.
     new_params = tree.add(params, updates)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from functrain import masks, tree
 from functrain.optim import Transform
-from functrain.optim._transform import updated
+from functrain.optim._transform import checked_update
 from functrain.random import Key
 from functrain.train._probe import Probe, View, observed
 from functrain.train._state import Metrics
@@ -39,7 +39,7 @@ def descend(
     optimizer: Transform, grads: Tree, view: View, key: Key, mask: Callable[[Tree], Tree], ok: Tensor
 ) -> tuple[Tree, Tree]:
     """Run the optimizer, and return the new parameters and its new state."""
-    updates, new_opt = updated(optimizer, grads, view.opt, view.params, view.step, key)
+    updates, new_opt = checked_update(optimizer, grads, view.opt, view.params, view.step, key)
     require_like_params(updates, view.params, f"The optimizer {optimizer.name!r}")
     new_params = tree.map(_add_in_own_type, view.params, updates)
     return commit(ok, mask(new_params), view.params), commit(ok, new_opt, view.opt)
