@@ -26,9 +26,9 @@ class Options(TextOptions, ShardOptions):
 
     models: Positional[tuple[str, ...]]
     """The reference, and then the models to compare with it."""
-    model: Suppress[str] = ""
+    model: Suppress[str] = ""  # This hides the inherited --model flag.
     data: str = "self"
-    """The text, as for eval. By default the reference samples it."""
+    """The text to score on, as for eval. The default, self, is text that the reference model writes."""
     windows: Count | None = None
     """Read only this many leading windows. By default all are read, or with --data self the reference samples 16."""
     batch_size: Count | None = None
@@ -47,9 +47,9 @@ def main(options: Options) -> list[dict[str, Any]]:
         return replace(options.loader, model=model, revision=revision).load_paged(**how)
 
     def windows(base: ft.Bundle) -> list[ft.losses.Batch]:
-        rows, length = eval_shape(options, base, options.batch_size)
+        batch_size, length = eval_shape(options, base, options.batch_size)
         paged = options.loader.stays_paged(base)
-        memory.announce_inference(options.loader, base, rows, length, paged=paged)
+        memory.announce_inference(options.loader, base, batch_size, length, paged=paged)
         return list(eval_windows(options, base, options.windows, options.batch_size, options.seed))
 
     rows = ft.compare(

@@ -22,7 +22,7 @@ from functrain_recipes.options.training import TrainOptions
 log = logging.getLogger("functrain")
 
 
-MOST_WINDOWS = 64
+DEFAULT_CALIBRATION_WINDOWS = 64
 RESIDUAL_SPARSITY = 0.25
 
 
@@ -30,9 +30,9 @@ class Cuts(NamedTuple):
     """These are the pruning options for one kind of unit: MLP neurons or residual dimensions."""
 
     label: str
-    """The word that its flags begin with."""
+    """The prefix of its flags: "neuron" or "residual"."""
     kind: str
-    """The kind of its axes."""
+    """The kind of axis that is cut: "mlp" or "residual"."""
     sparsity: float
     interval: int | None
     number: int | None
@@ -133,10 +133,10 @@ def main(given: Options) -> ft.run.Result | None:
         return None
 
     calibrating = cut_count > 0 and (is_refitting(options) or score == "fisher")
-    calibration_rows = (options.calib_size or MOST_WINDOWS) if calibrating else 0
+    calibration_rows = (options.calib_size or DEFAULT_CALIBRATION_WINDOWS) if calibrating else 0
     run = fitting.prepare(options, config, base, calibration_rows=calibration_rows)
     options, run = fitting.back_off(given, options, base, run)
-    count = options.calib_size or min(MOST_WINDOWS, run.data.rows or MOST_WINDOWS)
+    count = options.calib_size or min(DEFAULT_CALIBRATION_WINDOWS, run.data.rows or DEFAULT_CALIBRATION_WINDOWS)
     windows = run.data.calibration(count) if calibrating else []
     edit = ft.prune.gradual(
         axes,
@@ -156,10 +156,10 @@ def main(given: Options) -> ft.run.Result | None:
         columns=lambda state: ft.prune.progress(axes, state, neuron="mlp", residual="residual"),
     )
 
-    ft.parallel.once(write_files_of_the_original)(options, run.config, base, result)
-    if_padded = "--scope layer keeps the layers equally wide." if options.scope == "global" else ""
+    ft.parallel.once(write_compatibility_files)(options, run.config, base, result)
+    padding_advice = "--scope layer keeps the layers equally wide." if options.scope == "global" else ""
     removal = results.Removal(
-        could_sample=not is_sampled(options.data), trains=True, refits=options.repair, if_padded=if_padded
+        could_sample=not is_sampled(options.data), trains=True, refits=options.repair, padding_advice=padding_advice
     )
     results.conclude(options.out, result.summary, push_to_hub=options.push_to_hub, removal=removal)
     return result
@@ -180,7 +180,7 @@ def resolve(given: Options, base: ft.Bundle) -> Options:
     options = given
     if given.residual_sparsity is None:
         possible = "residual" not in base.decoder.axes.uncuttable
-        # With a schedule the user has asked for such cuts, so a model that cannot take them is refused.
+        # A schedule asks for these cuts, so the default stays, and `plan` refuses a model that cannot take them.
         wanted = possible or given.residual_cuts.has_schedule
         options = replace(given, residual_sparsity=RESIDUAL_SPARSITY if wanted else 0.0)
 
@@ -216,12 +216,14 @@ def planned_sizes(base: ft.Bundle, cut_plans: list[ft.prune.Plan]) -> dict[str, 
     kept: dict[str, int] = {}
     for each in cut_plans:
         names = base.decoder.axes.of_kind(each.kind)
+        # The surviving units are dealt out to the axes in turn.
         kept |= {axis: len(range(place, each.total - each.goal, len(names))) for place, axis in enumerate(names)}
     return plans.sizes(base, ft.axes.resized(base.decoder.axes, base.params, kept))
 
 
 def plan(options: Options, base: ft.Bundle, cuts: Cuts) -> ft.prune.Plan:
-    if cuts_once(options):
+    if cuts_once(options) and cuts.interval != -1:
+        # All the units go at the first step that allows a cut.
         cuts = cuts._replace(interval=1, number=sys.maxsize)
     try:
         return ft.prune.plan(
@@ -241,7 +243,7 @@ def plan(options: Options, base: ft.Bundle, cuts: Cuts) -> ft.prune.Plan:
         raise ft.InputError(f"{error} Its options are {flags}.") from None
 
 
-def write_files_of_the_original(
+def write_compatibility_files(
     options: Options, config: ft.run.RunConfig, base: ft.Bundle, result: ft.run.Result
 ) -> None:
     """Write the files that scripts written for the original implementation read."""

@@ -41,6 +41,14 @@ def pruned(tmp_path_factory, corpus):
     return out
 
 
+@pytest.mark.parametrize(("off", "on"), [("neuron", "residual"), ("residual", "neuron")])
+def test_minus_one_steps_between_cuts_turns_that_kind_off(off, on, cli, corpus, tmp_path):
+    flags = f"--model tiny-llama --steps 2 --length 16 --calib-size 2 --{off}-prune-steps -1"
+    cli("prune-train", flags, "--data", corpus, "--out", tmp_path / "run")
+    summary = read_json(tmp_path / "run" / "summary.json")
+    assert summary[f"{off}_sparsity"] == 0 and summary[f"{on}_sparsity"] > 0.2
+
+
 def test_the_run_folder(pruned):
     options, rows, summary = (
         read_json(pruned / "config.json")["options"],

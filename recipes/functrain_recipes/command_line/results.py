@@ -37,7 +37,7 @@ class Removal:
     trains: bool
     refits: bool = True
     sparse_and_quantized: bool = False
-    if_padded: str = ""
+    padding_advice: str = ""
     """The advice on an export that is padded with zeros."""
 
 
@@ -126,7 +126,7 @@ def conclude(
         return
     if summary["stored_parameters"] > summary["parameters"]:
         message = "The export is padded with zeros, so it is larger and slower in transformers than in functrain."
-        print(f"{message} {removal.if_padded}" if removal and removal.if_padded else message)
+        print(f"{message} {removal.padding_advice}" if removal and removal.padding_advice else message)
     try:
         if push_to_hub:
             print(f"Pushed: {ft.io.push(model_in(out), push_to_hub)}")

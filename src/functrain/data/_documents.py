@@ -17,7 +17,7 @@ from functrain.errors import InputError
 log = logging.getLogger("functrain")
 
 IGNORED = -100
-_COLUMNS_WITHIN = 1000  # rows
+_MAX_ROWS_TO_FIND_COLUMNS = 1000
 
 
 class Document(NamedTuple):
@@ -29,7 +29,7 @@ class Document(NamedTuple):
 
 
 class Unreadable(NamedTuple):
-    """This stands for a workbook's cell that shows no text. It is an error only in a column that is read."""
+    """This is a workbook's cell with no usable value, such as #REF!. It is an error only in a column that is read."""
 
     reason: str
 
@@ -96,8 +96,8 @@ def from_rows(
             columns |= dict.fromkeys(row)
             if _column_error(name, columns, column, where) is None:
                 text_column = match_column(wanted_columns(column), columns)
-            elif number == _COLUMNS_WITHIN:
-                break
+            elif number == _MAX_ROWS_TO_FIND_COLUMNS:
+                break  # The missing column is reported below.
         if not row_matches(row, where):
             continue
         if text_column is None or _is_empty(cell(row, text_column)):

@@ -28,14 +28,14 @@ def partition(
 ) -> Transform:
     """Apply `chosen` to the leaves for which `where(name, leaf)` is true, and `rest` to the others.
 
-    The step reports the `lr` of `rest`.
+    The training step's `lr` metric is the learning rate of `rest`.
 
     >>> optimizer = partition(block_matrices, ft.optim.muon(0.02), ft.optim.adamw(2e-3))
 
     For more than two parts, `where` returns a label, and `chosen` maps the labels to transforms. The step then reports
     the `lr` of the label that sorts first.
 
-    >>> by_rank = partition(lambda name, leaf: f"{leaf.ndim}d", {"1d": ft.optim.sgdm(0.1), "2d": ft.optim.lion(1e-4)})
+    >>> by_ndim = partition(lambda name, leaf: f"{leaf.ndim}d", {"1d": ft.optim.sgdm(0.1), "2d": ft.optim.lion(1e-4)})
     """
     if isinstance(chosen, Mapping) and rest is None:
         transforms = dict(chosen)
@@ -55,7 +55,7 @@ def partition(
         return label
 
     def part_of(like_params: Tree, label: str) -> Tree:
-        """Return the leaves with this label. A flat dict leaves the others out, and a nested tree has None for them."""
+        """Return the leaves with this label. A flat dict drops the others, and a nested tree has None for them."""
         part = tree.map_named(lambda name, leaf: leaf if label_of(name, leaf) == label else None, like_params)
         is_flat = type(like_params) is dict and all(isinstance(leaf, Tensor) for leaf in like_params.values())
         if is_flat:

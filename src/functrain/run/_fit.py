@@ -25,7 +25,7 @@ from functrain.run._identity import identified, require_storable
 from functrain.run._loggers import Guarded, Logger
 from functrain.run._meter import Meter
 from functrain.run._metrics import METRICS, drop_rows_after
-from functrain.run._record import Columns, Record
+from functrain.run._record import Columns, Recorder
 from functrain.run._report import report as write_report
 from functrain.run._signals import deferred_signals
 from functrain.run._stages import SUMMARY, Stage, Stopped
@@ -129,7 +129,7 @@ def fit(
         check_folder(out, config)
         if bundle:
             require_storable(bundle.at(state), allow_dequantized)
-        record = Record(
+        record = Recorder(
             out=out,
             exporter=Exporter(out, config, export_dtype, allow_dequantized, progress),
             stage=stage,
@@ -178,7 +178,7 @@ def fit(
 class _Call:
     """One call of `fit`: it begins or resumes, trains, and finishes. Each of these replaces `state`."""
 
-    record: Record
+    record: Recorder
     stack: ExitStack
     """What is entered here lasts until `fit` returns."""
     step: Step

@@ -27,19 +27,20 @@ from functrain.tree import Tree
 
 Columns: TypeAlias = Callable[[TrainState], Mapping[str, Any]]
 
-_CHOSEN_ON = "The weights were chosen by their loss on these rows."
-_SPLIT_OTHERWISE = "The run began under an earlier release, which may have trained on some of these rows."
+_SELECTION_NOTE = "The weights were chosen by their loss on these rows."
+_OLD_SPLIT_NOTE = "The run began under an earlier release, which may have trained on some of these rows."
 
 
 def _is_sound(metrics: Mapping[str, Any]) -> bool:
     """Tell whether a step had a finite loss and a gradient, or else no targets at all."""
-    # Once a norm's sum of squares overflows, its output is zero: the loss is finite, and has no gradient.
+    # If a normalization's sum of squares overflows, its output is zero: the loss is finite, and has no gradient.
+    # With a small loss, a zero gradient may only be a perfect fit.
     overflowed = metrics.get("grad_norm") == 0 and metrics["loss"] > 1
     return not metrics["weight"] or (math.isfinite(metrics["loss"]) and not overflowed)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class Recorder:
     """The run folder as one stage writes to it. Most fields are the arguments of `fit` with the same names."""
 
     out: Path
@@ -59,11 +60,11 @@ class Record:
     keep: int | None
     loggers: Sequence[Logger]
     totals: dict[str, Any]
-    """These must outlive a stop, so they go into each checkpoint."""
+    """Each checkpoint saves these counters and figures. `before` is the run's start, and `start` is this stage's."""
 
     @property
     def offset(self) -> int:
-        """The steps of the earlier stages."""
+        """The number of steps that the earlier stages took."""
         return int(self.totals.get("offset", 0))
 
     def evaluated(self, state: TrainState) -> dict[str, Any]:
@@ -89,6 +90,7 @@ class Record:
         totals["tokens"] += sum(round(metrics["weight"]) for metrics in steps)
         totals["seconds"] += sum(metrics["step_seconds"] for metrics in steps)
         for metrics in steps:
+            # This counts the unsound steps in a row, including those with no gradient.
             totals["not_finite"] = 0 if _is_sound(metrics) else totals.get("not_finite", 0) + 1
             if math.isfinite(metrics["loss"]):
                 totals.setdefault("first_loss", metrics["loss"])
@@ -104,18 +106,19 @@ class Record:
         self.totals[name] = self.totals["latest"] | self.figures(state)
 
     def evaluate_and_keep_best(self, now: Progress) -> None:
+        """Evaluate. `keep_best` checkpoints the lowest loss, and `best` exports the lowest of the metric it names."""
         latest = self.totals["latest"] = self.evaluated(now.state)
         self.totals["evaluated_at"] = now.step
         self.offer(now.state)
         if self.best and self.bundle and latest[self.best] < self.totals.get("best", {}).get(self.best, math.inf):
-            summary = self._so_far(now.state) | latest | {"not_held_out": _CHOSEN_ON}
+            summary = self._so_far(now.state) | latest | {"not_held_out": _SELECTION_NOTE}
             self.exporter.write("best", self.bundle.at(now.state), summary)
             self.totals["best"] = {"step": self.offset + now.step, self.best: latest[self.best]}
 
     def offer(self, state: TrainState) -> None:
         """Keep the state if it is the best so far. Call it just after the state's evaluation."""
         if self.keep_best:
-            self.totals.setdefault("not_held_out", _CHOSEN_ON)
+            self.totals.setdefault("not_held_out", _SELECTION_NOTE)
             with phase("Saving the best weights", visible=self.exporter.progress, routine=True):
                 _best.offer(
                     self.out, self.stage.number, state.averaged(), self.totals["latest"], self._with_card(state)
@@ -124,7 +127,7 @@ class Record:
     def adopt_new_split(self, state: TrainState, start: Mapping[str, Any]) -> None:
         """Take the figures again on today's held-out rows. `start` is the starting model's evaluation, if known."""
         totals = self.totals
-        totals["not_held_out"] = _SPLIT_OTHERWISE
+        totals["not_held_out"] = _OLD_SPLIT_NOTE
         totals["before"] = totals["before"] | start
         totals["latest"] = self.evaluated(state)
         totals.pop("best", None)
@@ -140,6 +143,7 @@ class Record:
         """Return the verdict on a stage that has finished its `steps`, if it diverged."""
         totals = self.totals
         training = None
+        # The training losses count only if the result has the last step's weights.
         if steps and totals["latest"].get("best_step", self.offset + steps) == self.offset + steps:
             training = Training(
                 steps=steps,
@@ -149,6 +153,8 @@ class Record:
                 edited=edited,
             )
         start = totals.get("start") or totals["before"]
+        if totals.get("start") and totals.get("not_held_out") == _OLD_SPLIT_NOTE:
+            start = {}  # The stage's start may have been evaluated on other rows than its end.
         return divergence(start, totals["latest"], training, self.bundle.model.vocab if self.bundle else None)
 
     def log(self, now: Progress, evaluating: bool) -> None:
@@ -200,7 +206,7 @@ class Record:
             path = self.exporter.write(f"stages/{stage.number}", self.bundle.at(state), so_far | figures)
             figures["bytes"] = file_bytes(path)
         if finished and self.bundle and stage.last:
-            handed_back = self._hand_back(self.bundle, state, so_far | figures)
+            handed_back = self._export_result(self.bundle, state, so_far | figures)
             so_far["before"] = handed_back["before"]
             figures = {name: value for name, value in handed_back.items() if name not in so_far}
 
@@ -219,7 +225,7 @@ class Record:
         this_stage = {**self._stage_column, "steps": int(state.step), **figures, "start": totals.get("start")}
         return self._write_summary(summary, this_stage if finished else None)
 
-    def _hand_back(self, bundle: Bundle, state: TrainState, summary: Mapping[str, Any]) -> dict[str, Any]:
+    def _export_result(self, bundle: Bundle, state: TrainState, summary: Mapping[str, Any]) -> dict[str, Any]:
         start = self.totals.get("start") or self.totals["before"]
         is_unmoved = "eval/loss" in start and summary.get("eval/loss") == start["eval/loss"]
         has_first_weights = summary.get("best_step") == self.offset or is_unmoved
@@ -251,7 +257,7 @@ class Record:
         return self.columns(state) if self.columns else {}
 
     def _so_far(self, state: TrainState) -> dict[str, Any]:
-        """Return the part of the summary that every card needs."""
+        """Return the part of the summary that every model card needs."""
         carried = {name: value for name, value in self.totals.items() if name in ("tokens", "before", "not_held_out")}
         return {**self._stage_column, "steps": self.offset + int(state.step), **carried}
 

@@ -12,7 +12,7 @@ _PHI3_TYPES = ["default", "longrope", "su", "yarn"]  # The last two are Phi-3's 
 
 
 def read_rotary(hf: HFConfig, *, partial: bool = False) -> Rotary:
-    """Read a RoPE that is plain, or scaled linearly, as in Llama 3 or by YaRN.
+    """Read a RoPE of the type default, linear, llama3 or yarn.
 
     With `partial`, the config must say what share of each head's channels is rotated.
     """
