@@ -9,6 +9,7 @@ from pathlib import Path
 from tyro.conf import Positional
 
 import functrain as ft
+from functrain_recipes.command_line import results
 from functrain_recipes.command_line.command import Command
 from functrain_recipes.command_line.values import StoredType
 from functrain_recipes.options import memory
@@ -65,7 +66,7 @@ def load(options: Options) -> tuple[str, ft.Bundle]:
     result = ft.load(options.checkpoint, shard=options.shard, paged=not options.shard, wrap=True)
     # The result may be rounded to 16 bits, and its checkpoint has the weights as they were trained.
     wants_more_bits = options.export_dtype not in (None, result.stored_dtype)
-    if wants_more_bits and (source / "checkpoints").is_dir() and summary.get("verdict") != "nothing learnt":
+    if wants_more_bits and (source / "checkpoints").is_dir() and not results.learnt_nothing(summary):
         name, trained = from_checkpoint(options, ft.run.best_checkpoint(source))
         return name, replace(trained, files=result.files)
     return options.checkpoint, result

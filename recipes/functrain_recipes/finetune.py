@@ -151,7 +151,7 @@ def main(given: Options) -> ft.run.Result | None:
     if result.finished and options.modelopt_restore_path:
         file = Path(options.out, "finetuned_modelopt_state.pth")
         ft.io.save_modelopt(file, base.at(result.state), like=options.modelopt_restore_path, dtype=options.export_dtype)
-    if result.finished and adapter_base and result.summary["verdict"] != "nothing learnt":
+    if result.finished and adapter_base and not results.learnt_nothing(result.summary):
         tuned = replace(base.at(result.state), frozen=frozen_in_training)
         revision = options.commit if options.revision else None
         ft.io.save_adapter(Path(options.out, "adapter"), tuned, adapter_base, revision=revision)

@@ -150,3 +150,8 @@ def _advice(verdict: str, removal: Removal | None) -> str:
     if not removal.refits:
         ways.append("leave the refit on")
     return f"{', or '.join(ways)}."
+
+
+def learnt_nothing(summary: Mapping[str, Any]) -> bool:
+    """Tell whether a run ended with its first weights. The verdict alone may not say so, as damage outranks it."""
+    return summary.get("verdict") == "nothing learnt" or summary.get("best_step") == 0
