@@ -91,7 +91,7 @@ def test_six_generations_leave_the_exact_count(scope, tied):
 
 def started(path, *flags):
     options = pretrain.COMMAND.parse(["--init-from", str(path), "--init-method", *flags])
-    return pretrain.start(options, ft.load(path, weights="fresh" if "dense" in flags else "stored"))
+    return pretrain.initial_wiring(options, ft.load(path, weights="fresh" if "dense" in flags else "stored"))
 
 
 def test_the_five_starts():
