@@ -50,6 +50,8 @@ CONFIGS = {
     "olmo2": _SIZES["tiny-olmo2"] | {"tie_word_embeddings": False},
     "smollm3": _SIZES["tiny-smollm3"] | {"no_rope_layer_interval": 2, "rope_theta": 500.0},
     "granite": _SIZES["tiny-granite"] | _MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
+    "granitemoehybrid": _SIZES["tiny-granite4"] | _MULTIPLIERS | {"intermediate_size": 24, "mamba_d_head": 16},
+    "granite4-nope": _SIZES["tiny-granite4"] | {"position_embedding_type": None, "attention_bias": True},
     "mixtral": _SIZES["tiny-mixtral"] | {"sliding_window": 7, "tie_word_embeddings": False},
     "qwen3_moe": _SIZES["tiny-qwen3-moe"] | {"head_dim": 16},
     "qwen3_moe-mixed": _SIZES["tiny-qwen3-moe"] | {
@@ -62,7 +64,7 @@ OWN_CONFIGS = {"connectome_gpt": _SIZES["tiny-connectome"]}
 MIXTURES = ["mixtral", "qwen3_moe", "granitemoe"]
 FAMILIES = [
     "llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "gpt_neox", "connectome_gpt", "gemma3_text", "phi3", "olmo2",
-    "smollm3", "granite", *MIXTURES,
+    "smollm3", "granite", "granitemoehybrid", *MIXTURES,
 ]  # fmt: skip
 
 

@@ -10,6 +10,7 @@ import functrain as ft
 from functrain._runtime import kernels as _kernels
 from functrain.losses._cross_entropy import cross_entropy, head_cross_entropy
 from functrain.models._decoder import layers as _layers
+from functrain.models._decoder.families import is_implemented
 from helpers import CONFIGS, FAMILIES, assert_close, batch, bundle_of, stock, tokens
 
 
@@ -48,7 +49,20 @@ def test_logits_and_gradients_match_transformers(family, tmp_path):
 def test_missing_config_values_default_as_in_transformers(family):
     from transformers import AutoConfig
 
-    assert ft.models.decoder({"model_type": family}) == ft.models.decoder(AutoConfig.for_model(family).to_dict())
+    # By default Granite 4 has Mamba layers and experts.
+    given = {"layer_types": ["attention"] * 32, "num_local_experts": 0} if family == "granitemoehybrid" else {}
+    complete = AutoConfig.for_model(family, **given).to_dict()
+    assert ft.models.decoder({"model_type": family, **given}) == ft.models.decoder(complete)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"layer_types": ["attention", "mamba"]}, {"layer_types": None}, {"num_local_experts": 4}],
+    ids=["hybrid", "mamba alone", "experts"],
+)
+def test_a_granite_4_with_mamba_layers_or_experts_is_left_to_transformers(change):
+    assert is_implemented(CONFIGS["granitemoehybrid"])
+    assert not is_implemented(CONFIGS["granitemoehybrid"] | change)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

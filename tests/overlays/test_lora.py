@@ -47,7 +47,7 @@ def with_peft(base, adapter):
     "family, matrices",
     [
         *((family, ["blocks.*"]) for family in ("llama", "qwen3", "gpt2", "opt", "gpt_neox", "phi3", "gemma3_text")),
-        *((family, ["blocks.*"]) for family in (*MIXTURES, "qwen3_moe-mixed")),
+        *((family, ["blocks.*"]) for family in (*MIXTURES, "qwen3_moe-mixed", "granitemoehybrid")),
         ("granitemoe", ["*.q", "blocks.0.up", "blocks.1.down"]),
         ("gpt2", ["*.q", "*.v", "blocks.1.down"]),
         ("gpt_neox", ["*.k", "head"]),

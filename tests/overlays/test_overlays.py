@@ -51,7 +51,7 @@ def test_overlays_stack_under_a_quantizer_for_each_matrix(family, tmp_path):
     for again in (*reloaded(found, tmp_path, allow_dequantized=True), ft.overlays.fold(found)):
         assert_close(logits(again), logits(found), 1e-5)
     assert read_json(tmp_path / "model/functrain.json")["format"] == 2
-    fused = family in ("gpt2", "phi3", *MIXTURES)
+    fused = family in ("gpt2", "phi3", "granitemoehybrid", *MIXTURES)
     assert ("quantization_config" in read_json(tmp_path / "model/config.json")) != fused
     if family in CONFIGS:
         assert_close(stock(tmp_path / "model")(tokens()).logits, logits(found), 1e-4)

@@ -36,7 +36,8 @@ WIDE = {
 
 def wide(family):
     config = (CONFIGS | OWN_CONFIGS)[family]
-    return bundle_of(config | {name: x for name, x in WIDE.items() if name in config or name == "head_dim"})
+    wide = WIDE | {"shared_intermediate_size": WIDE["intermediate_size"]}
+    return bundle_of(config | {name: x for name, x in wide.items() if name in config or name == "head_dim"})
 
 
 def kl(base, found):

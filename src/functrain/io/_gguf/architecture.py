@@ -73,6 +73,7 @@ FIXED_ARCHITECTURES = {
     "olmo2": "olmo2",
     "smollm3": "smollm3",
     "granite": "granite",
+    "granitemoehybrid": "granite",
     "granitemoe": "granitemoe",
     "qwen3_moe": "qwen3moe",
     "phi3": "phi3",

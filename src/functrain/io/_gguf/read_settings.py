@@ -27,7 +27,8 @@ _GRANITE_KEYS = {
     "attention_multiplier": "attention.scale",
     "logits_scaling": "logit_scale",
 }
-_FAMILY_OF = {architecture: family for family, architecture in FIXED_ARCHITECTURES.items()}
+_FAMILY_OF = {architecture: family for family, architecture in reversed(FIXED_ARCHITECTURES.items())}
+"""Where two families share an architecture, a file is read as the first."""
 
 
 class LayerSizes(NamedTuple):
@@ -116,6 +117,12 @@ class Settings:
                 raise self.not_implemented(f"{key} = {self.fields[key]}")
         if self.architecture == "olmo2" and self.fields.get("attention.sliding_window"):
             raise self.not_implemented("the sliding layers of OLMo 3")
+        if self._is_granite_without_rope() and self.fields.get("expert_count"):
+            raise self.not_implemented("a Granite MoE without RoPE")
+
+    def _is_granite_without_rope(self) -> bool:
+        """In Granite's architectures, llama.cpp takes this key as the switch for RoPE."""
+        return self.architecture.startswith("granite") and not self.fields.get("rope.scaling.finetuned", True)
 
     def _has_llamas_attention_bias(self) -> bool:
         """Tell whether the biases are those of a Llama with `attention_bias`, and not those of a Qwen2.
@@ -138,6 +145,8 @@ class Settings:
     def _family(self) -> str:
         if self.architecture == "granite" and self.fields.get("expert_count"):
             return "granitemoe"
+        if self._is_granite_without_rope():
+            return "granitemoehybrid"
         if self._has_fixed_family():
             return _FAMILY_OF[self.architecture]
         if self.has_tensor("blk.0.attn_q_norm.weight"):
@@ -166,6 +175,10 @@ class Settings:
             for name, key in _GRANITE_KEYS.items():
                 default = config["head_dim"] ** -0.5 if key == "attention.scale" else 1.0
                 entries[name] = as_written(fields.get(key) or default)
+        if family == "granitemoehybrid":
+            entries["layer_types"] = ["attention"] * config["num_hidden_layers"]
+            entries["shared_intermediate_size"] = config["intermediate_size"]
+            entries["num_local_experts"] = entries["num_experts_per_tok"] = 0
         if family == "phi3":  # llama.cpp ignores its sliding window, so the config gets none.
             entries["original_max_position_embeddings"] = fields.get(_ORIGINAL_CONTEXT, fields["context_length"])
         if family == "gemma3_text":

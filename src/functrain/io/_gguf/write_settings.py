@@ -26,12 +26,14 @@ def add_settings(
         writer.add_expert_count(moe.experts)
         writer.add_expert_used_count(moe.chosen)
         writer.add_expert_feed_forward_length(moe.mlp)
+    first_layer = config.layer(0)
     if architecture.name.startswith("granite"):
+        if not first_layer.rotary:  # llama.cpp takes this key as Granite's switch for RoPE.
+            writer.add_rope_scaling_finetuned(False)
         writer.add_embedding_scale(config.embed_factor)
         writer.add_residual_scale(config.mlp_scale)
         writer.add_attention_scale(config.score_scale or config.head_dim**-0.5)
         writer.add_logit_scale(1 / config.logit_scale)
-    first_layer = config.layer(0)
     if architecture.name == "gemma3" and first_layer.window and first_layer.rotary:
         writer.add_sliding_window(first_layer.window)
         writer.add_sliding_window_pattern(sliding_period(config))

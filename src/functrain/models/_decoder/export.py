@@ -64,6 +64,9 @@ def hf_sized_config(config: Config, size_of: Mapping[str, int]) -> Config:
         return config
     if config.family == "granitemoe":
         return _with_heads_that_fill_the_width(config)
+    if config.family == "granitemoehybrid" and config.heads * config.head_dim != config.width:
+        # vLLM ignores `head_dim` here too. It reads that of a plain Granite, which computes the same but needs RoPE.
+        return replace(config, family="granite") if config.layer(0).rotary else _with_heads_that_fill_the_width(config)
     if config.mixture:
         return replace(config, width=_next_multiple(config.width, _ALIGNED))
     if config.family in ("gemma3_text", "llama") and config.width % config.heads:

@@ -9,7 +9,7 @@ from functrain.models._decoder.families._sizes import SIZES
 from functrain.models._decoder.families.connectome import CONNECTOME, MODEL_TYPE
 from functrain.models._decoder.families.gemma3 import GEMMA3
 from functrain.models._decoder.families.gpt2 import GPT2
-from functrain.models._decoder.families.granite import GRANITE, GRANITE_MOE
+from functrain.models._decoder.families.granite import GRANITE, GRANITE_4, GRANITE_MOE
 from functrain.models._decoder.families.llama import LLAMA
 from functrain.models._decoder.families.mixtral import MIXTRAL
 from functrain.models._decoder.families.neox import NEOX
@@ -35,6 +35,7 @@ FAMILIES: dict[str, Family] = {
     "olmo2": OLMO2,
     "smollm3": SMOLLM3,
     "granite": GRANITE,
+    "granitemoehybrid": GRANITE_4,
     "mixtral": MIXTRAL,
     "qwen3_moe": QWEN3_MOE,
     "granitemoe": GRANITE_MOE,

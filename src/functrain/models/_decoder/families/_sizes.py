@@ -70,6 +70,17 @@ SIZES: dict[str, dict[str, Any]] = {
     "tiny-olmo2": _tiny_like_llama("olmo2", pad_token_id=None),
     "tiny-smollm3": _tiny_like_llama("smollm3", pad_token_id=None),
     "tiny-granite": _tiny_like_llama("granite", pad_token_id=None, attention_multiplier=0.25),
+    "tiny-granite4": _tiny_like_llama(
+        "granitemoehybrid",
+        pad_token_id=None,
+        attention_multiplier=0.25,
+        layer_types=["attention"] * 2,
+        position_embedding_type="rope",
+        shared_intermediate_size=48,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        mamba_n_heads=4,
+    ),
     "tiny-mixtral": _tiny_like_llama("mixtral", pad_token_id=None, num_local_experts=4),
     "tiny-qwen3-moe": _tiny_like_llama(
         "qwen3_moe",

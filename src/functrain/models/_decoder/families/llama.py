@@ -36,6 +36,7 @@ _CLASS_PREFIXES = {
     "gemma3_text": "Gemma3",
     "smollm3": "SmolLM3",
     "granitemoe": "GraniteMoe",
+    "granitemoehybrid": "GraniteMoeHybrid",
     "qwen3_moe": "Qwen3Moe",
 }
 
