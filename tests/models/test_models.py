@@ -324,7 +324,8 @@ def test_the_layout_alone_gives_the_forward_pass(family):
     "change, cause",
     [
         ({"activation": "mish"}, "activation = 'mish'; it must be one of silu"),
-        ({"activation": torch.tanh}, "activation = .*; it must be one of silu"),
+        ({"activation": torch.nn.Tanh}, "activation = .*; it must be one of silu"),
+        ({"activation": torch.nn.PReLU()}, "a function with no weights"),
         ({"norm": "batch"}, "norm = 'batch'"),
         ({"norm": "layer", "gains": False}, "gains = False"),
         ({"kv_heads": 3}, "kv_heads = 3; it must be a divisor of the 4 heads"),
@@ -360,4 +361,4 @@ def test_a_bad_value_of_a_configs_parts_or_of_a_decoder_is_named(tmp_path):
         with pytest.raises(ft.InputError, match=cause):
             replace(part, **change)
     with pytest.raises(ft.InputError, match="No family is called 'mine'"):
-        ft.save(tmp_path, replace(base, model=ft.models.Decoder(replace(config, family="mine"))))
+        ft.save(tmp_path / "m.gguf", replace(base, model=ft.models.Decoder(replace(config, family="mine"))))

@@ -111,23 +111,13 @@ def test_a_pass_cuts_an_overlay_along_and_will_not_refit_under_it():
     "change", [{"activation": "relu"}, {"eps": 0.1}, {"layers": 1}, {"rotary": ft.models.Rotary(50.0)}, {"window": 3}]
 )
 @pytest.mark.parametrize("family", FAMILIES)
-def test_8_a_changed_config_is_saved_or_refused_by_name(family, change, tmp_path):
+def test_8_a_changed_config_is_saved_in_a_folder_that_holds_it(family, change, tmp_path):
     base = bundle_of(family)
     changed = replace(base, model=ft.models.Decoder(replace(base.model.config, **change)))
-    try:
-        found = reloaded(changed, tmp_path)
-    except ft.InputError as error:
-        assert f"cannot say that {min(change)} is" in str(error) or "attention_scale" in str(error)
-        assert not any(tmp_path.iterdir()) and not (
-            family == "llama" and min(change) in ("activation", "eps", "layers")
-        )
-    else:
-        assert all(torch.equal(logits(again), logits(changed)) for again in found)
-
-
-class Own(ft.models.Decoder):
-    def mlp(self, params, index, x):
-        return 0 * x
+    assert all(torch.equal(logits(again), logits(changed)) for again in reloaded(changed, tmp_path))
+    if family == "llama":
+        is_own = read_json(tmp_path / "model/config.json")["model_type"] == "functrain"
+        assert is_own == (min(change) in ("rotary", "window"))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +127,6 @@ class Own(ft.models.Decoder):
             lambda b: replace(b, model=replace(b.model, linear=lambda p, n, x: 2 * ft.models.linear(p, n, x))),
             "own `linear`",
         ),
-        (lambda b: replace(b, model=Own(b.model.config)), "the mlp of Own"),
         (lambda b: ft.overlays.add(b, Shifted()), "Shifted.* changes the inputs of blocks.0.q"),
     ],
 )

@@ -164,7 +164,7 @@ def test_a_checkpoint_holds_its_state_and_its_overlays(base, tmp_path):
 @pytest.mark.parametrize(
     "work",
     [
-        lambda base, folder: ft.save(folder / "model", base),
+        lambda base, folder: ft.io.save_adapter(folder / "adapter", ft.overlays.lora(base, 2), "base"),
         lambda base, folder: ft.save(folder / "model.gguf", base),
         lambda base, folder: ft.quantize(base, WINDOWS, "q4_0"),
         lambda base, folder: passes.run(base, WINDOWS, passes.narrow({"mlp": 8})),

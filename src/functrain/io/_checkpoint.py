@@ -17,6 +17,7 @@ import torch
 from functrain import parallel
 from functrain._files import is_taken, read_json, replacing, require_format, strict, write_files, write_json
 from functrain.errors import InputError
+from functrain.io._architecture import Architecture, require_declared_leaves
 from functrain.io._described import described, model_from_json
 from functrain.io._load import companions
 from functrain.io._structure import describe, leaf_names, rebuild
@@ -29,7 +30,7 @@ from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 
 
@@ -101,13 +102,13 @@ def load_checkpoint(
     shard: bool = False,
     model_only: bool = False,
     paged: bool = False,
-    model: Model | None = None,
+    model: Architecture | None = None,
 ) -> Checkpoint:
     """Return the checkpoint at `path`, or the newest whole one of that run folder. Any number of ranks can read it.
 
     With `shard`, each rank reads only its rows. `model_only` leaves `opt` and `probes` empty, and gives the `averaged`
-    weights. `paged` is as in `load`. A checkpoint holds no code, so if it was saved with a model class of your own,
-    pass that model as `model`. The saved overlays are then put back on it. If you leave such a model out, the result
+    weights. `paged` is as in `load`. A checkpoint holds no code, so if its model has code of yours, pass that
+    model or its class as `model`. The saved overlays are then put back on it. If you leave such a model out, the result
     has the state but no bundle.
     """
     path = Path(path)
@@ -128,7 +129,7 @@ def load_checkpoint(
         state = stored_state(folder, manifest, device, shard, unread, paged).averaged()._replace(opt={})
     else:
         state = stored_state(folder, manifest, device, shard, paged=paged)
-    bundle = _bundle(manifest["model"], folder / "files", model, state) if manifest["model"] else None
+    bundle = _bundle(manifest["model"], folder, model, state) if manifest["model"] else None
     return Checkpoint(state, manifest["cursor"], bundle, manifest["totals"], folder)
 
 
@@ -249,10 +250,13 @@ def stored_state(
     return state
 
 
-def _bundle(saved: Mapping[str, Any], files: Path, given: Model | None, state: TrainState) -> Bundle | None:
-    model = model_from_json(saved, given)
+def _bundle(saved: Mapping[str, Any], folder: Path, given: Architecture | None, state: TrainState) -> Bundle | None:
+    model = model_from_json(saved, given, f"The checkpoint {folder}")
     if model is None:
         return None
+    if isinstance(model, Model) and "architecture" in saved:
+        require_declared_leaves(model, state.params, f"The checkpoint {folder}")
+    files = folder / "files"
     bundle = Bundle(model, {}, saved["config"], frozen=tuple(saved["frozen"]), stored_dtype=saved["stored_dtype"])
     if files.is_dir():
         bundle = replace(bundle, tokenizer=tokenizer_in(files), files=companions(files))

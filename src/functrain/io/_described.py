@@ -1,6 +1,6 @@
 """A model is described in JSON by its Hugging Face config and its overlays.
 
-A model that these two cannot describe exactly is refused.
+If no such config describes it exactly, it is the user's own, and its architecture is described too.
 """
 
 import json
@@ -11,6 +11,7 @@ from typing import Any
 from functrain import models, quant
 from functrain.errors import InputError
 from functrain.io import _wrapped
+from functrain.io._architecture import Architecture, architecture_from_json, architecture_to_json, needs_code
 from functrain.io._sharing import without_paths
 from functrain.models import Bundle, Decoder, Model, ModuleLM
 from functrain.models._decoder.families import hf_config, is_implemented
@@ -18,51 +19,90 @@ from functrain.models._overlay import Overlay, Stack
 from functrain.models._protocol import SomeModel
 from functrain.quant._format import with_overlays
 
-_SETTINGS = [field.name for field in fields(Decoder)]
-_MEMBERS = [name for name in {**vars(Decoder), **vars(Model)} if not name.startswith("__") and name not in _SETTINGS]
+FORMAT_WITH_ARCHITECTURE = 3
 _ONLY_FOR_FRESH_WEIGHTS = ("init_std", "depth_scaled_init")
 
 
 def described(bundle: Bundle) -> dict[str, Any]:
-    """Return all of a bundle but its tensors and files. It raises if that would load as another model.
-
-    A model of the user's own is code, so only its identity and its overlays are given.
-    """
+    """Return all of a bundle but its tensors and files. It raises if that would load as another model."""
     model = bundle.model
     description = {"config": bundle.config, "stored_dtype": bundle.stored_dtype, "frozen": bundle.frozen}
-    if isinstance(model, Decoder):
-        return description | {"config": checked_config(model, bundle.config)} | overlays_to_json(model)
     if isinstance(model, Model):
-        return description | {"identity": model.identity} | overlays_to_json(model)
+        require_usual_linear(model)
+        description |= overlays_to_json(model)
+    if isinstance(model, Model) and is_own(bundle):
+        return description | {
+            "format": FORMAT_WITH_ARCHITECTURE,
+            "config": without_paths(bundle.config),
+            "architecture": architecture_to_json(model),
+        }
+    if isinstance(model, Decoder):
+        return description | {"config": checked_config(model, bundle.config)}
     return description
 
 
-def model_from_json(saved: Mapping[str, Any], given: Model | None) -> Model | ModuleLM | None:
-    """Rebuild the model from `saved`, which is the result of `described`.
+def model_from_json(saved: Mapping[str, Any], given: Architecture | None, place: object) -> Model | ModuleLM | None:
+    """Rebuild the model from `saved`, which is the result of `described`, and which messages say is in `place`.
 
-    A model of the user's own class cannot be rebuilt from JSON. It must be passed as `given`, or else the result is
-    None.
+    If the model has code of the user's, it or its class must be `given`, or else the result is None.
     """
+    if "architecture" in saved:
+        if given is None and needs_code(saved["architecture"]):
+            return None
+        return overlays_from_json(architecture_from_json(saved["architecture"], given or Decoder, place), saved)
     config = saved["config"]
-    if given is not None:
-        if given.identity != saved.get("identity"):
-            stored = saved.get("identity") or config.get("model_type")
-            raise InputError(f"The checkpoint holds the model {stored}, and not {given.identity}.")
-        return overlays_from_json(given, saved)
-    if "identity" in saved:
-        return None
+    refuse_own_code(given, place)
     if is_implemented(config):
         return overlays_from_json(models.decoder(config), saved)
     return _wrapped.shapes(config).model
 
 
-def require_exportable(model: Model | ModuleLM) -> None:
-    """Raise for a model of the user's own, since no other program has its code."""
-    if not isinstance(model, Decoder | ModuleLM):
-        raise InputError(
-            f"No Hugging Face folder or GGUF file can hold a {type(model).__name__}: only functrain's decoder and "
-            "transformers' models can be exported. Keep its state with `save_checkpoint`."
-        )
+def refuse_own_code(given: Architecture | None, place: object) -> None:
+    """Raise if the user hands back code for a model that has none, since that code would not be run."""
+    if given is None or given is Decoder or (isinstance(given, Model | ModuleLM) and not _code_reason(given)):
+        return
+    name = (given if isinstance(given, type) else type(given)).__name__
+    raise InputError(f"{place} holds a model with no code of your own, and not this {name}. Load it without that.")
+
+
+def is_own(bundle: Bundle) -> bool:
+    """Tell whether the model is the user's own, which only functrain's own folder and checkpoints can hold."""
+    return bool(own_reason(bundle))
+
+
+def own_reason(bundle: Bundle) -> str:
+    """Say why no Hugging Face config describes this model. The text is empty if one does."""
+    model = bundle.model
+    return _code_reason(model) or (_config_reason(model, bundle.config) if isinstance(model, Decoder) else "")
+
+
+def _code_reason(model: Model | ModuleLM) -> str:
+    name = type(model).__name__
+    if isinstance(model, ModuleLM):
+        return ""
+    if not isinstance(model, Decoder):
+        return f"No other program has the code of {name}."
+    if model.replaced_members:
+        return f"No other program has the {model.replaced_members[0]} of {name}."
+    return "No other program has this model's activation function." if callable(model.config.activation) else ""
+
+
+def _config_reason(model: Decoder, source: Mapping[str, Any]) -> str:
+    try:
+        loaded = models.decoder(hf_config(model, source)).config
+    except InputError as error:
+        return f"No Hugging Face config describes this model. {error}"
+    for field in fields(loaded):
+        value = getattr(model.config, field.name)
+        if field.name not in _ONLY_FOR_FRESH_WEIGHTS and value != getattr(loaded, field.name):
+            return f"A {loaded.family} config cannot say that {field.name} is {value}."
+    return ""
+
+
+def refuse_own(bundle: Bundle, format: str) -> None:
+    """Raise if the model is the user's own. `format` names what was asked for, such as `A GGUF file`."""
+    if reason := own_reason(bundle):
+        raise InputError(f"{format} cannot hold this model. {reason} `save` writes it to a folder for functrain alone.")
 
 
 def checked_config(model: Decoder, source: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,23 +110,16 @@ def checked_config(model: Decoder, source: Mapping[str, Any]) -> dict[str, Any]:
 
     `source` is the config that the model was loaded from.
     """
-    if replaced := model.overrides(*_MEMBERS):
-        raise InputError(
-            f"No file can hold the {replaced[0]} of {type(model).__name__}. Write the change as an overlay."
-        )
-    if model.linear is not models.linear and model.linear is not model.overlays:
+    refuse_own(Bundle(model, {}, source), "This format")
+    require_usual_linear(model)
+    return without_paths(hf_config(model, source))
+
+
+def require_usual_linear(model: Model) -> None:
+    if isinstance(model, Decoder) and model.linear is not models.linear and model.linear is not model.overlays:
         raise InputError(
             "No file can hold this model's own `linear`. Write it as an overlay, or put back the usual one."
         )
-    config = hf_config(model, source)
-    loaded = models.decoder(config).config
-    for field in fields(loaded):
-        value = getattr(model.config, field.name)
-        if field.name not in _ONLY_FOR_FRESH_WEIGHTS and value != getattr(loaded, field.name):
-            raise InputError(
-                f"A {loaded.family} config cannot say that {field.name} is {value}, so it would load as another model."
-            )
-    return without_paths(config)
 
 
 def require_declared_biases(model: Decoder, params: Mapping[str, Any]) -> None:
@@ -106,7 +139,8 @@ def overlays_to_json(model: Model) -> dict[str, Any]:
 def overlays_from_json(model: SomeModel, saved: Mapping[str, Any]) -> SomeModel:
     if saved.get("quantization"):
         return model.with_linear(quant.Format(**saved["quantization"]))
-    return with_overlays(model, stacks_from_json(saved.get("overlays", {})))
+    stacks = stacks_from_json(saved.get("overlays", {}))
+    return with_overlays(model, stacks) if stacks or model.linear is model.overlays else model
 
 
 def stacks_to_json(stacks: Mapping[str, Stack]) -> dict[str, Any]:

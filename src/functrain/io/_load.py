@@ -10,11 +10,13 @@ import torch
 from functrain import models, random
 from functrain._files import read_json
 from functrain.errors import InputError
-from functrain.io import _folder, _wrapped
+from functrain.io import _folder, _own_folder, _wrapped
 from functrain.io import _state_dict as state_dict
+from functrain.io._architecture import Architecture
 from functrain.io._companions import companions as companions
 from functrain.io._companions import log_other_files
 from functrain.io._connectome import read_connectome
+from functrain.io._described import refuse_own_code
 from functrain.io._gguf.metadata import companions_in
 from functrain.io._gguf.read import GGUFFile
 from functrain.io._hub import (
@@ -55,6 +57,7 @@ def load(
     shard: bool = ...,
     paged: bool = ...,
     revision: str | None = ...,
+    architecture: None = ...,
 ) -> Bundle[Decoder]: ...
 @overload
 def load(
@@ -63,13 +66,14 @@ def load(
     tokenizer: str | Path | None = ...,
     key: Key | int = ...,
     init_from: str | Path | None = ...,
-    wrap: bool,
+    wrap: bool = ...,
     weights: Weights = ...,
     vocab: int | None = ...,
     device: torch.device | str = ...,
     shard: bool = ...,
     paged: bool = ...,
     revision: str | None = ...,
+    architecture: Architecture | None = ...,
 ) -> Bundle: ...
 def load(
     model: str | Path | Mapping[str, Any],
@@ -84,6 +88,7 @@ def load(
     shard: bool = False,
     paged: bool = False,
     revision: str | None = None,
+    architecture: Architecture | None = None,
 ) -> Bundle:
     """Load a model with fp32 parameters, from a Hub id, a model or run folder, a GGUF file or a connectome's file.
 
@@ -95,6 +100,7 @@ def load(
     `init_from` takes the weights from a state dict's file, and the sizes too if it has them.
     `tokenizer` is a name for `load_tokenizer`, in place of the model's own. `revision` is a branch, tag or commit.
     With `wrap`, an architecture or a config value that the decoder lacks comes through `from_module`.
+    If a model was saved with code of yours, `architecture` hands that code back: it is the model, or its class.
     With `shard`, each rank keeps only its rows of each matrix, and never holds the whole model.
 
     With `paged`, the decoder's matrices stay on disk, and each block is read for as long as it is used. Passes,
@@ -114,11 +120,13 @@ def load(
             device=device,
             shard=shard,
             paged=paged,
+            architecture=architecture,
         )
     place = placer(device, shard, paged)
     gguf = None if isinstance(model, Mapping) else gguf_file(model)
     if gguf:
         refuse_revision(gguf, revision)
+        refuse_own_code(architecture, gguf)
         if weights == "fresh" or init_from is not None or vocab:
             raise InputError(f"{gguf} gives its own weights only. For others, name the model that it was made from.")
         return _load_gguf(gguf, tokenizer, weights, place)
@@ -133,6 +141,12 @@ def load(
     config, folder = _config(model, init_from, revision)
     if folder is None:
         refuse_revision(model, revision)
+    if folder and config.get("model_type") == _own_folder.MODEL_TYPE:
+        if init_from is not None or vocab:
+            raise InputError(f"{model} is in functrain's own format, which takes neither `init_from` nor `vocab`.")
+        own_model = _own_folder.load(str(model), folder, architecture, tokenizer, weights, key, place)
+        return _finished(own_model, None, weights, device, shard)
+    refuse_own_code(architecture, model)
 
     adapter = adapter_file(str(model), folder) if folder else None
     if adapter and not config:  # The adapter has no base beside it.

@@ -15,12 +15,12 @@ from functrain import masks, parallel, quant
 from functrain._files import is_taken, read_json, replacing, replacing_file, taken, write_files, write_json
 from functrain._runtime.paged import is_paged, page
 from functrain.errors import InputError
+from functrain.io import _own_folder, _wrapped
 from functrain.io import _quantized as quantized
-from functrain.io import _wrapped
 from functrain.io._bits import pack
 from functrain.io._card import Card, inherited, write_card
 from functrain.io._companions import shareable
-from functrain.io._described import checked_config, overlays_to_json, require_declared_biases, require_exportable
+from functrain.io._described import checked_config, is_own, overlays_to_json, refuse_own, require_declared_biases
 from functrain.io._gguf.write import save_gguf
 from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from functrain.io._sharing import CARD, GENERATION_CONFIG, without_paths
@@ -69,13 +69,17 @@ def save(
 
     A quantized model's folder is in the compressed-tensors format. If the format cannot hold the quantizers exactly,
     the model is refused. With `allow_dequantized`, their rounded weights are then stored at full size.
+
+    A model that no Hugging Face config describes, such as one with code of yours, gets a folder that only `load` reads.
     """
     if (dtype or bundle.stored_dtype) not in STORED_TYPES:
         raise InputError(f"Weights cannot be stored as {dtype!r}. Choose one of: {', '.join(STORED_TYPES)}.")
-    require_exportable(bundle.model)
     folder = Path(folder)
     is_gguf = folder.suffix.lower() == ".gguf"
-    if isinstance(bundle.model, Decoder):
+    if is_gguf:
+        refuse_own(bundle, "A GGUF file")
+    is_own_model = is_own(bundle)
+    if isinstance(bundle.model, Decoder) and not is_own_model:
         bundle = _storable(bundle, is_gguf, allow_dequantized)
     if is_gguf:
         return save_gguf(folder, bundle, dtype, overwrite)
@@ -87,7 +91,9 @@ def save(
     with replacing(folder, overwrite=overwrite) as scratch:
         files = {name: content for name, content in shareable(bundle.files).items() if name != CARD}
         parallel.once(write_files)(scratch, {**files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
-        if isinstance(bundle.model, Decoder):
+        if is_own_model:
+            _own_folder.save(scratch, bundle, dtype, shard_bytes)
+        elif isinstance(bundle.model, Decoder):
             _save_decoder(scratch, bundle.model, bundle, dtype, shard_bytes)
         else:
             parallel.once(_wrapped.save)(scratch, bundle, STORED_TYPES[dtype])
@@ -188,7 +194,7 @@ def _file_tensors(packed: quantized.Packed, dtype: torch.dtype, paged: bool) -> 
 def _describe(folder: Path, bundle: Bundle, config: dict[str, Any], side: dict[str, Any]) -> None:
     write_json(folder / "config.json", config)
     write_json(folder / SIDE_FILE, side)
-    if config["model_type"] != bundle.config["model_type"] and isinstance(bundle.tokenizer, HFTokenizer):
+    if config["model_type"] != bundle.config.get("model_type") and isinstance(bundle.tokenizer, HFTokenizer):
         # AutoTokenizer picks its class by the model's type, and another class may split text another way.
         write_files(folder, bundle.tokenizer.as_loaded)
     _write_stop_tokens(folder / GENERATION_CONFIG, config, bundle)

@@ -7,7 +7,7 @@ import torch
 
 from functrain import masks, quant
 from functrain.errors import InputError
-from functrain.io._described import checked_config, require_declared_biases, require_exportable
+from functrain.io._described import checked_config, described, is_own, require_declared_biases
 from functrain.io._quantized import Packed
 from functrain.models import Decoder
 from functrain.models._bundle import Bundle
@@ -26,7 +26,9 @@ def check_save(bundle: Bundle, *, allow_dequantized: bool = False) -> None:
     types is judged as a GGUF file, and any other as a folder. `allow_dequantized` is as in `save`.
     """
     model = bundle.model
-    require_exportable(model)
+    if is_own(bundle):  # Its folder holds any overlay that JSON can describe.
+        described(bundle)
+        return
     if not isinstance(model, Decoder):
         return
     checked_config(model, bundle.config)

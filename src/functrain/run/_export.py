@@ -10,16 +10,19 @@ from typing import Any, TypeAlias
 from functrain import io, parallel, quant
 from functrain._files import write_files
 from functrain.io._card import rewrite_card, with_run
+from functrain.io._described import is_own
 from functrain.io._gguf.shape import quantizers_of
 from functrain.io._hub import RUN_GGUF
+from functrain.io._own_weights import exact_leaves, with_adapters_folded
 from functrain.io._sharing import LICENCES
 from functrain.models import Bundle, Model
-from functrain.models._bundle import STORED_TYPES
+from functrain.models._bundle import STORED_TYPES, model_of
 from functrain.progress import phase
 from functrain.quant._folding import folded, weight_quantizers
 from functrain.run._config import RunConfig
 from functrain.run._figures import count_parameters, file_bytes
 from functrain.run._verdict import verdict_on
+from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
@@ -49,7 +52,7 @@ class Exporter:
 
     def write(self, name: str, bundle: Bundle, summary: Mapping[str, Any]) -> Path:
         """Write the model as `name` in the run folder, and return its path."""
-        if name == "model" and _is_gguf(bundle):  # the run's folder stands in for the model's
+        if name == "model" and is_gguf(bundle):  # the run's folder stands in for the model's
             licences = {
                 file: content for file, content in bundle.files.items() if any(fnmatch(file, glob) for glob in LICENCES)
             }
@@ -95,7 +98,7 @@ class Exporter:
             summary |= assessed | {"before": summary["before"] | assessed.get("before", {})}
         judged_loss = "loss_as_stored" if evaluated and "loss_as_stored" in summary else "eval/loss"
         summary |= verdict_on(summary, learnt_nothing=untrained is not None, judged_loss=judged_loss).as_figures()
-        folder = self.out if _is_gguf(result) else self.out / "model"
+        folder = self.out if is_gguf(result) else self.out / "model"
         parallel.once(rewrite_card)(folder, self.with_card(result, summary))
         return summary
 
@@ -136,7 +139,7 @@ class Exporter:
         The answer is always no if the user named the type, or if the model is a GGUF file, whose size must not change.
         """
         is_default = self.dtype is None or (self.dtype != "float32" and "export_dtype" in self.config.derived)
-        if not is_default or not summary["steps"] or _is_gguf(bundle) or not summary["before"].get("eval/loss"):
+        if not is_default or not summary["steps"] or is_gguf(bundle) or not summary["before"].get("eval/loss"):
             return False
         before, trained, stored = (figures["eval/loss"] for figures in (summary["before"], summary, as_stored))
         learnt = before - trained
@@ -144,21 +147,31 @@ class Exporter:
         return bool(learnt > 0 and lost > max(1e-3, learnt / 10))
 
 
-def _is_gguf(bundle: Bundle) -> bool:
-    return bool(quantizers_of(bundle.model, bundle.params))
+def is_gguf(bundle: Bundle) -> bool:
+    """Tell whether a run hands this model back as a GGUF file. A user's own stays a folder, whatever its types."""
+    return bool(quantizers_of(bundle.model, bundle.params)) and not is_own(bundle)
 
 
 def _rounded(bundle: Bundle, dtype: str) -> tuple[Bundle, bool]:
     """Return the model with the values that a file in `dtype` has, and whether any leaf was rounded."""
+    params, exact = _leaves_to_store(bundle)
+    rounded = {name: x if name in exact else x.to(STORED_TYPES[dtype]).to(x.dtype) for name, x in params.items()}
+    return replace(bundle, params=rounded), bool(params.keys() - exact)
+
+
+def _leaves_to_store(bundle: Bundle) -> tuple[Params, set[str]]:
+    """Return the leaves as they go into the model's file, and the names of those that it does not round."""
     params = bundle.params
+    if is_own(bundle):
+        params = with_adapters_folded(bundle).params
+        return params, exact_leaves(model_of(bundle), params)
     if isinstance(bundle.model, Model):  # it is the sum of a weight and its adapter that is rounded
         _, params = folded(bundle.model, params)
     # A matrix on a quantizer's grid is stored as it is, and GGUF has all but the matrices in F32.
     exact = {*quant.step_names(params), *(f"{matrix}.weight" for matrix in weight_quantizers(bundle.model, params))}
-    if _is_gguf(bundle):
-        exact |= params.keys() - {f"{matrix}.weight" for matrix in bundle.decoder.overlayable}
-    rounded = {name: x if name in exact else x.to(STORED_TYPES[dtype]).to(x.dtype) for name, x in params.items()}
-    return replace(bundle, params=rounded), bool(params.keys() - exact)
+    if is_gguf(bundle):
+        exact |= params.keys() - {f"{matrix}.weight" for matrix in model_of(bundle).overlayable}
+    return params, exact
 
 
 def _exact_answers(evaluation: Mapping[str, Any]) -> dict[str, Any]:

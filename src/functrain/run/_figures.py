@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from functrain import evaluate, masks, parallel, quant, tree
+from functrain.io._described import is_own
 from functrain.io._gguf.shape import quantizers_of
+from functrain.io._own_weights import as_stored, stored_bytes
 from functrain.io._quantized import Packed
 from functrain.masks import Masks
 from functrain.models import Bundle, Decoder
-from functrain.models._bundle import STORED_TYPES
+from functrain.models._bundle import STORED_TYPES, model_of
 from functrain.models._decoder.export import to_hf
 from functrain.models._protocol import active_overlays
 from functrain.quant._folding import folded
@@ -38,6 +40,8 @@ def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -
     """
     item_bytes = STORED_TYPES[dtype or bundle.stored_dtype].itemsize
     model = bundle.model
+    if is_own(bundle):
+        return _sizes_in_own_folder(bundle, item_bytes)
     if not isinstance(model, Decoder):
         stored = tree.size(bundle.params)
         return _counts(bundle.params, bundle.masks) | {"stored_parameters": stored, "bytes": stored * item_bytes}
@@ -55,12 +59,27 @@ def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -
     else:
         stored = tree.size(packed.hf.params)
         saved_bytes = packed.saved_bytes(item_bytes) + (stored - tree.size(hf.params)) * item_bytes
-    keys_and_values = [name for block in model.layout for name in block.branches[0].readers[1:]]
     return _counts(weights, bundle.masks) | {
-        "kv_cache_bytes_per_token": item_bytes * sum(len(weights[f"{name}.weight"]) for name in keys_and_values),
+        "kv_cache_bytes_per_token": item_bytes * _cached_per_token(model, weights),
         "stored_parameters": stored,
         "bytes": stored * item_bytes - saved_bytes,
     }
+
+
+def _sizes_in_own_folder(bundle: Bundle, item_bytes: int) -> dict[str, Any]:
+    stored = as_stored(bundle)
+    model = model_of(stored)
+    plain_leaves = model.plain_leaves(stored.params)
+    rounded = quant.rounded(model, stored.params)
+    sizes = _counts({name: rounded[name] for name in plain_leaves}, masks.weights(stored.masks))
+    if isinstance(model, Decoder):
+        sizes["kv_cache_bytes_per_token"] = item_bytes * _cached_per_token(model, rounded)
+    return sizes | {"stored_parameters": sizes["parameters"], "bytes": stored_bytes(stored, item_bytes)}
+
+
+def _cached_per_token(model: Decoder, params: Params) -> int:
+    """Count the keys' and values' channels of all layers."""
+    return sum(len(params[f"{block.prefix}{name}.weight"]) for block in model.layout for name in ("k", "v"))
 
 
 def _counts(weights: Tree, alive: Masks) -> dict[str, Any]:

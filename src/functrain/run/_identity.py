@@ -6,10 +6,13 @@ from typing import Any
 
 from functrain import parallel, tree
 from functrain.io import check_save
+from functrain.io._architecture import fields_to_json
 from functrain.io._described import described
-from functrain.io._gguf.shape import quantizers_of, shaped
+from functrain.io._gguf.shape import shaped
 from functrain.io._gguf.write import header_bytes
 from functrain.models import Bundle, Decoder, Model
+from functrain.models._decoder.activations import activation_identity
+from functrain.run._export import is_gguf
 from functrain.tree import Tree
 
 
@@ -41,6 +44,9 @@ def _settings(bundle: Bundle) -> dict[str, Any]:
         # Defaults are left out, so that a new field changes no older run.
         defaults = {field.name: field.default for field in fields(config)}
         settings = {name: value for name, value in vars(config).items() if value != defaults[name]}
+        settings["activation"] = activation_identity(config.activation)
+        if model.replaced_members:
+            settings |= {"class": type(model).__name__, "fields": fields_to_json(model.new_fields)}
         return {name: value for name, value in settings.items() if name not in ("vocab", "init_std")}
     if isinstance(model, Model):
         return {"identity": model.identity}
@@ -51,5 +57,5 @@ def require_storable(bundle: Bundle, allow_dequantized: bool) -> None:
     """Raise before the work if no file could hold the result."""
     described(bundle)
     check_save(bundle, allow_dequantized=allow_dequantized)
-    if quantizers_of(bundle.model, bundle.params):
+    if is_gguf(bundle):
         header_bytes(shaped(bundle))

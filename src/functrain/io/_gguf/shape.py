@@ -12,7 +12,7 @@ from torch import Tensor
 from functrain import axes, masks, models, parallel, quant
 from functrain.axes import Axes, kind_of
 from functrain.errors import InputError
-from functrain.io._described import checked_config, require_declared_biases
+from functrain.io._described import checked_config, refuse_own, require_declared_biases
 from functrain.io._gguf.architecture import allows_widths_by_layer, require_computable, rotated_modules
 from functrain.models import Config, Decoder
 from functrain.models._bundle import Bundle
@@ -37,6 +37,7 @@ def quantizers_of(model: object, params: Params) -> dict[str, BlockQuantizer]:
 
 def shaped(bundle: Bundle) -> Bundle:
     """Slice out dead units, and pad each width with zeros to a multiple of 32 that the architecture allows."""
+    refuse_own(bundle, "A GGUF file")
     require_computable(bundle.decoder.config)
     checked_config(bundle.decoder, bundle.config)
     require_declared_biases(bundle.decoder, bundle.params)

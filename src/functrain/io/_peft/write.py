@@ -13,6 +13,7 @@ from torch import Tensor
 from functrain import axes, masks, models, parallel
 from functrain._files import is_taken, read_json, replacing, taken, write_files, write_json
 from functrain.errors import InputError
+from functrain.io._described import is_own
 from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_folder
 from functrain.io._peft.config import BASE, EXPERT_MATRICES, PREFIX, holds_base, note_base
 from functrain.io._tensors import write_tensors
@@ -37,6 +38,8 @@ class _Size(NamedTuple):
 
 def adapter_obstacle(bundle: Bundle) -> str | None:
     """Say why PEFT cannot express what this bundle trains, if it cannot."""
+    if is_own(bundle):
+        return f"transformers has no class for its base, this {type(bundle.model).__name__}"
     adapted = []
     for name, stack in bundle.decoder.overlaid(bundle.params).items():
         if name not in ("embed", "head") and not all(overlay.quantizes for overlay in stack):

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
+import torch
+
 from functrain.axes import Axes
-from functrain.models._decoder.activations import ACTIVATIONS
+from functrain.models._decoder.activations import ACTIVATIONS, Activation
 from functrain.models._decoder.checks import require_counts, require_field, require_finite, require_positive
 
 
@@ -105,7 +107,8 @@ class Config:
     head_dim: int
     mlp: int
     gated: bool
-    activation: str
+    activation: str | Activation
+    """This is one of transformers' names, or a function that is applied to each entry by itself."""
     norm: Literal["rms", "layer"]
     gains: bool = True
     """This says whether the norms have weights. Only an RMSNorm can lack them."""
@@ -177,8 +180,12 @@ def _check_sizes(config: Config) -> None:
 
 
 def _check_choices(config: Config) -> None:
-    is_known = config.activation in tuple(ACTIVATIONS)
-    require_field(config, "activation", is_known, f"one of {', '.join(ACTIVATIONS)}")
+    activation = config.activation
+    is_function = callable(activation) and not isinstance(activation, type)
+    is_known = is_function or activation in tuple(ACTIVATIONS)
+    require_field(config, "activation", is_known, f"one of {', '.join(ACTIVATIONS)}, or a function")
+    if isinstance(activation, torch.nn.Module):
+        require_field(config, "activation", not activation.state_dict(), "a function with no weights of its own")
     require_field(config, "norm", config.norm in ("rms", "layer"), "rms or layer")
     for field in fields(config):
         if field.type is bool:

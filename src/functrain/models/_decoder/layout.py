@@ -159,5 +159,5 @@ def _attend(
 
 
 def _activate(config: Config, params: Params, outputs: Sequence[Tensor], context: Context | None) -> Tensor:
-    activation = ACTIVATIONS[config.activation]
+    activation = ACTIVATIONS[config.activation] if isinstance(config.activation, str) else config.activation
     return layers.gated(activation, *outputs) if config.gated else activation(*outputs)

@@ -3,9 +3,9 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,13 +18,15 @@ from functrain._runtime.paged import Paged, is_paged
 from functrain.autodiff._remat import lean_remat, reserve_gradients
 from functrain.axes import Axes
 from functrain.errors import InputError
-from functrain.models._decoder import experts, layers
+from functrain.models._decoder import experts, layers, subclasses
+from functrain.models._decoder.activations import activation_identity
 from functrain.models._decoder.attention import spans_of, visibility
 from functrain.models._decoder.cache import Cache
 from functrain.models._decoder.checks import require_field, require_finite
 from functrain.models._decoder.config import Config, Rotary, declare_axes, fresh_sizes
 from functrain.models._decoder.layout import Block, Branch, Context, lay_out
 from functrain.models._decoder.stream import BranchStream
+from functrain.models._decoder.tapped_stream import TappedStream, require_chained_blocks
 from functrain.models._overlay import Overlays
 from functrain.models._protocol import Group, Linear, Model, Tap
 from functrain.models._stream import Rounder, Stream, Window
@@ -51,6 +53,14 @@ class Decoder(Model):
     linear: Linear = layers.linear
     """Every matmul in a block goes through this."""
 
+    new_leaves: ClassVar[Mapping[str, str]] = {}
+    """A subclass names its further leaves here, with their axes, as in `{"blocks.{i}.gain": "mlp.{i}"}`.
+
+    `init` then gives them fresh values, and cuts follow their axes. `{i}` stands for the number of each block.
+    """
+    new_sizes: ClassVar[Mapping[str, int]] = {}
+    """This gives the size of each kind of axis that only the `new_leaves` have, as in `{"rank": 8}`."""
+
     def __post_init__(self) -> None:
         require_field(self, "config", isinstance(self.config, Config), "a Config. `decoder` takes a Hugging Face one")
         is_float = self.dtype is None or (isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point)
@@ -61,17 +71,43 @@ class Decoder(Model):
     @cached_property
     def axes(self) -> Axes:
         """These are the axes of every leaf except the quantizers' scales, since pruning would break their groups."""
-        return self.with_overlay_axes(declare_axes(self.config))
+        return self.with_overlay_axes(self._plain_axes)
+
+    @cached_property
+    def fresh_sizes(self) -> dict[str, int]:
+        """These are the sizes of the axes before any pruning."""
+        return subclasses.with_new_sizes(fresh_sizes(self.config), self._plain_axes, self.new_sizes)
+
+    @cached_property
+    def _plain_axes(self) -> Axes:
+        return subclasses.with_new_leaves(declare_axes(self.config), self.config, self.new_leaves)
 
     @cached_property
     def layout(self) -> tuple[Block, ...]:
         """This says how the blocks are wired."""
-        return tuple(lay_out(self.config, index, f"blocks.{index}.") for index in range(self.config.layers))
+        blocks = []
+        for index in range(self.config.layers):
+            prefix, branches = lay_out(self.config, index, f"blocks.{index}.")
+            rewired = tuple(subclasses.checked_rewiring(branch, self.rewired(branch)) for branch in branches)
+            blocks.append(Block(prefix, rewired))
+        return tuple(blocks)
+
+    def rewired(self, branch: Branch) -> Branch:
+        """Return the branch to use in place of the usual `branch`. A subclass may give it more readers and a new `mix`.
+
+        Passes, overlays and cuts treat a new reader as they treat the others. Declare its weight in `new_leaves`.
+        """
+        return branch
 
     @cached_property
     def blocks(self) -> tuple[tuple[Group, ...], ...]:
         """Each branch gives two groups: the matrices that read the residual stream, and the one that writes to it."""
-        return tuple(tuple(group for branch in block.branches for group in branch.groups) for block in self.layout)
+        groups_of = operator.attrgetter("groups") if self._follows_layout else subclasses.cautious_groups
+        return tuple(tuple(group for branch in block.branches for group in groups_of(branch)) for block in self.layout)
+
+    @property
+    def _follows_layout(self) -> bool:
+        return not self.overrides(*subclasses.BLOCK_METHODS, *subclasses.CHAIN_METHODS)
 
     @cached_property
     def routers(self) -> list[str]:
@@ -92,7 +128,8 @@ class Decoder(Model):
 
     @property
     def packs_records(self) -> bool:
-        return True
+        """A subclass's code may mix tokens without regard to `segments`. If it does not, it can set this to True."""
+        return self._follows_layout and not self.overrides("rewired", "layout", "embed")
 
     @property
     def takes_narrow_matrices(self) -> bool:
@@ -104,13 +141,33 @@ class Decoder(Model):
 
     @property
     def fuses_matrices(self) -> bool:
-        from functrain.models._decoder.weights import stored_tensors  # which imports this module
+        from functrain.models._decoder.families import FAMILIES  # which imports this module, as the next does
+        from functrain.models._decoder.weights import stored_tensors
 
-        return any(len(stored.parts) > 1 for stored in stored_tensors(self))
+        return self.config.family in FAMILIES and any(len(stored.parts) > 1 for stored in stored_tensors(self))
 
     @property
     def identity(self) -> str:
-        return str(self.config)
+        text = str(self.config)
+        if callable(self.config.activation):  # Its own text has an address, which differs between processes.
+            text = text.replace(repr(self.config.activation), activation_identity(self.config.activation))
+        if not self.replaced_members:
+            return text
+        settings = {name: getattr(value, "__name__", value) for name, value in self.new_fields.items()}
+        return f"{type(self).__name__}({text}, {settings})"
+
+    @property
+    def new_fields(self) -> dict[str, Any]:
+        """These are the values of the dataclass fields that a subclass has added."""
+        inherited = {field.name for field in fields(Decoder)}
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.name not in inherited}
+
+    @property
+    def replaced_members(self) -> list[str]:
+        """These are the methods and other members that a subclass has replaced."""
+        settings = {field.name for field in fields(Decoder)}
+        members = [name for name in {**vars(Decoder), **vars(Model)} if not name.startswith("__")]
+        return self.overrides(*(name for name in members if name not in settings))
 
     @property
     def vocab(self) -> int:
@@ -127,6 +184,8 @@ class Decoder(Model):
         """
         from functrain.models._decoder.export import hf_sized_config  # which imports this module
 
+        if self.replaced_members:  # functrain's own folder has no padding.
+            return super().stored_widths(params)
         size_of = fresh_sizes(hf_sized_config(self.config, axes.sizes(self.axes, params)))
         return [axes.shape(self.axes, f"{names[0]}.weight", size_of)[1] for names in self.matrices]
 
@@ -134,36 +193,46 @@ class Decoder(Model):
         return params["embed.weight"]
 
     def plain_leaves(self, params: Params) -> list[str]:
-        return list(declare_axes(self.config).patterns)
+        return list(self._plain_axes.patterns)
 
     def branch_of(self, name: str) -> Branch:
         """Return the branch that has the matrix `name`.
 
         For the embedding or the head, this is a placeholder of the kind `"head"`, with that matrix as its only reader.
+        A matrix that a subclass has added to `blocks` alone gets one of the kind `"other"`.
         """
-        if name in self.tables:
-            return Branch("head", "final_norm", (name,), lambda params, outputs, context: outputs[0], "", (), None)
-        return next(branch for block in self.layout for branch in block.branches if name in branch.matrices)
+        for block in self.layout:
+            for branch in block.branches:
+                if name in branch.matrices:
+                    return branch
+        kind, norm = ("head", "final_norm") if name in self.tables else ("other", "")
+        return Branch(kind, norm, (name,), lambda params, outputs, context: outputs[0], "", (), None)
 
     def stream(self, params: Params, windows: Sequence[Window], rounded: Rounder) -> Stream:
-        return BranchStream(self, params, windows, rounded)
+        if self._follows_layout and not self.overrides("blocks"):
+            return BranchStream(self, params, windows, rounded)
+        if self.overrides(*subclasses.CHAIN_METHODS):
+            require_chained_blocks(self, params, windows[0].batch["inputs"][:1])
+        return TappedStream(self, params, windows, rounded)
 
     def init(self, key: Key | int, place: Callable[[Tensor], Tensor] = lambda leaf: leaf) -> Params:
-        """Return fresh fp32 weights, each passed through `place`. Matrices are normal, norm weights 1, and biases 0."""
-        config = self.config
-        size_of = fresh_sizes(config)
+        """Return fresh fp32 weights, drawn from `key` by `fresh`, and each passed through `place`."""
         root = random.key(key)
-        writers = {f"{branch.writer}.weight" for block in self.layout for branch in block.branches}
+        shapes = {name: axes.shape(self._plain_axes, name, self.fresh_sizes) for name in self._plain_axes.patterns}
+        return {name: place(self.fresh(name, shape, root)) for name, shape in shapes.items()}
 
-        def fresh(name: str) -> Tensor:
-            shape = axes.shape(self.axes, name, size_of)
-            if len(shape) == 1:
-                return torch.full(shape, float(name.endswith(".weight")), device=root.device)
-            smaller = config.depth_scaled_init and name in writers
-            std = config.init_std / math.sqrt(2 * config.layers) if smaller else config.init_std
-            return std * random.normal(random.fold_in(root, name), shape)
+    def fresh(self, name: str, shape: tuple[int, ...], key: Key) -> Tensor:
+        """Return the first value of the leaf `name`, of this `shape`. All leaves get the same `key`.
 
-        return {name: place(fresh(name)) for name in declare_axes(config).patterns}
+        A matrix is normal. A vector or a scalar is 1 if its name ends in `.weight`, as a norm's does, and otherwise 0.
+        """
+        config = self.config
+        if len(shape) < 2:
+            return torch.full(shape, float(name.endswith(".weight")), device=key.device)
+        matrix = name.removesuffix(".weight")
+        smaller = config.depth_scaled_init and matrix == self.branch_of(matrix).writer
+        std = config.init_std / math.sqrt(2 * config.layers) if smaller else config.init_std
+        return std * random.normal(random.fold_in(key, name), shape)
 
     def apply(
         self,

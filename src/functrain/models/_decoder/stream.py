@@ -29,8 +29,6 @@ class BranchStream(Stream):
     model: "Decoder"
 
     def __init__(self, model: "Decoder", params: Params, windows: Sequence[Window], rounded: Rounder) -> None:
-        if replaced := model.overrides("attention", "mlp"):
-            raise InputError(f"Calibration follows the layout, which does not describe this model's own {replaced[0]}.")
         self._branches = [(index, branch) for index, block in enumerate(model.layout) for branch in block.branches]
         self._depth_of = {name: depth for depth, (_, branch) in enumerate(self._branches) for name in branch.matrices}
         # In a parallel block, attention's output is held here until the MLP has also read the block's input.

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from functrain.errors import InputError
 from functrain.models._decoder.config import Config
 from functrain.models._decoder.families import llama
 from functrain.models._decoder.families._settings import HFConfig, count, read_moe, read_window
@@ -24,7 +25,8 @@ def _read_config(hf: HFConfig) -> Config:
 
 
 def write_like_mixtral(hf: HFConfig, config: Config) -> dict[str, Any]:
-    assert config.mixture
+    if config.mixture is None:
+        raise InputError(f"A {config.family} model must have experts.")
     return llama.write_like_llama(hf, config) | {"num_local_experts": config.mixture.experts}
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from functrain.errors import InputError
 from functrain.models._decoder.config import Config, Layer
 from functrain.models._decoder.families import llama
 from functrain.models._decoder.families._settings import (
@@ -47,7 +48,8 @@ def _which_layers_have_experts(hf: HFConfig, layers: int) -> list[bool]:
 
 
 def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
-    assert config.mixture
+    if config.mixture is None:
+        raise InputError(f"A {config.family} model must have experts.")
     written = llama.write_like_llama(hf, config)
     # The number of experts goes under whichever of its names the config already uses.
     names_in_use = [name for name in ("num_experts", "num_local_experts") if name in hf]
