@@ -112,11 +112,9 @@ def _matching(bundle: Bundle, globs: Sequence[str] | None) -> list[str]:
 def _in_stored_type(bundle: Bundle) -> Params:
     """Return the unquantized matrices cast to the bundle's `stored_dtype`, leaving out any that the cast changes."""
     model = model_of(bundle)
-    if not model.takes_narrow_matrices:
-        return {}
     stacks = model.overlaid(bundle.params)
     narrowed = {}
-    for name in model.overlayable:
+    for name in model.narrowable:
         if any(overlay.quantizes for overlay in stacks.get(name, ())):
             continue
         weight = bundle.params[f"{name}.weight"]

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, ClassVar
@@ -205,17 +205,19 @@ def paged_file(path: Path, device: torch.device | str = "cpu") -> dict[str, Tens
     return tensors
 
 
-def resident(params: dict[str, Tensor], most_bytes: float, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+def resident(
+    params: dict[str, Tensor], most_bytes: float, narrowable: Collection[str], dtype: torch.dtype | None = None
+) -> dict[str, Tensor]:
     """Return `params` with as many paged leaves read into memory as fit in `most_bytes`.
 
-    They are held in `dtype`. Without one, each is held in bfloat16 if that loses nothing.
+    The `narrowable` ones are held in `dtype`. Without one, each is held in bfloat16 if that loses nothing.
     """
     result = dict(params)
     free_bytes = most_bytes
     for name, leaf in params.items():
         could_fit = free_bytes >= 2 * leaf.numel()
         if isinstance(leaf, Paged) and leaf.is_floating_point() and could_fit:
-            matrix = _narrowed(leaf.read(), dtype)
+            matrix = _narrowed(leaf.read(), dtype) if name in narrowable else leaf.read()
             if matrix.nbytes <= free_bytes:
                 result[name] = matrix
                 free_bytes -= matrix.nbytes

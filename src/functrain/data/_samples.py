@@ -17,7 +17,7 @@ from functrain.data._held_out import content_hash
 from functrain.data._openings import Openings, Row
 from functrain.evaluate._generate import for_writing
 from functrain.losses import Batch, token_batch
-from functrain.models import Bundle, Cache, Config
+from functrain.models import Bundle, Cache
 from functrain.progress import bar
 from functrain.random import Key
 from functrain.text._tokenizer import Tokenizer
@@ -88,13 +88,13 @@ def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *,
     parallel.once(shutil.rmtree)(folder)
 
 
-def _cached_bytes(config: Config, length: int) -> int:
+def _cached_bytes(bundle: Bundle, length: int) -> int:
     """Return the size of one row's keys and values, in fp32."""
-    return 8 * config.layers * config.kv_heads * config.head_dim * length
+    return 4 * bundle.model.cached_numbers(bundle.params) * length
 
 
-def _rows_at_once(config: Config, length: int, room: float = math.inf) -> int:
-    return max(1, min(_ROWS_AT_ONCE, int(min(room, _LARGEST_CACHE)) // _cached_bytes(config, length)))
+def _rows_at_once(bundle: Bundle, length: int, room: float = math.inf) -> int:
+    return max(1, min(_ROWS_AT_ONCE, int(min(room, _LARGEST_CACHE)) // _cached_bytes(bundle, length)))
 
 
 class _Sampler:
@@ -109,15 +109,15 @@ class _Sampler:
         self._openings = Openings(bundle, length)
         self._token_draws = random.uniform(random.key(key), (count, length - 1))
         self._opening_draws = random.uniform(random.fold_in(random.key(key), "openings"), (count, length + 1))
-        at_once = min(count, _rows_at_once(bundle.decoder.config, length, room))
-        self._room_for_weights = room - at_once * _cached_bytes(bundle.decoder.config, length)
+        at_once = min(count, _rows_at_once(bundle, length, room))
+        self._room_for_weights = room - at_once * _cached_bytes(bundle, length)
         self.parts = [range(start, min(start + at_once, count)) for start in range(0, count, at_once)]
 
     def sample(self, parts: list[range], progress: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Give each part's ids, and whether each of them was sampled."""
         if not parts:
             return
-        params = for_writing(self._bundle.decoder, self._bundle.params, self._room_for_weights)
+        params = for_writing(self._bundle.model, self._bundle.params, self._room_for_weights)
         with bar("Sampling", len(parts) * (self._length - 1), visible=progress) as advance:
             for part in parts:
                 rows = [Row(self._openings, self._opening_draws[place].tolist()) for place in part]
@@ -128,8 +128,8 @@ class _Sampler:
 
     @torch.no_grad()
     def _fill(self, rows: list[Row], params: Params, draws: Tensor, advance: Callable[[], object]) -> None:
-        model = self._bundle.decoder
-        device = params["embed.weight"].device
+        model = self._bundle.model
+        device = model.placed_like(params).device
         cache = Cache(torch.zeros(len(rows), dtype=torch.int64, device=device), self._length)
         with kept_heap(params):
             for draw in draws.to(device).T:

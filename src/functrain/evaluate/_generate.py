@@ -11,8 +11,7 @@ from functrain import parallel, quant, random
 from functrain._runtime.paged import is_paged, resident
 from functrain.errors import InputError
 from functrain.evaluate._beams import Reader, beam_search
-from functrain.models import Cache, Decoder
-from functrain.models._decoder.model import as_decoder
+from functrain.models import Cache, Model
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -21,7 +20,7 @@ RESIDENT = 1 << 30  # bytes, on a CPU
 
 @torch.no_grad()
 def generate(
-    model: Decoder,
+    model: Model,
     params: Params,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
@@ -46,7 +45,6 @@ def generate(
     An answer has from `min_new_tokens` to `max_new_tokens` tokens. Sampling is among the `top_k` likeliest, and of
     those the fewest that together have the probability `top_p`. `on_done()` is called for each finished answer.
     """
-    model = as_decoder(model, "Generation")
     _require_room(model, prompts, max_new_tokens)
     if beams > 1 and temperature:
         raise InputError("Beam search does not sample. Give beams or a temperature, not both.")
@@ -86,17 +84,17 @@ def generate(
     return [answers[place] for place in range(len(prompts))]
 
 
-def for_writing(model: Decoder, params: Params, room: float = math.inf) -> Params:
+def for_writing(model: Model, params: Params, room: float = math.inf) -> Params:
     """Return the params ready for generation, with their weights rounded once and for all.
 
     Generating each token reads every weight. So paged weights are loaded into memory, as many as there is `room` for.
     """
     params = quant.rounded(model, params)
-    if not is_paged(params) or not model.takes_narrow_matrices or model.overlaid(params):
+    if not is_paged(params) or model.overlaid(params):
         return params
     device = model.placed_like(params).device
     room = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else min(room, RESIDENT)
-    return resident(params, room, model.dtype)
+    return resident(params, room, {f"{name}.weight" for name in model.narrowable}, getattr(model, "dtype", None))
 
 
 def _batches_of_this_rank(prompts: Sequence[Sequence[int]], batch_size: int, is_sharded: bool) -> list[list[int]]:
@@ -116,7 +114,7 @@ def _left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> tupl
     return torch.tensor(tokens).to(device), torch.tensor(padding, device=device)
 
 
-def _require_room(model: Decoder, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> None:
+def _require_room(model: Model, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> None:
     for prompt in prompts:
         if isinstance(prompt, int):
             raise InputError("generate takes a list of prompts. Put a single one in a list of its own.")
@@ -124,7 +122,7 @@ def _require_room(model: Decoder, prompts: Sequence[Sequence[int]], max_new_toke
             raise InputError("The prompt is empty. Give at least one token, such as the tokenizer's EOS.")
         if max(prompt) >= model.vocab:
             raise InputError(f"The prompt has token id {max(prompt)}, beyond the model's vocabulary of {model.vocab}.")
-        if len(prompt) + max_new_tokens - 1 > model.positions:
+        if model.positions and len(prompt) + max_new_tokens - 1 > model.positions:
             raise InputError(
                 f"A prompt of {len(prompt)} tokens and {max_new_tokens} new ones do not fit in the model's "
                 f"{model.positions} positions. Shorten the prompt, or ask for fewer tokens."

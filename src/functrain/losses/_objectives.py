@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from functrain.autodiff._refusal import no_derivative
 from functrain.errors import InputError
 from functrain.losses._balance import balance_loss
 from functrain.losses._cross_entropy import at_least_fp32
-from functrain.models import Decoder, LanguageModel, linear
+from functrain.models import Decoder, LanguageModel, Model, linear
 from functrain.random import Key
 from functrain.tree import Params, Scalar, Tree
 
@@ -199,14 +200,17 @@ def factors_and_penalty(
 
     The penalty is `balance` times the load-balancing loss, or None if there is no such loss.
 
-    This is the one place that chooses the decoder's fast path. Any other model goes through its `apply`.
+    This is the one place that chooses the decoder's fast path. Any other model gives its `logit_factors`.
     """
     if isinstance(model, Decoder):
         if not model.overrides("apply"):
             return _through_decoder(model, params, batch, key, balance)
-    elif layout(batch):
-        raise InputError("A wrapped module cannot keep records in one row apart. Give it one record a row.")
-    logits = model.apply(params, sent(batch["inputs"], _device_of(params)), key=key, **layout(batch))
+    elif layout(batch) and not (isinstance(model, Model) and model.packs_records):
+        raise InputError("This model cannot keep records in one row apart. Give it one record a row.")
+    tokens = sent(batch["inputs"], _device_of(params))
+    if isinstance(model, Model) and not layout(batch):
+        return *model.logit_factors(params, tokens, key, partial(at_targets, batch)), None
+    logits = model.apply(params, tokens, key=key, **layout(batch))
     return at_targets(batch, logits.flatten(0, 1)), None, None
 
 

@@ -1,6 +1,6 @@
 """A model is a frozen description with pure functions of its params. One decoder computes every built-in family.
 
-A subclass of `Model` is a model of your own, and `from_module` wraps any `nn.Module`.
+A subclass of `Model` is a model of your own, and `wrap` makes one of any `nn.Module`.
 
 >>> model = decoder("tiny-gpt2")
 >>> params = model.init(key=0)
@@ -20,8 +20,10 @@ from functrain.models._decoder.layers import linear
 from functrain.models._decoder.layout import Block, Branch, Context
 from functrain.models._decoder.model import Decoder
 from functrain.models._decoder.weights import from_stock_weights, to_stock_weights
-from functrain.models._module import ModuleLM, ModuleModel, from_module
+from functrain.models._module import ModuleModel, from_module
 from functrain.models._protocol import Group, LanguageModel, Linear, Model, Tap
+from functrain.models._wrap import wrap
+from functrain.models._wrapped.model import ModuleLM
 
 __all__ = [
     "SIZES",
@@ -45,4 +47,5 @@ __all__ = [
     "from_stock_weights",
     "linear",
     "to_stock_weights",
+    "wrap",
 ]

@@ -16,7 +16,6 @@ from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.masks import Masks
 from functrain.models._decoder.model import Decoder
-from functrain.models._module import ModuleLM
 from functrain.models._overlay import step_names
 from functrain.models._protocol import Model, active_overlays
 from functrain.text._templates import with_template
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 
 STORED_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-AnyModel = TypeVar("AnyModel", bound=Model | ModuleLM, default=Model | ModuleLM, covariant=True)
+AnyModel = TypeVar("AnyModel", bound=Model, default=Model, covariant=True)
 Placer: TypeAlias = Callable[[Any], Any]
 
 
@@ -55,17 +54,19 @@ class Bundle(Generic[AnyModel]):
     """The weights were stored in this type, and by default an export is too."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """An export copies these files. `load` puts the model card, the licence and the generation settings here."""
+    carried: Params = field(default_factory=dict)
+    """An export copies these tensors, which the model does not run, such as those of a vision tower."""
 
     @property
     def decoder(self) -> Decoder:
-        """This is the model, for work that only the decoder can do, such as cuts and generation."""
+        """This is the model, for work that only the decoder can do, such as cutting heads."""
         if not isinstance(self.model, Decoder):
             raise InputError(f"functrain's decoder does not implement this {model_type(self)}, and this needs it.")
         return self.model
 
     @property
-    def axes(self) -> Axes | None:
-        """These are the model's `Axes`, or None for a wrapped module."""
+    def axes(self) -> Axes:
+        """These are the model's `Axes`."""
         return self.model.axes
 
     def __post_init__(self) -> None:
@@ -89,6 +90,7 @@ class Bundle(Generic[AnyModel]):
         for name, stack in active_overlays(self.model, self.params).items():
             frozen += [f"{name}.{leaf}" for overlay in stack for leaf in overlay.frozen]
         frozen += step_names(self.params)
+        frozen += self.model.constants if isinstance(self.model, Model) else ()
         object.__setattr__(self, "frozen", tuple(dict.fromkeys(frozen)))
 
     def at(self, state: "TrainState") -> Self:
@@ -130,8 +132,6 @@ class Bundle(Generic[AnyModel]):
 
     def to(self, device: torch.device | str, *, shard: bool = False) -> Self:
         """Return the model on `device`. With `shard`, each rank keeps only its rows of each matrix."""
-        if shard and not isinstance(self.model, Decoder):
-            raise InputError(f"Sharding needs functrain's decoder, which lacks {model_type(self)}.")
         params, masks, buffers = placer(device, shard)((self.params, self.masks, self.buffers))
         return replace(self, params=params, masks=masks, buffers=buffers)
 
@@ -145,12 +145,9 @@ def model_type(bundle: Bundle) -> str:
 
 
 def model_of(bundle: Bundle) -> Model:
-    """Return the bundle's model, for work that goes through its blocks. A wrapped module does not show them."""
+    """Return the bundle's model, for work that goes through its blocks."""
     if not isinstance(bundle.model, Model):
-        raise InputError(
-            f"functrain's decoder does not implement this {model_type(bundle)}, and this needs it or another "
-            "`models.Model`."
-        )
+        raise InputError(f"This needs a `models.Model`, and not a {model_type(bundle)}. `models.wrap` makes one.")
     return bundle.model
 
 

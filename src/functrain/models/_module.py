@@ -2,9 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -23,14 +21,10 @@ class ModuleModel:
     """This is a module's structure without its tensors. `params` below means its parameters and buffers in one dict."""
 
     def __init__(self, module: nn.Module) -> None:
-        # The copy gets meta tensors through `deepcopy`'s memo. This keeps tied weights tied, unlike `.to("meta")`.
-        hollow: dict[int, Any] = {id(p): nn.Parameter(p.detach().to("meta"), False) for p in module.parameters()}
-        hollow |= {id(buffer): buffer.to("meta") for buffer in module.buffers()}
-        self.skeleton = copy.deepcopy(module, hollow)
+        self.skeleton = hollow_copy(module)
         self.buffer_names = [name for name, _ in module.named_buffers()]
         self._training = [(part, part.training) for part in self.skeleton.modules()]
         for part in self.skeleton.modules():
-            _turn_off_transformers_checkpointing(part)
             if next(part.parameters(recurse=False), None) is not None:
                 part.register_forward_pre_hook(_refuse_hollow_call)
 
@@ -64,13 +58,29 @@ class ModuleModel:
     def _mode(self, key: Key | None) -> Iterator[None]:
         for part, training in self._training:
             part.training = training and key is not None
-        with ExitStack() as stack:
-            if transforms_active():
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-                stack.enter_context(_LayerNormFormula())
-            if key is not None:
-                stack.enter_context(keyed_randomness(key))
+        with differentiable(), nullcontext() if key is None else keyed_randomness(key):
             yield
+
+
+def hollow_copy(module: nn.Module) -> nn.Module:
+    """Return a copy of a module whose tensors are on the meta device."""
+    # The copy gets meta tensors through `deepcopy`'s memo. This keeps tied weights tied, unlike `.to("meta")`.
+    hollow: dict[int, Any] = {id(p): nn.Parameter(p.detach().to("meta"), False) for p in module.parameters()}
+    hollow |= {id(buffer): buffer.to("meta") for buffer in module.buffers()}
+    skeleton = copy.deepcopy(module, hollow)
+    for part in skeleton.modules():
+        _turn_off_transformers_checkpointing(part)
+    return skeleton
+
+
+@contextmanager
+def differentiable() -> Iterator[None]:
+    """Under a `torch.func` transform, keep a module from the kernels that lack a right second derivative."""
+    with ExitStack() as stack:
+        if transforms_active():
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.enter_context(_LayerNormFormula())
+        yield
 
 
 class _LayerNormFormula(TorchFunctionMode):
@@ -113,10 +123,14 @@ def _turn_off_transformers_checkpointing(part: Any) -> None:
 
 def _refuse_hollow_call(module: nn.Module, args: Any) -> None:
     if next(module.parameters(recurse=False)).is_meta:
-        raise InputError(
-            "A wrapped module ran outside model.apply, where it has no weights. If it uses torch.utils.checkpoint, "
-            "turn that off, and wrap the call to model.apply in functrain.autodiff.remat instead."
-        )
+        raise outside_of_apply()
+
+
+def outside_of_apply() -> InputError:
+    return InputError(
+        "A wrapped module ran outside model.apply, where it has no weights. If it uses torch.utils.checkpoint, "
+        "turn that off, and wrap the call to model.apply in functrain.autodiff.remat instead."
+    )
 
 
 class Wrapped(NamedTuple):
@@ -145,35 +159,3 @@ def from_module(module: nn.Module) -> Wrapped:
         {name: buffer.detach().clone() for name, buffer in module.named_buffers()},
         tuple(name for name, parameter in module.named_parameters() if not parameter.requires_grad),
     )
-
-
-@dataclass(frozen=True)
-class ModuleLM:
-    """This wraps a transformers causal language model, for architectures that the decoder lacks."""
-
-    wrapped: ModuleModel
-    dtype: torch.dtype | None = None
-    """Parameters are cast to this type. Buffers, such as RoPE's frequencies, keep theirs."""
-
-    @cached_property
-    def _config(self) -> Any:
-        return self.wrapped.skeleton.config.get_text_config()  # type: ignore[union-attr, operator]
-
-    @property
-    def vocab(self) -> int:
-        return int(self._config.vocab_size)
-
-    @property
-    def positions(self) -> int | None:
-        return getattr(self._config, "max_position_embeddings", None)
-
-    @property
-    def axes(self) -> None:
-        return None
-
-    def apply(self, params: Params, tokens: Tensor, *, key: Key | None = None) -> Tensor:
-        if self.dtype:
-            buffers = self.wrapped.buffer_names
-            params = {name: leaf if name in buffers else leaf.to(self.dtype) for name, leaf in params.items()}
-        logits: Tensor = self.wrapped.apply(params, tokens, key=key, use_cache=False).logits
-        return logits

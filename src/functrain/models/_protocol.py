@@ -5,19 +5,21 @@ from dataclasses import fields, is_dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+import torch
 from torch import Tensor
 
 from functrain import parallel
 from functrain.axes import Axes
 from functrain.errors import InputError
-from functrain.models._decoder import layers
+from functrain.models._decoder import experts, layers
+from functrain.models._decoder.cache import Cache, History
 from functrain.models._overlay import Overlays, Stack, patterns_of
 from functrain.models._stream import Rounder, Stream, Window
 from functrain.random import Key
 from functrain.tree import Params
 
 if TYPE_CHECKING:
-    from functrain.models._decoder.layout import Branch
+    from functrain.models._decoder.layout import Branch, Context
 
 Leaf = TypeVar("Leaf")
 SomeModel = TypeVar("SomeModel", bound="Model")
@@ -25,7 +27,7 @@ Linear: TypeAlias = Callable[[Params, str, Tensor], Tensor]
 
 
 class LanguageModel(Protocol):
-    """This is all that losses and evaluation need. A `Model` has it, and so does a wrapped module."""
+    """This is all that losses and evaluation need. A `Model` has it."""
 
     @property
     def vocab(self) -> int: ...
@@ -135,9 +137,19 @@ class Model:
         return False
 
     @property
-    def takes_narrow_matrices(self) -> bool:
-        """This tells whether the model computes the same if its matrices and tables are held in 16 bits."""
-        return False
+    def narrowable(self) -> Sequence[str]:
+        """The model computes the same if these matrices and tables are held in 16 bits."""
+        return ()
+
+    @property
+    def constants(self) -> Sequence[str]:
+        """These leaves are stored with the weights and never trained, as a module's buffers are."""
+        return ()
+
+    @property
+    def has_linear_head(self) -> bool:
+        """This tells whether the logits are the `features` times the head, with no bias or cap after that."""
+        return type(self).head is Model.head
 
     @property
     def fuses_matrices(self) -> bool:
@@ -169,9 +181,17 @@ class Model:
         """Return a weight that shows where the model is held: on which device, and whether sharded or paged."""
         return params[f"{self.in_blocks[0]}.weight"]
 
+    def cached_numbers(self, params: Params) -> int:
+        """Return about how many numbers generation keeps for each token. It guesses from the width of the blocks."""
+        widths = [params[f"{groups[0].matrices[0]}.weight"].shape[1] for groups in self.blocks if groups]
+        return max(1, sum(widths))
+
     def branch_of(self, name: str) -> "Branch | None":
-        """Return the decoder's branch with this matrix, which cuts and experts need. Other models have none."""
+        """Return the branch with this matrix, if it is known. Cuts and experts need it."""
         return None
+
+    def require_calibration(self) -> None:
+        """Raise if passes cannot go through this model a block at a time. It reads no weights."""
 
     def stream(self, params: Params, windows: Sequence[Window], rounded: Rounder) -> Stream:
         """Return the hidden states that calibration moves through the model. The default runs whole blocks."""
@@ -195,6 +215,54 @@ class Model:
         """Return the features and the head's weight, for losses that avoid holding all logits at once."""
         head = self.overlays.computed(params, self.head_name)
         return self.features(params, x), head
+
+    def logit_factors(
+        self, params: Params, tokens: Tensor, key: Key | None, select: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return `(features, head)`, whose product is the logits of the rows that `select` keeps of all `tokens`.
+
+        If the head is None, the features are those logits. `key` is as in `apply`.
+        """
+        return select(self.apply(params, tokens, key=key).flatten(0, 1)), None
+
+    def extend(self, params: Params, tokens: Tensor, cache: Cache) -> Tensor:
+        """Return the logits of the token after those in the `cache` and `tokens`, which are added to the cache.
+
+        By default the cache holds only the tokens, and the model runs on all of them again.
+        """
+        history = cache.states.setdefault("history", History(len(tokens), tokens))
+        history.tokens = torch.cat([history.tokens, tokens], 1)
+        cache.length += tokens.shape[1]
+        # The padding moves to the end of each row, where no real token sees it.
+        places = (torch.arange(cache.length, device=tokens.device) + cache.padding[:, None]) % cache.length
+        last = cache.length * torch.arange(1, len(tokens) + 1, device=tokens.device) - 1 - cache.padding
+        features, head = self.logit_factors(params, history.tokens.gather(1, places), None, lambda rows: rows[last])
+        logits = features if head is None else layers.linear({"head.weight": head}, "head", features)
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def mix(self, params: Params, branch: "Branch", x: Tensor, context: "Context | None" = None) -> Tensor:
+        """Return the writer's input (the branch's channels), given the readers' input `x`.
+
+        In a MoE layer, `params` must be the leaves of one expert, as `experts` returns them.
+        """
+        return branch.mix(params, [self.linear(params, name, x) for name in branch.readers], context)
+
+    def expert_count(self, params: Params, branch: "Branch") -> int:
+        """Return the number of experts in a MoE layer. Each has as many rows in the writer as a reader has columns."""
+        return len(params[f"{branch.writer}.weight"]) // params[f"{branch.readers[0]}.weight"].shape[1]
+
+    def experts(self, params: Params, branch: "Branch") -> list[Params]:
+        """Return the leaves of each expert, under the names and in the shapes of a dense MLP's."""
+        return experts.apart(self.overlays, branch.matrices, params, self.expert_count(params, branch))
+
+    def gated_sum(self, params: Params, branch: "Branch", x: Tensor, gates: Tensor) -> Tensor:
+        """Return the sum of the experts' outputs for (tokens, width) `x`, each times its column of `gates`."""
+        leaves = self.experts(params, branch)
+
+        def expert(number: int, x: Tensor) -> Tensor:
+            return self.linear(leaves[number], branch.writer, self.mix(leaves[number], branch, x))
+
+        return experts.mixed(expert, gates, x)
 
     def tapped(self, tap: Tap | None) -> Callable[..., Tensor]:
         """Return `linear` as a function of `(params, name, x, residual=None)` that first shows its inputs to `tap`."""
@@ -286,5 +354,5 @@ def starting_with(prefix: str, tree: Mapping[str, Leaf]) -> dict[str, Leaf]:
 
 
 def active_overlays(model: LanguageModel, params: Params) -> dict[str, Stack]:
-    """Return `model.overlaid(params)`. A wrapped module has no overlays."""
+    """Return `model.overlaid(params)`. Any other language model than a `Model` has no overlays."""
     return model.overlaid(params) if isinstance(model, Model) else {}

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # One stream may take this share of the GPU's free memory. The original model's stream and the solver need room too.
 _SHARE_OF_GPU = 0.25
+MOST_KEPT = 1 << 31
+"""A stream caches at most so many bytes of a matrix's inputs."""
 
 Rounder: TypeAlias = Callable[["Model", Params, Collection[str]], Params]
 """It returns the params with the named matrices rounded once, so that their quantizers need not run for each batch."""
@@ -31,8 +33,8 @@ class Window(NamedTuple):
         return self.batch["inputs"].device
 
     def rows(self, x: Tensor) -> Tensor:
-        """Return a row of (batch, time, channels) `x` for each real token, in at least fp32."""
-        rows = x.flatten(0, 1) if self.real.all() else x[self.real]
+        """Return a row of `x` for each real token, in at least fp32. `x` is (batch, time, channels), or flattened."""
+        rows = x.flatten(0, -2) if self.real.all() else x.reshape(*self.real.shape, -1)[self.real]
         return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
 
@@ -92,7 +94,14 @@ class Stream:
 
     def routed(self, params: Params, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the input of the MoE layer with the matrix `name`, and each expert's gate for each row."""
-        raise InputError(f"Calibrating experts needs functrain's decoder, and this is a {type(self.model).__name__}.")
+        raise InputError(f"The stream of {type(self.model).__name__} does not show its experts.")
+
+    def gated_sums(self, params: Params, name: str) -> Iterator[Tensor]:
+        """Yield the gated sum of the outputs of the experts whose writer is `name`."""
+        branch = self.model.branch_of(name)
+        assert branch
+        for x, gates in self.routed(params, name):
+            yield self.model.gated_sum(self.model.gathered(params, self._block_of(name)), branch, x, gates)
 
     def outputs(self, params: Params) -> Iterator[Tensor]:
         """Yield the hidden states after the last block."""

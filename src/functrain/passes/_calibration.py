@@ -35,7 +35,7 @@ class Calibration:
     @torch.no_grad()
     def __init__(self, model: Model, params: Params, batches: Iterable[Batch]) -> None:
         device = model.placed_like(params).device
-        share = _share_of_this_rank(_with_held_out_flags(list(batches)))
+        share = _share_of_this_rank(_with_held_out_flags([_with_weights(batch) for batch in batches]))
         self.held_out = [batch["held_out"][before_padding(batch)].to(device) for batch in share]
         self.stream = model.stream(params, [_window(model, batch, device) for batch in share], with_matrices_rounded)
 
@@ -43,9 +43,8 @@ class Calibration:
         """Yield what the matrix `name`, such as `blocks.3.o`, is applied to: a row for each token, a batch at a time.
 
         Padding, which is all that follows a row's last target, is left out. With `keep`, the caller promises to change
-        no matrix of this attention or MLP but its output matrix, until the states have moved past it.
-        Up to 2 GB of that matrix's inputs
-        are then cached, and reused when the states move past it.
+        no matrix of this attention or MLP but its output matrix, until the states have moved past it. Up to 2 GB of
+        that matrix's inputs are then cached, and reused when the states move past it.
         """
         return self.stream.inputs(params, name, keep=keep)
 
@@ -80,6 +79,14 @@ class Calibration:
         return _summed(Statistics("head", gram=gram, ranges=ranges), self.stream.head_inputs(params))
 
 
+def _with_weights(batch: Batch) -> Batch:
+    """Give each example a weight of 1, in a batch that has `inputs` alone. Those need not be tokens."""
+    if "weights" in batch:
+        return batch
+    inputs = batch["inputs"]
+    return batch | {"weights": torch.ones((len(inputs), 1) if inputs.is_floating_point() else inputs.shape)}
+
+
 def _summed(statistics: Statistics, batches: Iterable[Tensor]) -> Statistics:
     for rows in batches:
         statistics.add(rows)
@@ -107,8 +114,8 @@ def _with_held_out_flags(batches: list[Batch]) -> list[Batch]:
     all_flags = (torch.arange(total).flip(0) % 4 == 0) & (total > 1)
     flagged = []
     for batch, flags in zip(batches, all_flags.split(counts), strict=True):
-        inputs = batch["inputs"]
-        flagged.append(batch | {"held_out": flags.to(inputs.device)[:, None].expand_as(inputs)})
+        weights = batch["weights"]
+        flagged.append(batch | {"held_out": flags.to(weights.device)[:, None].expand_as(weights)})
     return flagged
 
 

@@ -91,6 +91,7 @@ def by_block(
     method = as_passes(passes)
     needs = {need for step in method for need in step.needs}
     model = model_of(bundle)
+    model.require_calibration()
     parts = _parts(model, with_tables="tables" in needs)
 
     live_indices = masks.live_indices(bundle.masks)
@@ -192,7 +193,7 @@ def _change(
         new = _replaced_leaves(params, site.params)
         if strays := new.keys() - part.leaves(new).keys():
             raise InputError(f"A pass at {first} changed {min(strays)}, which is outside of that block.")
-        if not all(group.writes_residual and name.startswith(f"{first}.") for name in new):
+        if not all(name.startswith(f"{first}.") for name in new):
             streams.forget_kept_inputs()
         # All ranks use rank 0's result. Nodes that round differently could otherwise break a near tie differently.
         new, alive, site_notes = parallel.from_first((new, part.leaves(site.masks), site.notes))

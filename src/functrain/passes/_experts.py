@@ -10,9 +10,8 @@ from torch import Tensor
 
 from functrain import parallel
 from functrain.errors import InputError
-from functrain.models import Decoder, Model
+from functrain.models import Model
 from functrain.models._decoder.experts import apart, stacked_dims, tokens_of
-from functrain.models._decoder.model import as_decoder
 from functrain.passes._site import Site, branch_at
 from functrain.passes._statistics import Statistics
 from functrain.quant._folding import with_matrices_rounded
@@ -64,7 +63,7 @@ class ByExpert:
         starved: dict[tuple[str, int], bool],
     ) -> None:
         self._site = site
-        self._model = _decoder_at(site)
+        self._model = site.model
         self._branch = branch_at(site)
         self._is_writer = site.group.writes_residual
         self._read_rows = read_rows
@@ -119,6 +118,7 @@ class ByExpert:
         if forward and y is not None:
             x = forward.channels
             y = forward.output if borrowed else forward.output + y / gates[:, None]
+            y = y - self._experts[expert].get(f"{self._branch.writer}.bias", 0)
         elif self._is_writer:
             x = self._model.mix(self._experts[expert], self._branch, x)
         weights = gates.square()
@@ -148,7 +148,7 @@ class ByExpert:
         batches = self._read_rows()
         for rows in batches:
             if self._is_writer and rows.target is not None:
-                rows.target.sub_(self._model.mixture(self._params, self._branch, rows.x))
+                rows.target.sub_(self._model.gated_sum(self._params, self._branch, rows.x, rows.gates))
         return batches
 
     @cached_property
@@ -188,7 +188,7 @@ class ByExpert:
         for site, readers_too in changes:
             expert = site.expert
             assert expert is not None
-            model = _decoder_at(site)
+            model = site.model
             params = with_matrices_rounded(model, site.params, branch.matrices)
             for rows, by_expert, old in zip(self._batches, self._places, self._forwards(expert), strict=True):
                 places = by_expert[expert]
@@ -202,7 +202,7 @@ class ByExpert:
 def through_experts(site: Site, apply: Callable[[Site], Site], by_expert: ByExpert) -> Site:
     """Return the MoE layer's site, after `apply` at the site of each expert."""
     branch = branch_at(site)
-    expert_leaves = _decoder_at(site).experts(site.params, branch)
+    expert_leaves = site.model.experts(site.params, branch)
     expert_masks = apart(site.model.overlays, branch.matrices, site.masks, len(expert_leaves))
     results = []
     for expert, leaves in enumerate(expert_leaves):
@@ -281,7 +281,3 @@ def _scale_names(model: Model, matrices: Sequence[str]) -> set[str]:
             if overlay.quantizes:
                 names |= {f"{matrix}.{leaf}" for leaf in overlay.axes}
     return names
-
-
-def _decoder_at(site: Site) -> Decoder:
-    return as_decoder(site.model, "Calibrating experts")

@@ -56,6 +56,8 @@ class Statistics:
             y = None if y is None else y * roots
         if held is not None:
             # The held-out rows are summed apart, and join the others in `sum_over_ranks`.
+            if len(held) != len(x):  # An example that is not text may have several rows, as an image has patches.
+                held = held.repeat_interleave(len(x) // len(held))
             self.held_out = self.held_out or Statistics(self.name, gram=self._wants_gram)
             self.held_out.add(*_flagged_rows(held, x, y))
             x, y = _flagged_rows(~held, x, y)

@@ -42,7 +42,7 @@ class StoredBlocks:
     def __init__(
         self, folder: str | Path, bundle: Bundle, windows: Sequence[Batch], method: Sequence[Pass], sequential: bool
     ) -> None:
-        tokens = torch.cat([batch["inputs"][before_padding(batch)] for batch in windows] or [torch.empty(0)])
+        tokens = torch.cat([_without_padding(batch) for batch in windows] or [torch.empty(0)])
         self._folder = Path(folder)
         self._identity = {
             "passes": repr([each.name for each in method] + [sequential]),
@@ -83,6 +83,10 @@ class StoredBlocks:
 
     def _file(self, index: int) -> Path:
         return self._folder / f"block-{index:04d}.safetensors"
+
+
+def _without_padding(batch: Batch) -> Tensor:
+    return batch["inputs"][before_padding(batch)] if "weights" in batch else batch["inputs"].flatten()
 
 
 def _checksum(changed: Changed) -> str:

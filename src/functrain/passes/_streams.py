@@ -86,7 +86,7 @@ class Streams:
 
         @cache
         def original_weights() -> Tensor:
-            experts = len(site.params[f"{branch_at(site).router}.weight"])
+            experts = site.model.expert_count(site.params, branch_at(site))
             return torch.cat([self._original_rows(name).unflatten(0, (experts, -1)) for name in group.matrices], 1)
 
         def finish(statistics: Statistics, expert: int) -> None:
@@ -133,14 +133,19 @@ class Streams:
 
     def _targets(self, compressed: Calibration, params: Params, group: Group) -> Iterator[_Target]:
         name = group.matrices[0]
+        branch = self._model.branch_of(name)
+        is_routed = bool(branch and branch.router)
         if not self._original:
             for _ in compressed.held_out:
                 yield _Target()
         elif not group.writes_residual:
             # The target is `X_original @ W.T`. This yields `X_original` instead, because its product with X is a
             # smaller matrix. `_inputs_to_outputs` applies W to the sums afterwards.
-            for x in self._original.inputs(self._params, name):
+            for x in self._original.inputs(self._params, name, keep=True):
                 yield _Target(x)
+        elif group.residual_scale is None and is_routed:
+            for output in self._original.stream.gated_sums(self._params, name):
+                yield _Target(output)
         elif group.residual_scale is None:
             # The stream is not linear in this matrix, so its target is the original matrix's output.
             weight = self._original_rows(name)
@@ -149,11 +154,12 @@ class Streams:
         else:
             # The target is the original stream after this matrix minus the compressed stream before it. So the
             # refit also corrects the errors of earlier matrices.
+            bias = 0 if is_routed else params.get(f"{name}.bias", 0)  # An expert's is part of the gated sum.
             goals = self._original.residual(self._params, name, after=True)
             for goal, stream in zip(goals, compressed.residual(params, name), strict=True):
                 weights = 1 / (goal.square().mean(1) + self._model.norm_eps) if "weighted" in self._needs else None
                 residual = goal[:, self._alive.get("residual", slice(None))] - stream
-                yield _Target(residual / group.residual_scale - params.get(f"{name}.bias", 0), weights)
+                yield _Target(residual / group.residual_scale - bias, weights)
 
     def _original_rows(self, name: str) -> Tensor:
         """Return the original matrix, with the rows that the compressed one still has."""

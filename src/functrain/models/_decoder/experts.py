@@ -41,7 +41,7 @@ def require_enough(mixture: Mixture, experts: int) -> None:
 
 def stacked_dims(overlays: Overlays, names: Sequence[str], leaves: Mapping[str, Tensor]) -> dict[str, int | None]:
     """Return the dimension along which each leaf of these matrices stacks the experts, or None if they share it."""
-    dims: dict[str, int | None] = {f"{name}.weight": 0 for name in names}
+    dims: dict[str, int | None] = {f"{name}.{leaf}": 0 for name in names for leaf in ("weight", "bias")}
     for name in names:
         for overlay in overlays.of(name):
             for leaf, pattern in overlay.axes.items():

@@ -132,12 +132,12 @@ class Decoder(Model):
         return self._follows_layout and not self.overrides("rewired", "layout", "embed")
 
     @property
-    def takes_narrow_matrices(self) -> bool:
+    def narrowable(self) -> Sequence[str]:
         """Matrices can be held in 16 bits only if the norms have weights, which set the residual stream's type.
 
         Without norm weights, the residual stream takes the embedding's type.
         """
-        return self.config.gains
+        return self.overlayable if self.config.gains else ()
 
     @property
     def fuses_matrices(self) -> bool:
@@ -191,6 +191,9 @@ class Decoder(Model):
 
     def placed_like(self, params: Params) -> Tensor:
         return params["embed.weight"]
+
+    def cached_numbers(self, params: Params) -> int:
+        return 2 * self.config.layers * self.config.kv_heads * self.config.head_dim
 
     def plain_leaves(self, params: Params) -> list[str]:
         return list(self._plain_axes.patterns)
@@ -387,21 +390,9 @@ class Decoder(Model):
         """Return the input of a dense branch's writer, from the residual stream."""
         return self.mix(params, branch, self.normed(params, branch.norm, x), context)
 
-    def mix(self, params: Params, branch: Branch, x: Tensor, context: Context | None = None) -> Tensor:
-        """Return the writer's input (the branch's channels), given the readers' input `x`.
-
-        In a MoE layer, `params` must be the leaves of one expert, as `experts` returns them.
-        """
-        return branch.mix(params, [self.linear(params, name, x) for name in branch.readers], context)
-
     def write(self, params: Params, branch: Branch, channels: Tensor) -> Tensor:
         """Return what a dense branch adds to the residual stream, from its channels."""
         return self._finished(params, branch, self.linear(params, branch.writer, channels))
-
-    def experts(self, params: Params, branch: Branch) -> list[Params]:
-        """Return the leaves of each expert, under the names and in the shapes of a dense MLP's."""
-        count = len(params[f"{branch.router}.weight"])
-        return experts.apart(self.overlays, branch.matrices, params, count)
 
     def gates(self, params: Params, branch: Branch, x: Tensor) -> Tensor:
         """Return each expert's gate for each token of `x`. The gate is zero unless the router chose that expert."""
@@ -410,13 +401,8 @@ class Decoder(Model):
 
     def mixture(self, params: Params, branch: Branch, x: Tensor) -> Tensor:
         """Return the gated sum of the experts' outputs, from the readers' input."""
-        leaves = self.experts(params, branch)
         rows = x.flatten(0, -2)
-
-        def expert(number: int, x: Tensor) -> Tensor:
-            return self.linear(leaves[number], branch.writer, self.mix(leaves[number], branch, x))
-
-        return experts.mixed(expert, self.gates(params, branch, rows), rows).view(x.shape)
+        return self.gated_sum(params, branch, rows, self.gates(params, branch, rows)).view(x.shape)
 
     def features(self, params: Params, x: Tensor) -> Tensor:
         """Return what the head multiplies."""

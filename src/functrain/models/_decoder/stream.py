@@ -11,13 +11,11 @@ from functrain.errors import InputError
 from functrain.models._decoder import layers
 from functrain.models._decoder.experts import tokens_of
 from functrain.models._decoder.layout import Branch, Context
-from functrain.models._stream import Rounder, Stream, Window
+from functrain.models._stream import MOST_KEPT, Rounder, Stream, Window
 from functrain.tree import Params
 
 if TYPE_CHECKING:
     from functrain.models._decoder.model import Decoder
-
-_MOST_KEPT = 1 << 31  # bytes
 
 
 class BranchStream(Stream):
@@ -49,7 +47,7 @@ class BranchStream(Stream):
                 continue
             x = self._input(params, branch, name, x, window)
             kept_bytes += x.nbytes
-            if keep and is_writer and kept_bytes <= _MOST_KEPT:
+            if keep and is_writer and kept_bytes <= MOST_KEPT:
                 self._kept[place] = x
             yield window.rows(x)
 
