@@ -35,7 +35,9 @@ _SIZES = {
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers",
     0: "num_kv_shared_layers",
 }
-_DEPTHS = "num_hidden_layers n_layer n_layers num_layers num_blocks decoder_layers encoder_layers num_decoder_layers depth"
+_DEPTHS = (
+    "num_hidden_layers n_layer n_layers num_layers num_blocks decoder_layers encoder_layers num_decoder_layers depth"
+)
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
 _SIZE_OF |= dict.fromkeys(_DEPTHS.split(), _LAYERS)
 

@@ -36,7 +36,7 @@ class Options(TrainOptions):
 
 @in_run_folder
 def main(given: Options) -> ft.run.Result | None:
-    base = given.loader.load(wrap=True, init_from=given.init_from)
+    base = given.loader.load(init_from=given.init_from)
     if given.preset == "published" and given.lr is None:  # as if typed, so that --config repeats it
         given = replace(given, lr=optimizing.usual_lr(given, adam=3e-4, sgdm=1.0))
     lr = optimizing.default_lr(given, adam=1e-3, sgdm=0.3)

@@ -44,7 +44,7 @@ def main(options: Options) -> dict[str, float]:
     rows = ft.data.read_records(text, ft.data.EVAL_SPLITS)[: options.windows] if on_records else []
     check(options, answering=bool(rows) and options.rouge)
 
-    base = options.loader.load_for_inference(wrap=True)
+    base = options.loader.load_for_inference()
     batch_size, length = eval_shape(options, base, options.batch_size)
     memory.announce_inference(options.loader, base, 1 if rows else batch_size, length)
     base = replace(base, params=ft.quant.rounded(base.model, base.params))  # once, and not in every forward pass

@@ -63,7 +63,7 @@ def load(options: Options) -> tuple[str, ft.Bundle]:
     if is_checkpoint or ((source / "checkpoints").is_dir() and not has_result):
         return from_checkpoint(options, ft.run.best_checkpoint(source) if summary.get("finished") else source)
 
-    result = ft.load(options.checkpoint, shard=options.shard, paged=not options.shard, wrap=True)
+    result = ft.load(options.checkpoint, shard=options.shard, paged=not options.shard)
     # The result may be rounded to 16 bits, and its checkpoint has the weights as they were trained.
     wants_more_bits = options.export_dtype not in (None, result.stored_dtype)
     if wants_more_bits and (source / "checkpoints").is_dir() and not results.learnt_nothing(summary):

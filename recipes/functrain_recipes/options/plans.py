@@ -44,7 +44,7 @@ def needs(
     )
     teacher = None
     if options.teacher:
-        teacher = bundle if options.teacher == "self" else ft.load(options.teacher, wrap=True, weights="meta")
+        teacher = bundle if options.teacher == "self" else ft.load(options.teacher, weights="meta")
     state = step.init(bundle.params, masks=bundle.masks)
     # Records may be far shorter than a row, so only rows that are packed with text count with their activations.
     is_packed = options.pack and options.longest_record(bundle) is None

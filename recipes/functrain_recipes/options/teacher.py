@@ -21,7 +21,7 @@ def load_teacher(options: TrainOptions, student: ft.Bundle) -> ft.Bundle | None:
         return replace(teacher, params=teacher.params | copies)
     if is_fresh(options.teacher):
         raise InputError(f"--teacher {options.teacher} would have fresh weights. Name a trained model, or self.")
-    teacher = ft.load(options.teacher, wrap=True, device=options.loader.torch_device(), shard=options.shard)
+    teacher = ft.load(options.teacher, device=options.loader.torch_device(), shard=options.shard)
     require_finite(options.teacher, teacher)
     if teacher.tokenizer and student.tokenizer and not ft.io.same_tokens(teacher.tokenizer, student.tokenizer):
         raise InputError(

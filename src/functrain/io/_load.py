@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -43,38 +43,6 @@ Weights: TypeAlias = Literal["stored", "fresh", "meta", "shapes"]
 _SINGLE_FILES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
-@overload
-def load(
-    model: str | Path | Mapping[str, Any],
-    *,
-    tokenizer: str | Path | None = ...,
-    key: Key | int = ...,
-    init_from: str | Path | None = ...,
-    wrap: Literal[False] = ...,
-    weights: Weights = ...,
-    vocab: int | None = ...,
-    device: torch.device | str = ...,
-    shard: bool = ...,
-    paged: bool = ...,
-    revision: str | None = ...,
-    architecture: None = ...,
-) -> Bundle[Decoder]: ...
-@overload
-def load(
-    model: str | Path | Mapping[str, Any],
-    *,
-    tokenizer: str | Path | None = ...,
-    key: Key | int = ...,
-    init_from: str | Path | None = ...,
-    wrap: bool = ...,
-    weights: Weights = ...,
-    vocab: int | None = ...,
-    device: torch.device | str = ...,
-    shard: bool = ...,
-    paged: bool = ...,
-    revision: str | None = ...,
-    architecture: Architecture | None = ...,
-) -> Bundle: ...
 def load(
     model: str | Path | Mapping[str, Any],
     *,
@@ -89,7 +57,7 @@ def load(
     paged: bool = False,
     revision: str | None = None,
     architecture: Architecture | None = None,
-) -> Bundle:
+) -> Bundle[Any]:
     """Load a model with fp32 parameters, from a Hub id, a model or run folder, a GGUF file or a connectome's file.
 
     A PEFT adapter is merged into the weights beside it, or into the base model that it names.
@@ -99,8 +67,8 @@ def load(
     alone, with no tokenizer, and `"shapes"` those with the tokenizer.
     `init_from` takes the weights from a state dict's file, and the sizes too if it has them.
     `tokenizer` is a name for `load_tokenizer`, in place of the model's own. `revision` is a branch, tag or commit.
-    With `wrap`, an architecture or a config value that the decoder lacks comes through `from_module`.
     If a model was saved with code of yours, `architecture` hands that code back: it is the model, or its class.
+    The model is the decoder wherever that computes it, and otherwise or with `wrap` transformers' own, as a `ModuleLM`.
     With `shard`, each rank keeps only its rows of each matrix, and never holds the whole model.
 
     With `paged`, the decoder's matrices stay on disk, and each block is read for as long as it is used. Passes,
@@ -176,7 +144,7 @@ def load(
         raise InputError("Only fresh weights can be given another vocabulary size.")
 
     # The config and the tokenizer go first, so that a mistake in them shows before a long download.
-    is_wrapped = wrap and init_from is None and "model_type" in config and not is_implemented(config)
+    is_wrapped = init_from is None and "model_type" in config and (wrap or not is_implemented(config))
     decoder = None if is_wrapped else models.decoder(config | {"vocab_size": vocab} if vocab else config)
     loaded_tokenizer = None if weights == "meta" else _tokenizer(tokenizer, model, folder, decoder)
 

@@ -1,95 +1,66 @@
 """Loading and saving the architectures that the decoder lacks, through transformers' own classes."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from functrain import limits, random, tree
+from functrain import random
 from functrain._files import read_json
 from functrain.errors import InputError, first_line
 from functrain.io._sharing import without_paths
-from functrain.models import ModuleLM, from_module
+from functrain.models import ModuleLM
 from functrain.models._bundle import STORED_TYPES, Bundle
+from functrain.models._wrapped.stock import build, quietly, stock_model
 from functrain.random import Key
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Show no progress bars, and draw nothing from the caller's generator for weights that are overwritten anyway."""
-    from transformers.utils import logging
-
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()
-
-
 def load(folder: Path, config: Mapping[str, Any]) -> Bundle:
-    from transformers import AutoModelForCausalLM
-
+    model = stock_model(config)
     if read_json(folder / "config.json").get("quantization_config"):  # which `config` has lost
         raise InputError("The model's config has a quantization_config, which functrain does not implement.")
     try:
-        with _quietly():
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        with quietly():
+            loaded: Any = type(model.skeleton.root).from_pretrained(  # type: ignore[attr-defined]
+                folder, dtype=torch.float32, output_loading_info=True
             )
     except Exception as error:
-        raise InputError(
-            f"transformers cannot load {folder} as a causal language model: {first_line(error)}."
-        ) from error
+        raise InputError(f"transformers cannot load {folder}: {first_line(error)}.") from error
     module, report = loaded
     if report["missing_keys"]:
         raise InputError(f"The weights in {folder} lack {min(report['missing_keys'])}.")
-    return _bundle(module, config)
+    return _bundle(model, module.state_dict())
 
 
-def _bundle(module: Any, config: Mapping[str, Any]) -> Bundle:
+def _bundle(model: ModuleLM, state_dict: Mapping[str, torch.Tensor]) -> Bundle:
+    config = model.config or {}
     stored = config.get("dtype") or config.get("torch_dtype")
-    model, params, buffers, frozen = from_module(module)
-    dtype = stored if stored in STORED_TYPES else "float32"
-    return Bundle(ModuleLM(model), params, config, frozen=frozen, buffers=buffers, stored_dtype=dtype)
-
-
-def _build(config: Mapping[str, Any]) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    settings = AutoConfig.for_model(**config)
-    return AutoModelForCausalLM.from_config(settings, dtype=torch.float32, trust_remote_code=False).eval()
+    leaves = model.leaves_from(state_dict)
+    params = {name: leaf.clone(memory_format=torch.contiguous_format) for name, leaf in leaves.items()}
+    return Bundle(model, params, config, stored_dtype=stored if stored in STORED_TYPES else "float32")
 
 
 def shapes(config: Mapping[str, Any]) -> Bundle:
     """Return the model with its tensors on the meta device."""
-    try:
-        with _quietly(), torch.device("meta"):
-            return _bundle(_build(config), config)
-    except Exception as error:
-        raise InputError(f"transformers has no such causal language model: {first_line(error)[:120]}.") from error
+    model = stock_model(config)
+    types = model.skeleton.types
+    empty = {slot.key: torch.empty(slot.shape, dtype=types[slot.key], device="meta") for slot in model.slots.values()}
+    return _bundle(model, empty)
 
 
 def fresh(config: Mapping[str, Any], key: Key | int) -> Bundle:
     """Return the model with the weights that transformers starts it with, drawn from `key`."""
-    parameters = tree.size(shapes(config).params)
-    if parameters > limits.PARAMETERS:
-        raise InputError(
-            f"The model's config comes to {parameters:,} parameters, and the limit is {limits.PARAMETERS:,}."
-        )
-    seed = int(random.fold_in(random.key(key), "params")[0])
-    with _quietly():
-        torch.default_generator.manual_seed(seed)
-        return _bundle(_build(config), config)
+    model = stock_model(config)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(random.fold_in(random.key(key), "params")[0]))
+        return _bundle(model, build(config).state_dict())
 
 
 def save(folder: Path, bundle: Bundle, dtype: torch.dtype) -> None:
-    with _quietly():
-        module = _build(without_paths(bundle.config))
-        # It cannot be strict: a tied matrix is here once, and buffers that are never saved are here too.
-        module.load_state_dict(bundle.params | bundle.buffers, strict=False)
+    assert isinstance(bundle.model, ModuleLM)
+    with quietly(), torch.random.fork_rng(devices=[]):
+        module = build(without_paths(bundle.config))
+        # It cannot be strict, since a tied matrix is here once.
+        module.load_state_dict(bundle.model.state_dict(bundle.params), strict=False)
         module.to(dtype).save_pretrained(folder)

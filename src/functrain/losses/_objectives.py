@@ -237,6 +237,8 @@ def _through_decoder(
 
 
 def _may_pack(model: Decoder, batch: Batch, key: Key | None) -> bool:
+    if not model.packs_records:
+        return False
     if model.compile:  # A compiled block would attend over the whole packed row.
         return False
     if model.dropout and key is not None:  # Dropout is keyed by a token's place in the batch.

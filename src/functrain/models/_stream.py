@@ -10,7 +10,7 @@ from functrain.errors import InputError
 from functrain.tree import Params
 
 if TYPE_CHECKING:
-    from functrain.models._protocol import Group, Model
+    from functrain.models._protocol import Group, Model, Tap
 
 # One stream may take this share of the GPU's free memory. The original model's stream and the solver need room too.
 _SHARE_OF_GPU = 0.25
@@ -127,6 +127,10 @@ class Stream:
     def forget(self) -> None:
         """Drop the inputs that `inputs(keep=True)` cached. Call this if other weights than that matrix have changed."""
 
+    def run_block(self, params: Params, index: int, x: Tensor, context: Any, tap: "Tap") -> Tensor:
+        """Run a block so that it shows `tap` the input of each group."""
+        return self.model.block(params, index, x, context, tap=tap)
+
     def _enter(self, params: Params) -> None:
         self._contexts: list[Any] = []
         for window in self._windows:
@@ -185,7 +189,7 @@ class Stream:
             if group:
                 shown[group] = _Shown(x, residual)
 
-        self.model.block(params, index, x, context, tap=tap)
+        self.run_block(params, index, x, context, tap)
         for name, group in by_first_matrix.items():
             if group not in shown:
                 raise InputError(f"Block {index} of {type(self.model).__name__} never showed its tap {name}.")

@@ -1,8 +1,11 @@
 """`wrap` makes a bundle of a module that is in memory."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from functrain.errors import InputError
 from functrain.models._bundle import Bundle
 from functrain.models._wrapped.model import ModuleLM
 from functrain.models._wrapped.stock import example_tokens, stock_model
@@ -23,13 +26,8 @@ def wrap(module: nn.Module, example: Tensor | None = None, *, tokenizer: Tokeniz
     ['0', '2']
     """
     state = module.state_dict(keep_vars=True)
-    if example is None and all(_is_stock(part) for part in module.modules()) and hasattr(module, "generation_config"):
-        config = module.config.to_dict()  # type: ignore[union-attr, operator]
-        model = stock_model(config)
-        if {slot.key: slot.shape for slot in model.skeleton.slots.values()} != _shapes(state):
-            model = ModuleLM.of(module, example_tokens())
-    else:
-        model = ModuleLM.of(module, example_tokens() if example is None else _on_cpu(example))
+    model = _as_stock(module) if example is None else None
+    model = model or ModuleLM.of(module, example_tokens() if example is None else _on_cpu(example))
 
     def copied(tensor: Tensor) -> Tensor:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -46,14 +44,18 @@ def wrap(module: nn.Module, example: Tensor | None = None, *, tokenizer: Tokeniz
     )
 
 
-def _is_stock(part: nn.Module) -> bool:
-    """Tell whether a config can build this submodule again. A class of the user's, or a hook, would be lost."""
-    is_changed = "forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks
-    return type(part).__module__.startswith(("transformers.", "torch.nn.")) and not is_changed
-
-
-def _shapes(state: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    return {key: tuple(tensor.shape) for key, tensor in state.items()}
+def _as_stock(module: Any) -> ModuleLM | None:
+    """Return the model that the module's config builds, if that is the same. Any change by the user would be lost."""
+    for part in module.modules():
+        is_changed = "forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks
+        if is_changed or not type(part).__module__.startswith(("transformers.", "torch.nn.")):
+            return None
+    try:
+        model = stock_model(module.config.to_dict())
+    except (AttributeError, InputError):
+        return None
+    shapes = {key: tuple(tensor.shape) for key, tensor in module.state_dict().items()}
+    return model if shapes == {slot.key: slot.shape for slot in model.skeleton.slots.values()} else None
 
 
 def _on_cpu(example: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def compare(
     """
     page = parallel.once(page_at)(out) if out else None
     labels = [_label(place, model) for place, model in enumerate((reference, *models))]
-    base = reference if isinstance(reference, Bundle) else load(reference, wrap=True, revision=revision)
+    base = reference if isinstance(reference, Bundle) else load(reference, revision=revision)
     batches = list(windows(base) if callable(windows) else windows)
     for label, model in zip(labels[1:], models, strict=True):  # before the long work, from configs and tokenizers
         _require_comparable(labels[0], base, label, model, batches, load)
@@ -62,7 +62,7 @@ def compare(
     rows = [_row(labels[0], reference, base, figures, revision)]
     answers = [_answers(base, asked)]
     for label, model in zip(labels[1:], models, strict=True):
-        bundle = model if isinstance(model, Bundle) else load(model, wrap=True)
+        bundle = model if isinstance(model, Bundle) else load(model)
         figures = judge.compared(bundle.model, bundle.params | bundle.buffers, progress=progress)
         rows.append(_row(label, model, bundle, figures, None))
         answers.append(_answers(bundle, asked))
@@ -87,7 +87,7 @@ def _row(label: str, model: Model, bundle: Bundle, figures: Mapping[str, Any], r
 def _require_comparable(
     first: str, base: Bundle, label: str, model: Model, batches: Sequence[Batch], load: Callable[..., Bundle]
 ) -> None:
-    other = model if isinstance(model, Bundle) else load(model, wrap=True, weights="shapes")
+    other = model if isinstance(model, Bundle) else load(model, weights="shapes")
     difference = base.tokenizer and other.tokenizer and tokenizer_difference(base.tokenizer, other.tokenizer)
     if difference:
         raise InputError(f"{first} and {label} have different tokenizers, so they cannot be compared: {difference}.")

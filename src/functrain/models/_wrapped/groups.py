@@ -81,7 +81,8 @@ class TracedBlock:
         words = path.split(".")
         siblings = dict(self.model.skeleton.root.get_submodule(path.rpartition(".")[0]).named_children())
         is_router = "router" in words or (words[-1] in _ROUTERS and "experts" in siblings)
-        return is_router or (outputs <= 64 and 8 * outputs <= inputs)
+        width = inputs if self.visit.x is None else self.visit.x.shape[-1]
+        return is_router or (outputs <= 64 and 8 * outputs <= min(inputs, width))
 
     def groups(self) -> list[Group]:
         experts = self.model.skeleton.experts
@@ -122,7 +123,9 @@ class TracedBlock:
         later = [(visit.start, visit.x) for visit in self.visits.values()] + [(self.visit.end, self.visit.y)]
         scales: dict[str, float] = {}
         for moment, stream in later:
-            terms = [path for path, y in outputs.items() if self.visits[path].end < moment and y.numel() == entered.numel()]
+            terms = [
+                path for path, y in outputs.items() if self.visits[path].end < moment and y.numel() == entered.numel()
+            ]
             if stream is None or stream.numel() != entered.numel() or not set(terms) - scales.keys():
                 continue
             added = (stream.flatten() - entered.flatten()).double()

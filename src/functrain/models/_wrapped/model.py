@@ -278,10 +278,14 @@ class ModuleLM(Model):
     def _after_blocks(self, params: Params, x: Tensor, before_head: Callable[[Tensor], Tensor]) -> Tensor:
         if self.wiring.blocks == [""]:
             return x
-        is_token_model = not self.example.is_floating_point()
-        dummy = self.example[:1, :1] if is_token_model else self.example[:1].to(x.dtype)
-        call = Leaving(self, params, x[None] if is_token_model and x.ndim == 2 else x, before_head)
-        output: Tensor = hidden_states(call.module(dummy.to(x.device)))
+        dummy = self.example[:1]
+        rows = x
+        if dummy.is_floating_point():
+            dummy = dummy.to(x.dtype)
+        elif x.ndim <= 3:  # Each token becomes a sequence, so that the module makes no large mask.
+            rows = x.reshape(-1, 1, x.shape[-1])
+            dummy = dummy[:, :1].expand(len(rows), 1).contiguous()
+        output: Tensor = hidden_states(Leaving(self, params, rows, before_head).module(dummy.to(x.device)))
         has_same_rows = output.shape[:-1].numel() == x.shape[:-1].numel()
         return output.reshape(*x.shape[:-1], -1) if has_same_rows else output
 
