@@ -70,9 +70,9 @@ def _shrunk(config):
             value = _shrunk(value)
         elif type(value) is int and value > 0 and name in _SIZE_OF:
             value = _SIZE_OF[name]
-        elif type(value) is int and name.endswith(("token_id", "token_index")) and value >= VOCAB:
-            value = VOCAB - 1
-        elif isinstance(value, list) and name.endswith("token_id"):
+        elif (type(value) is int and name.endswith(("token_id", "token_index")) and value >= VOCAB) or (
+            isinstance(value, list) and name.endswith("token_id")
+        ):
             value = VOCAB - 1
         elif isinstance(value, list) and depths and len(value) == depths[0]:
             value = [_SIZE_OF[name]] * _LAYERS if name in _SIZE_OF else _first_of_each_kind(value)

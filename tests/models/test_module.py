@@ -115,21 +115,19 @@ def test_an_architecture_that_the_decoder_lacks_trains_as_under_torch_optim(dona
     if tied:
         module.get_output_embeddings().weight = module.get_input_embeddings().weight
     module.gradient_checkpointing_enable()
-    net = ft.from_module(module)
-    step = ft.make_step(
-        ft.losses.next_token(ft.models.ModuleLM(net.model)), ft.optim.sgdm(0.1, beta=0.0), probes=PROBES
-    )
-    state, optimizer = step.init(net.params, buffers=net.buffers), torch.optim.SGD(module.parameters(), 0.1)
+    net = ft.models.wrap(module)
+    step = ft.make_step(ft.losses.next_token(net.model), ft.optim.sgdm(0.1, beta=0.0), probes=PROBES)
+    state, optimizer = step.init(net.params), torch.optim.SGD(module.parameters(), 0.1)
     for seed in range(3):
         state, metrics = step(state, batch(seed), donate=donate)
         optimizer.zero_grad()
         module(tokens(seed=seed), labels=tokens(seed=seed)).loss.backward()
         optimizer.step()
-    assert_close(state.params, dict(module.named_parameters()), 1e-5)
+    assert_close(state.params, net.model.leaves_from(module.state_dict()), 1e-5)
     assert metrics["sharpness"] > 0
 
 
-def test_commands_fall_back_to_the_module_or_refuse_it(cli, refused, corpus, tmp_path):
+def test_commands_fall_back_to_the_module(cli, corpus, tmp_path):
     phi().save_pretrained(tmp_path / "phi")
     model, run = ("--model", tmp_path / "phi", "--tokenizer", "bytes"), tmp_path / "run"
     for stop in (("--stop-at", 2), ()):
@@ -137,12 +135,10 @@ def test_commands_fall_back_to_the_module_or_refuse_it(cli, refused, corpus, tmp
     assert rows_of(run)[-1]["sharpness"] > 0
     cli("export", run, "--out", tmp_path / "exported")
     saved = ft.load_checkpoint(run)
-    expected = saved.model.apply(saved.state.params | saved.state.buffers, tokens())
+    expected = saved.model.apply(saved.state.params, tokens())
     for folder in (run / "model", tmp_path / "exported"):
         assert_close(stock(folder)(tokens()).logits, expected, 1e-5)
     assert "perplexity" in cli("eval", "--model", run, "--data", corpus, "--dtype", "bfloat16").out
-    assert "model_type = 'phi'" in refused("prune-train", *model, "--out", tmp_path / "pruned")
-    assert "--remat needs" in refused("diagnose", *model, "--remat", "--out", tmp_path / "other")
 
 
 def test_a_quantized_folder_of_another_architecture_is_refused(tmp_path):

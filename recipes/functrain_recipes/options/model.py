@@ -37,6 +37,8 @@ class ModelOptions:
     """cpu, cuda or cuda:N. auto takes a GPU if there is one, and under torchrun each rank takes its own."""
     dtype: str | None = None
     """The type of matmuls: float32, the default on a CPU, or bfloat16, the default on a GPU that has it."""
+    wrap: bool = False
+    """Run transformers' own code for the model, even where functrain's faster decoder computes it."""
     seed: int = 0
     """Fixes fresh weights, the order of the data and every other draw."""
 
@@ -51,6 +53,7 @@ class ModelOptions:
             day=self.date,
             device=self.device,
             dtype=self.dtype,
+            wrap=self.wrap,
             seed=self.seed,
         )
 
@@ -88,6 +91,7 @@ class Loader:
     day: str | None = None
     device: str = "auto"
     dtype: str | None = None
+    wrap: bool = False
     seed: int = 0
     shard: bool = False
     state_file: str | None = None
@@ -134,6 +138,8 @@ class Loader:
         dtype = self.torch_dtype()
         if self.dry_run and how.get("weights") != "shapes":
             how["weights"] = "meta"
+        if self.wrap:
+            how["wrap"] = True
         load = partial(ft.io.load_modelopt, self.state_file) if self.state_file else ft.load
         bundle = load(
             self.model,
@@ -147,8 +153,8 @@ class Loader:
         require_finite(self.model, bundle)
 
         settings: dict[str, Any] = {name: value for name, value in self.decoder_settings.items() if value}
-        if settings and not isinstance(bundle.model, ft.models.Decoder):
-            raise InputError(f"--{min(settings)} needs functrain's decoder, which lacks {bundle.config['model_type']}.")
+        if lacking := [name for name in settings if not hasattr(bundle.model, name)]:
+            raise InputError(f"--{lacking[0]} needs functrain's decoder, which lacks {bundle.config['model_type']}.")
         bundle = with_settings(bundle, dtype=dtype, **settings)
         if bundle.tokenizer or (self.chat_template and not self.dry_run):
             bundle = bundle.with_chat_template(self.chat_template, day=_day(self.day))
@@ -203,10 +209,11 @@ def in_compute_type(bundle: ft.Bundle) -> ft.Bundle:
     The embedding keeps its type, since it starts the residual stream.
     """
     model = bundle.model
-    if not isinstance(model, ft.models.Decoder) or not model.dtype:
+    dtype = getattr(model, "dtype", None)
+    if not dtype:
         return in_memory(bundle)
     plain = {f"{name}.weight" for name in model.in_blocks if not model.overlays.active(bundle.params, name)}
-    params = {name: leaf.to(model.dtype) if name in plain else leaf for name, leaf in bundle.params.items()}
+    params = {name: leaf.to(dtype) if name in plain else leaf for name, leaf in bundle.params.items()}
     return in_memory(replace(bundle, params=params))
 
 

@@ -1,5 +1,6 @@
 """`wrap` makes a bundle of a module that is in memory."""
 
+import json
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ def _as_stock(module: Any) -> ModuleLM | None:
         if is_changed or not type(part).__module__.startswith(("transformers.", "torch.nn.")):
             return None
     try:
-        model = stock_model(module.config.to_dict())
+        model = stock_model(json.loads(module.config.to_json_string(use_diff=False)))
     except (AttributeError, InputError):
         return None
     shapes = {key: tuple(tensor.shape) for key, tensor in module.state_dict().items()}

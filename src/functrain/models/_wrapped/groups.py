@@ -60,11 +60,10 @@ class TracedBlock:
         uses = Counter(self.model.wiring.leaves.values())
         paths = []
         for path, visit in self.visits.items():
-            if path in skeleton.experts:
+            is_unshared = path in skeleton.matrices and uses[f"{self.name(path)}.weight"] == 1
+            is_matrix = is_unshared and self._has_row_for_each_token(visit.x) and not self._steers(path)
+            if is_matrix or path in skeleton.experts:
                 paths.append(path)
-            elif path in skeleton.matrices and uses[f"{self.name(path)}.weight"] == 1:
-                if self._has_row_for_each_token(visit.x) and not self._steers(path):
-                    paths.append(path)
         return paths
 
     def _has_row_for_each_token(self, x: Any) -> bool:
@@ -120,12 +119,11 @@ class TracedBlock:
         if entered is None or self.visit.y is None or not entered.is_floating_point():
             return {}
         outputs: Mapping[str, Any] = {path: self.visits[path].y for path in candidates}
+        outputs = {path: y for path, y in outputs.items() if y.numel() == entered.numel()}
         later = [(visit.start, visit.x) for visit in self.visits.values()] + [(self.visit.end, self.visit.y)]
         scales: dict[str, float] = {}
         for moment, stream in later:
-            terms = [
-                path for path, y in outputs.items() if self.visits[path].end < moment and y.numel() == entered.numel()
-            ]
+            terms = [path for path in outputs if self.visits[path].end < moment]
             if stream is None or stream.numel() != entered.numel() or not set(terms) - scales.keys():
                 continue
             added = (stream.flatten() - entered.flatten()).double()

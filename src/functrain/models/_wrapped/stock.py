@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
 from functools import lru_cache
 from typing import Any
 
@@ -63,7 +62,9 @@ def build(config: Mapping[str, Any]) -> Any:
         )
     try:
         with quietly():
-            settings = CONFIG_MAPPING[model_type].from_dict(deepcopy(dict(config)))
+            settings = CONFIG_MAPPING[model_type].from_dict(
+                json.loads(json.dumps(config), object_hook=_with_infinities)
+            )
             for part in (settings, settings.get_text_config()):
                 for flag in _EXTRA_OUTPUTS:
                     if getattr(part, flag, False):
@@ -80,6 +81,11 @@ def build(config: Mapping[str, Any]) -> Any:
             f"transformers cannot build a causal language model from this {model_type} config: "
             f"{first_line(error)[:200]}."
         ) from error
+
+
+def _with_infinities(entry: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
 @contextmanager
