@@ -75,10 +75,10 @@ def main(given: Options) -> dict[str, Any] | None:
     prepared = ft.methods.prepared(base, chosen)
 
     def quantize(original: ft.Bundle, folder: Path) -> ft.Bundle:
-        types = Counter(chosen.types.get(name, chosen.dtype) for name in prepared.decoder.overlayable)
+        types = Counter(chosen.types.get(name, chosen.dtype) for name in prepared.model.overlayable)
         counts = ", ".join(f"{count} in {name}" for name, count in types.most_common())
         log.info(f"Quantizing matrices to {chosen.bytes / 1e6:,.2f} MB: {counts}.")
-        on_block = compression.stopping_at(options.stop_at, prepared.decoder)
+        on_block = compression.stopping_at(options.stop_at, prepared.model)
         return ft.quantize(
             prepared, windows, chosen, ridge=options.ridge, folder=folder, on_block=on_block, donate=True, progress=True
         )
@@ -109,7 +109,7 @@ def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | Non
     except ft.InputError as error:
         # The message may suggest a `shrink` command, with a placeholder for the model. Since `shrink` refuses a
         # quantized model, the name is filled in only for an unquantized one.
-        is_quantized = base.decoder.linear is base.decoder.overlays
+        is_quantized = base.model.linear is base.model.overlays
         if is_quantized:
             raise
         raise ft.InputError(str(error).replace("UNQUANTIZED_MODEL", shlex.quote(options.model))) from None
@@ -141,7 +141,7 @@ def described(base: ft.Bundle, chosen: ft.methods.ChosenTypes) -> list[dict[str,
     """Return a row for each kind of matrix and type, and one for the whole."""
     counts: Counter[tuple[str, str]] = Counter()
     weights: Counter[tuple[str, str]] = Counter()
-    for name in base.decoder.overlayable:
+    for name in base.model.overlayable:
         kind = re.sub(r"^blocks\.\d+", "*", name), chosen.types.get(name, chosen.dtype)
         counts[kind] += 1
         weights[kind] += base.params[f"{name}.weight"].numel()
