@@ -61,7 +61,8 @@ def converse(options: Options, base: ft.Bundle) -> str:
     turns: list[dict[str, str]] = []
     most = options.max_new_tokens or 512
     ft.io.chat_prompt(base, [*system, {"role": "user", "content": "a"}])  # a mistake shows before anyone types
-    room = base.decoder.positions - min(most, base.decoder.positions // 2)
+    positions = base.model.positions or sys.maxsize
+    room = positions - min(most, positions // 2)
     messages = [options.prompt] if options.prompt else typed()
     answer = ""
     for message in messages:
@@ -108,10 +109,10 @@ def write(options: Options, base: ft.Bundle, prompt: list[int], most: int, lead:
         show()
 
     ft.evaluate.generate(
-        base.decoder,
+        base.model,
         base.params,
         [prompt],
-        options.max_new_tokens or max(1, min(most, base.decoder.positions - len(prompt))),
+        options.max_new_tokens or max(1, min(most, (base.model.positions or sys.maxsize) - len(prompt))),
         temperature=options.temperature,
         top_k=options.top_k,
         top_p=options.top_p,

@@ -72,7 +72,7 @@ def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
     kept = ft.quant.format_of(base.model) if method != "dense" and not given.quant_cfg else None
     name = kept.name if kept else given.quant_cfg
     grouped = name and ft.quant.Format(name).weights[0].per == "group"
-    usual_group = kept.group_size if kept else ft.methods.usual_group_size(base.decoder, base.params)
+    usual_group = kept.group_size if kept else ft.methods.usual_group_size(base.model, base.params)
     # A resumed run keeps its group size, since its saved scales were computed for that size.
     usual_group = ft.run.first_options(given.out).get("group_size") or usual_group
     if not name and given.rounding == "gptq":
@@ -91,6 +91,8 @@ def resolve(given: Options, base: ft.Bundle, usual_method: str) -> Options:
         "group_size": (given.group_size or usual_group) if grouped else None,
     }
     options = replace(given, **resolved)
+    if asked_for(options):
+        base.model.require_calibration()
     ft.io.check_save(with_format(options, base), allow_dequantized=given.allow_dequantized)
     return options
 
@@ -109,18 +111,18 @@ def with_format(options: CompressOptions, base: ft.Bundle) -> ft.Bundle:
     """Give the model the new format as its `linear`. The quantizers stay off until compression adds their scales."""
     if not asked_for(options):
         return base
-    model, params = ft.quant.unquantized(base.decoder, base.params)
+    model, params = ft.quant.unquantized(base.model, base.params)
     if not options.quant_cfg:
         return replace(base, model=model, params=params)
     format = ft.quant.Format(options.quant_cfg, options.group_size or 128)
-    return replace(base, model=replace(model, linear=format), params=params)
+    return replace(base, model=model.with_linear(format), params=params)
 
 
-def stopping_at(stop_at: int | None, model: ft.models.Decoder) -> Callable[[int, ft.tree.Params], None]:
+def stopping_at(stop_at: int | None, model: ft.models.Model) -> Callable[[int, ft.tree.Params], None]:
     """Return an `on_block` callback that stops the run after `stop_at` blocks, unless the `model` is done by then."""
 
     def on_block(count: int, notes: ft.tree.Params) -> None:
-        if stop_at and stop_at <= count < model.config.layers:
+        if stop_at and stop_at <= count < len(model.blocks):
             raise ft.run.Stopped
 
     return on_block
@@ -137,7 +139,7 @@ def compressed(
     """Apply the passes, whose finished blocks go to `folder`. Each matrix's error is added to `errors`."""
     plan = ", ".join(part for part in described(options).values() if part != "-")
     log.info(f"Compressing to {plan}, calibrated on {sum(len(batch['inputs']) for batch in windows):,} rows.")
-    stop_if_asked = stopping_at(stop_at, base.decoder)
+    stop_if_asked = stopping_at(stop_at, base.model)
 
     def on_block(count: int, notes: ft.tree.Params) -> None:
         errors.update({f"error/{name}": float(error) for name, error in notes.items()})

@@ -77,7 +77,7 @@ class Run:
         more.setdefault("evaluate", lambda state: self.evaluate(bundle, state))
         params = ft.quant.dithered(bundle.model, bundle.params, ft.random.fold_in(key, "dither"))
         state = step.init(params, key, masks=bundle.masks, buffers=bundle.buffers)
-        if options.steps and state.step.is_cpu and isinstance(bundle.model, ft.models.Decoder):
+        if options.steps and state.step.is_cpu:
             length = memory.working_length(options, self.data)
             peak = memory.of_training(options, bundle.model, state, length, self.teacher).peak
             counted = "its state, and its activations or gradients"
@@ -213,10 +213,7 @@ def _loggers(options: TrainOptions) -> list[ft.run.Logger]:
 
 
 def _objective(options: TrainOptions, teacher: ft.Bundle | None, student: ft.Bundle) -> ft.losses.Objective:
-    balance = options.balance_weight
-    if balance is None:
-        moe = student.model.config.mixture if isinstance(student.model, ft.models.Decoder) else None
-        balance = moe.balance if moe else 0.0
+    balance = student.model.balance if options.balance_weight is None else options.balance_weight
     if options.teacher_top:
         return ft.losses.kept_distillation(student.model, options.teacher_weight, balance=balance)
     if teacher is None:

@@ -47,9 +47,9 @@ def announce_inference(
     paged: bool = False,
     calibrated: int = 0,
 ) -> None:
-    """Announce the result of `estimate_inference_memory`, which covers only an unsharded decoder on a CPU."""
+    """Announce the result of `estimate_inference_memory`, which covers only an unsharded model on a CPU."""
     on_gpu = loader.torch_device().type == "cuda"
-    if not isinstance(bundle.model, ft.models.Decoder) or on_gpu or loader.shard:
+    if on_gpu or loader.shard:
         return
     least = ft.run.estimate_inference_memory(
         bundle.model, bundle.params, rows, length, paged=paged, calibrated=calibrated
@@ -68,7 +68,7 @@ def announce_passes(options: RunOptions, bundle: ft.Bundle, length: int, tokens:
 
 
 def of_training(
-    options: TrainOptions, model: ft.models.Decoder, state: ft.TrainState, length: int, teacher: ft.tree.Params | None
+    options: TrainOptions, model: ft.models.Model, state: ft.TrainState, length: int, teacher: ft.tree.Params | None
 ) -> ft.run.Memory:
     """Estimate what each rank needs to train on rows of `length` tokens."""
     return ft.run.estimate_memory(

@@ -92,7 +92,7 @@ def measures(options: PretrainOptions, base: ft.Bundle, run: fitting.Run) -> dic
         return held_out | {"validation/loss": held_out["loss"], "train/loss": trained_on["loss"]}
 
     peak = ft.run.known_peak(options.accelerator_type or "")
-    meter = ft.run.Meter(base.decoder, base.params, options.length, peak_flops=peak, watts=options.watts)
+    meter = ft.run.Meter(base.model, base.params, options.length, peak_flops=peak, watts=options.watts)
     return {"evaluate": evaluate, "meter": meter}
 
 

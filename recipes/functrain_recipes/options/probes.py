@@ -44,7 +44,7 @@ def _name_and_interval(entry: str) -> tuple[str, int | None]:
 def _settings(name: str, options: TrainOptions, bundle: ft.Bundle) -> dict[str, Any]:
     """Return the arguments that a built-in probe takes from the run."""
     if name == "expert_load":
-        return {"model": bundle.decoder}
+        return {"model": bundle.model}
     if name == "adam_sharpness":
         if options.optimizer.replace("_", "-") not in ("adamw", "adam", "averaged-adamw", "schedule-free"):
             raise InputError("The adam_sharpness probe needs --optimizer adamw or adam. Use sharpness instead.")

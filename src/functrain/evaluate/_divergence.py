@@ -86,7 +86,7 @@ class Reference:
         if place in self._kept and isinstance(self._model, Model):
             features = self._kept[place]
             if head is None:
-                _, head = self._model.head_inputs(self._params, features[:0])
+                head = self._model.overlays.computed(self._params, self._model.head_name)
             return features, head
         features, head = head_factors(self._model, self._params, batch, None)
         kept_bytes = sum(kept.nbytes for kept in self._kept.values()) + features.nbytes

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -62,7 +63,7 @@ def generate(
             on_token(places[row], token)
 
     answers: dict[int, list[int]] = {}
-    for places in _batches_of_this_rank(prompts, batch_size, parallel.is_sharded(params)):
+    for places in _batches_of_this_rank(prompts, batch_size, model.pads_prompts, parallel.is_sharded(params)):
         tokens, padding = _left_padded([prompts[place] for place in places], device)
         cache = Cache(padding, tokens.shape[1] + max_new_tokens)
         read = partial(model.extend, params, cache=cache)
@@ -97,10 +98,15 @@ def for_writing(model: Model, params: Params, room: float = math.inf) -> Params:
     return resident(params, room, {f"{name}.weight" for name in model.narrowable}, getattr(model, "dtype", None))
 
 
-def _batches_of_this_rank(prompts: Sequence[Sequence[int]], batch_size: int, is_sharded: bool) -> list[list[int]]:
+def _batches_of_this_rank(
+    prompts: Sequence[Sequence[int]], batch_size: int, may_pad: bool, is_sharded: bool
+) -> list[list[int]]:
     """Return the places of the prompts in batches of like length, the longest first."""
     order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
-    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    batches = []
+    for _, alike in groupby(order, key=lambda place: may_pad or len(prompts[place])):
+        places = list(alike)
+        batches += [places[start : start + batch_size] for start in range(0, len(places), batch_size)]
     # With sharded params, the ranks gather each block together and must run equally many steps. So they all answer the
     # same prompts.
     return batches if is_sharded else batches[parallel.rank() :: parallel.size()]

@@ -3,18 +3,17 @@
 import torch
 from torch import Tensor
 
-from functrain.models import Decoder
+from functrain.models import Model
 from functrain.tree import Params
 
 
-def choices(model: Decoder, probabilities: Tensor) -> Tensor:
+def choices(model: Model, probabilities: Tensor) -> Tensor:
     """Turn a router's probabilities into 1 for each expert that a token is sent to, and 0 for the others."""
-    assert model.config.mixture
-    chosen = probabilities.topk(model.config.mixture.chosen).indices
+    chosen = probabilities.topk(model.experts_chosen).indices
     return torch.zeros_like(probabilities).scatter(-1, chosen, 1.0)
 
 
-def balance_loss(model: Decoder, routes: Params, is_real: Tensor, weights: Tensor, segments: Tensor | None) -> Tensor:
+def balance_loss(model: Model, routes: Params, is_real: Tensor, weights: Tensor, segments: Tensor | None) -> Tensor:
     """Return the sum over sequences of E sum_e f_e P_e, each times the total weight of its targets.
 
     E is the number of experts, f_e is how often expert e is chosen, and P_e is its mean probability. Both means are

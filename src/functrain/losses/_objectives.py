@@ -14,7 +14,7 @@ from functrain.autodiff._refusal import no_derivative
 from functrain.errors import InputError
 from functrain.losses._balance import balance_loss
 from functrain.losses._cross_entropy import at_least_fp32
-from functrain.models import Decoder, LanguageModel, Model, linear
+from functrain.models import Decoder, LanguageModel, Model, ModuleLM, linear
 from functrain.random import Key
 from functrain.tree import Params, Scalar, Tree
 
@@ -208,6 +208,10 @@ def factors_and_penalty(
     elif layout(batch) and not (isinstance(model, Model) and model.packs_records):
         raise InputError("This model cannot keep records in one row apart. Give it one record a row.")
     tokens = sent(batch["inputs"], _device_of(params))
+    if isinstance(model, ModuleLM) and _wants_balance(model, balance):
+        routes: Params = {}
+        features, head = model.with_routes(params, tokens, key, partial(at_targets, batch), routes)
+        return features, head, balance * _imbalance(model, routes, batch, tokens.device)
     if isinstance(model, Model) and not layout(batch):
         return *model.logit_factors(params, tokens, key, partial(at_targets, batch)), None
     logits = model.apply(params, tokens, key=key, **layout(batch))
@@ -221,8 +225,7 @@ def _through_decoder(
     if _may_pack(model, batch, key):
         batch = packed(batch)
 
-    wants_balance = isinstance(balance, Tensor) or balance != 0  # A tensor has a derivative even where it is zero.
-    if model.routers and wants_balance:
+    if _wants_balance(model, balance):
         hidden, _, imbalance = routed(model, params, batch, key)
         penalty = balance * imbalance
     else:
@@ -236,6 +239,11 @@ def _through_decoder(
     return features, head, penalty
 
 
+def _wants_balance(model: Model, balance: float) -> bool:
+    # A tensor has a derivative even where it is zero.
+    return bool(model.routers) and (isinstance(balance, Tensor) or balance != 0)
+
+
 def _may_pack(model: Decoder, batch: Batch, key: Key | None) -> bool:
     if not model.packs_records:
         return False
@@ -246,21 +254,27 @@ def _may_pack(model: Decoder, batch: Batch, key: Key | None) -> bool:
     return batch["inputs"].shape[1] <= model.positions
 
 
-def routed(model: Decoder, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Params, Tensor]:
+def routed(model: Model, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Params, Tensor]:
     """Run a mixture of experts. Return the last hidden states, each router's probabilities, and the balancing loss."""
-    device = _device_of(params)
-    tokens = sent(batch["inputs"], device)
+    tokens = sent(batch["inputs"], _device_of(params))
+    if isinstance(model, Decoder):
+        context = model.context(params, tokens, key=key, **layout(batch))  # type: ignore[arg-type]
+        hidden, routes = model.through_blocks(params, tokens, context._replace(routing=True))
+    else:
+        assert isinstance(model, ModuleLM)
+        routes = {}
+        hidden, _ = model.with_routes(params, tokens, key, lambda rows: rows[:1], routes)
+    return hidden, routes, _imbalance(model, routes, batch, tokens.device)
+
+
+def _imbalance(model: Model, routes: Params, batch: Batch, device: torch.device) -> Tensor:
     is_real = sent(before_padding(batch), device)
     weights = sent(batch["weights"], device)
-
-    context = model.context(params, tokens, key=key, **layout(batch))  # type: ignore[arg-type]
-    hidden, routes = model.through_blocks(params, tokens, context._replace(routing=True))
-
     segments = sent(batch["segments"], device) if "segments" in batch else None
     imbalance = balance_loss(model, routes, is_real, weights, segments)
     if transforms_active() or weights.requires_grad:
         imbalance = imbalance + no_derivative(weights, _NO_DERIVATIVE_BY_PADDED_WEIGHTS, where=~is_real.all())
-    return hidden, routes, imbalance
+    return imbalance
 
 
 def _device_of(params: Params) -> torch.device:

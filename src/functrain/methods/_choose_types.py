@@ -43,6 +43,7 @@ def choose_types(
     _require_known(format, keep_precision)
     dtype = _unquantized_dtype(keep_precision, dtype)
     bundle = without_overlays(bundle)
+    bundle.model.require_calibration()
 
     if format in format_names("server"):
         if max_size is not None:

@@ -58,9 +58,9 @@ def prepared(bundle: Bundle, chosen: ChosenTypes) -> Bundle:
         bundle = shaped(without_overlays(bundle))
     else:
         bundle = padded_for_servers(without_overlays(bundle), chosen.types.values())
-    group_size = usual_group_size(bundle.decoder, bundle.params)
+    group_size = usual_group_size(bundle.model, bundle.params)
     stacks = {name: quantizers_named(type, group_size) for name, type in chosen.types.items()}
-    return replace(bundle, model=with_overlays(bundle.decoder, stacks), stored_dtype=chosen.dtype)
+    return replace(bundle, model=with_overlays(bundle.model, stacks), stored_dtype=chosen.dtype)
 
 
 def _refit_only(matrices: Collection[str], ridge: float | None) -> passes.Pass:

@@ -12,7 +12,7 @@ from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.losses._cross_entropy import at_least_fp32
 from functrain.losses._objectives import before_padding, layout
-from functrain.models import Decoder
+from functrain.models import Decoder, Model
 from functrain.passes._calibration import Calibration
 from functrain.passes._rounding import share_left_by_gptq
 from functrain.passes._sampled import backward_on_sampled_labels, sum_over_batches
@@ -25,7 +25,7 @@ _LEFT_BY_REFITS = 0.5
 """This share of a matrix's error remains after later matrices are refitted. No matrix follows the LM head."""
 
 
-def sensitivities(model: Decoder, params: Params, windows: Sequence[Batch], progress: bool) -> dict[str, float]:
+def sensitivities(model: Model, params: Params, windows: Sequence[Batch], progress: bool) -> dict[str, float]:
     """Return each matrix's sensitivity: the KL, in nats per token, that a relative squared rounding error of 1 adds.
 
     Multiplying the sensitivity by `relative_error` predicts the KL of a quantization type. The estimate is half the
@@ -39,14 +39,14 @@ def sensitivities(model: Decoder, params: Params, windows: Sequence[Batch], prog
     column_costs = sum_over_batches(measure, len(windows), "Weighing", progress)
     calibration = Calibration(model, params, windows)
     costs: dict[str, Tensor] = {}
-    for index in range(len(model.layout)):
+    for index in range(len(model.blocks)):
         for name, statistics in calibration.of_block(params, index, gram=True).items():
             costs[name] = _LEFT_BY_REFITS * column_costs[name] @ share_left_by_gptq(statistics)
 
     # A tied embedding is both looked up and the head, and so has both costs.
     costs["embed"] = _LEFT_BY_REFITS * column_costs["lookup"]
     head_statistics = calibration.of_head(params, gram=True)
-    head = model.config.head_name
+    head = model.head_name
     costs[head] = costs.get(head, 0) + column_costs["head"] @ share_left_by_gptq(head_statistics)
 
     if not all(cost.isfinite() for cost in costs.values()):
@@ -54,13 +54,13 @@ def sensitivities(model: Decoder, params: Params, windows: Sequence[Batch], prog
     return {name: float(cost) / (2 * head_statistics.tokens) for name, cost in parallel.from_first(costs).items()}
 
 
-def _column_costs(model: Decoder, params: Params, batch: Batch, key: Key) -> dict[str, Tensor]:
+def _column_costs(model: Model, params: Params, batch: Batch, key: Key) -> dict[str, Tensor]:
     """Return, for each column of each matrix, the sum over tokens and rows of input^2 x gradient^2.
 
     Each row is weighted by its mean squared weight, since its rounding error grows in proportion. The embedding lookup
     has no input columns, so it gets a single cost under the key `lookup`.
     """
-    device = params["embed.weight"].device
+    device = model.placed_like(params).device
     real_tokens = before_padding(batch).to(device)
     inputs = batch["inputs"].to(device)
     costs: dict[str, Tensor] = {}
@@ -77,23 +77,25 @@ def _column_costs(model: Decoder, params: Params, batch: Batch, key: Key) -> dic
             y.register_hook(partial(record, name, x.detach(), params[f"{name}.weight"].square().mean(1)))
         return y
 
-    watched = replace(model, linear=watched_linear, compile=False)
-    context = model.context(params, inputs, **layout(batch))  # type: ignore[arg-type]
+    watched = model.with_linear(watched_linear)
+    if isinstance(watched, Decoder):
+        watched = replace(watched, compile=False)
     with torch.enable_grad():
-        embedded = model.embed(params, inputs, context).detach().requires_grad_()
-        hidden = embedded
-        for index in range(len(model.layout)):
+        entered, context = model.enter(params, {"inputs": inputs} | layout(batch))
+        hidden = embedded = entered.detach().requires_grad_()
+        for index in range(len(model.blocks)):
             hidden = watched.block(params, index, hidden, context)
         features, head = model.head_inputs(params, hidden)
-    _, squared_logit_grads = backward_on_sampled_labels(features, head.detach(), batch, key)
+        factors = (features, head.detach()) if model.has_linear_head else (model.head(params, hidden), None)
+    _, squared_logit_grads = backward_on_sampled_labels(*factors, batch, key)
 
     squared_features = at_least_fp32(features.detach()[real_tokens]).square()
     # These gradients are summed over the vocabulary already, so one mean square stands for all rows.
     costs["head"] = squared_logit_grads[real_tokens] @ squared_features * head.square().mean()
-    looked_up = parallel.whole(params["embed.weight"])[inputs[real_tokens]]
-    row_mean_squares = looked_up.square().mean(1) * model.config.embed_factor**2
+    # The embedding may be scaled before the first block, so the size of a row is taken from what enters that.
     assert embedded.grad is not None
-    costs["lookup"] = embedded.grad[real_tokens].square().sum(1) @ row_mean_squares
+    by_token = embedded.grad.square().sum(-1) * entered.detach().square().mean(-1)
+    costs["lookup"] = by_token[real_tokens].sum() if by_token.shape == real_tokens.shape else by_token.sum()
     return costs
 
 

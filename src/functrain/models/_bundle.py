@@ -112,22 +112,23 @@ class Bundle(Generic[AnyModel]):
         return self._grown_to(tokenizer) if grown else replace(self, tokenizer=tokenizer)
 
     def _grown_to(self: "Bundle", tokenizer: Tokenizer) -> "Bundle":
-        model = self.decoder
+        model = model_of(self)
         known = min(tokenizer_of(self).size, model.vocab)  # a tokenizer may have a token past the last row
         if model.overlaid(self.params).keys() & {"embed", "head"}:
             raise InputError("The embedding or the head has an overlay, such as a quantizer. Add the tokens before it.")
         params = dict(self.params)
         masks = dict(self.masks)
-        for name in model.axes.leaves_on("vocab"):
+        for name in model.token_leaves:
             old = parallel.whole(params[name])
             # A vocabulary that is padded has rows to spare.
-            fresh = old[:known].mean(0).expand(tokenizer.size - known, -1)
+            fresh = old[:known].mean(0).expand(tokenizer.size - known, *old.shape[1:])
             params[name] = parallel.like(torch.cat([old[:known], fresh, old[tokenizer.size :]]), params[name])
             live = parallel.whole(masks.get(name))
             if isinstance(live, torch.Tensor):
                 grown = torch.cat([live[:known], torch.ones_like(fresh, dtype=torch.bool), live[tokenizer.size :]])
                 masks[name] = parallel.like(grown, params[name])
-        model = replace(model, config=replace(model.config, vocab=max(model.vocab, tokenizer.size)))
+        if tokenizer.size > model.vocab:
+            model = model.with_vocab(tokenizer.size)
         return replace(self, model=model, params=params, masks=masks, tokenizer=tokenizer)
 
     def to(self, device: torch.device | str, *, shard: bool = False) -> Self:
@@ -184,7 +185,7 @@ def unlearnt_tokens(bundle: Bundle) -> tuple[int, ...]:
     Otherwise only the tokens that were just added count.
     """
     chat = chat_of(bundle.tokenizer)
-    if not chat:
+    if not chat or "embed.weight" not in bundle.params:
         return ()
     known = set(listed_ids(bundle.config.get("eos_token_id", tokenizer_of(bundle).eos)))
     table = parallel.whole(bundle.params["embed.weight"])

@@ -137,6 +137,11 @@ class Model:
         return False
 
     @property
+    def pads_prompts(self) -> bool:
+        """This tells whether `extend` is as fast on padded prompts. If not, a batch has prompts of one length."""
+        return True
+
+    @property
     def narrowable(self) -> Sequence[str]:
         """The model computes the same if these matrices and tables are held in 16 bits."""
         return ()
@@ -145,6 +150,26 @@ class Model:
     def constants(self) -> Sequence[str]:
         """These leaves are stored with the weights and never trained, as a module's buffers are."""
         return ()
+
+    @property
+    def token_leaves(self) -> Sequence[str]:
+        """These leaves have a row for each token of the vocabulary."""
+        return self.axes.leaves_on("vocab")
+
+    @property
+    def routers(self) -> Sequence[str]:
+        """These are the routers of the MoE layers. They are no part of `matrices`, and stay in full precision."""
+        return ()
+
+    @property
+    def experts_chosen(self) -> int:
+        """A router sends each token to so many experts."""
+        return 0
+
+    @property
+    def balance(self) -> float:
+        """The model was trained with this weight on the load-balancing loss."""
+        return 0.0
 
     @property
     def has_linear_head(self) -> bool:
@@ -189,6 +214,10 @@ class Model:
     def branch_of(self, name: str) -> "Branch | None":
         """Return the branch with this matrix, if it is known. Cuts and experts need it."""
         return None
+
+    def with_vocab(self, size: int) -> Self:
+        """Return the same model for `token_leaves` of `size` rows."""
+        raise InputError(f"No tokens can be added to a {type(self).__name__}.")
 
     def require_calibration(self) -> None:
         """Raise if passes cannot go through this model a block at a time. It reads no weights."""

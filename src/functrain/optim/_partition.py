@@ -11,14 +11,16 @@ from functrain.random import Key
 from functrain.tree import Tree
 
 
-def is_router(name: str) -> bool:
-    """Return whether this is the name of an MoE router's matrix."""
-    return name.startswith("blocks.") and name.endswith(".router.weight")
+def is_router(name: str, leaf: Tensor) -> bool:
+    """Tell whether this is an MoE router's matrix. transformers calls many of them `gate`, as some MLPs do theirs."""
+    words = name.split(".")
+    is_narrow_gate = len(words) > 4 and words[-2:] == ["gate", "weight"] and len(leaf) < leaf.shape[-1]
+    return words[0] == "blocks" and ("router" in words or is_narrow_gate) and words[-1] == "weight"
 
 
 def block_matrices(name: str, leaf: Tensor) -> bool:
-    """Choose the matrices inside the decoder's blocks, and no embeddings, head, routers, norm weights or biases."""
-    return leaf.ndim == 2 and name.startswith("blocks.") and not is_router(name)
+    """Choose the matrices inside a model's blocks, and no embeddings, head, routers, norm weights or biases."""
+    return leaf.ndim == 2 and name.startswith("blocks.") and not is_router(name, leaf)
 
 
 def partition(

@@ -16,21 +16,25 @@ from functrain.random import Key
 _LOGITS_AT_ONCE = 1 << 24
 
 
-def backward_on_sampled_labels(features: Tensor, head: Tensor, batch: Batch, key: Key) -> tuple[Tensor, Tensor]:
+def backward_on_sampled_labels(features: Tensor, head: Tensor | None, batch: Batch, key: Key) -> tuple[Tensor, Tensor]:
     """Draw a label for each token, and run the backward pass of its cross-entropy from the head's inputs `features`.
 
     It returns the gradient at the features, and for each token the expected squared norm of the gradient at its logits.
+    If the `head` is None, the features are the logits.
     """
     draws = random.uniform(key, features.shape[:2]).to(features.device).flatten()
-    weights = batch["weights"].to(head.device)
-    rows_at_once = max(1, _LOGITS_AT_ONCE // len(head))
+    weights = batch["weights"].to(features.device)
+    rows_at_once = max(1, _LOGITS_AT_ONCE // (features.shape[-1] if head is None else len(head)))
     feature_grads, logit_squares = [], []
     with torch.no_grad():
         all_rows = at_least_fp32(features).flatten(0, 1)
         for rows, row_draws in zip(all_rows.split(rows_at_once), draws.split(rows_at_once), strict=True):
-            probabilities = matmul(rows, head.T).softmax(1)
+            probabilities = (rows if head is None else matmul(rows, head.T)).softmax(1)
             labels = random.choice(probabilities, row_draws)
-            feature_grads.append(matmul(probabilities, head) - head[labels])
+            if head is None:
+                feature_grads.append(probabilities.scatter_add(1, labels[:, None], -rows.new_ones(len(rows), 1)))
+            else:
+                feature_grads.append(matmul(probabilities, head) - head[labels])
             logit_squares.append(1 - probabilities.norm(dim=1).square())
     grad = torch.cat(feature_grads).view(features.shape)
     grad *= weights.to(grad)[..., None]

@@ -7,7 +7,7 @@ from functrain.errors import InputError
 from functrain.losses import Aux, Batch
 from functrain.losses._balance import choices
 from functrain.losses._objectives import routed
-from functrain.models import Decoder
+from functrain.models import Model
 from functrain.probes._basic import probe
 from functrain.random import Key
 from functrain.train import Probe, View
@@ -15,13 +15,13 @@ from functrain.train._state import Metrics
 from functrain.tree import Params
 
 
-def expert_load(model: Decoder) -> Probe:
+def expert_load(model: Model) -> Probe:
     """Report the share of the targets that each expert gets, as `load/BLOCK/EXPERT`. It costs one forward pass.
 
     `load/highest` is the largest of them divided by an even share, and `load/balance_loss` is the load-balancing loss.
     """
     if not model.routers:
-        raise InputError(f"expert_load needs a model with experts, and this {model.config.family} has none.")
+        raise InputError("expert_load needs a model with experts, and this one has none.")
 
     def load_objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor, Aux]:
         _, routes, balance_loss = routed(model, params, batch, key)
@@ -34,7 +34,7 @@ def expert_load(model: Decoder) -> Probe:
         imbalances = [shares.max() / shares.mean() for shares in shares_by_router.values()]
         metrics = {"load/highest": torch.stack(imbalances).max(), "load/balance_loss": balance_loss}
         for router, shares in shares_by_router.items():
-            block = router.removesuffix(".router")
+            block = ".".join(router.split(".")[:2])
             for expert, share in enumerate(shares):
                 metrics[f"load/{block}/{expert}"] = share
         return metrics

@@ -1,5 +1,6 @@
 """A model's answers to records, and their scores against the records' own answers."""
 
+import sys
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -45,7 +46,7 @@ def answer_records(
     ['2']
     """
     tokenizer = io.tokenizer_of(bundle)
-    positions = bundle.decoder.positions
+    positions = bundle.model.positions or sys.maxsize
     room = min(length or positions, positions - max_new_tokens)
     if room < 1:
         raise InputError(f"`max_new_tokens` leaves none of the model's {positions} positions. Lower it.")
@@ -53,7 +54,7 @@ def answer_records(
     turn_ends = {question.end for question in asked if question.end is not None}
     with bar("Answering", len(asked), visible=progress) as advance:
         written = evaluate.generate(
-            bundle.decoder,
+            bundle.model,
             bundle.params,
             [question.prompt for question in asked],
             max_new_tokens,

@@ -1,6 +1,7 @@
 """Several models against one reference, on the same windows: their sizes, and how much each has changed."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from html import escape
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from functrain import evaluate, io, parallel
 from functrain.errors import InputError
 from functrain.losses import Batch
-from functrain.models import Bundle, Decoder
+from functrain.models import Bundle
 from functrain.run._figures import sizes_of
 from functrain.run._plots import as_label, drawn
 from functrain.run._report import page_at, table, write_page
@@ -111,9 +112,9 @@ def _prompts(base: Bundle, prompts: Sequence[str], batches: Sequence[Batch]) -> 
 
 
 def _answers(bundle: Bundle, prompts: list[list[int]]) -> list[str]:
-    if not (prompts and isinstance(bundle.model, Decoder) and bundle.tokenizer):
-        return ["(functrain cannot generate with this model)"] * len(prompts)
-    room = min(_ANSWER_TOKENS, bundle.model.positions - max(map(len, prompts)))
+    if not (prompts and bundle.tokenizer):
+        return ["(This model has no tokenizer.)"] * len(prompts)
+    room = min(_ANSWER_TOKENS, (bundle.model.positions or sys.maxsize) - max(map(len, prompts)))
     decode = bundle.tokenizer.decode
     written = evaluate.generate(bundle.model, bundle.params, prompts, max(1, room), stop=io.stop_tokens(bundle))
     return [decode(prompt + tokens)[len(decode(prompt)) :] for prompt, tokens in zip(prompts, written, strict=True)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from functrain import tree
-from functrain.models import Decoder
+from functrain.models import Model
 from functrain.train import TrainState
 from functrain.tree import Params, Tree
 
@@ -21,7 +21,7 @@ class Memory(NamedTuple):
 
 
 def estimate_memory(
-    model: Decoder,
+    model: Model,
     state: TrainState,
     rows: int,
     length: int,
@@ -43,9 +43,9 @@ def estimate_memory(
 
     tokens = rows * length
     params = state.params
-    stored = [tokens * _stored_for_each_token(model, params, index) for index in range(len(model.layout))]
-    stream = tokens * params["embed.weight"].shape[1] * 4
-    recomputes = model.remat or parts > 1
+    stored = [tokens * _stored_for_each_token(model, params, index) for index in range(len(model.blocks))]
+    stream = tokens * model.placed_like(params).shape[-1] * 4
+    recomputes = getattr(model, "remat", False) or parts > 1
     activations = len(stored) * stream + max(stored) if recomputes else sum(stored)
     # An optimizer has state for what is trained, and so for what has a gradient.
     optimized = tree.named(state.opt)
@@ -54,35 +54,40 @@ def estimate_memory(
 
 
 def estimate_inference_memory(
-    model: Decoder, params: Params, rows: int, length: int, *, paged: bool = False, calibrated: int = 0
+    model: Model, params: Params, rows: int, length: int, *, paged: bool = False, calibrated: int = 0
 ) -> int:
     """Return a lower bound in bytes for work with no steps, with `rows` x `length` tokens in each forward pass.
 
     It counts the weights, or if they are `paged` only the largest block or table, and the residual stream. Passes that
     see `calibrated` tokens also hold their hidden states, and the Hessian of the widest matrix.
     """
-    blocks = [block.leaves(params) for block in model.layout]
+    blocks = [model.block_leaves(params, index) for index in range(len(model.blocks))]
     largest_block = max(sum(leaf.nbytes for leaf in block.values()) for block in blocks)
-    width = params["embed.weight"].shape[1]
+    embedding = model.placed_like(params)
+    width = embedding.shape[-1]
     working = 4 * rows * length * width
     if calibrated:
         widest = max(leaf.shape[1] for block in blocks for leaf in block.values() if leaf.ndim == 2)
         working = 4 * calibrated * width + 4 * widest**2
     if paged:
-        return max(params["embed.weight"].nbytes, largest_block + working)
+        return max(embedding.nbytes, largest_block + working)
     return sum(leaf.nbytes for leaf in params.values()) + working
 
 
-def _stored_for_each_token(model: Decoder, params: Params, index: int) -> int:
-    """Return the least bytes that a block keeps for its backward pass: its input, q, k, v and the MLP's channels."""
-    attention, mlp = model.layout[index].branches
-    block = model.layout[index].leaves(params)
-    width, channels = block[f"{mlp.writer}.weight"].shape
-    if mlp.router and model.config.mixture:
-        channels *= model.config.mixture.chosen
-    projected = sum(len(block[f"{name}.weight"]) for name in attention.readers)
-    computed = projected + (2 if model.config.gated else 1) * channels
-    return 4 * width + computed * (model.dtype.itemsize if model.dtype else 4)
+def _stored_for_each_token(model: Model, params: Params, index: int) -> int:
+    """Return the least bytes that a block keeps for its backward pass: its input, and its readers' outputs."""
+    computed = 0
+    for group in model.blocks[index]:
+        if group.writes_residual:
+            continue
+        for name in group.matrices:
+            outputs = len(params[f"{name}.weight"])
+            branch = model.branch_of(name)
+            if branch and branch.router:
+                outputs = outputs // model.expert_count(params, branch) * model.experts_chosen
+            computed += outputs
+    dtype = getattr(model, "dtype", None) or torch.float32
+    return 4 * model.placed_like(params).shape[-1] + computed * dtype.itemsize
 
 
 def peak_memory() -> dict[str, int]:

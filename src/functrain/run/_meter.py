@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from functrain import models, parallel
-from functrain.models import Decoder
+from functrain.models import Model
 from functrain.optim import block_matrices
 from functrain.tree import Params
 
@@ -33,7 +33,7 @@ class Meter:
 
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         params: Params,
         length: int,
         *,
@@ -41,10 +41,10 @@ class Meter:
         watts: float | None = None,
     ) -> None:
         embedding = params["embed.weight"]
-        attention = 12 * model.config.layers * embedding.shape[1] * length
+        attention = 12 * len(model.blocks) * embedding.shape[1] * length
         self.flops_per_token = 6 * _active_weights(model, params) + attention
         self._device = embedding.device
-        self._dtype = model.dtype or embedding.dtype
+        self._dtype = getattr(model, "dtype", None) or embedding.dtype
         self._peak_flops = peak_flops
 
         counter = _nvml(self._device) if self._device.type == "cuda" else _rapl()
@@ -80,17 +80,15 @@ class Meter:
         return sum(parallel.from_each(self._last - before if self._counts else 0.0))
 
 
-def _active_weights(model: Decoder, params: Params) -> int:
+def _active_weights(model: Model, params: Params) -> int:
     """Count the weights that multiply each token: those of the head and the blocks, without the idle experts."""
     count = params["embed.weight"].numel()
     count += sum(leaf.numel() for name, leaf in params.items() if block_matrices(name, leaf))
-    moe = model.config.mixture
-    for block in model.layout:
-        for branch in block.branches:
-            if moe and branch.router:
-                idle_share = 1 - moe.chosen / len(params[f"{branch.router}.weight"])
-                weights = sum(params[f"{name}.weight"].numel() for name in (*branch.readers, branch.writer))
-                count -= round(idle_share * weights)
+    for name in model.in_blocks:
+        branch = model.branch_of(name)
+        if branch and branch.router:
+            idle_share = 1 - model.experts_chosen / model.expert_count(params, branch)
+            count -= round(idle_share * params[f"{name}.weight"].numel())
     return count
 
 

@@ -127,7 +127,7 @@ def rigl(*, end: int, every: int = 100, drop: float = 0.3) -> Edit:
 
 def _maskable_leaves(params: Tree, where: LeafChoice) -> Params:
     """Return the leaves that `where` chooses, without the routers, which stay dense."""
-    return {name: leaf for name, leaf in tree.named(params).items() if where(name, leaf) and not is_router(name)}
+    return {name: leaf for name, leaf in tree.named(params).items() if where(name, leaf) and not is_router(name, leaf)}
 
 
 def _require_share(share: float) -> None:

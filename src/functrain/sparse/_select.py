@@ -57,7 +57,7 @@ def prune_smallest(
         if leaf.ndim >= 2
     }
     # A router stays dense: functrain takes a row of zeros for a dead expert, and other tools for a logit of 0.
-    prunable = {name: live for name, live in live_of.items() if not is_router(name)}
+    prunable = {name: live for name, live in live_of.items() if not is_router(name, live)}
     if scope == "global":
         counts = _counts_by_matrix(params, prunable, share_of(share, tree.nonzeros(prunable)))
     else:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -115,6 +115,14 @@ class Decoder(Model):
         return [branch.router for block in self.layout for branch in block.branches if branch.router]
 
     @property
+    def experts_chosen(self) -> int:
+        return self.config.mixture.chosen if self.config.mixture else 0
+
+    @property
+    def balance(self) -> float:
+        return self.config.mixture.balance if self.config.mixture else 0.0
+
+    @property
     def tables(self) -> tuple[str, ...]:
         return ("embed",) if self.config.tied else ("embed", "head")
 
@@ -191,6 +199,9 @@ class Decoder(Model):
 
     def placed_like(self, params: Params) -> Tensor:
         return params["embed.weight"]
+
+    def with_vocab(self, size: int) -> Self:
+        return replace(self, config=replace(self.config, vocab=size))
 
     def cached_numbers(self, params: Params) -> int:
         return 2 * self.config.layers * self.config.kv_heads * self.config.head_dim

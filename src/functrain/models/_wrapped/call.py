@@ -52,6 +52,8 @@ class Call:
         self.params = params
         self.key = key if self.skeleton.training else None
         self.before_head = before_head
+        self.router_logits: Params | None = None
+        """If this is a dict, the run puts each router's output there."""
         self.device = model.placed_like(params).device
 
     # These run the skeleton.

@@ -138,6 +138,24 @@ class TracedBlock:
         has_learnt_factor = any(leaf.numel() == 1 for leaf in self.leaves.values())
         return {} if has_learnt_factor and set(scales.values()) != {1.0} else scales
 
+    def routers(self) -> dict[str, int]:
+        """Return the path of each router, with the number of experts that it chooses for a token.
+
+        A router is the last submodule before fused experts that gives a number for each pair of a token and an expert.
+        """
+        routers = {}
+        for path, experts in self.model.skeleton.experts.items():
+            if path in self.visits:
+                visit = self.visits[path]
+                args, kwargs = visit.arguments
+                chosen = args[1] if len(args) > 1 else kwargs["top_k_index"]
+                shape = (len(chosen), self.model.skeleton.slots[f"{experts.writer}.weight"].shape[0])
+                earlier = [(other.end, name, other.y) for name, other in self.visits.items() if other.end < visit.start]
+                fitting = [(end, name) for end, name, y in earlier if y is not None and y.flatten(0, -2).shape == shape]
+                if fitting:
+                    routers[max(fitting)[1]] = chosen.shape[1]
+        return routers
+
     def replays(self, call: Call) -> bool:
         """Tell whether the block gives the trace's output when `call` runs it."""
         try:
@@ -242,7 +260,15 @@ def with_groups(model: "ModuleLM", params: Params, trace: Trace) -> Wiring:
         groups.append([group._replace(folds_into=name and prefix + name) for group, name in with_producers])
         if can_skip:
             parts |= block_parts
-    return replace(model.wiring, groups=groups, parts=parts)
+
+    routers = {}
+    chosen = 0
+    for block in blocks:
+        for path, count in block.routers().items():
+            skeleton.intercept(path, partial(_hand_over_router, path))
+            routers[path] = block.name(path)
+            chosen = count
+    return replace(model.wiring, groups=groups, parts=parts, routers=routers, experts_chosen=chosen)
 
 
 def _is_awaited(trace: Trace, wiring: Wiring, block: TracedBlock) -> bool:
@@ -256,3 +282,10 @@ def _is_awaited(trace: Trace, wiring: Wiring, block: TracedBlock) -> bool:
 
 def _hand_over_part(path: str, call: Call, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return call.part(path, partial(forward, *args, **kwargs))
+
+
+def _hand_over_router(path: str, call: Call, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    output = forward(*args, **kwargs)
+    if call.router_logits is not None:
+        call.router_logits[call.wiring.routers[path]] = hidden_states(output)
+    return output

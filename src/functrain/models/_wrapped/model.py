@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -144,10 +144,35 @@ class ModuleLM(Model):
         return [name for name in ("embed", "head") if f"{name}.weight" in self.slots and self.wiring.head]
 
     @cached_property
-    def positions(self) -> int | None:
+    def _text_config(self) -> Any:
         settings: Any = getattr(self.skeleton.root, "config", None)
-        settings = settings.get_text_config() if hasattr(settings, "get_text_config") else None
-        limits = [getattr(settings, name, None) for name in _POSITIONS]
+        return settings.get_text_config() if hasattr(settings, "get_text_config") else None
+
+    @cached_property
+    def token_leaves(self) -> Sequence[str]:
+        owners = (*self.wiring.token_tables, self.wiring.head)
+        slots = [f"{path}.{leaf}" for path in owners for leaf in ("weight", "bias")]
+        return list(dict.fromkeys(self.wiring.leaves[slot] for slot in slots if slot in self.wiring.leaves))
+
+    @property
+    def routers(self) -> Sequence[str]:
+        return list(self.wiring.routers.values())
+
+    @property
+    def experts_chosen(self) -> int:
+        return self.wiring.experts_chosen
+
+    @property
+    def balance(self) -> float:
+        return float(getattr(self._text_config, "router_aux_loss_coef", None) or 0) if self.routers else 0.0
+
+    @property
+    def pads_prompts(self) -> bool:
+        return trials.can_cache(self, True) or not trials.can_cache(self, False)
+
+    @cached_property
+    def positions(self) -> int | None:
+        limits = [getattr(self._text_config, name, None) for name in _POSITIONS]
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
     @cached_property
@@ -223,13 +248,36 @@ class ModuleLM(Model):
     def logit_factors(
         self, params: Params, tokens: Tensor, key: Key | None, select: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Tensor | None]:
-        if self.wiring.head is None:
-            return super().logit_factors(params, tokens, key, select)
-        if not self.has_linear_head:
-            call = Call(self, params, key, lambda x: select(x.flatten(0, 1))[None])
-            return hidden_states(call.module(tokens))[0], None
-        features = select(Call(self, params, key, _stop).module(tokens).flatten(0, 1))
-        return self._scaled(features), self.overlays.computed(params, self.head_name)
+        return self.with_routes(params, tokens, key, select, None)
+
+    def with_routes(
+        self, params: Params, tokens: Tensor, key: Key | None, select: Callable[[Tensor], Tensor], routes: Params | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return `logit_factors`, and put each router's probabilities into `routes`, as (batch, time, experts)."""
+        call = Call(self, params, key, _stop if self.has_linear_head else lambda x: select(x.flatten(0, 1))[None])
+        call.router_logits = None if routes is None else {}
+        output = hidden_states(call.module(tokens)).flatten(0, 1)
+        if routes is not None:
+            for name, logits in (call.router_logits or {}).items():
+                routes[name] = _at_least_fp32(logits).softmax(-1).view(*tokens.shape, -1)
+            call.router_logits = None
+        if self.has_linear_head:
+            return self._scaled(select(output)), self.overlays.computed(params, self.head_name)
+        return (output if self.wiring.head else select(output)), None
+
+    def with_vocab(self, size: int) -> Self:
+        from functrain.models._wrapped.stock import stock_model, with_text_settings  # which imports this module
+
+        if self.config is None:
+            return super().with_vocab(size)
+        # Gemma 4 has a second table, with a size of its own.
+        names = [
+            name for name, value in vars(self._text_config).items() if "vocab_size" in name and value == self.vocab
+        ]
+        grown = stock_model(with_text_settings(self.config, dict.fromkeys(names, size)))
+        if any(grown.slots[name].shape[0] != size for name in self.token_leaves):
+            raise InputError(f"No tokens can be added to {self}, since its config does not say how many it has.")
+        return replace(self, skeleton=grown.skeleton, wiring=grown.wiring, config=grown.config)
 
     def require_calibration(self) -> None:
         if not self.in_blocks:
@@ -273,7 +321,7 @@ class ModuleLM(Model):
         cache.states = {name: value for name, value in output.items() if hasattr(value, "reorder_cache")}
         cache.length += time
         logits: Tensor = output.logits[:, -1]
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return _at_least_fp32(logits)
 
     def _after_blocks(self, params: Params, x: Tensor, before_head: Callable[[Tensor], Tensor]) -> Tensor:
         if self.wiring.blocks == [""]:
@@ -292,6 +340,10 @@ class ModuleLM(Model):
     def _scaled(self, features: Tensor) -> Tensor:
         features = features.to(self.dtype or features.dtype)
         return features if self.wiring.logit_scale in (None, 1) else features * self.wiring.logit_scale
+
+
+def _at_least_fp32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _stop(features: Tensor) -> Tensor:

@@ -1,8 +1,7 @@
 """transformers' own models are built from their configs, with no weights."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from functrain import limits
 from functrain.errors import InputError, first_line
 from functrain.models._wrapped.model import ModuleLM
+from functrain.models._wrapped.quiet import quietly
 
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
@@ -42,6 +42,14 @@ def _stock_model(config_text: str) -> ModuleLM:
     if not model.wiring.is_causal:
         raise InputError(f"With this config, {model} is no causal language model: its tokens see those after them.")
     return model
+
+
+def with_text_settings(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config with changes to its language model, whose settings stand apart if the model has a tower."""
+    if isinstance(config.get("text_config"), Mapping):
+        repeated = {name: value for name, value in changes.items() if name in config}
+        return {**config, **repeated, "text_config": {**config["text_config"], **changes}}
+    return {**config, **changes}
 
 
 def _on_meta_device(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -86,20 +94,3 @@ def build(config: Mapping[str, Any]) -> Any:
 def _with_infinities(entry: dict[str, Any]) -> Any:
     """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Show none of transformers' progress bars and advice, such as to install a kernel."""
-    from transformers.utils import logging
-
-    had_bars = logging.is_progress_bar_enabled()
-    verbosity = logging.get_verbosity()
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()

@@ -93,9 +93,10 @@ def outline(model: "ModuleLM", params: Params, trace: Trace) -> Wiring:
     """Return the module's wiring without its groups. `params` are those of the trace, by slot."""
     skeleton = model.skeleton
     blocks = _blocks(skeleton, trace)
-    embedding = head = None
+    tables: list[str] = []
+    head = None
     if blocks != [""]:
-        embedding = _embedding(skeleton, trace, blocks)
+        tables = _token_tables(skeleton, trace, blocks)
         head = _head(skeleton, trace, blocks)
 
     # A tower that never ran gets no leaves. A user's own module keeps all, since no file has them otherwise.
@@ -103,9 +104,10 @@ def outline(model: "ModuleLM", params: Params, trace: Trace) -> Wiring:
         return not model.is_stock or id(params[slot]) in trace.used or any(inside(slot, block) for block in blocks)
 
     return Wiring(
-        leaves=_leaf_names(skeleton, filter(is_needed, skeleton.slots), blocks, embedding, head),
+        leaves=_leaf_names(skeleton, filter(is_needed, skeleton.slots), blocks, next(iter(tables), None), head),
         blocks=blocks,
         forms=[trace.visits[path][0].form for path in blocks],
+        token_tables=tables,
         head=head,
         logit_scale=_logit_scale(model, params, trace, head),
         outputs=trace.output.shape[-1] if trace.output.ndim else 1,
@@ -129,14 +131,15 @@ def _blocks(skeleton: Skeleton, trace: Trace) -> list[str]:
     return lists[max(lists, key=size)] if lists else [""]
 
 
-def _embedding(skeleton: Skeleton, trace: Trace, blocks: list[str]) -> str | None:
-    """Return the path of the first table in which the tokens are looked up."""
+def _token_tables(skeleton: Skeleton, trace: Trace, blocks: list[str]) -> list[str]:
+    """Return the paths of the tables in which the tokens are looked up before the first block."""
     first_block = trace.visits[blocks[0]][0]
+    tables = []
     for path, (visit, *_) in trace.visits.items():
         is_table = isinstance(skeleton.root.get_submodule(path), nn.Embedding) and visit.end < first_block.start
         if is_table and visit.x is not None and visit.x.unique().tolist() == trace.inputs.unique().tolist():
-            return path
-    return None
+            tables.append(path)
+    return tables
 
 
 def _head(skeleton: Skeleton, trace: Trace, blocks: list[str]) -> str | None:

@@ -9,6 +9,7 @@ import torch
 from functrain.errors import first_line
 from functrain.models._decoder.cache import Cache
 from functrain.models._wrapped.made_up import are_close
+from functrain.models._wrapped.quiet import quietly
 from functrain.models._wrapped.trace import traced
 
 if TYPE_CHECKING:
@@ -63,12 +64,13 @@ def can_cache(model: "ModuleLM", padded: bool) -> bool:
     padding = torch.tensor([0, 2 if padded else 0])
     expected = [model.apply(params, row[None, start:])[0, -1] for row, start in zip(tokens, padding, strict=True)]
     cache = Cache(padding, tokens.shape[1])
+    rows = torch.tensor([1, 0, 1])
     try:
-        model.extend_cached(params, tokens[:, :-2], cache)
-        model.extend_cached(params, tokens[:, -2:-1], cache)
-        rows = torch.tensor([1, 0, 1])
-        cache.select(rows)
-        logits = model.extend_cached(params, tokens[rows, -1:], cache)
+        with quietly():
+            model.extend_cached(params, tokens[:, :-2], cache)
+            model.extend_cached(params, tokens[:, -2:-1], cache)
+            cache.select(rows)
+            logits = model.extend_cached(params, tokens[rows, -1:], cache)
     except Exception:
         return False
     return are_close(logits, torch.stack(expected)[rows], 1e-3)

@@ -75,6 +75,11 @@ class Wiring:
     matrices: Mapping[str, str] = field(default_factory=dict)
     """These are the matrices of the `groups`. Routers and other small matrices that steer are not among them."""
     parts: Mapping[str, Part] = field(default_factory=dict)
+    routers: Mapping[str, str] = field(default_factory=dict)
+    """These submodules give the logits of a MoE layer's experts."""
+    experts_chosen: int = 0
+    token_tables: Sequence[str] = ()
+    """The tokens are looked up in these tables. The first is the embedding."""
     head: str | None = None
     logit_scale: float | None = None
     """The logits are the head's product times this. It is None if more happens to them, such as a soft cap."""
