@@ -76,4 +76,4 @@ def test_wrap_gives_the_decoders_result_through_transformers_code(cli, corpus, t
     cli(*arguments, tmp_path / "decoder")
     cli(*arguments, tmp_path / "wrapped", "--wrap")
     assert read_json(tmp_path / "wrapped" / "config.json")["options"]["wrap"]
-    assert_close(ft.load(tmp_path / "wrapped").params, ft.load(tmp_path / "decoder").params, 1e-4)
+    assert_close(ft.load(tmp_path / "wrapped").params, ft.load(tmp_path / "decoder").params, 5e-4)

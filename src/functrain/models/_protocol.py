@@ -118,7 +118,7 @@ class Model:
 
     @property
     def tables(self) -> Sequence[str]:
-        """This lists which of `embed` and `head` can have overlays. The model reads them with `overlays.computed`."""
+        """These tables, such as `embed` and `head`, can have overlays. The model reads them by `overlays.computed`."""
         return ()
 
     @property

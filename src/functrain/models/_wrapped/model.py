@@ -139,9 +139,9 @@ class ModuleLM(Model):
     def head_name(self) -> str:
         return self.wiring.leaves.get(f"{self.wiring.head}.weight", "head.weight").removesuffix(".weight")
 
-    @cached_property
+    @property
     def tables(self) -> Sequence[str]:
-        return [name for name in ("embed", "head") if f"{name}.weight" in self.slots and self.wiring.head]
+        return self.wiring.tables
 
     @cached_property
     def _text_config(self) -> Any:

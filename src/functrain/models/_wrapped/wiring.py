@@ -103,8 +103,15 @@ class Wiring:
         return {name: group for groups in self.groups for group in groups for name in group.matrices}
 
     @cached_property
+    def tables(self) -> list[str]:
+        """These are any further tables of tokens, such as Gemma 4's, and then the embedding and the head."""
+        paths = [*self.token_tables[1:], *self.token_tables[:1], self.head] if self.head else []
+        slots = [f"{path}.weight" for path in paths if f"{path}.weight" in self.leaves]
+        return list(dict.fromkeys(self.leaves[slot].removesuffix(".weight") for slot in slots))
+
+    @cached_property
     def may_have_overlays(self) -> set[str]:
-        return {*self.matrices.values(), "embed", "head"}
+        return {*self.matrices.values(), *self.tables}
 
 
 def inside(path: str, parent: str) -> str | None:
