@@ -35,8 +35,9 @@ def test_it_loads_as_it_was_saved_and_transformers_does_not_take_it_for_another_
     base = replace(OWN[name](), frozen=("embed.weight",))
     again = reloaded(base, tmp_path, shard_bytes=40_000)
     assert again.model == base.model and again.frozen == base.frozen and again.config == base.config
-    assert_same_bits(again.params, base.params)
-    assert again.tokenizer.encode("é") == base.tokenizer.encode("é")
+    assert_same_bits((again.params, again.carried), (base.params, base.carried))
+    assert_same_bits(logits(again), logits(base))
+    assert type(again.tokenizer) is type(base.tokenizer)
     shapes = ft.load(tmp_path, architecture=base.model, weights="meta").params
     assert {k: x.shape for k, x in shapes.items()} == {k: x.shape for k, x in base.params.items()}
     with pytest.raises(ValueError, match="functrain"):

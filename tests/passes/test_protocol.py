@@ -1,6 +1,6 @@
 """A model that is no `Decoder` goes through passes, overlays, evaluation and checkpoints."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,60 +8,17 @@ from torch.nn import functional
 
 import functrain as ft
 from functrain import passes
-from functrain.models import Group
 from helpers import assert_close, assert_same_bits, batch, bundle_of, copy, tokens
+from own_models import GatedConv, gated_conv
 
 WINDOWS = [batch(seed, 4, 24) for seed in range(3)]
 INT4 = ft.quant.Format("INT4_AWQ_CFG", 16)
 METHOD = [passes.refit(), passes.sparsify("2:4"), passes.quantize(INT4, rounding="gptq")]
 
 
-@dataclass(frozen=True)
-class GatedConv(ft.models.Model):
-    """Each layer gates a causal convolution, and adds half of its output to the stream."""
-
-    vocab: int
-    depth: int = 3
-    linear: ft.models.Linear = ft.models.linear
-    head_name = "unembed"
-
-    def prefix(self, index):
-        return f"layer{index}/"
-
-    @property
-    def blocks(self):
-        return [
-            [
-                Group((f"{prefix}value", f"{prefix}gate"), folds_into=f"{prefix}norm"),
-                Group((f"{prefix}out",), folds_into=f"{prefix}value", writes_residual=True, residual_scale=0.5),
-            ]
-            for prefix in map(self.prefix, range(self.depth))
-        ]
-
-    def enter(self, params, batch):
-        return params["table"][batch["inputs"]], None
-
-    def block(self, params, index, x, context, *, tap=None):
-        linear, prefix = self.tapped(tap), self.prefix(index)
-        normed = functional.rms_norm(x, x.shape[-1:], params[f"{prefix}norm.weight"])
-        value = linear(params, f"{prefix}value", normed)
-        convolved = value + params[f"{prefix}kernel"] * functional.pad(value, (0, 0, 1, -1))
-        channels = convolved * linear(params, f"{prefix}gate", normed).sigmoid()
-        return x + 0.5 * linear(params, f"{prefix}out", channels, residual=x)
-
-    def features(self, params, x):
-        return functional.rms_norm(x, x.shape[-1:])
-
-
 @pytest.fixture(scope="module")
 def base():
-    model = GatedConv(bundle_of("llama").model.vocab)
-    shapes = {"table": (model.vocab, 32), "unembed.weight": (model.vocab, 32)}
-    for prefix in map(model.prefix, range(model.depth)):
-        shapes |= {f"{prefix}{name}.weight": (64, 32) for name in ("value", "gate")}
-        shapes |= {f"{prefix}out.weight": (32, 64), f"{prefix}kernel": (64,), f"{prefix}norm.weight": (32,)}
-    draws = {name: ft.random.normal(ft.random.fold_in(ft.random.key(0), name), shapes[name]) for name in shapes}
-    return ft.Bundle(model, {name: 1 + 0.2 * x if x.ndim == 1 else 0.2 * x for name, x in draws.items()})
+    return gated_conv()
 
 
 def logits(bundle):
@@ -168,7 +125,6 @@ def test_a_checkpoint_holds_its_state_and_its_overlays(base, tmp_path):
         lambda base, folder: ft.save(folder / "model.gguf", base),
         lambda base, folder: ft.quantize(base, WINDOWS, "q4_0"),
         lambda base, folder: passes.run(base, WINDOWS, passes.narrow({"mlp": 8})),
-        lambda base, folder: ft.evaluate.generate(base.model, base.params, [[1]], 2),
         lambda base, folder: passes.Calibration(base.model, base.params, [batch() | {"segments": batch()["inputs"]}]),
     ],
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import functrain as ft
 from helpers import assert_close, assert_same_bits, stock, tokens
@@ -65,6 +66,31 @@ def test_a_new_recipe_prunes_sparsifies_and_tunes(example):
     assert example("own_recipe.py")["result"].summary["steps"] == 30
     down = stock("runs/three/model").model.layers[0].mlp.down_proj.weight
     assert down.shape == (32, 32) and ((down.view(32, -1, 4) != 0).sum(2) == 2).all()
+
+
+def test_a_new_architecture_is_trained_stopped_resumed_pruned_and_quantized(example, short_text):
+    found = example("own_architecture.py")
+    base, trained, small, data = (found[name] for name in ("base", "trained", "small", "data"))
+    assert not found["stopped"].finished and int(found["stopped"].state.step) == 15
+    assert ft.load_metrics("runs/gated")["step"].tolist() == list(range(1, 41))
+    unbroken = ft.fit(found["step"], found["step"].init(base.params), data.source, steps=40, out="unbroken")
+    assert_same_bits(trained.params, unbroken.state.params)
+    gate = "blocks.1.o_gate.weight"
+    assert not torch.equal(trained.params[gate], base.params[gate])
+
+    # A gate of zeros is a half everywhere, which a plain Llama computes with half of its output matrix.
+    shut = {name: 0 * leaf if "o_gate" in name else leaf for name, leaf in trained.params.items()}
+    halved = {name: leaf / 2 if name.endswith(".o.weight") else leaf for name, leaf in trained.params.items()}
+    assert_close(trained.model.apply(shut, tokens()), found["llama"].model.apply(halved, tokens()), 1e-5)
+
+    loaded = ft.load("gated-small", architecture=found["Gated"])
+    assert_same_bits(loaded.model.apply(loaded.params, tokens()), small.model.apply(small.params, tokens()))
+    codes = load_file("gated-small/model.safetensors")["blocks.1.o_gate.codes"]
+    assert codes.dtype == torch.int8 and codes.shape == (16, 32)
+    before, after, final = (
+        ft.evaluate.perplexity(bundle.model, bundle.params, data.held_out)["loss"] for bundle in (base, trained, loaded)
+    )
+    assert after < before - 1 and final < after + 0.1
 
 
 TINY = [size for size in ft.models.SIZES if size.startswith("tiny-")]

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from functrain import axes
 from functrain.errors import InputError
-from functrain.models import Config, Decoder, Model, Rotary
+from functrain.models import Config, Decoder, Model, ModuleLM, Rotary
 from functrain.models._decoder.activations import activation_identity
 from functrain.models._decoder.config import Layer, LongRope, Mixture, Yarn
 from functrain.models._decoder.families._settings import require_layers_within_limit
@@ -29,9 +29,15 @@ def architecture_to_json(model: Model) -> dict[str, Any]:
     if isinstance(model, Decoder):
         settings = {"config": model.config, **model.new_fields}
         return {"class": type(model).__name__, "fields": fields_to_json(settings)}
+    if isinstance(model, ModuleLM):
+        return {"class": ModuleLM.__name__, "fields": {"module": {"code": model.name}}, "identity": model.identity}
     names = [field.name for field in fields(model) if field.init] if is_dataclass(model) else []
     settings = {name: getattr(model, name) for name in names if name != "linear"}
     return {"class": type(model).__name__, "fields": fields_to_json(settings), "identity": model.identity}
+
+
+def name_of_model(model: object) -> str:
+    return model.name if isinstance(model, ModuleLM) else type(model).__name__
 
 
 def name_of_architecture(saved: Mapping[str, Any]) -> str:
@@ -65,11 +71,13 @@ def architecture_from_json(saved: Mapping[str, Any], given: Architecture, place:
 def require_declared_leaves(model: Model, params: Params, place: object) -> None:
     """Raise if the stored leaves do not fit the model, as happens when its class has been edited since."""
     declared = {f"{name}.weight" for name in model.in_blocks}
+    if isinstance(model, ModuleLM):
+        declared |= model.slots.keys()
     if isinstance(model, Decoder):
         declared |= set(model.plain_leaves(params))
     if missing := declared - params.keys():
         raise InputError(
-            f"{place} lacks {min(missing)}, which this {type(model).__name__} needs. Has its class changed?"
+            f"{place} lacks {min(missing)}, which this {name_of_model(model)} needs. Has its class changed?"
         )
     if isinstance(model, Decoder):
         axes.require_fitting(model.axes, params)

@@ -16,22 +16,24 @@ import torch
 
 from functrain import parallel
 from functrain._files import is_taken, read_json, replacing, require_format, strict, write_files, write_json
+from functrain._runtime.paged import paged_file
 from functrain.errors import InputError
 from functrain.io._architecture import Architecture, require_declared_leaves
-from functrain.io._described import described, model_from_json
+from functrain.io._described import FORMAT, described, described_by_config, model_from_json
 from functrain.io._load import companions
+from functrain.io._stock_names import converted, has_stock_names, leaves_by_key
 from functrain.io._structure import describe, leaf_names, rebuild
-from functrain.io._tensors import STATE, read_state, write_state
-from functrain.models import Model, ModuleLM
-from functrain.models._bundle import Bundle
+from functrain.io._tensors import STATE, read_state, write_state, write_tensors
+from functrain.models import Model
+from functrain.models._bundle import Bundle, placer
 from functrain.text._tokenizer import tokenizer_in
 from functrain.train import Cursor, TrainState
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
-FORMAT = 3
 MANIFEST = "manifest.json"
+_CARRIED = "carried.safetensors"
 
 
 class Checkpoint(NamedTuple):
@@ -46,7 +48,7 @@ class Checkpoint(NamedTuple):
     folder: Path
 
     @property
-    def model(self) -> Model | ModuleLM | None:
+    def model(self) -> Model | None:
         return self.bundle.model if self.bundle else None
 
 
@@ -84,6 +86,8 @@ def save_checkpoint(
         if bundle:
             files = {**bundle.files, **(bundle.tokenizer.files if bundle.tokenizer else {})}
             parallel.once(write_files)(scratch / "files", files)
+        if bundle and bundle.carried:
+            write_tensors(scratch / _CARRIED, bundle.carried)
         manifest["files"] = _digests(scratch, _files_of_all(scratch))
         parallel.once(write_json)(scratch / MANIFEST, manifest | {"sha256": _seal(manifest)})
 
@@ -129,7 +133,7 @@ def load_checkpoint(
         state = stored_state(folder, manifest, device, shard, unread, paged).averaged()._replace(opt={})
     else:
         state = stored_state(folder, manifest, device, shard, paged=paged)
-    bundle = _bundle(manifest["model"], folder, model, state) if manifest["model"] else None
+    bundle = _bundle(manifest, folder, model, state) if manifest["model"] else None
     return Checkpoint(state, manifest["cursor"], bundle, manifest["totals"], folder)
 
 
@@ -246,18 +250,41 @@ def stored_state(
     empty = describe({}, {})
     fields = [[field, empty if field in without else structure] for field, structure in manifest["state"]["items"]]
     structure = manifest["state"] | {"items": fields}
-    state: TrainState = rebuild(structure, read_state(folder, leaf_names(structure), device, shard, paged))
+    names = leaf_names(structure)
+    if has_stock_names(manifest):
+        as_stored = rebuild(structure, read_state(folder, names, "cpu", shard=False))
+        state: TrainState = placer(device, shard)(converted(described_by_config(manifest["model"]), as_stored))
+    else:
+        state = rebuild(structure, read_state(folder, names, device, shard, paged))
     return state
 
 
-def _bundle(saved: Mapping[str, Any], folder: Path, given: Architecture | None, state: TrainState) -> Bundle | None:
+def _bundle(manifest: Mapping[str, Any], folder: Path, given: Architecture | None, state: TrainState) -> Bundle | None:
+    saved = manifest["model"]
     model = model_from_json(saved, given, f"The checkpoint {folder}")
     if model is None:
         return None
-    if isinstance(model, Model) and "architecture" in saved:
+    if "architecture" in saved:
         require_declared_leaves(model, state.params, f"The checkpoint {folder}")
-    files = folder / "files"
-    bundle = Bundle(model, {}, saved["config"], frozen=tuple(saved["frozen"]), stored_dtype=saved["stored_dtype"])
-    if files.is_dir():
-        bundle = replace(bundle, tokenizer=tokenizer_in(files), files=companions(files))
+    frozen = tuple(saved["frozen"])
+    carried = paged_file(folder / _CARRIED) if _CARRIED in manifest["files"] else {}
+    if has_stock_names(manifest):
+        leaves_of = leaves_by_key(model)
+        frozen = tuple(leaf for key in frozen for leaf in leaves_of.get(key, ()))
+        carried = _params_without_leaves(folder, manifest, leaves_of)
+
+    bundle = Bundle(model, {}, saved["config"], frozen=frozen, stored_dtype=saved["stored_dtype"], carried=carried)
+    if (folder / "files").is_dir():
+        bundle = replace(bundle, tokenizer=tokenizer_in(folder / "files"), files=companions(folder / "files"))
     return bundle.at(state)
+
+
+def _params_without_leaves(folder: Path, manifest: Mapping[str, Any], with_leaves: Collection[str]) -> Params:
+    """Read the params that an earlier release kept for parts of the model that never run, such as a vision tower."""
+    keys = {name: name.removeprefix("params/") for name in leaf_names(manifest["state"]) if name.startswith("params/")}
+    unused = [name for name, key in keys.items() if key not in with_leaves]
+    return (
+        {keys[name]: tensor for name, tensor in read_state(folder, unused, "cpu", shard=False).items()}
+        if unused
+        else {}
+    )

@@ -10,38 +10,40 @@ from typing import Any
 
 from functrain import models, quant
 from functrain.errors import InputError
-from functrain.io import _wrapped
-from functrain.io._architecture import Architecture, architecture_from_json, architecture_to_json, needs_code
+from functrain.io._architecture import (
+    Architecture,
+    architecture_from_json,
+    architecture_to_json,
+    name_of_model,
+    needs_code,
+)
 from functrain.io._sharing import without_paths
 from functrain.models import Bundle, Decoder, Model, ModuleLM
 from functrain.models._decoder.families import hf_config, is_implemented
 from functrain.models._overlay import Overlay, Stack
 from functrain.models._protocol import SomeModel
+from functrain.models._wrapped.stock import stock_model
 from functrain.quant._format import with_overlays
 
-FORMAT_WITH_ARCHITECTURE = 3
+FORMAT = 3
+"""A description has this format if its model is wrapped or the user's own, and otherwise 1 or 2."""
 _ONLY_FOR_FRESH_WEIGHTS = ("init_std", "depth_scaled_init")
 
 
 def described(bundle: Bundle) -> dict[str, Any]:
     """Return all of a bundle but its tensors and files. It raises if that would load as another model."""
     model = bundle.model
-    description = {"config": bundle.config, "stored_dtype": bundle.stored_dtype, "frozen": bundle.frozen}
-    if isinstance(model, Model):
-        require_usual_linear(model)
-        description |= overlays_to_json(model)
-    if isinstance(model, Model) and is_own(bundle):
-        return description | {
-            "format": FORMAT_WITH_ARCHITECTURE,
-            "config": without_paths(bundle.config),
-            "architecture": architecture_to_json(model),
-        }
-    if isinstance(model, Decoder):
-        return description | {"config": checked_config(model, bundle.config)}
-    return description
+    require_usual_linear(model)
+    description = {"stored_dtype": bundle.stored_dtype, "frozen": bundle.frozen} | overlays_to_json(model)
+    if is_own(bundle):
+        config = without_paths(bundle.config)
+        return description | {"format": FORMAT, "config": config, "architecture": architecture_to_json(model)}
+    if isinstance(model, ModuleLM):  # It says so, since the decoder may compute the same config under other names.
+        return description | {"format": FORMAT, "config": model.config, "wrapped": True}
+    return description | {"config": checked_config(bundle.decoder, bundle.config)}
 
 
-def model_from_json(saved: Mapping[str, Any], given: Architecture | None, place: object) -> Model | ModuleLM | None:
+def model_from_json(saved: Mapping[str, Any], given: Architecture | None, place: object) -> Model | None:
     """Rebuild the model from `saved`, which is the result of `described`, and which messages say is in `place`.
 
     If the model has code of the user's, it or its class must be `given`, or else the result is None.
@@ -50,18 +52,21 @@ def model_from_json(saved: Mapping[str, Any], given: Architecture | None, place:
         if given is None and needs_code(saved["architecture"]):
             return None
         return overlays_from_json(architecture_from_json(saved["architecture"], given or Decoder, place), saved)
-    config = saved["config"]
     refuse_own_code(given, place)
-    if is_implemented(config):
-        return overlays_from_json(models.decoder(config), saved)
-    return _wrapped.shapes(config).model
+    return overlays_from_json(described_by_config(saved), saved)
+
+
+def described_by_config(saved: Mapping[str, Any]) -> Model:
+    """Return the model without its overlays, from a description that has no `architecture`."""
+    config = saved["config"]
+    return models.decoder(config) if is_implemented(config) and not saved.get("wrapped") else stock_model(config)
 
 
 def refuse_own_code(given: Architecture | None, place: object) -> None:
     """Raise if the user hands back code for a model that has none, since that code would not be run."""
-    if given is None or given is Decoder or (isinstance(given, Model | ModuleLM) and not _code_reason(given)):
+    if given is None or given is Decoder or (isinstance(given, Model) and not _code_reason(given)):
         return
-    name = (given if isinstance(given, type) else type(given)).__name__
+    name = given.__name__ if isinstance(given, type) else name_of_model(given)
     raise InputError(f"{place} holds a model with no code of your own, and not this {name}. Load it without that.")
 
 
@@ -76,10 +81,10 @@ def own_reason(bundle: Bundle) -> str:
     return _code_reason(model) or (_config_reason(model, bundle.config) if isinstance(model, Decoder) else "")
 
 
-def _code_reason(model: Model | ModuleLM) -> str:
+def _code_reason(model: Model) -> str:
     name = type(model).__name__
     if isinstance(model, ModuleLM):
-        return ""
+        return "" if model.is_stock else f"No other program has the code of {model.name}."
     if not isinstance(model, Decoder):
         return f"No other program has the code of {name}."
     if model.replaced_members:

@@ -20,13 +20,13 @@ from functrain.errors import InputError, first_line
 from functrain.io._architecture import Architecture, name_of_architecture, needs_code, require_declared_leaves
 from functrain.io._bits import pack, unpack
 from functrain.io._companions import companions
-from functrain.io._described import FORMAT_WITH_ARCHITECTURE, described, model_from_json, own_reason
+from functrain.io._described import FORMAT, described, model_from_json, own_reason
 from functrain.io._hub import is_on_hub, weight_files
 from functrain.io._load_tokenizer import load_tokenizer
-from functrain.io._own_weights import as_stored, file_tensors, leaves_from_file
+from functrain.io._own_weights import CARRIED, as_stored, file_tensors, leaves_from_file, unrounded_tensors
 from functrain.io._sharing import SIDE_FILE
 from functrain.io._tensors import write_tensors, write_weights
-from functrain.models import Bundle, Decoder, Model
+from functrain.models import Bundle, Decoder
 from functrain.models._bundle import STORED_TYPES, Placer
 from functrain.quant._format import with_overlays
 from functrain.random import Key
@@ -47,6 +47,7 @@ def save(folder: Path, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
     side = described(replace(bundle, stored_dtype=dtype)) | {
         "shapes": {name: leaf.shape for name, leaf in bundle.params.items()},
         "buffers": {name: leaf.shape for name, leaf in bundle.buffers.items()},
+        "carried": {name: leaf.shape for name, leaf in bundle.carried.items()},
         "masks": list(bundle.masks),
     }
     write_weights(folder, file_tensors(bundle, STORED_TYPES[dtype]), shard_bytes)
@@ -70,7 +71,7 @@ def load(
 ) -> Bundle:
     """Load the model `name`, whose small files are in `folder`. The other arguments are those of `io.load`."""
     side = read_json(folder / SIDE_FILE)
-    require_format(folder / SIDE_FILE, side, FORMAT_WITH_ARCHITECTURE)
+    require_format(folder / SIDE_FILE, side, FORMAT)
     try:
         bundle = _shapes(name, side, architecture)
     except InputError:
@@ -89,13 +90,12 @@ def load(
         return bundle
     files = weight_files(repository or folder, folder)
     try:
-        params, buffers = _read_leaves(bundle, files)
-        weight_masks = _read_masks(bundle, folder)
+        bundle = replace(_with_stored_tensors(bundle, files), masks=_read_masks(bundle, folder))
     except _SIGNS_OF_DAMAGE as error:
         raise InputError(f"The weights or masks in {folder} are damaged: {first_line(error)}.") from error
-    if isinstance(bundle.model, Decoder):  # Another model may not know how to read a sharded or paged leaf.
-        params, weight_masks = place((params, weight_masks))
-    return replace(bundle, params=params, masks=weight_masks, buffers=buffers)
+    if not isinstance(bundle.model, Decoder):  # Another model may not know how to read a paged leaf.
+        return bundle
+    return replace(bundle, params=place(bundle.params), masks=place(bundle.masks))
 
 
 def _shapes(name: str, side: Mapping[str, Any], architecture: Architecture | None) -> Bundle:
@@ -106,10 +106,13 @@ def _shapes(name: str, side: Mapping[str, Any], architecture: Architecture | Non
             "code from a file. In a script, hand that model or its class to `functrain.load` as `architecture`."
         )
     model = model_from_json(side, architecture, name)
-    assert isinstance(model, Model)
+    assert model is not None
     if side["stored_dtype"] not in STORED_TYPES:
         raise ValueError(f"no type is called {side['stored_dtype']}")
-    params = {leaf: torch.empty(shape, device="meta") for leaf, shape in side["shapes"].items()}
+    params, buffers, carried = (
+        {leaf: torch.empty(shape, device="meta") for leaf, shape in side[part].items()}
+        for part in ("shapes", "buffers", "carried")
+    )
     require_declared_leaves(model, params, name)
     return Bundle(
         model,
@@ -117,8 +120,9 @@ def _shapes(name: str, side: Mapping[str, Any], architecture: Architecture | Non
         dict(side["config"]),
         masks={leaf: params[leaf] != 0 for leaf in side["masks"]},
         frozen=tuple(side["frozen"]),
-        buffers={leaf: torch.empty(shape, device="meta") for leaf, shape in side["buffers"].items()},
+        buffers=buffers,
         stored_dtype=side["stored_dtype"],
+        carried=carried,
     )
 
 
@@ -132,10 +136,9 @@ def _with_fresh_weights(bundle: Bundle, key: Key | int, place: Placer) -> Bundle
     return Bundle(model, params, bundle.config, bundle.tokenizer)
 
 
-def _read_leaves(shapes: Bundle, files: list[Path]) -> tuple[Params, Params]:
-    """Return the params, with those that are floats in fp32, and the buffers."""
-    assert isinstance(shapes.model, Model)
-    expected = {name: leaf.shape for name, leaf in (shapes.params | shapes.buffers).items()}
+def _with_stored_tensors(shapes: Bundle, files: list[Path]) -> Bundle:
+    """Return the model with its params, of which the floats are in fp32, and with its other tensors."""
+    expected = {name: leaf.shape for name, leaf in (shapes.params | unrounded_tensors(shapes)).items()}
     tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
     leaves = leaves_from_file(shapes.model, tensors, expected)
     actual = {name: leaf.shape for name, leaf in leaves.items()}
@@ -147,7 +150,9 @@ def _read_leaves(shapes: Bundle, files: list[Path]) -> tuple[Params, Params]:
     for name in shapes.params:
         leaf = leaves[name]
         params[name] = leaf.to(torch.float32 if leaf.is_floating_point() else leaf.dtype, copy=True)
-    return params, {name: leaves[name].clone() for name in shapes.buffers}
+    buffers = {name: leaves[name].clone() for name in shapes.buffers}
+    carried = {name: leaves[CARRIED + name].clone() for name in shapes.carried}
+    return replace(shapes, params=params, buffers=buffers, carried=carried)
 
 
 def _read_masks(shapes: Bundle, folder: Path) -> Params:

@@ -11,7 +11,6 @@ from torch import Tensor
 from functrain import axes, masks, parallel
 from functrain.errors import InputError
 from functrain.models import Bundle, Model
-from functrain.models._bundle import model_of
 from functrain.models._overlay import Overlay, Stack
 from functrain.models._protocol import starting_with
 from functrain.quant import BlockQuantizer, Quantizer
@@ -20,6 +19,7 @@ from functrain.quant._packing import packed, unpacked_scales
 from functrain.quant._quantizer import codes, of_weights
 from functrain.tree import Params
 
+CARRIED = "carried/"
 _CODES = ".codes"
 _INT4_BIAS = 8
 
@@ -27,7 +27,7 @@ _INT4_BIAS = 8
 def as_stored(bundle: Bundle) -> Bundle:
     """Return the model as its folder holds it: with its adapters folded in, and without its dead units."""
     bundle = with_adapters_folded(bundle)
-    model = model_of(bundle)
+    model = bundle.model
     leaves = masks.apply(model.axes, bundle.masks, bundle.params)
     if weight_quantizers(model, bundle.params) and masks.live_indices(bundle.masks):
         # Slicing would break the quantizers' groups, so masks of single weights hold the dead units at zero.
@@ -44,7 +44,7 @@ def as_stored(bundle: Bundle) -> Bundle:
 
 def with_adapters_folded(bundle: Bundle) -> Bundle:
     """Fold the overlays into the weights if that keeps each matrix's function and format. Otherwise they all stay."""
-    stacks = model_of(bundle).overlaid(bundle.params)
+    stacks = bundle.model.overlaid(bundle.params)
     return fold(bundle) if all(map(_can_fold, stacks.values())) else bundle
 
 
@@ -58,7 +58,7 @@ def _can_fold(stack: Stack) -> bool:
 
 def exact_leaves(model: Model, params: Params) -> set[str]:
     """Return the leaves that keep their type, whatever the folder's is. Rounding them could change a matrix's codes."""
-    exact = {name for name, leaf in params.items() if not leaf.is_floating_point()}
+    exact = {name for name, leaf in params.items() if not leaf.is_floating_point()} | set(model.constants)
     for name, stack in model.overlaid(params).items():
         if any(overlay.quantizes for overlay in stack):
             exact |= {f"{name}.{leaf}" for overlay in stack for leaf in overlay.axes}
@@ -69,7 +69,7 @@ def exact_leaves(model: Model, params: Params) -> set[str]:
 
 def file_tensors(bundle: Bundle, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors of a model that `as_stored` has made, one at a time and on the host."""
-    model = model_of(bundle)
+    model = bundle.model
     exact = exact_leaves(model, bundle.params)
     replaced = set()
     for name, stack in model.overlaid(bundle.params).items():
@@ -85,21 +85,25 @@ def file_tensors(bundle: Bundle, dtype: torch.dtype) -> Iterator[tuple[str, Tens
         if isinstance(quantizer, BlockQuantizer):  # Its bytes hold the scales too.
             replaced.add(f"{name}.{quantizer.leaf}")
 
-    for name, leaf in (bundle.params | bundle.buffers).items():
+    for name, leaf in bundle.params.items():
         if name in replaced:
             continue
-        keeps_type = name in exact or name in bundle.buffers
-        tensor = parallel.whole(leaf).to("cpu", leaf.dtype if keeps_type else dtype, copy=True)
-        if name in bundle.params and not tensor.isfinite().all():
-            raise InputError(
-                f"{name} is not finite in {tensor.dtype}. If the run has not diverged, export it as float32."
-            )
+        tensor = parallel.whole(leaf).to("cpu", leaf.dtype if name in exact else dtype, copy=True)
+        if name not in model.constants and not tensor.isfinite().all():
+            raise InputError(f"{name} is not finite in {tensor.dtype}. If the run has not diverged, use float32.")
         yield name, tensor
+    for name, leaf in unrounded_tensors(bundle).items():
+        yield name, parallel.whole(leaf).to("cpu", copy=True)
+
+
+def unrounded_tensors(bundle: Bundle) -> Params:
+    """Return the buffers and the carried tensors under their names in the file."""
+    return bundle.buffers | {CARRIED + name: tensor for name, tensor in bundle.carried.items()}
 
 
 def stored_bytes(bundle: Bundle, item_bytes: int) -> int:
     """Return the size of the `file_tensors` from the leaves' shapes alone, for floats of `item_bytes`."""
-    model = model_of(bundle)
+    model = bundle.model
     exact = exact_leaves(model, bundle.params)
     sizes = {name: leaf.nbytes if name in exact else leaf.numel() * item_bytes for name, leaf in bundle.params.items()}
     for name, stack in model.overlaid(bundle.params).items():
@@ -109,7 +113,7 @@ def stored_bytes(bundle: Bundle, item_bytes: int) -> int:
             sizes |= {f"{name}.weight": int(rows * width * quantizer.type.bits / 8), f"{name}.{quantizer.leaf}": 0}
         elif quantizer:
             sizes[f"{name}.weight"] = rows * math.ceil(width * quantizer.bits / 8)
-    return sum(sizes.values()) + sum(buffer.nbytes for buffer in bundle.buffers.values())
+    return sum(sizes.values()) + sum(tensor.nbytes for tensor in unrounded_tensors(bundle).values())
 
 
 def leaves_from_file(model: Model, tensors: Params, shapes: Mapping[str, Sequence[int]]) -> Params:

@@ -15,8 +15,8 @@ from functrain.io._gguf.shape import quantizers_of
 from functrain.io._hub import RUN_GGUF
 from functrain.io._own_weights import exact_leaves, with_adapters_folded
 from functrain.io._sharing import LICENCES
-from functrain.models import Bundle, Model
-from functrain.models._bundle import STORED_TYPES, model_of
+from functrain.models import Bundle
+from functrain.models._bundle import STORED_TYPES
 from functrain.progress import phase
 from functrain.quant._folding import folded, weight_quantizers
 from functrain.run._config import RunConfig
@@ -164,13 +164,13 @@ def _leaves_to_store(bundle: Bundle) -> tuple[Params, set[str]]:
     params = bundle.params
     if is_own(bundle):
         params = with_adapters_folded(bundle).params
-        return params, exact_leaves(model_of(bundle), params)
-    if isinstance(bundle.model, Model):  # it is the sum of a weight and its adapter that is rounded
-        _, params = folded(bundle.model, params)
+        return params, exact_leaves(bundle.model, params)
+    _, params = folded(bundle.model, params)  # it is the sum of a weight and its adapter that is rounded
     # A matrix on a quantizer's grid is stored as it is, and GGUF has all but the matrices in F32.
     exact = {*quant.step_names(params), *(f"{matrix}.weight" for matrix in weight_quantizers(bundle.model, params))}
+    exact |= set(bundle.model.constants)
     if is_gguf(bundle):
-        exact |= params.keys() - {f"{matrix}.weight" for matrix in model_of(bundle).overlayable}
+        exact |= params.keys() - {f"{matrix}.weight" for matrix in bundle.model.overlayable}
     return params, exact
 
 

@@ -15,9 +15,8 @@ from functrain.io._own_weights import as_stored, stored_bytes
 from functrain.io._quantized import Packed
 from functrain.masks import Masks
 from functrain.models import Bundle, Decoder
-from functrain.models._bundle import STORED_TYPES, model_of
+from functrain.models._bundle import STORED_TYPES
 from functrain.models._decoder.export import to_hf
-from functrain.models._protocol import active_overlays
 from functrain.quant._folding import folded
 from functrain.train import TrainState
 from functrain.tree import Params, Tree
@@ -27,10 +26,15 @@ _LONG_WORK = 1 << 35
 
 
 def count_parameters(bundle: Bundle) -> int:
-    """Count the parameters, without the leaves of overlays."""
-    stacks = active_overlays(bundle.model, bundle.params)
-    added = {f"{name}.{leaf}" for name, stack in stacks.items() for overlay in stack for leaf in overlay.axes}
-    return tree.size([leaf for name, leaf in bundle.params.items() if name not in added])
+    """Count the parameters, without the leaves of overlays and a module's buffers."""
+    return tree.size([bundle.params[name] for name in _parameter_names(bundle)])
+
+
+def _parameter_names(bundle: Bundle) -> list[str]:
+    stacks = bundle.model.overlaid(bundle.params)
+    others = {f"{name}.{leaf}" for name, stack in stacks.items() for overlay in stack for leaf in overlay.axes}
+    others |= set(bundle.model.constants)
+    return [name for name in bundle.params if name not in others]
 
 
 def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -> dict[str, Any]:
@@ -40,11 +44,8 @@ def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -
     """
     item_bytes = STORED_TYPES[dtype or bundle.stored_dtype].itemsize
     model = bundle.model
-    if is_own(bundle):
-        return _sizes_in_own_folder(bundle, item_bytes)
-    if not isinstance(model, Decoder):
-        stored = tree.size(bundle.params)
-        return _counts(bundle.params, bundle.masks) | {"stored_parameters": stored, "bytes": stored * item_bytes}
+    if is_own(bundle) or not isinstance(model, Decoder):
+        return _unpadded_sizes(bundle, item_bytes, rounded or bundle.params)
 
     plain, weights = quant.unquantized(model, rounded or bundle.params)
     exported, params = folded(model, bundle.params)
@@ -66,14 +67,15 @@ def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -
     }
 
 
-def _sizes_in_own_folder(bundle: Bundle, item_bytes: int) -> dict[str, Any]:
-    stored = as_stored(bundle)
-    model = model_of(stored)
-    plain_leaves = model.plain_leaves(stored.params)
-    rounded = quant.rounded(model, stored.params)
-    sizes = _counts({name: rounded[name] for name in plain_leaves}, masks.weights(stored.masks))
+def _unpadded_sizes(bundle: Bundle, item_bytes: int, rounded: Params) -> dict[str, Any]:
+    """Return the sizes of a model whose files have no padding. Another format's scales may take a few bytes less."""
+    computed = as_stored(replace(bundle, params=rounded))
+    model = computed.model
+    weights = quant.rounded(model, computed.params)
+    sizes = _counts({name: weights[name] for name in _parameter_names(computed)}, computed.masks)
     if isinstance(model, Decoder):
-        sizes["kv_cache_bytes_per_token"] = item_bytes * _cached_per_token(model, rounded)
+        sizes["kv_cache_bytes_per_token"] = item_bytes * _cached_per_token(model, weights)
+    stored = computed if rounded is bundle.params else as_stored(bundle)
     return sizes | {"stored_parameters": sizes["parameters"], "bytes": stored_bytes(stored, item_bytes)}
 
 

@@ -21,7 +21,7 @@ from functrain.progress import bar, phase
 from functrain.run import _folder as folder
 from functrain.run._config import RunConfig, check_folder, was_split_otherwise, write_config
 from functrain.run._export import Exporter
-from functrain.run._identity import identified, require_storable
+from functrain.run._identity import allowing_stock_names, identified, require_storable
 from functrain.run._loggers import Guarded, Logger
 from functrain.run._meter import Meter
 from functrain.run._metrics import METRICS, drop_rows_after
@@ -126,6 +126,8 @@ def fit(
         sample = source(saved.manifest["cursor"] if saved and stage.number > 1 else cursor)[0]
         config = _identified(config, stage, steps, state, sample, bundle)
         parallel.require_same(strict(config.fingerprints), "data or weights")
+        if bundle:
+            config = allowing_stock_names(config, out, state.params, bundle)
         check_folder(out, config)
         if bundle:
             require_storable(bundle.at(state), allow_dequantized)

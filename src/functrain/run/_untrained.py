@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from functrain import overlays, parallel
 from functrain.models import Bundle
+from functrain.quant._format import with_overlays
 
 
 def with_original_settings(untrained: Bundle, original: Bundle) -> Bundle:
@@ -24,8 +25,9 @@ def with_original_settings(untrained: Bundle, original: Bundle) -> Bundle:
 
 def _with_tables_of(original: Bundle, model: Bundle) -> Bundle:
     """Return the model with the original's embedding and head, and with their masks."""
-    tables = {name: original.params[name] for name in model.decoder.axes.leaves_on("vocab")}
+    tables = {name: original.params[name] for name in original.axes.leaves_on("vocab")}
     masks = {name: mask for name, mask in model.masks.items() if name not in tables}
     masks |= {name: mask for name, mask in original.masks.items() if name in tables}
-    decoder = replace(model.decoder, config=replace(model.decoder.config, vocab=original.model.vocab))
-    return replace(model, model=decoder, params=model.params | parallel.whole(tables), masks=masks)
+    with_old_vocabulary = with_overlays(original.model, model.model.overlaid(model.params))
+    params = model.params | parallel.whole(tables)
+    return replace(model, model=with_old_vocabulary, params=params, config=original.config, masks=masks)

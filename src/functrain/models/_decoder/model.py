@@ -26,7 +26,7 @@ from functrain.models._decoder.checks import require_field, require_finite
 from functrain.models._decoder.config import Config, Rotary, declare_axes, fresh_sizes
 from functrain.models._decoder.layout import Block, Branch, Context, lay_out
 from functrain.models._decoder.stream import BranchStream
-from functrain.models._decoder.tapped_stream import TappedStream, require_chained_blocks
+from functrain.models._decoder.tapped_stream import TappedLinear, TappedStream, require_chained_blocks
 from functrain.models._overlay import Overlays
 from functrain.models._protocol import Group, Linear, Model, Tap
 from functrain.models._stream import Rounder, Stream, Window
@@ -87,9 +87,9 @@ class Decoder(Model):
         """This says how the blocks are wired."""
         blocks = []
         for index in range(self.config.layers):
-            prefix, branches = lay_out(self.config, index, f"blocks.{index}.")
-            rewired = tuple(subclasses.checked_rewiring(branch, self.rewired(branch)) for branch in branches)
-            blocks.append(Block(prefix, rewired))
+            prefix, usual = lay_out(self.config, index, f"blocks.{index}.")
+            branches = [subclasses.checked_rewiring(branch, self.rewired(branch), self._plain_axes) for branch in usual]
+            blocks.append(Block(prefix, tuple(branches)))
         return tuple(blocks)
 
     def rewired(self, branch: Branch) -> Branch:
@@ -136,7 +136,10 @@ class Decoder(Model):
 
     @property
     def packs_records(self) -> bool:
-        """A subclass's code may mix tokens without regard to `segments`. If it does not, it can set this to True."""
+        """A subclass's code may mix tokens outside of attention, so it gets neither packed rows nor the KV cache.
+
+        If it does not, it can set this to True.
+        """
         return self._follows_layout and not self.overrides("rewired", "layout", "embed")
 
     @property
@@ -222,7 +225,16 @@ class Decoder(Model):
         kind, norm = ("head", "final_norm") if name in self.tables else ("other", "")
         return Branch(kind, norm, (name,), lambda params, outputs, context: outputs[0], "", (), None)
 
+    def require_calibration(self) -> None:
+        replaced = self.overrides("mix", "experts", "gated_sum")
+        if replaced and self.routers:
+            raise InputError(
+                f"Calibration runs each expert by itself, so it cannot follow the {replaced[0]} of "
+                f"{type(self).__name__}. Make that change in `rewired`, `attention` or `mlp`."
+            )
+
     def stream(self, params: Params, windows: Sequence[Window], rounded: Rounder) -> Stream:
+        self.require_calibration()
         if self._follows_layout and not self.overrides("blocks"):
             return BranchStream(self, params, windows, rounded)
         if self.overrides(*subclasses.CHAIN_METHODS):
@@ -412,6 +424,8 @@ class Decoder(Model):
 
     def mixture(self, params: Params, branch: Branch, x: Tensor) -> Tensor:
         """Return the gated sum of the experts' outputs, from the readers' input."""
+        if isinstance(self.linear, TappedLinear):
+            self.linear.tap(branch.readers[0], x)
         rows = x.flatten(0, -2)
         return self.gated_sum(params, branch, rows, self.gates(params, branch, rows)).view(x.shape)
 
@@ -422,6 +436,8 @@ class Decoder(Model):
 
     def extend(self, params: Params, tokens: Tensor, cache: Cache) -> Tensor:
         """Return the logits of the token after the cached ones and `tokens`, which are written into the cache."""
+        if not self.packs_records:
+            return super().extend(params, tokens, cache)
         time = tokens.shape[1]
         layout: dict[str, Any] = {}
         if cache.padded:

@@ -146,14 +146,14 @@ class BranchStream(Stream):
     @torch.no_grad()
     def _input_of_all_experts(self, params: Params, branch: Branch, name: str, x: Tensor, window: Window) -> Tensor:
         rows = window.rows(self.model.normed(params, branch.norm, x))
-        if name != branch.writer:
-            return rows
-        experts = self.model.experts(params, branch)
-        sent_to = tokens_of(self.model.gates(params, branch, rows))
-        channels = [
-            self.model.mix(expert, branch, rows[places]) for expert, places in zip(experts, sent_to, strict=True)
-        ]
-        return torch.cat(channels)
+        return channels_of_experts(self.model, params, branch, rows) if name == branch.writer else rows
 
     def _context(self, params: Params, branch: Branch, window: Window) -> Context | None:
         return self.model.context_of(params, window.batch) if branch.kind == "attention" else None
+
+
+def channels_of_experts(model: "Decoder", params: Params, branch: Branch, rows: Tensor) -> Tensor:
+    """Return the inputs of a MoE layer's writer, with a row for each pair of an expert and a token sent to it."""
+    experts = model.experts(params, branch)
+    sent_to = tokens_of(model.gates(params, branch, rows))
+    return torch.cat([model.mix(expert, branch, rows[places]) for expert, places in zip(experts, sent_to, strict=True)])

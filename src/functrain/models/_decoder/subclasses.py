@@ -20,6 +20,7 @@ BLOCK_METHODS = (
     "write",
     "experts",
     "gates",
+    "gated_sum",
     "mixture",
     "features",
 )
@@ -71,10 +72,12 @@ def with_new_sizes(sizes: Mapping[str, int], axes: Axes, new_sizes: Mapping[str,
     return sizes
 
 
-def checked_rewiring(usual: Branch, rewired: Branch) -> Branch:
+def checked_rewiring(usual: Branch, rewired: Branch, axes: Axes) -> Branch:
     """Return the rewired branch. A new `mix` may not be linear in the same reader, so no scale is folded into that."""
     if not isinstance(rewired, Branch):
         raise InputError(f"`rewired` must return a branch, also one that it leaves alone. It gave {rewired!r}.")
+    if undeclared := [name for name in rewired.matrices if f"{name}.weight" not in axes.patterns]:
+        raise InputError(f"A rewired branch has a matrix with no leaf. Declare {undeclared[0]}.weight in `new_leaves`.")
     return rewired if rewired.mix is usual.mix else rewired._replace(linear_in=None)
 
 

@@ -3,7 +3,7 @@
 Each block runs as the subclass wrote it, and the model's `linear` shows what each matrix is applied to.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from functrain.errors import InputError
+from functrain.models._decoder.stream import channels_of_experts
 from functrain.models._overlay import Overlays, Stack
-from functrain.models._protocol import Group, Tap
-from functrain.models._stream import Stream, _Shown
+from functrain.models._protocol import Tap
+from functrain.models._stream import Stream
 from functrain.tree import Params
 
 if TYPE_CHECKING:
@@ -21,8 +22,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _TappedLinear(Overlays):
-    """This `linear` computes what that of `model` does, and first shows each input to `tap`."""
+class TappedLinear(Overlays):
+    """This `linear` computes what that of `model` does, and first shows each input to `tap`.
+
+    An expert's matrices see only some of the tokens, so for them `Decoder.mixture` calls the tap instead.
+    """
 
     model: "Decoder"
     tap: Tap
@@ -31,32 +35,42 @@ class _TappedLinear(Overlays):
         return self.model.overlays.of(name)
 
     def __call__(self, params: Params, name: str, x: Tensor) -> Tensor:
-        self.tap(name, x)
+        if not self.model.branch_of(name).router:
+            self.tap(name, x)
         return self.model.linear(params, name, x)
 
 
 def _tapped(model: "Decoder", tap: Tap) -> "Decoder":
-    return replace(model, linear=_TappedLinear(model, tap), compile=False, remat=False)
+    return replace(model, linear=TappedLinear(model, tap), compile=False, remat=False)
 
 
 class TappedStream(Stream):
-    """This stream runs whole blocks, and needs no `block` to pass a tap on."""
+    """This stream runs whole blocks, and needs no `block` to pass a tap on. Experts' rows are as in `BranchStream`."""
 
     model: "Decoder"
 
-    def _run_with_tap(
-        self, params: Params, index: int, x: Tensor, context: Any, groups: Sequence[Group]
-    ) -> dict[Group, _Shown]:
-        inputs: dict[str, list[Tensor]] = {group.matrices[0]: [] for group in groups}
+    def run_block(self, params: Params, index: int, x: Tensor, context: Any, tap: Tap) -> Tensor:
+        return _tapped(self.model, tap).block(params, index, x, context)
 
-        def tap(name: str, x: Tensor, residual: Tensor | None = None) -> None:
-            inputs.get(name, []).append(x)
+    def inputs(self, params: Params, name: str, *, keep: bool = False) -> Iterator[Tensor]:
+        branch = self.model.branch_of(name)
+        if not (branch.router and name == branch.writer):
+            yield from super().inputs(params, name, keep=keep)
+            return
+        block_params = self.model.gathered(params, self._block_of(name))
+        for rows in super().inputs(params, branch.readers[0]):
+            yield channels_of_experts(self.model, block_params, branch, rows)
 
-        _tapped(self.model, tap).block(params, index, x, context)
-        for name, shown in inputs.items():
-            if len(shown) != 1:
-                raise InputError(f"{type(self.model).__name__} applies {name} {len(shown)} times, and not once.")
-        return {group: _Shown(inputs[group.matrices[0]][0], None) for group in groups}
+    def block_inputs(self, params: Params, index: int) -> Iterator[tuple[tuple[str, ...], Tensor]]:
+        for group in self.model.blocks[index]:
+            for rows in self.inputs(params, group.matrices[0]):
+                yield group.matrices, rows
+
+    def routed(self, params: Params, name: str) -> Iterator[tuple[Tensor, Tensor]]:
+        branch = self.model.branch_of(name)
+        block_params = self.model.gathered(params, self._block_of(name))
+        for rows in self.inputs(params, branch.readers[0]):
+            yield rows, self.model.gates(block_params, branch, rows)
 
 
 @torch.no_grad()
