@@ -273,7 +273,9 @@ def _bundle(manifest: Mapping[str, Any], folder: Path, given: Architecture | Non
         frozen = tuple(leaf for key in frozen for leaf in leaves_of.get(key, ()))
         carried = _params_without_leaves(folder, manifest, leaves_of)
 
-    bundle = Bundle(model, {}, saved["config"], frozen=frozen, stored_dtype=saved["stored_dtype"], carried=carried)
+    bundle = Bundle(
+        model, state.params, saved["config"], frozen=frozen, stored_dtype=saved["stored_dtype"], carried=carried
+    )
     if (folder / "files").is_dir():
         bundle = replace(bundle, tokenizer=tokenizer_in(folder / "files"), files=companions(folder / "files"))
     return bundle.at(state)

@@ -27,6 +27,7 @@ from functrain.quant._format import with_overlays
 
 FORMAT = 3
 """A description has this format if its model is wrapped or the user's own, and otherwise 1 or 2."""
+_ADVICE = "`save` writes it to a folder for functrain alone."
 _ONLY_FOR_FRESH_WEIGHTS = ("init_std", "depth_scaled_init")
 
 
@@ -77,8 +78,11 @@ def is_own(bundle: Bundle) -> bool:
 
 def own_reason(bundle: Bundle) -> str:
     """Say why no Hugging Face config describes this model. The text is empty if one does."""
-    model = bundle.model
-    return _code_reason(model) or (_config_reason(model, bundle.config) if isinstance(model, Decoder) else "")
+    return _own_reason(bundle.model, bundle.config)
+
+
+def _own_reason(model: Model, source: Mapping[str, Any]) -> str:
+    return _code_reason(model) or (_config_reason(model, source) if isinstance(model, Decoder) else "")
 
 
 def _code_reason(model: Model) -> str:
@@ -107,7 +111,7 @@ def _config_reason(model: Decoder, source: Mapping[str, Any]) -> str:
 def refuse_own(bundle: Bundle, format: str) -> None:
     """Raise if the model is the user's own. `format` names what was asked for, such as `A GGUF file`."""
     if reason := own_reason(bundle):
-        raise InputError(f"{format} cannot hold this model. {reason} `save` writes it to a folder for functrain alone.")
+        raise InputError(f"{format} cannot hold this model. {reason} {_ADVICE}")
 
 
 def checked_config(model: Decoder, source: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +119,8 @@ def checked_config(model: Decoder, source: Mapping[str, Any]) -> dict[str, Any]:
 
     `source` is the config that the model was loaded from.
     """
-    refuse_own(Bundle(model, {}, source), "This format")
+    if reason := _own_reason(model, source):
+        raise InputError(f"This format cannot hold the model. {reason} {_ADVICE}")
     require_usual_linear(model)
     return without_paths(hf_config(model, source))
 

@@ -25,7 +25,7 @@ def with_original_settings(untrained: Bundle, original: Bundle) -> Bundle:
 
 def _with_tables_of(original: Bundle, model: Bundle) -> Bundle:
     """Return the model with the original's embedding and head, and with their masks."""
-    tables = {name: original.params[name] for name in original.axes.leaves_on("vocab")}
+    tables = {name: original.params[name] for name in original.model.token_leaves}
     masks = {name: mask for name, mask in model.masks.items() if name not in tables}
     masks |= {name: mask for name, mask in original.masks.items() if name in tables}
     with_old_vocabulary = with_overlays(original.model, model.model.overlaid(model.params))
