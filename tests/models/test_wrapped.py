@@ -1,12 +1,13 @@
 """transformers' own models behind the protocol, against transformers itself."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
 import functrain as ft
 from helpers import assert_close, batch, tokens
+from small_configs import runnable
 from wrapped_families import FAMILIES, published, stock
 
 
@@ -96,3 +97,77 @@ def test_the_refit_makes_up_for_rounding(base):
     assert kl([ft.passes.refit(), ft.passes.quantize("q4_0")]) < 0.8 * kl(
         [ft.passes.quantize("q4_0", rounding="nearest")]
     )
+
+
+def test_scales_fold_only_where_that_changes_nothing(base):
+    @dataclass(frozen=True)
+    class ScalingAlone(ft.quant.Quantizer):
+        def round(self, weight, scale):
+            return weight
+
+    windows = [batch(length=32)]
+    quantize = ft.passes.quantize(ScalingAlone("int8", "row", scaling="smoothquant"))
+    scaled = ft.passes.run(base, windows, [quantize], progress=False)
+    assert any(not torch.equal(scaled.params[name], leaf) for name, leaf in base.params.items())
+    assert_close(scaled.model.apply(scaled.params, tokens()), base.model.apply(base.params, tokens()), 1e-4)
+
+
+def test_a_paged_model_gives_the_same_bits(folder, base):
+    paged = ft.load(folder, paged=True)
+    assert type(paged.params["embed.weight"]).__name__ == "Paged"
+    whole, from_disk = (ft.compress(each, [batch(length=32)]) for each in (base, paged))
+    assert_close(ft.parallel.whole(from_disk.params), whole.params, 0)
+    prompts = tokens(2, 5).tolist()
+    assert ft.evaluate.generate(paged.model, paged.params, prompts, 4) == ft.evaluate.generate(base.model, base.params, prompts, 4)
+
+
+def test_grad_under_vmap_gives_each_rows_gradient(base):
+    rows = batch(rows=2)
+    trained = {name: leaf for name, leaf in base.params.items() if name not in base.frozen}
+
+    def loss(trained, row):
+        total, weight = ft.losses.next_token(base.model)(base.params | trained, ft.tree.map(lambda x: x[None], row))
+        return total / weight
+
+    by_row = torch.func.vmap(torch.func.grad(loss), (None, 0))(trained, rows)
+    assert_close(ft.tree.map(lambda leaf: leaf[1], by_row), gradient(base, ft.tree.map(lambda x: x[1:], rows)), 1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])
+def test_the_balance_loss_is_that_of_transformers(family, tmp_path):
+    base = ft.load(published(family, tmp_path))
+    row = batch(rows=1)
+    plain, balanced = (ft.losses.next_token(base.model, balance=weight)(base.params, row)[0] for weight in (0.0, 1.0))
+    expected = stock(tmp_path)(input_ids=row["inputs"], output_router_logits=True).aux_loss
+    assert_close((balanced - plain) / row["weights"].sum(), expected, 1e-4)
+    assert base.model.balance > 0
+
+
+def test_small_matrices_that_steer_get_no_overlays(tmp_path):
+    model = ft.load(published("qwen3_5_moe", tmp_path)).model
+    names = [tuple(name.removeprefix("blocks.0.") for name in group.matrices) for group in model.blocks[0]]
+    assert names == [
+        ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
+        ("linear_attn.out_proj",),
+        ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"),
+        ("mlp.shared_expert.down_proj",),
+        ("mlp.experts.gate_up_proj",),
+        ("mlp.experts.down_proj",),
+    ]
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "mamba", "rwkv"])
+def test_generation_is_right_where_transformers_cannot_pad_or_cache(model_type):
+    module = runnable(model_type)
+    net = ft.models.wrap(module)
+    prompts = [tokens(1, length, seed=length)[0].tolist() for length in (3, 7)]
+    for prompt, answer in zip(prompts, ft.evaluate.generate(net.model, net.params, prompts, 4), strict=True):
+        logits = module(input_ids=torch.tensor([prompt + answer]), use_cache=False).logits
+        assert logits[0, len(prompt) - 1 : -1].argmax(1).tolist() == answer
+
+
+def test_a_config_that_is_not_causal_is_refused():
+    config = runnable("bert").config.to_dict()
+    assert ft.load(config).model.vocab == config["vocab_size"]
+    with pytest.raises(ft.InputError, match="bert is no causal language model"):
+        ft.load(config | {"is_decoder": False})
