@@ -46,7 +46,9 @@ def main() -> None:
     files = [options.work / side / "model.gguf" for side in FLAGS]
     for text in options.texts:
         windows = ["--data", text, "--length", 512, "--windows", 16]
-        _, decoder, wrapped = (row["kl"] for row in json.loads(functrain("compare", options.model, *files, *windows, threads=2)))
+        _, decoder, wrapped = (
+            row["kl"] for row in json.loads(functrain("compare", options.model, *files, *windows, threads=2))
+        )
         print(f"{text.stem}: decoder {decoder:.4f}, wrapped {wrapped:.4f}")
         met &= verdict("KL", wrapped / decoder, at_most=1.15)
     raise SystemExit(not met)

@@ -8,6 +8,7 @@ from torch import nn
 
 import functrain as ft
 from helpers import assert_close, batch, tokens
+from small_configs import runnable
 
 
 class Block(nn.Module):
@@ -124,7 +125,7 @@ def test_a_module_of_other_inputs_than_tokens_is_calibrated(build, shape):
         sparse = ft.compress(net, [{"inputs": part} for part in inputs.split(64)], method=method)
         return (sparse.model.apply(sparse.params, inputs) - expected).norm()
 
-    assert error("refit") < 0.5 * error("magnitude")
+    assert error("refit") < 0.5 * error("sparse_magnitude")
 
 
 def test_a_module_that_takes_no_tokens_asks_for_an_example():
@@ -133,11 +134,8 @@ def test_a_module_that_takes_no_tokens_asks_for_an_example():
 
 
 def test_a_changed_model_of_transformers_is_the_users_own():
-    from small_configs import runnable
-
     module = runnable("phi")
     assert ft.models.wrap(module).model.is_stock
-    module.model.layers[1].mlp.activation_fn = Block(0).mlp[2]
     module.model.layers[1].mlp.register_forward_hook(lambda part, inputs, output: 2 * output)
     net = ft.models.wrap(module)
     assert not net.model.is_stock

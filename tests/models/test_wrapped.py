@@ -118,7 +118,9 @@ def test_a_paged_model_gives_the_same_bits(folder, base):
     whole, from_disk = (ft.compress(each, [batch(length=32)]) for each in (base, paged))
     assert_close(ft.parallel.whole(from_disk.params), whole.params, 0)
     prompts = tokens(2, 5).tolist()
-    assert ft.evaluate.generate(paged.model, paged.params, prompts, 4) == ft.evaluate.generate(base.model, base.params, prompts, 4)
+    assert ft.evaluate.generate(paged.model, paged.params, prompts, 4) == ft.evaluate.generate(
+        base.model, base.params, prompts, 4
+    )
 
 
 def test_grad_under_vmap_gives_each_rows_gradient(base):

@@ -58,3 +58,7 @@ def has_aliases(tensor: Tensor) -> bool:
     """Return whether another tensor or array uses this tensor's memory."""
     uses = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
     return bool(uses > 2)  # The tensor itself and the storage object make two uses.
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from functrain._runtime import compat
 from functrain.errors import InputError
 from functrain.models._bundle import Bundle
 from functrain.models._wrapped.model import ModuleLM
@@ -48,7 +49,7 @@ def wrap(module: nn.Module, example: Tensor | None = None, *, tokenizer: Tokeniz
 def _as_stock(module: Any) -> ModuleLM | None:
     """Return the model that the module's config builds, if that is the same. Any change by the user would be lost."""
     for part in module.modules():
-        is_changed = "forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks
+        is_changed = "forward" in vars(part) or compat.has_forward_hooks(part)
         if is_changed or not type(part).__module__.startswith(("transformers.", "torch.nn.")):
             return None
     try:

@@ -65,9 +65,10 @@ class ModuleLM(Model):
             trace = traced(model, by_slot, example)
             model = replace(model, wiring=outline(model, by_slot, trace))
         except Exception as error:
+            advice = "" if config else " Give `wrap` an `example` that it takes, and from which it returns a tensor."
             raise InputError(
                 f"{model} does not run on an input of shape {tuple(example.shape)} and type {example.dtype}: "
-                f"{first_line(error)}."
+                f"{first_line(error)}.{advice}"
             ) from error
 
         for slot in skeleton.slots.keys() - model.wiring.leaves.keys():  # These are on the meta device.

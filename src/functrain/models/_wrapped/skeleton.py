@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from functrain._runtime import compat
 from functrain.models._module import hollow_copy, outside_of_apply
 from functrain.tree import Params
 
@@ -173,7 +174,7 @@ class _Matrix(nn.Linear):
 
 def _is_linear(part: nn.Module) -> bool:
     """Tell whether a module computes `x @ W.T + b` and nothing else. A subclass with its own code is tried out."""
-    if not isinstance(part, nn.Linear) or part._forward_hooks or part._forward_pre_hooks:
+    if not isinstance(part, nn.Linear) or compat.has_forward_hooks(part):
         return False
     if part.state_dict().keys() - {"bias"} != {"weight"}:
         return False
