@@ -131,3 +131,22 @@ def runnable(model_type):
     except Exception as error:
         failure = error
     return failure
+
+
+def save(module, model_type, folder):
+    """Write a model's folder, and tell whether transformers loads that as the same model."""
+    module.save_pretrained(folder)
+    if module.config.model_type != model_type:  # The class for text alone keeps only its part of the config.
+        whole = CONFIG_MAPPING[model_type].from_dict(
+            next(candidates(model_type)) | {"text_config": module.config.to_dict()}
+        )
+        whole.save_pretrained(folder)
+    tokens = torch.arange(3, 27).view(2, 12)
+    try:
+        with torch.no_grad():
+            loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            return torch.allclose(
+                *(each(input_ids=tokens, use_cache=False).logits for each in (loaded, module)), atol=1e-4
+            )
+    except Exception:
+        return False

@@ -19,6 +19,7 @@ import functrain as ft
 import on_ranks
 from functrain_recipes.cli import main
 from helpers import assert_close, assert_same_bits, plan_of, read_json, rows_of, untimed
+from wrapped_families import published
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -48,6 +49,8 @@ RUNS = {
     "lora": "finetune --model {odd} --data {records} {text}:0.5 --steps 3 --batch-size 6 --lora-rank 3 "
     "--chat-template chatml --optimizer sgdm",
     "quantized": "finetune --model {small} --data {records} --steps 3 --batch-size 6 --optimizer sgdm",
+    "wrapped": "finetune --model {hybrid} --data {records} --steps 2 --batch-size 6 --optimizer sgdm",
+    "wrapped-compress": f"compress --model {{gemma}} {TEXT} --calib-size 15 --sparse-fmt wanda",
 }
 PRINTING = {
     "eval": "eval --model {small} --data {text} --length 16 --windows 7 --batch-size 1",
@@ -83,6 +86,7 @@ def given(tmp_path_factory):
     folder = tmp_path_factory.mktemp("given")
     paths = {name: folder / name for name in ("odd", "even", "small")}
     paths |= {"text": folder / "text.jsonl", "records": folder / "records.json"}
+    paths |= {"hybrid": published("qwen3_5_moe", folder / "hybrid"), "gemma": published("gemma4", folder / "gemma")}
     ft.save(paths["odd"], ft.load(ODD, tokenizer="bytes"))
     even = ft.load(
         ODD | {"hidden_size": 32, "intermediate_size": 64, "head_dim": 8, "num_attention_heads": 4}, tokenizer="bytes"
@@ -160,7 +164,7 @@ def test_3_two_ranks_follow_one(name, way, one, two):
     assert "Model:" in (two / f"{name}-{way}-0.log").read_text()
     assert (two / f"{name}-{way}-1.log").read_text() == ""
     assert_follows(run, one(name))
-    if name != "compress":
+    if not name.endswith("compress"):
         parts = [load_file(file) for file in ft.load_checkpoint(run).folder.glob("shard-*")]
         assert sum("params/embed.weight" in part for part in parts) == (2 if way == "sharded" else 1)
     assert sorted(file.name for file in run.iterdir()) == sorted(file.name for file in one(name).iterdir())
