@@ -74,6 +74,24 @@ def test_a_class_is_enough_and_gets_the_stored_fields_and_depth(tmp_path):
         assert_same_bits(logits(again), logits(small))
 
 
+def test_fresh_weights_have_the_new_leaves_and_no_overlays(tmp_path):
+    base = own(Gated)
+    ft.save(tmp_path, ft.overlays.add(base, ft.quant.Quantizer("int8", "row")))
+    fresh = ft.load(tmp_path, architecture=Gated, weights="fresh")
+    assert fresh.model == base.model and fresh.params.keys() == base.params.keys()
+    assert fresh.params["blocks.0.o_gate.weight"].std() == pytest.approx(0.02, rel=0.1)
+
+
+def test_a_paged_model_is_compressed_and_saved_as_one_in_memory(tmp_path):
+    ft.save(tmp_path / "base", own(Shifted))
+    results = []
+    for paged in (False, True):
+        base = ft.load(tmp_path / "base", architecture=Shifted, paged=paged)
+        small = passes.run(base, WINDOWS, [passes.refit(), passes.quantize("w8a16")])
+        results.append(reloaded(small, tmp_path / str(paged)).params)
+    assert_same_bits(*results)
+
+
 def test_missing_or_wrong_code_is_named(tmp_path):
     shifted, function = OWN["mlp"](), OWN["function"]()
     for name, bundle in {"shifted": shifted, "function": function, "stock": bundle_of("llama")}.items():

@@ -55,14 +55,14 @@ def test_lora_on_a_quantized_model_is_stored_as_it_was_scored(name, tmp_path):
 def test_another_class_field_or_function_does_not_resume(tmp_path):
     shifted, function = OWN["mlp"](), OWN["function"]()
     pairs = [
-        (own(Damped), own(HalvedAttention)),
-        (own(Damped), own()),
-        (shifted, replace(shifted, model=replace(shifted.model, strength=1.0))),
-        (function, own(activation=torch.relu, gated=False)),
+        (own(Damped), own(HalvedAttention), "class"),
+        (own(Damped), own(), "class"),
+        (shifted, replace(shifted, model=replace(shifted.model, strength=1.0)), "config"),
+        (function, own(activation=torch.relu, gated=False), "config"),
     ]
-    for number, (first, second) in enumerate(pairs):
+    for number, (first, second, part) in enumerate(pairs):
         fit(first, tmp_path / str(number), stop_at=1)
-        with pytest.raises(ft.InputError, match="the model's config changed"):
+        with pytest.raises(ft.InputError, match=f"the model's {part} changed"):
             fit(second, tmp_path / str(number))
         with pytest.raises(ft.InputError, match="and not"):
             ft.load_checkpoint(tmp_path / str(number), model=second.model)

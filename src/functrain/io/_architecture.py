@@ -31,7 +31,7 @@ def architecture_to_json(model: Model) -> dict[str, Any]:
         return {"class": type(model).__name__, "fields": fields_to_json(settings)}
     if isinstance(model, ModuleLM):
         return {"class": ModuleLM.__name__, "fields": {"module": {"code": model.name}}, "identity": model.identity}
-    names = [field.name for field in fields(model) if field.init] if is_dataclass(model) else []
+    names: list[str] = [field.name for field in fields(model) if field.init] if is_dataclass(model) else []
     settings = {name: getattr(model, name) for name in names if name != "linear"}
     return {"class": type(model).__name__, "fields": fields_to_json(settings), "identity": model.identity}
 
@@ -122,7 +122,7 @@ def _to_json(name: str, value: Any) -> Any:
     if type(value) is tuple:
         return [_to_json(name, item) for item in value]
     if type(value) in _RECORDS.values():
-        values = value._asdict() if isinstance(value, tuple) else vars(value)
+        values = vars(value) if is_dataclass(value) else value._asdict()
         return {"record": type(value).__name__, "fields": fields_to_json(values)}
     if name == "activation" and callable(value):
         return {"code": activation_identity(value)}

@@ -28,6 +28,7 @@ from functrain.io._sharing import SIDE_FILE
 from functrain.io._tensors import write_tensors, write_weights
 from functrain.models import Bundle, Decoder
 from functrain.models._bundle import STORED_TYPES, Placer
+from functrain.models._wrapped.quiet import quietly
 from functrain.quant._format import with_overlays
 from functrain.random import Key
 from functrain.text._tokenizer import HFTokenizer, tokenizer_in
@@ -81,7 +82,8 @@ def load(
     if weights == "meta":
         return bundle
 
-    bundle = replace(bundle, tokenizer=load_tokenizer(tokenizer) if tokenizer else tokenizer_in(folder))
+    with quietly():  # AutoTokenizer warns of a `model_type` that it does not know.
+        bundle = replace(bundle, tokenizer=load_tokenizer(tokenizer) if tokenizer else tokenizer_in(folder))
     if weights == "fresh":
         return _with_fresh_weights(bundle, key, place)
     repository = name if is_on_hub(name) else None

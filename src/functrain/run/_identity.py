@@ -7,7 +7,7 @@ from typing import Any
 
 from functrain import parallel, tree
 from functrain.io import check_save
-from functrain.io._architecture import fields_to_json
+from functrain.io._architecture import fields_to_json, name_of_model
 from functrain.io._described import described
 from functrain.io._gguf.shape import shaped
 from functrain.io._gguf.write import header_bytes
@@ -31,6 +31,8 @@ def identified(params: Tree | None, bundle: Bundle | None, role: str = _STARTING
     fingerprints: dict[str, Any] = {}
     if params is not None:
         fingerprints |= {role: tree.fingerprint(params), f"norm of the {role}": _size(params)}
+    if bundle is not None:
+        fingerprints["model's class"] = name_of_model(bundle.model)
     # A later stage, which gives no params, may have cut a wrapped model. Its config then has other sizes.
     if bundle is not None and (params is not None or not _is_stock_module(bundle.model)):
         fingerprints[_CONFIG] = _hashed(_settings(bundle))
