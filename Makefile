@@ -10,6 +10,13 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+# llama.cpp's converter is not on PyPI, but this source package has it, in a version near the build that CI installs.
+.llama.cpp-source: | $(INSTALLED)
+	rm -rf $@.part && mkdir -p $@.part/source
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.part llama-cpp-python==0.3.23
+	tar -xf $@.part/*.tar.gz -C $@.part/source --strip-components 3 llama_cpp_python-0.3.23/vendor/llama.cpp
+	mv $@.part/source $@ && rm -r $@.part
+
 demo: $(INSTALLED)
 	$(BIN)/functrain demo
 

@@ -1,9 +1,14 @@
-"""llama.cpp's programs, as the oracle for GGUF files. `.ci/run` installs them."""
+"""llama.cpp's programs and its converter, as the oracle for GGUF files. `.ci/run` installs them."""
 
 import json
 import os
 import shutil
+import socket
 import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
 
 import numpy
 import pytest
@@ -27,12 +32,43 @@ EXPORTED = {name: config for name, config in EXPORTED.items() if name not in UNS
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-perplexity") and "CI" not in os.environ, reason="needs llama.cpp on the PATH"
 )
+SOURCE = Path(os.environ.get("LLAMA_CPP_SOURCE") or Path(__file__).parents[1] / ".llama.cpp-source")
+needs_converter = pytest.mark.skipif(
+    not SOURCE.is_dir() and "CI" not in os.environ, reason="needs llama.cpp's source: make .llama.cpp-source"
+)
 
 
 def run(program, *arguments):
     done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, errors="replace")
     assert not done.returncode, done.stderr[-3000:]
     return done
+
+
+def converted(*folders):
+    """Return the F16 files that the converter makes of these folders."""
+    run(sys.executable, Path(__file__).with_name("run_converter.py"), SOURCE, *folders)
+    return [Path(f"{folder}.gguf") for folder in folders]
+
+
+def answer_of_server(file, messages, **settings):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    body = json.dumps({"messages": messages, "temperature": 0, "max_tokens": 100} | settings).encode()
+    request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/chat/completions", body)
+    request.add_header("Content-Type", "application/json")
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-c", "512", "-t", "1"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                try:
+                    return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
+                except OSError as error:
+                    assert getattr(error, "code", 503) == 503  # it is still loading
+                    time.sleep(0.2)
+        finally:
+            server.kill()
+    raise AssertionError("llama-server has exited")
 
 
 def token_ids(file, text, folder):

@@ -1,10 +1,6 @@
 """Tokenizers, chat templates and stop tokens in GGUF files, against llama.cpp."""
 
 import json
-import socket
-import subprocess
-import time
-import urllib.request
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +13,7 @@ from transformers.tokenization_utils_base import generate_merges
 import functrain as ft
 from functrain.io._gguf.vocabulary import PRE_TOKENIZERS
 from helpers import CONFIGS
-from llama_cpp import needs_llama_cpp, run, token_ids
+from llama_cpp import answer_of_server, needs_llama_cpp, run, token_ids
 
 TEXT = (
     "def f(x):\n\tif x  >= 1024:\r\n        return   12345678 * 3.14  # I'M don't\n\n\n"
@@ -179,27 +175,6 @@ def test_every_stop_token_is_kept(tmp_path):
     assert set(ft.io.stop_tokens(ft.load(tmp_path / "m.gguf"))) == {0, 7, 9}
     with pytest.raises(ft.InputError, match="holds three"):
         ft.save(tmp_path / "n.gguf", replace(bundle, config=bundle.config | {"eos_token_id": 3}))
-
-
-def answer_of_server(file, messages):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    body = json.dumps({"messages": messages, "temperature": 0, "max_tokens": 100}).encode()
-    request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/chat/completions", body)
-    request.add_header("Content-Type", "application/json")
-    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-c", "512", "-t", "1"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                try:
-                    return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
-                except OSError as error:
-                    assert getattr(error, "code", 503) == 503  # it is still loading
-                    time.sleep(0.2)
-        finally:
-            server.kill()
-    raise AssertionError("llama-server has exited")
 
 
 @needs_llama_cpp

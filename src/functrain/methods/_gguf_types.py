@@ -1,7 +1,6 @@
 """The types of a GGUF file. Where a size leaves a choice, they are those that add the least KL."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,14 +9,17 @@ import torch
 from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.io._gguf.architecture import allows_widths_by_layer
-from functrain.io._gguf.write import FLOAT_TYPES, Entry, entries, header_bytes
+from functrain.io._gguf.layout import Entry, Layout, quantizable
+from functrain.io._gguf.write import FLOAT_TYPES, description_of, header_bytes, layout_of
 from functrain.losses import Batch
 from functrain.methods._knapsack import cheapest
-from functrain.methods._llama_cpp_types import MIXED_PRECISIONS, llama_cpps_type
+from functrain.methods._llama_cpp_types import MIXED_PRECISIONS, llama_cpps_types
 from functrain.methods._sensitivity import relative_error, sensitivities
 from functrain.methods._types import ChosenTypes, kept_types
-from functrain.models import Bundle, Config
-from functrain.quant._blocks import TYPES, require_type, types_for
+from functrain.models import Bundle, Decoder
+from functrain.models._bundle import model_of
+from functrain.quant import Quantizer
+from functrain.quant._blocks import TYPES, block_quantizer, require_type, types_for
 from functrain.sparse._pattern import is_sparse
 
 _FOUR_BIT_TYPES = ("q4_k", "iq4_nl", "q4_0")  # the best comes first
@@ -25,11 +27,11 @@ _TOKENS_FOR_SENSITIVITIES = 4096
 
 
 class _FileTensor(NamedTuple):
-    """These are matrices that a GGUF file stores as one tensor, and that therefore share a type."""
+    """These are matrices that a GGUF file stores together, and that therefore share a type."""
 
     matrices: tuple[str, ...]
     entries: list[Entry]
-    """A tied embedding may stand in the file twice. Any other tensor has one entry."""
+    """There are several if the file splits a matrix, or holds a tied embedding twice."""
     is_sparse: bool
     is_head: bool
     kept_type: str | None
@@ -38,6 +40,10 @@ class _FileTensor(NamedTuple):
     @property
     def width(self) -> int:
         return self.entries[0].shape[-1]
+
+    @property
+    def weights(self) -> int:
+        return sum(math.prod(entry.shape) for entry in self.entries)
 
     @property
     def is_in_blocks(self) -> bool:
@@ -75,10 +81,15 @@ def choose_gguf_types(
     progress: bool,
 ) -> ChosenTypes:
     """Do the work of `choose_types` for a model that has the shapes of its GGUF file."""
-    tensors = _file_tensors(bundle, keep_precision)
-    candidates = _candidates(tensors, format, max_size, FLOAT_TYPES[dtype])
-    # No choice changes the size of the header, the norms and the biases.
-    fixed_size = header_bytes(bundle) + sum(entry.size("f32") for entry in entries(bundle) if not entry.matrices)
+    layout = layout_of(bundle)
+    float_type = FLOAT_TYPES[dtype]
+    tensors = _file_tensors(bundle, layout, keep_precision)
+    candidates = _candidates(tensors, format, max_size, float_type)
+    # No choice changes the size of the header, the norms, the biases and the small matrices that steer.
+    header_size = header_bytes(bundle)
+    open_entries = {entry.name for tensor in tensors for entry in tensor.entries}
+    fixed_entries = [entry for entry in layout.entries if entry.name not in open_entries]
+    fixed_size = header_size + sum(entry.size(entry.unquantized_type(float_type)) for entry in fixed_entries)
 
     has_choice = any(len(types) > 1 for types in candidates)
     places = [0] * len(tensors)
@@ -87,8 +98,9 @@ def choose_gguf_types(
         least_sizes = [min(tensor_sizes) for tensor_sizes in sizes]
         limits = [] if max_size is None else [max_size]
         if format in MIXED_PRECISIONS:
-            llama_cpp_size = _size_in_llama_cpp(tensors, format, bundle.decoder.config)
-            limits.append(fixed_size + max(llama_cpp_size, sum(least_sizes)))
+            llama_cpp_size = header_size + _size_in_llama_cpp(layout, tensors, format, float_type)
+            llama_cpp_size -= sum(len(key) + len(text) for key, text in description_of(bundle, layout).items())
+            limits.append(max(llama_cpp_size, fixed_size + sum(least_sizes)))
         limit = min(limits)
         if fixed_size + sum(least_sizes) > limit:
             raise _too_small(bundle, tensors, least_sizes, fixed_size, limit)
@@ -104,20 +116,30 @@ def choose_gguf_types(
     return ChosenTypes(types, dtype, size, is_guess=has_choice and not windows)
 
 
-def _file_tensors(bundle: Bundle, keep_precision: Mapping[str, str]) -> list[_FileTensor]:
-    entries_of: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
-    for entry in entries(bundle):
-        if entry.matrices:
-            entries_of[entry.matrices].append(entry)
+def gguf_schemes(bundle: Bundle, types: Mapping[str, str]) -> dict[str, str | Quantizer]:
+    """Return the `types` of a `shaped` model, with a quantizer in place of each whose columns the file reorders."""
+    columns = {name: entry.columns for entry in layout_of(bundle).entries for name in entry.modules}
+    return {name: block_quantizer(type, columns[name]) if columns.get(name) else type for name, type in types.items()}
+
+
+def _file_tensors(bundle: Bundle, layout: Layout, keep_precision: Mapping[str, str]) -> list[_FileTensor]:
+    model = model_of(bundle)
+    entries_of = quantizable(layout.entries, model, bundle.params)
+    # Matrices belong together if they share an entry, or if each shares one with a third.
+    group_of = {name: (name,) for name in entries_of}
+    for entries in entries_of.values():
+        names = tuple(dict.fromkeys(name for entry in entries for module in entry.modules for name in group_of[module]))
+        group_of |= dict.fromkeys(names, names)
+    groups = list(dict.fromkeys(group_of.values()))
     return [
         _FileTensor(
             matrices=names,
-            entries=entries_of[names],
+            entries=list({entry.name: entry for name in names for entry in entries_of[name]}.values()),
             is_sparse=any(is_sparse(bundle.masks, name) for name in names),
-            is_head=names == (bundle.decoder.config.head_name,),
+            is_head=names == (model.head_name,),
             kept_type=kept_type,
         )
-        for names, kept_type in zip(entries_of, kept_types(list(entries_of), keep_precision), strict=True)
+        for names, kept_type in zip(groups, kept_types(groups, keep_precision), strict=True)
     ]
 
 
@@ -135,12 +157,10 @@ def _candidates(
     return [tensor.candidates(best if tensor.possible_types else None, float_type) for tensor in tensors]
 
 
-def _size_in_llama_cpp(tensors: list[_FileTensor], mixed_precision: str, config: Config) -> int:
-    size = 0
-    for tensor in tensors:
-        type = llama_cpps_type(mixed_precision, tensor.entries[0].name, tensor.width, config, tensor.is_head)
-        size += tensor.size(tensor.kept_type or type)
-    return size
+def _size_in_llama_cpp(layout: Layout, tensors: list[_FileTensor], mixed_precision: str, float_type: str) -> int:
+    kept = {entry.name: tensor.kept_type for tensor in tensors for entry in tensor.entries}
+    types = llama_cpps_types(mixed_precision, layout, float_type)
+    return sum(entry.size(kept.get(entry.name) or type) for entry, type in zip(layout.entries, types, strict=True))
 
 
 def _costs(
@@ -150,7 +170,8 @@ def _costs(
     sensitivity_of = {}
     if windows:
         batches = max(parallel.size(), _TOKENS_FOR_SENSITIVITIES // windows[0]["inputs"].numel())
-        sensitivity_of = sensitivities(bundle.decoder, bundle.params, windows[:batches], progress)
+        sensitivity_of = sensitivities(model_of(bundle), bundle.params, windows[:batches], progress)
+        sensitivity_of = dict.fromkeys(bundle.model.tables, sensitivity_of["embed"]) | sensitivity_of
 
     def cost(name: str, type: str) -> float:
         weight = bundle.params[f"{name}.weight"]
@@ -171,16 +192,16 @@ def _too_small(
     bundle: Bundle, tensors: list[_FileTensor], least_sizes: list[int], fixed_size: int, max_size: int
 ) -> InputError:
     """Return the error for a size that no types reach. It says how far `shrink` would have to cut the model."""
-    config = bundle.decoder.config
+    model = model_of(bundle)
     reason = (
         f"The smallest GGUF of this model is {in_megabytes(fixed_size + sum(least_sizes))}, which is above `max_size`."
     )
     table_sizes = [size for tensor, size in zip(tensors, least_sizes, strict=True) if not tensor.is_in_blocks]
     size_outside_blocks = fixed_size + sum(table_sizes)
-    weights_in_blocks = sum(math.prod(tensor.entries[0].shape) for tensor in tensors if tensor.is_in_blocks)
+    weights_in_blocks = sum(tensor.weights for tensor in tensors if tensor.is_in_blocks)
     # After a cut, the widths may allow no smaller type than q4_0.
     weights_that_fit = (max_size - size_outside_blocks) * 8 / TYPES["q4_0"].bits
-    if weights_that_fit < weights_in_blocks / config.layers:
+    if weights_that_fit < weights_in_blocks / len(model.blocks):
         return InputError(
             f"{reason} `functrain shrink` cannot get there: what is outside the blocks takes "
             f"{in_megabytes(size_outside_blocks)}."
@@ -189,7 +210,7 @@ def _too_small(
     parameters = int(tree.size(bundle.params) - weights_in_blocks + weights_that_fit)
     count = f"{parameters // 10**5 / 10}M" if parameters > 10**7 else str(parameters)
     flags = f"--max-parameters {count}"
-    if allows_widths_by_layer(config):
+    if isinstance(model, Decoder) and allows_widths_by_layer(model.config):
         flags += " --widths-by-layer"
     return InputError(f"{reason} First run: functrain shrink --model UNQUANTIZED_MODEL {flags} --data self")
 

@@ -8,11 +8,13 @@ from functrain import passes
 from functrain.io._gguf.shape import shaped, warn_of_lost_zeros
 from functrain.losses import Batch
 from functrain.methods._choose_types import choose_types
+from functrain.methods._gguf_types import gguf_schemes
 from functrain.methods._server_types import padded_for_servers
 from functrain.methods._types import ChosenTypes
 from functrain.models import Bundle
 from functrain.passes._driver import OnBlock
 from functrain.passes._quantize import usual_group_size
+from functrain.quant import Quantizer
 from functrain.quant._folding import without_overlays
 from functrain.quant._format import with_overlays
 from functrain.quant._table import quantizers_named
@@ -44,7 +46,7 @@ def quantize(
             bundle, format, max_size=max_size, keep_precision=keep_precision, windows=windows, progress=progress
         )
     bundle = without_overlays(prepared(bundle, chosen))
-    steps = [_refit_only(chosen.types, ridge), passes.quantize(chosen.types)]
+    steps = [_refit_only(chosen.types, ridge), passes.quantize(_schemes(bundle, chosen))]
     return passes.run(bundle, windows, steps, on_block=on_block, folder=folder, donate=donate, progress=progress)
 
 
@@ -59,8 +61,15 @@ def prepared(bundle: Bundle, chosen: ChosenTypes) -> Bundle:
     else:
         bundle = padded_for_servers(without_overlays(bundle), chosen.types.values())
     group_size = usual_group_size(bundle.model, bundle.params)
-    stacks = {name: quantizers_named(type, group_size) for name, type in chosen.types.items()}
+    stacks = {
+        name: quantizers_named(scheme, group_size) if isinstance(scheme, str) else (scheme,)
+        for name, scheme in _schemes(bundle, chosen).items()
+    }
     return replace(bundle, model=with_overlays(bundle.model, stacks), stored_dtype=chosen.dtype)
+
+
+def _schemes(bundle: Bundle, chosen: ChosenTypes) -> Mapping[str, str | Quantizer]:
+    return gguf_schemes(bundle, chosen.types) if chosen.is_gguf else chosen.types
 
 
 def _refit_only(matrices: Collection[str], ridge: float | None) -> passes.Pass:

@@ -56,6 +56,8 @@ class Bundle(Generic[AnyModel]):
     """An export copies these files. `load` puts the model card, the licence and the generation settings here."""
     carried: Params = field(default_factory=dict)
     """An export copies these tensors, which the model does not run, such as those of a vision tower."""
+    gguf_layout: Any = None
+    """A GGUF file of the model takes this layout, which is that of a file from llama.cpp's converter."""
 
     @property
     def decoder(self) -> Decoder:

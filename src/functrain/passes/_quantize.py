@@ -38,7 +38,7 @@ def quantize(
     """Return the pass that gives each matrix a `scheme`: a name from `quant.FORMATS`, a `Format`, or one `Quantizer`.
 
     In a mapping such as `{"*.down": "q8_0", "*": "q4_0"}`, the first glob that matches decides, and None leaves a
-    matrix alone. The embedding and the head need the keys `"embed"` and `"head"`.
+    matrix alone. No glob matches a table: the embedding and the head need the keys `"embed"` and `"head"`.
 
     With the `rounding` `gptq`, each weight makes up for the rounding of those before it. `search` does that with the
     largest inputs first, and tries several scales for each group. It is the default, except for Model Optimizer's
@@ -59,7 +59,7 @@ def quantize(
         group_size = usual_group_size(site.model, site.params) if has_names else DEFAULT_GROUP_SIZE
         stacks: dict[str, Stack] = {}
         for name in site.matrices:
-            if stack := _stack_of(_scheme_for(name, schemes), group_size):
+            if stack := _stack_of(_scheme_for(name, schemes, site.model), group_size):
                 stacks[name] = stack
 
         if weight_quantizers := [quantizer for stack in stacks.values() for quantizer in of_weights(stack)]:
@@ -79,7 +79,7 @@ def quantize(
         needs.append("ranges")
     if rounding != "nearest" or any(quantizer.scaling == "awq" for quantizer in quantizers):
         needs.append("gram")
-    if any(schemes.get(table) for table in _TABLES):
+    if any(scheme and _may_name_table(key) for key, scheme in schemes.items()):
         needs.append("tables")
     return Pass(apply, needs, f"quantize({schemes}, {rounding}, {smooth_alpha})")
 
@@ -99,8 +99,13 @@ def _require_matches(schemes: Mapping[str, Scheme], model: Model) -> None:
     matching(names, schemes.keys() - {*names, *_TABLES})
 
 
-def _scheme_for(name: str, schemes: Mapping[str, Scheme]) -> Scheme:
-    if name in _TABLES or name in schemes:
+def _may_name_table(key: str) -> bool:
+    """Beside `embed` and `head`, a model may have more tables, such as Gemma 4's embedding for each layer."""
+    return not key.startswith("blocks.") and not set(key) & set("*?[")
+
+
+def _scheme_for(name: str, schemes: Mapping[str, Scheme], model: Model) -> Scheme:
+    if name in model.tables or name in schemes:
         return schemes.get(name)
     return next((scheme for glob, scheme in schemes.items() if fnmatchcase(name, glob)), None)
 
@@ -192,12 +197,13 @@ def _round(site: Site, quantizer: Quantizer, rounding: Rounding, fused: bool) ->
 
 
 def _gains_nothing_from_gptq(site: Site, quantizer: Quantizer) -> bool:
+    is_table = site.matrices[0] in site.model.tables
     # An embedding that is not also the head multiplies no inputs.
-    is_only_looked_up = site.matrices == ("embed",) and site.model.head_name != "embed"
+    is_only_looked_up = is_table and site.matrices[0] != site.model.head_name
     # A scale that all experts share is known only once they are all done.
     has_unknown_grid = site.expert is not None and quantizer.per == "tensor"
     # The head's statistics cost another forward pass, and at 8 bits GPTQ gains too little to justify it.
-    is_fine_table = site.matrices[0] in _TABLES and quantizer.bits == 8
+    is_fine_table = is_table and quantizer.bits == 8
     return is_only_looked_up or has_unknown_grid or is_fine_table
 
 

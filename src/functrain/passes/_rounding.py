@@ -13,6 +13,7 @@ from functrain.passes._obs import Candidates, Feedback, as_feedback, gptq
 from functrain.passes._solver import factored
 from functrain.passes._statistics import Statistics
 from functrain.quant import Quantizer
+from functrain.quant._blocks import ReorderedBlockQuantizer
 from functrain.quant._quantizer import in_bfloat16
 
 # With a tenth of this damping, or with three times as much, the error on other text was 2% higher.
@@ -44,6 +45,12 @@ def round_with_search(
 
     That leaf is the tensor that the quantizer stores in the params: its scales, with any offsets.
     """
+    if isinstance(quantizer, ReorderedBlockQuantizer):  # In the file's order, its blocks are runs of columns.
+        statistics = statistics.of_channels(quantizer.order(weight.device))
+        live = None if live is None else quantizer.in_file_order(live)
+        weight, leaf = round_with_search(quantizer.in_file_order(weight), statistics, quantizer.plain, live)
+        return quantizer.in_model_order(weight), leaf
+
     order, factor = _largest_inputs_first(statistics, quantizer.group or weight.shape[1])
     feedback = as_feedback(factor.to(weight.dtype))
     if not quantizer.group:

@@ -8,7 +8,7 @@ A span is what a file stores as one record: a super-block if the type has them, 
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -237,6 +237,53 @@ class BlockQuantizer(Quantizer):
         # with steps of 0.5 gives exactly the nearest code.
         places = (x * (2 * inverse_scale)).add_(256).clamp_(0, 511).nan_to_num_().int()
         return _iq4_codes_by_halves(x.device, x.dtype).index_select(0, places.flatten()).view(places.shape)
+
+
+@dataclass(frozen=True)
+class ReorderedBlockQuantizer(BlockQuantizer):
+    """This forms its blocks from the columns in another order, which is the order in which a file stores them.
+
+    Its leaf and its `codes` are in that order too. Weights, both given and returned, are in the model's order.
+    """
+
+    columns: tuple[int, ...] = field(default=(), repr=False)
+    """The file's column i is the matrix's column `columns[i]`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if sorted(self.columns) != list(range(len(self.columns))):
+            raise InputError(f"The `columns` of {self} must name each column once.")
+
+    @property
+    def plain(self) -> BlockQuantizer:
+        """This does the same to a matrix whose columns are in the file's order."""
+        return BlockQuantizer(self.number)
+
+    def in_file_order(self, matrix: Tensor) -> Tensor:
+        return matrix.index_select(1, self.order(matrix.device))
+
+    def in_model_order(self, matrix: Tensor) -> Tensor:
+        return matrix.index_select(1, self.order(matrix.device).argsort())
+
+    def order(self, device: torch.device) -> Tensor:
+        return torch.tensor(self.columns, device=device)
+
+    def fit(self, weight: Tensor) -> Tensor:
+        return self.plain.fit(self.in_file_order(weight))
+
+    def round(self, weight: Tensor, step: Tensor) -> Tensor:
+        return self.in_model_order(self.plain.round(self.in_file_order(weight), step))
+
+    def spread(self, step: Tensor, width: int) -> Tensor:
+        return self.in_model_order(self.plain.spread(step, width))
+
+    def codes(self, weight: Tensor, step: Tensor) -> Tensor:
+        return self.plain.codes(self.in_file_order(weight), step)
+
+
+def block_quantizer(type: str, columns: tuple[int, ...] = ()) -> BlockQuantizer:
+    """Return the quantizer of a matrix that a file stores in this type, with its `columns` in this order."""
+    return ReorderedBlockQuantizer(type, columns=columns) if columns else BlockQuantizer(type)
 
 
 def _inverse(scale: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from functrain.models import Bundle, LanguageModel, Model
 from functrain.models._bundle import model_of
 from functrain.models._overlay import ByMatrix, Overlay, Stack
 from functrain.models._protocol import SomeModel, active_overlays, starting_with
-from functrain.quant._blocks import BlockQuantizer
+from functrain.quant._blocks import BlockQuantizer, ReorderedBlockQuantizer
 from functrain.quant._format import with_overlays
 from functrain.quant._quantizer import Quantizer, of_inputs, of_weights
 from functrain.random import Key
@@ -23,7 +23,9 @@ def replaced_methods(quantizer: Overlay) -> set[str]:
     """Return the names of the methods and properties of our quantizer that a user's subclass has replaced."""
     if not isinstance(quantizer, Quantizer):
         return set()
-    built_in = BlockQuantizer if isinstance(quantizer, BlockQuantizer) else Quantizer
+    built_in = next(
+        kind for kind in (ReorderedBlockQuantizer, BlockQuantizer, Quantizer) if isinstance(quantizer, kind)
+    )
     members = {name: getattr(built_in, name) for name in dir(built_in) if not name.startswith("__")}
     methods = {name: member for name, member in members.items() if callable(member) or isinstance(member, property)}
     return {name for name, method in methods.items() if getattr(type(quantizer), name) is not method}

@@ -30,9 +30,13 @@ class StoredTensor(NamedTuple):
     data: NDArray[np.uint8]
     """These are the bytes of each row, mapped from the file."""
 
+    @property
+    def type_name(self) -> str:
+        return str(self.type.name.lower())
 
-def read_header(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    """Return the file's metadata and its tensors, each by name. A damaged header is a `ValueError`."""
+
+def read_header(file: Path) -> tuple[dict[str, gguf.GGUFValue], dict[str, StoredTensor]]:
+    """Return the file's typed metadata and its tensors, each by name. A damaged header is a `ValueError`."""
     reader = _Reader(np.memmap(file, mode="r").data)
     if bytes(reader.take(4)) != b"GGUF":
         raise ValueError("it does not start with GGUF's magic number")
@@ -42,7 +46,8 @@ def read_header(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     fields = reader.named(field_count, lambda _: reader.value(reader.value_type()))
     layouts = reader.named(tensor_count, reader.tensor_layout)
 
-    alignment = fields.get(gguf.Keys.General.ALIGNMENT, gguf.GGUF_DEFAULT_ALIGNMENT)
+    alignment_field = fields.get(gguf.Keys.General.ALIGNMENT)
+    alignment = alignment_field.value if alignment_field else gguf.GGUF_DEFAULT_ALIGNMENT
     if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
         raise ValueError("its alignment is not a power of two")
     data_start = gguf.GGUFWriter.ggml_pad(reader.position, alignment)
@@ -104,13 +109,13 @@ class _Reader:
     def value_type(self) -> gguf.GGUFValueType:
         return gguf.GGUFValueType(self.integer(4))
 
-    def value(self, value_type: gguf.GGUFValueType) -> Any:
+    def value(self, value_type: gguf.GGUFValueType) -> gguf.GGUFValue:
         if value_type != gguf.GGUFValueType.ARRAY:
-            return self._items(value_type, 1)[0]
+            return gguf.GGUFValue(self._items(value_type, 1)[0], value_type)
         item_type = self.value_type()
         if item_type == gguf.GGUFValueType.ARRAY:
             raise ValueError("its header has a list of lists, which llama.cpp does not read either")
-        return self._items(item_type, self.count())
+        return gguf.GGUFValue(self._items(item_type, self.count()), value_type, item_type)
 
     def _items(self, item_type: gguf.GGUFValueType, count: int) -> list[Any]:
         if item_type == gguf.GGUFValueType.STRING:

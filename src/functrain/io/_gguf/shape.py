@@ -14,8 +14,8 @@ from functrain.axes import Axes, kind_of
 from functrain.errors import InputError
 from functrain.io._described import checked_config, refuse_own, require_declared_biases
 from functrain.io._gguf.architecture import allows_widths_by_layer, require_computable, rotated_modules
-from functrain.models import Config, Decoder
-from functrain.models._bundle import Bundle
+from functrain.models import Config, Decoder, Model
+from functrain.models._bundle import Bundle, model_of
 from functrain.models._decoder.config import fresh_sizes
 from functrain.models._decoder.export import padded_masks, rescaled, sliced, widest_config
 from functrain.quant import BlockQuantizer
@@ -31,13 +31,23 @@ _BLOCK = 32  # llama.cpp quantizes no row whose length is not a multiple of this
 
 def quantizers_of(model: object, params: Params) -> dict[str, BlockQuantizer]:
     """Return the quantizer of each matrix that is in one of llama.cpp's types."""
-    stacks = model.overlaid(params) if isinstance(model, Decoder) else {}
+    stacks = model.overlaid(params) if isinstance(model, Model) else {}
     return {name: last for name, (*_, last) in stacks.items() if isinstance(last, BlockQuantizer)}
 
 
 def shaped(bundle: Bundle) -> Bundle:
-    """Slice out dead units, and pad each width with zeros to a multiple of 32 that the architecture allows."""
+    """Slice out dead units, and pad each width with zeros to a multiple of 32 that the architecture allows.
+
+    Only the decoder is reshaped, and only for its own layout. Any other layout takes the model's sizes as they are.
+    """
     refuse_own(bundle, "A GGUF file")
+    if bundle.gguf_layout is not None or not isinstance(bundle.model, Decoder):
+        if masks.live_indices(bundle.masks):
+            raise InputError(
+                "This model has masked units. Save and load it, which slices them out, and then export it."
+            )
+        return _with_block_types_only(fold(bundle))
+
     require_computable(bundle.decoder.config)
     checked_config(bundle.decoder, bundle.config)
     require_declared_biases(bundle.decoder, bundle.params)
@@ -71,13 +81,14 @@ def shaped(bundle: Bundle) -> Bundle:
 
 
 def warn_of_lost_zeros(bundle: Bundle) -> None:
-    if masks.weights(bundle.masks) and not bundle.decoder.config.gains:
+    if masks.weights(bundle.masks) and isinstance(bundle.model, Decoder) and not bundle.model.config.gains:
         log.warning("llama.cpp needs a connectome GPT's stream turned, so it keeps its function but not its zeros.")
 
 
 def _with_block_types_only(bundle: Bundle) -> Bundle:
     """Keep the quantizers that are one of llama.cpp's types. Any other quantizer of weights is folded into them."""
-    stacks = bundle.decoder.overlaid(bundle.params)
+    model = model_of(bundle)
+    stacks = model.overlaid(bundle.params)
     kept = {name: stack for name, stack in stacks.items() if len(stack) == 1 and isinstance(stack[0], BlockQuantizer)}
     others = {name: stack for name, stack in stacks.items() if name not in kept}
     for name, stack in others.items():
@@ -86,8 +97,8 @@ def _with_block_types_only(bundle: Bundle) -> Bundle:
                 f"This model rounds the inputs of {name}, which llama.cpp would not. "
                 "Run `functrain quantize` on this model, or better on its original."
             )
-    params = quant.rounded(with_overlays(bundle.decoder, others), bundle.params) if others else bundle.params
-    return replace(bundle, model=with_overlays(bundle.decoder, kept), params=params)
+    params = quant.rounded(with_overlays(model, others), bundle.params) if others else bundle.params
+    return replace(bundle, model=with_overlays(model, kept), params=params)
 
 
 def _rounded_up(size: int, multiple: int = _BLOCK) -> int:

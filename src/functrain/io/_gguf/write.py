@@ -1,42 +1,35 @@
 """A GGUF file is written one tensor at a time, so that only one is ever held in its stored form."""
 
 import filecmp
+import json
 import logging
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import gguf
 import numpy
 import torch
 from torch import Tensor
 
-from functrain import axes, parallel
+from functrain import parallel
 from functrain._files import replacing_file
 from functrain.errors import InputError
-from functrain.io._gguf.architecture import (
-    RELU_SHARPNESS,
-    Architecture,
-    architecture_of,
-    file_shape,
-    gemma_score_scale,
-    interleave,
-    interleaved_modules,
-    tensor_names,
-)
+from functrain.io._described import checked_config
+from functrain.io._gguf.decoder_layout import decoder_layout
+from functrain.io._gguf.families import family_layout, text_config
+from functrain.io._gguf.layout import Entry, Layout, quantizable, require_all_held
 from functrain.io._gguf.metadata import add_metadata
 from functrain.io._gguf.modelfile import require_nameable, write_modelfile
 from functrain.io._gguf.shape import quantizers_of, shaped, warn_of_lost_zeros
-from functrain.io._gguf.write_settings import add_settings
+from functrain.io._gguf.stored_layout import CONFIG_KEY, LAYOUT_KEY, packed_layout
 from functrain.io._gguf.write_vocabulary import add_vocabulary, require_same_ids
-from functrain.models import Config, Rotary
-from functrain.models._bundle import Bundle
-from functrain.models._decoder.layers import frequencies
+from functrain.io._sharing import without_paths
+from functrain.models import Decoder, ModuleLM
+from functrain.models._bundle import Bundle, model_of
 from functrain.quant import BlockQuantizer
 from functrain.quant._blocks import TYPES
 from functrain.quant._packing import packed
@@ -51,26 +44,29 @@ many zeros by chance."""
 
 _TORCH_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _LARGEST_F16 = 65504
-
-
-class Entry(NamedTuple):
-    """An entry is one tensor of the file, before its type is chosen."""
-
-    name: str
-    shape: tuple[int, ...]
-    matrices: tuple[str, ...]
-    """It stacks these matrices of the decoder. If there are none it cannot be quantized, and is F32."""
-    values: Callable[[], Tensor]
-    factor: float = 1.0
-    """The file holds the values times this."""
-
-    def size(self, type: str) -> int:
-        """Return its bytes in the file, with the padding that follows it."""
-        return gguf.GGUFWriter.ggml_pad(_byte_count(self.shape, type), gguf.GGUF_DEFAULT_ALIGNMENT)
+_GENERAL = gguf.Keys.General
+_REWRITTEN_KEYS = (
+    *(_GENERAL.ARCHITECTURE, _GENERAL.FILE_TYPE, _GENERAL.QUANTIZATION_VERSION, _GENERAL.ALIGNMENT),
+    *(SPARSE_KEY, CONFIG_KEY, LAYOUT_KEY),
+)
+"""A layout may come from another file, of which alone these keys are true."""
 
 
 def usual_dtype(bundle: Bundle) -> str:
     return "bfloat16" if bundle.stored_dtype == "bfloat16" else "float16"
+
+
+def layout_of(bundle: Bundle) -> Layout:
+    """Return the layout of a `shaped` model's file. It raises if the model has none."""
+    model = model_of(bundle)
+    layout: Layout | None = bundle.gguf_layout
+    if layout is None and isinstance(model, Decoder):
+        return decoder_layout(model, bundle.params)
+    if layout is None:
+        assert isinstance(model, ModuleLM)
+        layout = family_layout(model, bundle.params)
+    require_all_held(layout, model, bundle.params)
+    return layout
 
 
 def save_gguf(file: Path, bundle: Bundle, dtype: str | None, overwrite: bool) -> None:
@@ -79,10 +75,10 @@ def save_gguf(file: Path, bundle: Bundle, dtype: str | None, overwrite: bool) ->
     warn_of_lost_zeros(bundle)
     float_type = FLOAT_TYPES[dtype or usual_dtype(bundle)]
     bundle = shaped(bundle)
-    types = {name: quantizer.number for name, quantizer in quantizers_of(bundle.model, bundle.params).items()}
-    typed_entries = [(entry, _type_of(entry, types, float_type)) for entry in entries(bundle)]
-    writer = _header(bundle, typed_entries)
-    if warning := require_same_ids(writer, bundle):
+    layout = layout_of(bundle)
+    typed_entries = _typed_entries(bundle, layout, float_type)
+    writer, warning = _header(bundle, layout, typed_entries)
+    if warning:
         log.warning(warning)
     if file.is_dir():
         raise InputError(f"{file} is a folder. Name a file.")
@@ -94,6 +90,14 @@ def save_gguf(file: Path, bundle: Bundle, dtype: str | None, overwrite: bool) ->
         for _ in tensors:  # The other ranks only help to gather each tensor.
             pass
     parallel.once(write_modelfile)(file, bundle)
+    _log_what_is_left_out(file, bundle)
+
+
+def _log_what_is_left_out(file: Path, bundle: Bundle) -> None:
+    if any(bundle.config.get(tower) for tower in ("vision_config", "audio_config")):
+        log.info(f"{file.name} reads text alone. A tower needs an mmproj file, which llama.cpp's converter makes.")
+    if bundle.gguf_layout is None and any(name.startswith("mtp.") for name in bundle.carried):
+        log.info(f"{file.name} leaves out the layers that predict several tokens at once, which only add speed.")
 
 
 def _write(file: Path, writer: gguf.GGUFWriter, tensors: Iterator[Tensor], overwrite: bool) -> None:
@@ -114,100 +118,62 @@ def _write(file: Path, writer: gguf.GGUFWriter, tensors: Iterator[Tensor], overw
 
 def header_bytes(bundle: Bundle) -> int:
     """Return the size of a `shaped` model's header, which the types do not change. It raises if saving would."""
-    writer = _header(bundle, [(entry, "f32") for entry in entries(bundle)])
-    require_same_ids(writer, bundle)
+    layout = layout_of(bundle)
+    writer, _ = _header(bundle, layout, _typed_entries(bundle, layout, "f32"))
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "header")
         _write_header(writer, file)
         return writer.ggml_pad(file.stat().st_size, writer.data_alignment)
 
 
-def entries(bundle: Bundle) -> Iterator[Entry]:
-    """Yield the tensors of a `shaped` model's file, in their order there."""
-    config = bundle.decoder.config
-    architecture = _architecture(bundle)
-    names = tensor_names(bundle.decoder, architecture)
-    if architecture.needs_head and config.tied:
-        names["output"] = ("embed",)
-    for name, modules in names.items():
-        yield from _entries_of(bundle, architecture, name, modules)
-    yield from _rope_entries(config)
+def description_of(bundle: Bundle, layout: Layout) -> dict[str, str]:
+    """Return the metadata with which `load` turns the file back into the model. The decoder's layout needs none."""
+    model = bundle.model
+    if bundle.gguf_layout is None:
+        config = text_config(model) if isinstance(model, ModuleLM) else None
+        return {CONFIG_KEY: json.dumps(without_paths(config))} if config else {}
+    config = checked_config(model, bundle.config) if isinstance(model, Decoder) else without_paths(model.config)
+    return {CONFIG_KEY: json.dumps(config), LAYOUT_KEY: packed_layout(layout, isinstance(model, ModuleLM))}
 
 
-def _architecture(bundle: Bundle) -> Architecture:
-    return architecture_of(bundle.decoder.config, axes.sizes(bundle.decoder.axes, bundle.params))
-
-
-def _entries_of(bundle: Bundle, architecture: Architecture, name: str, modules: tuple[str, ...]) -> Iterator[Entry]:
-    """Yield the weight of the tensor `name`, which stacks these modules, and the vectors that go with it."""
-    config = bundle.decoder.config
-    shapes = [bundle.params[f"{module}.weight"].shape for module in modules]
-    rows = sum(shape[0] for shape in shapes)
-    feeds_relu = architecture.name == "mpt" and name.endswith("ffn_up")
-    factor = RELU_SHARPNESS if feeds_relu else 1.0
-    if architecture.name == "gemma3" and name.endswith("q_norm"):  # Its weight makes up for llama.cpp's fixed scale.
-        fixed_scale = gemma_score_scale(config.layers, config.width, config.heads, config.head_dim)
-        factor = (config.score_scale or config.head_dim**-0.5) / fixed_scale
-
-    unused_rows = config.position_offset if modules == ("positions",) else 0
-    length, *rest = file_shape(config, name, shapes)
-    matrices = modules if modules[0] in bundle.decoder.overlayable else ()
-    weight = partial(_stacked, bundle, modules, "weight", unused_rows)
-    yield Entry(f"{name}.weight", (length - unused_rows, *rest), matrices, weight, factor)
-
-    if f"{modules[0]}.bias" in bundle.params:
-        yield Entry(f"{name}.bias", (rows,), (), partial(_stacked, bundle, modules, "bias"), factor)
-    elif config.norm == "layer" and name.startswith("blk."):  # The architectures with LayerNorm insist on biases.
-        yield Entry(f"{name}.bias", (rows,), (), partial(torch.zeros, rows))
-    if feeds_relu:  # llama.cpp divides the activations by these.
-        yield Entry(f"{name.removesuffix('_up')}.act.scales", (rows,), (), partial(torch.ones, rows), factor)
-
-
-def _rope_entries(config: Config) -> Iterator[Entry]:
-    """Yield the factors by which Llama 3's scaling or LongRoPE slows each frequency down."""
-    rotary = config.rotary
-    if rotary and rotary.band:
-        plain = frequencies(Rotary(rotary.base), config.head_dim, torch.float64)
-        slowed = frequencies(rotary, config.head_dim, torch.float64)
-        yield Entry("rope_freqs.weight", (len(slowed),), (), lambda: plain / slowed)
-    if rotary and rotary.long:
-        for name, slowdowns in (("long", rotary.long.long), ("short", rotary.long.short)):
-            yield Entry(f"rope_factors_{name}.weight", (len(slowdowns),), (), partial(torch.tensor, slowdowns))
+def _typed_entries(bundle: Bundle, layout: Layout, float_type: str) -> list[tuple[Entry, str]]:
+    """Return each entry with its type. It raises if the file cannot hold a matrix as its quantizer rounds it."""
+    quantizers = quantizers_of(bundle.model, bundle.params)
+    entries_of = quantizable(layout.entries, model_of(bundle), bundle.params)
+    for name, quantizer in quantizers.items():
+        if name not in entries_of:
+            raise InputError(f"llama.cpp's {layout.architecture} cannot hold {name} quantized. Use `quantize`.")
+        if getattr(quantizer, "columns", ()) != entries_of[name][0].columns:
+            raise InputError(
+                f"The file has the columns of {name} in another order than its quantizer, which would split its "
+                "blocks. Use `quantize`, which rounds in the file's order."
+            )
+    types = {name: quantizer.number for name, quantizer in quantizers.items()}
+    return [(entry, _type_of(entry, types, float_type)) for entry in layout.entries]
 
 
 def _type_of(entry: Entry, types: Mapping[str, str], float_type: str) -> str:
-    type_names = {types.get(name, float_type) for name in entry.matrices}
+    unquantized = entry.unquantized_type(float_type)
+    type_names = {types.get(name, unquantized) for name in entry.modules}
     if len(type_names) > 1:
-        raise InputError(f"{', '.join(entry.matrices)} are one tensor in this architecture, so they need one type.")
-    return type_names.pop() if type_names else "f32"
-
-
-def _byte_count(shape: tuple[int, ...], type_name: str) -> int:
-    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name.upper()]]
-    return math.prod(shape) // block_weights * block_bytes
-
-
-def _stacked(bundle: Bundle, modules: tuple[str, ...], leaf: str, unused_rows: int = 0) -> Tensor:
-    """Return this leaf of each module as one tensor, with its rows in llama.cpp's order."""
-    interleaved = interleaved_modules(bundle.decoder, _architecture(bundle))
-    parts = []
-    for module in modules:
-        part = parallel.whole(bundle.params[f"{module}.{leaf}"])
-        parts.append(interleave(part, bundle.decoder.config.head_dim) if module in interleaved else part)
-    return torch.cat(parts)[unused_rows:]
+        raise InputError(f"{', '.join(entry.modules)} are one tensor in this architecture, so they need one type.")
+    return type_names.pop() if type_names else unquantized
 
 
 def _stored_bytes(bundle: Bundle, entry: Entry, type_name: str) -> Tensor:
-    values = entry.values().detach().float() * entry.factor
-    name = entry.matrices[0] if entry.matrices else entry.name
+    if entry.data:
+        return torch.tensor(entry.data.data)
+    values = entry.values(bundle.params)
+    name = entry.name if entry.is_f32 else entry.modules[0]
     if type_name in TYPES:
         quantizer = BlockQuantizer(type_name)
-        scales = _stacked(bundle, entry.matrices, quantizer.leaf).float() * entry.factor
+        scales = entry.stacked([bundle.params[f"{module}.{quantizer.leaf}"] for module in entry.modules])
+        scales = entry.conversion.apply(scales.float())
         if not (values.isfinite().all() and _fits_f16(quantizer, scales)):
             raise InputError(
                 f"{name} is not finite, or beyond the range of F16, in which {type_name} stores its scales."
             )
-        return packed(quantizer, values, scales)
+        return packed(quantizer, values.flatten(0, -2), scales)
     narrowed = values.to(_TORCH_TYPES[type_name])
     if not narrowed.isfinite().all():
         advice = "Store it as bfloat16 with `export_dtype`." if values.isfinite().all() else "Has the run diverged?"
@@ -232,30 +198,35 @@ def _write_header(writer: gguf.GGUFWriter, file: Path) -> None:
         writer.write_ti_data_to_file()
 
 
-def _header(bundle: Bundle, typed_entries: list[tuple[Entry, str]]) -> gguf.GGUFWriter:
-    """Return a writer that has the file's metadata, and the name, shape and type of each tensor."""
-    model = bundle.decoder
-    architecture = _architecture(bundle)
-    writer = gguf.GGUFWriter(None, architecture.name)
+def _header(
+    bundle: Bundle, layout: Layout, typed_entries: list[tuple[Entry, str]]
+) -> tuple[gguf.GGUFWriter, str | None]:
+    """Return a writer that has the file's metadata and the name, shape and type of each tensor, and any warning."""
+    writer = gguf.GGUFWriter(None, layout.architecture)
     for entry, type_name in typed_entries:
         ggml_type = gguf.GGMLQuantizationType[type_name.upper()]
-        writer.add_tensor_info(
-            entry.name, entry.shape, numpy.dtype("f"), _byte_count(entry.shape, type_name), ggml_type
-        )
+        writer.add_tensor_info(entry.name, entry.shape, numpy.dtype("f"), entry.byte_count(type_name), ggml_type)
     writer.add_file_type(_file_type(typed_entries))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    add_metadata(writer, bundle, sum(math.prod(entry.shape) for entry, _ in typed_entries))
-    writer.add_array(SPARSE_KEY, [name for name in model.overlayable if is_sparse(bundle.masks, name)])
-    add_settings(writer, model.config, architecture, axes.sizes(model.axes, bundle.params))
+    if _GENERAL.NAME not in layout.fields:
+        add_metadata(writer, bundle, sum(math.prod(entry.shape) for entry, _ in typed_entries))
+    writer.add_array(SPARSE_KEY, [name for name in model_of(bundle).overlayable if is_sparse(bundle.masks, name)])
+    for key, field in layout.fields.items():
+        if key not in _REWRITTEN_KEYS and field.value != []:  # The writer cannot store an empty list.
+            writer.kv_data[0][key] = field
+    for key, text in description_of(bundle, layout).items():
+        writer.add_string(key, text)
+    if gguf.Keys.Tokenizer.MODEL in layout.fields:
+        return writer, None
     add_vocabulary(writer, bundle)
-    return writer
+    return writer, require_same_ids(writer, bundle)
 
 
 def _file_type(typed_entries: list[tuple[Entry, str]]) -> gguf.LlamaFileType:
     """Return the label that tools show for the file. It names the type that most weights of the blocks have."""
     weights_by_type = Counter[str]()
     for entry, type_name in typed_entries:
-        is_block_matrix = entry.matrices and entry.name.startswith("blk.")
+        is_block_matrix = entry.leaves and not entry.is_f32 and entry.name.startswith("blk.")
         weights_by_type[type_name.upper()] += math.prod(entry.shape) if is_block_matrix else 0
     commonest, _ = weights_by_type.most_common(1)[0]
     labels = gguf.LlamaFileType.__members__

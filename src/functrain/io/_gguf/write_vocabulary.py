@@ -65,7 +65,7 @@ def add_vocabulary(writer: GGUFWriter, bundle: Bundle) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     _add_special_tokens(writer, bundle)
-    _add_chat_templates(writer, tokenizer)
+    add_chat_templates(writer, tokenizer)
 
 
 def require_same_ids(writer: GGUFWriter, bundle: Bundle) -> str | None:
@@ -249,7 +249,7 @@ def _add_special_tokens(writer: GGUFWriter, bundle: Bundle) -> None:
     prompt_start = tokenizer.encode("", special=True)
     if len(prompt_start) > 1:
         raise _refused(f"it puts the ids {prompt_start} before a text")
-    stops = _stops_to_write(bundle)
+    stops = stops_to_write(bundle)
 
     ids = {"bos": stops[0]}
     for key, name in OTHER_SPECIAL_KEYS.items():
@@ -266,7 +266,7 @@ def _add_special_tokens(writer: GGUFWriter, bundle: Bundle) -> None:
     writer.add_add_eos_token(False)
 
 
-def _stops_to_write(bundle: Bundle) -> list[int]:
+def stops_to_write(bundle: Bundle) -> list[int]:
     stock = _stock_of(tokenizer_of(bundle))
     stops = [token_id for token_id in stop_tokens(bundle) if token_id < bundle.model.vocab]
     if not stops:
@@ -279,7 +279,7 @@ def _stops_to_write(bundle: Bundle) -> list[int]:
     return stops
 
 
-def _add_chat_templates(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
+def add_chat_templates(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
     templates = getattr(_stock_of(tokenizer), "chat_template", None)
     if not templates:
         return
