@@ -9,7 +9,15 @@ from typing import Any
 from functrain import limits
 from functrain.errors import InputError
 from functrain.io._card import Card, inherited, texts_in
-from functrain.io._sharing import CARD, COMPANIONS, GENERATION_CONFIG, is_model_file, json_without_paths
+from functrain.io._sharing import (
+    CARD,
+    COMPANIONS,
+    GENERATION_CONFIG,
+    PROCESSOR_CONFIGS,
+    is_model_file,
+    json_without_paths,
+)
+from functrain.io._source import SOURCE_FILE
 
 log = logging.getLogger("functrain")
 
@@ -25,7 +33,7 @@ def companions(folder: Path, repository: str | None = None) -> dict[str, bytes]:
     files = {
         file.name: file.read_bytes()
         for file in sorted(folder.iterdir())
-        if file.name in COMPANIONS and file.is_file() and file.stat().st_size <= _LARGEST
+        if file.name in (*COMPANIONS, SOURCE_FILE) and file.is_file() and file.stat().st_size <= _LARGEST
     }
     card = Card.parse(files.get(CARD, b""))
     # A README without front matter is somebody's notes, and a trainer's card is made of its folders' names and scores.
@@ -49,13 +57,17 @@ def shareable(files: Mapping[str, bytes]) -> dict[str, bytes]:
     files = dict(files)
     if card := str(inherited(Card.parse(files.pop(CARD, b"")))):
         files[CARD] = card.encode()
-    if GENERATION_CONFIG in files:
-        files[GENERATION_CONFIG] = json_without_paths(files[GENERATION_CONFIG], generation_settings(files))
+    for name in files.keys() & {GENERATION_CONFIG, *PROCESSOR_CONFIGS}:
+        files[name] = json_without_paths(files[name], _settings_in(files, name))
     return files
 
 
 def generation_settings(files: Mapping[str, bytes]) -> dict[str, Any]:
-    settings = limits.parse_json(Path(GENERATION_CONFIG), files.get(GENERATION_CONFIG, b"{}"))
+    return _settings_in(files, GENERATION_CONFIG)
+
+
+def _settings_in(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    settings = limits.parse_json(Path(name), files.get(name, b"{}"))
     if not isinstance(settings, dict):
-        raise InputError(f"The model's {GENERATION_CONFIG} does not hold a JSON object.")
+        raise InputError(f"The model's {name} does not hold a JSON object.")
     return settings

@@ -1,4 +1,4 @@
-"""A Hugging Face folder is read as a decoder.
+"""A Hugging Face folder is read as a decoder, or as transformers' own model.
 
 A folder that functrain wrote has side files, which give its true widths, its masks and its quantizers. In any other
 folder, only the zeros can tell that a matrix is sparse.
@@ -18,31 +18,33 @@ from torch import Tensor
 
 from functrain import axes, limits
 from functrain._files import read_json, require_format
-from functrain._runtime.paged import TYPES, Paged, paged_file
+from functrain._runtime.paged import TYPES, Paged, page, paged_file
 from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.io import _state_dict as state_dict
 from functrain.io._bits import unpack
 from functrain.io._described import overlays_from_json
+from functrain.io._layouts import Reader, reader_of
+from functrain.io._layouts.stock import meta_leaves
 from functrain.io._quantized.read import Dequantized, log_dequantizing, require_readable
 from functrain.io._quantized.scales import fits_scales, stored_scales
 from functrain.io._save import FORMAT, MASKS_FILE
-from functrain.io._sharing import SIDE_FILE
-from functrain.models import Decoder
+from functrain.io._sharing import SIDE_FILE, without_paths
+from functrain.models import Decoder, Model, ModuleLM
 from functrain.models._bundle import STORED_TYPES, Bundle, Placer
-from functrain.models._decoder.config import fresh_sizes
-from functrain.models._decoder.families.gemma3 import text_config, text_weights
-from functrain.models._decoder.weights import leaves_from_hf, stored_by_leaf, stored_tensors, tied_as_stored
+from functrain.models._decoder.families import is_implemented
+from functrain.models._decoder.families.gemma3 import text_config
+from functrain.models._decoder.weights import stored_tensors
 from functrain.sparse import find_pattern
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
 
-def plain_config(config: dict[str, Any], folder: Path | None) -> dict[str, Any]:
-    """Return the config of the model as it will be loaded: dequantized, and without a vision tower."""
-    if config.get("model_type") == "gemma3":
-        log.info("This Gemma 3 also has a vision tower. Its text model is taken, and the tower and projector are left.")
+def plain_config(config: dict[str, Any], folder: Path | None, wrap: bool) -> dict[str, Any]:
+    """Return the config of the model as it will be loaded: dequantized, and for the decoder without a vision tower."""
+    if config.get("model_type") == "gemma3" and not wrap and is_implemented(text_config(config)):
+        log.info("This Gemma 3 also has a vision tower. Only its text model is run.")
         config = text_config(config)
     if config.get("quantization_config"):
         side = _side_file(folder)
@@ -78,51 +80,52 @@ def _is_format_or_absent(quantization: Any) -> bool:
     return not quantization
 
 
-def shapes(decoder: Decoder, config: Mapping[str, Any], folder: Path | None) -> Bundle:
+def shapes(model: Model, config: Mapping[str, Any], folder: Path | None) -> Bundle:
     """Return the model with its leaves on the meta device. No weights are read."""
     side = _side_file(folder)
     with torch.device("meta"):
         kept = {axis: torch.arange(width) for axis, width in side["widths"].items()}
-        params = axes.take(decoder.axes, decoder.init(0), kept)
+        leaves = model.init(0) if isinstance(model, Decoder) else meta_leaves(model)  # type: ignore[arg-type]
+        params = axes.take(model.axes, leaves, kept)
     masks = {}
     if side["masks"]:
-        masks = {f"{name}.weight": params[f"{name}.weight"] != 0 for name in decoder.in_blocks}
-    dtype = config.get("dtype") or config.get("torch_dtype")
+        masks = {f"{name}.weight": params[f"{name}.weight"] != 0 for name in model.in_blocks}
+    dtype = config.get("dtype") or config.get("torch_dtype") or (config.get("text_config") or {}).get("dtype")
     stored_dtype = dtype if dtype in STORED_TYPES else "float32"
-    return Bundle(overlays_from_json(decoder, side), params, config, masks=masks, stored_dtype=stored_dtype)
+    return Bundle(overlays_from_json(model, side), params, config, masks=masks, stored_dtype=stored_dtype)
 
 
 def read(
-    decoder: Decoder, config: Mapping[str, Any], folder: Path, files: list[Path], place: Placer, paged: bool
+    model: Model, config: Mapping[str, Any], folder: Path, files: list[Path], place: Placer, paged: bool
 ) -> Bundle:
     """Read the weights in `files` one leaf at a time, so that a rank can keep its own rows and drop the rest."""
-    stored, paged = _stored_weights(decoder, files, paged)
-    scheme = read_json(folder / "config.json").get("quantization_config") or {}
+    stored = Params()
+    for file in files:
+        stored |= state_dict.read_state_dict(file).weights
+    paged = paged and _can_page(files, stored)
+    stored = _paged_weights(files) if paged else stored
+    stored_config = read_json(folder / "config.json")
+    scheme = stored_config.pop("quantization_config", None) or {}
     side = _side_file(folder)
-    weights = Dequantized(stored, scheme, transposed=any(tensor.transposed for tensor in stored_tensors(decoder)))
+    weights = Dequantized(stored, scheme, transposed=_has_conv1d_layers(model))
 
-    was_tied = decoder.config.tied
-    decoder = tied_as_stored(decoder, weights)
-    if was_tied and not decoder.config.tied:
+    reader = reader_of(model, weights)
+    if reader.model is not model:
         log.info("The model's config ties its head to its embedding, but its weights have another head. That is used.")
-        config = {**config, "tie_word_embeddings": False}
-
-    model = overlays_from_json(decoder, side)
+    model = overlays_from_json(reader.model, side)
     packed_masks = _packed_masks(folder) if side["masks"] else {}
     scales = stored_scales(folder) if model.linear is model.overlays else {}
-    unpadded = _unpadding(folder, decoder, side["widths"])
-    tensors_of = stored_by_leaf(decoder, weights) if paged else {}
+    unpadded = _unpadding(folder, reader, side["widths"])
 
     def read_again(name: str) -> Tensor:
-        leaves = dict(leaves_from_hf(decoder, weights, False, only=tensors_of[name]))
-        return unpadded(name, leaves[name])
+        return unpadded(name, reader.leaf(name))
 
     # Another tool's sparse model is known by its zeros. It gets masks, so that training does not turn it dense.
-    may_have_pattern = set() if scales or packed_masks else {f"{name}.weight" for name in decoder.in_blocks}
+    may_have_pattern = set() if scales or packed_masks else {f"{name}.weight" for name in model.in_blocks}
     patterns = Counter[str]()
     params = Params()
     masks = Params()
-    for name, padded in state_dict.fitted(folder, decoder, weights):
+    for name, padded in state_dict.fitted(folder, reader.leaves()):
         leaf = unpadded(name, padded)
         mask = _mask(folder, packed_masks[name], leaf) if name in packed_masks else None
         _require_only_zeros_dropped(folder, padded, leaf, mask)
@@ -146,37 +149,56 @@ def read(
         )
     if scheme and not scales:
         log_dequantizing(scheme)
+
+    stored_dtype = state_dict.stored_dtype(stored)
+    in_float32 = {name for name, tensor in stored.items() if tensor.dtype == torch.float32}
+    source = reader.source(None if stored_dtype == "float32" else in_float32)
+    if reader.carried and stored_config.get("model_type") != config.get("model_type"):
+        source = source._replace(config=without_paths(stored_config))
+    if reader.carried and not paged and _can_page(files, stored):
+        weights = Dequantized(_paged_weights(files), scheme)
     return Bundle(
         model,
-        {name: params[name] for name in decoder.axes.patterns} | place(scales),
-        config,
+        {name: params[name] for name in reader.leaf_names} | place(scales),
+        reader.config(config),
         masks=masks,
         frozen=tuple(side["frozen"]),
-        stored_dtype=state_dict.stored_dtype(stored),
+        stored_dtype=stored_dtype,
+        files=source.as_files(),
+        carried={name: _carried(weights, name, stored_dtype) for name in reader.carried},
     )
 
 
-def _stored_weights(decoder: Decoder, files: list[Path], paged: bool) -> tuple[Params, bool]:
-    """Return the tensors of the files, and whether they are paged. Only safetensors of the usual types can be."""
-    weights = Params()
-    for file in files:
-        weights |= state_dict.read_state_dict(file).weights
+def _can_page(files: list[Path], stored: Params) -> bool:
+    """Tell whether these tensors can be paged from their files. Only safetensors of the usual types can be."""
     are_safetensors = all(file.suffix == ".safetensors" for file in files)
-    paged = paged and are_safetensors and all(tensor.dtype in TYPES.values() for tensor in weights.values())
-    if paged:
-        weights = {name: tensor for file in files for name, tensor in paged_file(file).items()}
-    if decoder.config.family == "gemma3_text":
-        weights = text_weights(weights)
-    return weights, paged
+    return are_safetensors and all(tensor.dtype in TYPES.values() for tensor in stored.values())
 
 
-def _unpadding(folder: Path, decoder: Decoder, widths: Mapping[str, int]) -> Callable[[str, Tensor], Tensor]:
+def _paged_weights(files: list[Path]) -> Params:
+    return {name: tensor for file in files for name, tensor in paged_file(file).items()}
+
+
+def _has_conv1d_layers(model: Model) -> bool:
+    if isinstance(model, ModuleLM):
+        return any(slot.transposed and not slot.by_expert for slot in model.slots.values())
+    return isinstance(model, Decoder) and any(tensor.transposed for tensor in stored_tensors(model))
+
+
+def _carried(weights: Dequantized, name: str, stored_dtype: str) -> Tensor:
+    """Return a tensor that stays on disk. An export has not the source's quantization_config, so it holds no codes."""
+    tensor = weights[name]
+    carried: Tensor = page(tensor.to(STORED_TYPES[stored_dtype]) if weights.methods(name) else tensor)
+    return carried
+
+
+def _unpadding(folder: Path, reader: Reader, widths: Mapping[str, int]) -> Callable[[str, Tensor], Tensor]:
     """Return the function that cuts a leaf down to these true `widths`. The folder has it padded to the config's."""
-    size_of = fresh_sizes(decoder.config)
+    size_of = reader.sizes
     if any(width > size_of.get(axis, 0) for axis, width in widths.items()):
         raise _stale_side_file(folder)
     kept = {axis: torch.arange(width) for axis, width in widths.items()}
-    return axes.taker(Axes(decoder.axes.patterns, size_of), {}, kept)
+    return axes.taker(Axes(reader.model.axes.patterns, size_of), {}, kept)
 
 
 def _require_only_zeros_dropped(folder: Path, padded: Tensor, leaf: Tensor, mask: Tensor | None) -> None:

@@ -10,7 +10,7 @@ import torch
 from functrain import models, random
 from functrain._files import read_json
 from functrain.errors import InputError
-from functrain.io import _folder, _own_folder, _wrapped
+from functrain.io import _folder, _own_folder
 from functrain.io import _state_dict as state_dict
 from functrain.io._architecture import Architecture
 from functrain.io._companions import companions as companions
@@ -32,10 +32,13 @@ from functrain.io._hub import (
 from functrain.io._load_tokenizer import load_tokenizer
 from functrain.io._peft.config import BASE, read_adapter_config
 from functrain.io._peft.read import merged
+from functrain.io._source import SOURCE_FILE
 from functrain.io._state_dict import StateDict
-from functrain.models import Decoder
+from functrain.io._stock import fresh_stock, require_built_in
+from functrain.models import Decoder, Model, ModuleLM
 from functrain.models._bundle import Bundle, Placer, placer
 from functrain.models._decoder.families import is_implemented
+from functrain.models._wrapped.stock import stock_model
 from functrain.random import Key
 from functrain.text._tokenizer import ByteTokenizer, Tokenizer, tokenizer_in
 
@@ -69,9 +72,10 @@ def load(
     `tokenizer` is a name for `load_tokenizer`, in place of the model's own. `revision` is a branch, tag or commit.
     If a model was saved with code of yours, `architecture` hands that code back: it is the model, or its class.
     The model is the decoder wherever that computes it, and otherwise or with `wrap` transformers' own, as a `ModuleLM`.
+    Its towers and prediction heads are not run. They stay on disk, as the bundle's `carried`, for `save` to copy.
     With `shard`, each rank keeps only its rows of each matrix, and never holds the whole model.
 
-    With `paged`, the decoder's matrices stay on disk, and each block is read for as long as it is used. Passes,
+    With `paged`, the matrices stay on disk, and each block is read for as long as it is used. Passes,
     evaluation and `save` take such a model; training does not. A slice of a matrix is a copy.
     What passes change goes to the temporary folder.
     """
@@ -124,6 +128,7 @@ def load(
             tokenizer=tokenizer,
             key=key,
             init_from=init_from,
+            wrap=wrap,
             weights=weights,
             vocab=vocab,
             revision=base_revision,
@@ -137,58 +142,58 @@ def load(
 
     if not isinstance(config.get("model_type", ""), str):
         raise InputError(f"The model's config has model_type = {config['model_type']!r}, which is not a name.")
-    config = _folder.plain_config(config, folder)
+    config = _folder.plain_config(config, folder, wrap)
     if weights == "stored" and folder is None and init_from is None:
         weights = "fresh"
     if vocab and weights == "stored":
         raise InputError("Only fresh weights can be given another vocabulary size.")
 
     # The config and the tokenizer go first, so that a mistake in them shows before a long download.
-    is_wrapped = init_from is None and "model_type" in config and (wrap or not is_implemented(config))
-    decoder = None if is_wrapped else models.decoder(config | {"vocab_size": vocab} if vocab else config)
-    loaded_tokenizer = None if weights == "meta" else _tokenizer(tokenizer, model, folder, decoder)
+    unweighted = _model_of(config, vocab, wrap and not isinstance(in_file, Bundle))
+    config = dict(unweighted.config or {}) if isinstance(unweighted, ModuleLM) else config
+    loaded_tokenizer = None if weights == "meta" else _tokenizer(tokenizer, model, folder, unweighted)
 
     if weights in ("meta", "shapes"):
-        bundle = _folder.shapes(decoder, config, folder) if decoder else _wrapped.shapes(config)
+        bundle = _folder.shapes(unweighted, config, folder)
     elif weights == "fresh":
-        bundle = _fresh(config, is_wrapped, vocab, loaded_tokenizer, key, place)
+        # Unless `vocab` is given, the config's vocabulary grows to fit the tokenizer.
+        vocab = vocab or max(unweighted.vocab, loaded_tokenizer.size if loaded_tokenizer else 0)
+        bundle = _fresh(unweighted, config, vocab, key, place)
     elif isinstance(in_file, Bundle):
         bundle = in_file
     elif isinstance(in_file, StateDict):
-        bundle = state_dict.to_bundle(in_file, config, place, model)
+        bundle = state_dict.to_bundle(in_file, unweighted, config, place, model)
     else:
         assert folder
         files = weight_files(str(model) if is_on_hub(str(model)) else folder, folder)
-        bundle = (
-            _folder.read(decoder, config, folder, files, place, paged) if decoder else _wrapped.load(folder, config)
-        )
+        bundle = _folder.read(unweighted, config, folder, files, place, paged)
 
     bundle = replace(bundle, tokenizer=loaded_tokenizer)
     if folder and weights != "fresh":
         repository = str(model) if is_on_hub(str(model)) else None
-        bundle = replace(bundle, files=companions(folder, repository))
+        beside_weights = {name: data for name, data in companions(folder, repository).items() if name != SOURCE_FILE}
+        bundle = replace(bundle, files={**beside_weights, **bundle.files})
         if repository is None and weights == "stored":
             log_other_files(folder)
     return _finished(bundle, adapter, weights, device, shard)
 
 
-def _fresh(
-    config: dict[str, Any],
-    is_wrapped: bool,
-    vocab: int | None,
-    tokenizer: Tokenizer | None,
-    key: Key | int,
-    place: Placer,
-) -> Bundle:
-    """Draw new weights. Unless `vocab` is given, the config's vocabulary grows to fit the tokenizer."""
-    if not vocab:
-        model = _wrapped.shapes(config).model if is_wrapped else models.decoder(config)
-        vocab = max(model.vocab, tokenizer.size if tokenizer else 0)
+def _model_of(config: dict[str, Any], vocab: int | None, wrap: bool) -> Model:
+    """Return the decoder wherever that computes the config, and otherwise or with `wrap` transformers' own model."""
+    if "model_type" not in config or (is_implemented(config) and not wrap):
+        return models.decoder(config | {"vocab_size": vocab} if vocab else config)
+    require_built_in(config)
+    model = stock_model(config)
+    return model.with_vocab(vocab) if vocab and vocab != model.vocab else model
+
+
+def _fresh(model: Model, config: dict[str, Any], vocab: int, key: Key | int, place: Placer) -> Bundle:
+    key = random.fold_in(random.key(key), "params")
+    if isinstance(model, ModuleLM):
+        return fresh_stock(model if vocab == model.vocab else model.with_vocab(vocab), key, place)
     config = config | {"vocab_size": vocab}
-    if is_wrapped:
-        return _wrapped.fresh(config, key)
     decoder = models.decoder(config)
-    return Bundle(decoder, decoder.init(random.fold_in(random.key(key), "params"), place), config)
+    return Bundle(decoder, decoder.init(key, place), config)
 
 
 def _finished(
@@ -259,7 +264,7 @@ def _read_file(file: Path, place: Placer) -> Bundle | StateDict:
         return connectome
     state = state_dict.read_state_dict(file)
     config = state_dict.connectome_config(state)
-    return state_dict.to_bundle(state, config, place) if config else state
+    return state_dict.to_bundle(state, models.decoder(config), config, place) if config else state
 
 
 def _config(
@@ -300,16 +305,14 @@ def _model_folder(model: str | Path, revision: str | None) -> Path:
     return folder
 
 
-def _tokenizer(
-    name: str | Path | None, model: object, folder: Path | None, decoder: Decoder | None
-) -> Tokenizer | None:
+def _tokenizer(name: str | Path | None, model: object, folder: Path | None, decoder: Model) -> Tokenizer | None:
     """Return the tokenizer that is named, or else the model's. A model that is made for bytes needs no files."""
     if name:
         return load_tokenizer(name)
     if model == "base-gpt2":
         return load_tokenizer("openai-community/gpt2")
     tokenizer = tokenizer_in(folder) if folder else None
-    if tokenizer or decoder is None:
+    if tokenizer or not isinstance(decoder, Decoder):
         return tokenizer
     is_size_for_bytes = models.SIZES.get(str(model), {}).get("vocab_size") == ByteTokenizer.size
     if decoder.vocab == ByteTokenizer.size or (is_size_for_bytes and decoder.vocab > ByteTokenizer.size):

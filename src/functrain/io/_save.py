@@ -11,28 +11,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functrain import masks, parallel, quant
+from functrain import parallel, quant
 from functrain._files import is_taken, read_json, replacing, replacing_file, taken, write_files, write_json
 from functrain._runtime.paged import is_paged, page
 from functrain.errors import InputError
-from functrain.io import _own_folder, _wrapped
+from functrain.io import _own_folder
 from functrain.io import _quantized as quantized
 from functrain.io._bits import pack
 from functrain.io._card import Card, inherited, write_card
 from functrain.io._companions import shareable
-from functrain.io._described import checked_config, is_own, overlays_to_json, refuse_own, require_declared_biases
+from functrain.io._described import is_own, overlays_to_json, refuse_own
 from functrain.io._gguf.write import save_gguf
 from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from functrain.io._sharing import CARD, GENERATION_CONFIG, without_paths
+from functrain.io._layouts import to_hf
+from functrain.io._sharing import CARD, GENERATION_CONFIG, PROCESSOR_CONFIGS, without_paths
 from functrain.io._sharing import SIDE_FILE as SIDE_FILE
-from functrain.io._storable import require_packable, without_own_grids
+from functrain.io._source import SOURCE_FILE, Source
+from functrain.io._storable import (
+    fitting_carried,
+    require_described,
+    require_packable,
+    sized_for_packing,
+    without_own_grids,
+)
 from functrain.io._tensors import write_tensors, write_weights
-from functrain.models import Decoder
 from functrain.models._bundle import STORED_TYPES, Bundle, end_of_turn, listed_ids
-from functrain.models._decoder.export import to_hf
-from functrain.models._decoder.families import hf_config
 from functrain.models._decoder.families.connectome import MODEL_TYPE
-from functrain.models._decoder.weights import stored_tensors
 from functrain.quant._folding import fold
 from functrain.text._tokenizer import HFTokenizer, is_tokenizer_file
 
@@ -67,6 +71,9 @@ def save(
     that is there already is replaced only with `overwrite`. A folder's weights are split into files of about
     `shard_bytes`.
 
+    The bundle's `carried` tensors, such as a tower's, are copied in their own type. So is a leaf that its source kept
+    in fp32 or as integers.
+
     A quantized model's folder is in the compressed-tensors format. If the format cannot hold the quantizers exactly,
     the model is refused. With `allow_dequantized`, their rounded weights are then stored at full size.
 
@@ -79,25 +86,24 @@ def save(
     if is_gguf:
         refuse_own(bundle, "A GGUF file")
     is_own_model = is_own(bundle)
-    if isinstance(bundle.model, Decoder) and not is_own_model:
+    if not is_own_model:
         bundle = _storable(bundle, is_gguf, allow_dequantized)
     if is_gguf:
         return save_gguf(folder, bundle, dtype, overwrite)
     dtype = dtype or bundle.stored_dtype
     _require_room(folder, overwrite)
     for name, leaf in bundle.params.items():
-        if not torch.stack(parallel.whole(leaf).aminmax()).to(STORED_TYPES[dtype]).isfinite().all():
+        is_weight = leaf.is_floating_point() and leaf.numel() and name not in bundle.model.constants
+        if is_weight and not torch.stack(parallel.whole(leaf).aminmax()).to(STORED_TYPES[dtype]).isfinite().all():
             raise InputError(f"{name} is not finite in {dtype}. If the run has not diverged, export it as float32.")
     with replacing(folder, overwrite=overwrite) as scratch:
-        files = {name: content for name, content in shareable(bundle.files).items() if name != CARD}
+        apart = (CARD, SOURCE_FILE, *PROCESSOR_CONFIGS)
+        files = {name: content for name, content in shareable(bundle.files).items() if name not in apart}
         parallel.once(write_files)(scratch, {**files, **(bundle.tokenizer.files if bundle.tokenizer else {})})
         if is_own_model:
             _own_folder.save(scratch, bundle, dtype, shard_bytes)
-        elif isinstance(bundle.model, Decoder):
-            _save_decoder(scratch, bundle.model, bundle, dtype, shard_bytes)
         else:
-            parallel.once(_wrapped.save)(scratch, bundle, STORED_TYPES[dtype])
-            parallel.once(write_files)(scratch, files)  # transformers has put default generation settings there.
+            _save_for_transformers(scratch, bundle, dtype, shard_bytes)
         replaced_card = folder / CARD if overwrite else None
         parallel.once(write_card)(scratch / CARD, _card_of(bundle), gguf=False, edited=replaced_card)
         if overwrite:
@@ -106,10 +112,9 @@ def save(
 
 def _storable(bundle: Bundle, is_gguf: bool, allow_dequantized: bool) -> Bundle:
     """Return the model with no overlays but quantizers, or raise if the file would hold anything else."""
-    checked_config(bundle.decoder, bundle.config)
-    require_declared_biases(bundle.decoder, bundle.params)
+    require_described(bundle)
     if not allow_dequantized:
-        require_packable(bundle, bundle.decoder.overlaid(bundle.params), gguf=is_gguf)
+        require_packable(bundle, bundle.model.overlaid(bundle.params), gguf=is_gguf)
     return without_own_grids(fold(bundle))
 
 
@@ -147,20 +152,20 @@ def _carry_over_additions(old: Path, new: Path) -> None:
         if entry.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS):  # beside the new weights, it would be merged into them
             (new / _OLD_ADAPTER).mkdir(exist_ok=True)
             shutil.copy2(entry, new / _OLD_ADAPTER)
-        elif not (is_of_model or entry.name in (MASKS_FILE, quantized.SCALES_FILE)):
+        elif not (is_of_model or entry.name in (MASKS_FILE, quantized.SCALES_FILE, *PROCESSOR_CONFIGS)):
             copy = shutil.copytree if entry.is_dir() else shutil.copy2
             copy(entry, new / entry.name)
 
 
-def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
-    hf = to_hf(*quant.unquantized(model, bundle.params), bundle.masks)
+def _save_for_transformers(folder: Path, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
+    model = bundle.model
     stacks = model.overlaid(bundle.params)
-    if stacks and (masks.live_indices(bundle.masks) or hf.model.config.width != model.config.width):
-        raise InputError("This model was pruned and then quantized in memory. Save and load it between the two.")
-    packed = quantized.Packed(hf, stacks, bundle.params)
+    plain_model, weights = quant.unquantized(model, bundle.params)
+    hf = sized_for_packing(plain_model, weights, bundle.masks) if stacks else to_hf(plain_model, weights, bundle.masks)
+    packed = quantized.Packed(hf, stacks, bundle.params, Source.of(bundle.files), fitting_carried(bundle, hf))
     hf = packed.hf
     scales = {name: bundle.params[name] for name in quant.step_names(bundle.params)} if stacks else {}
-    if unknown := sorted(bundle.params.keys() - {*model.axes.patterns, *scales}):
+    if unknown := sorted(bundle.params.keys() - {*scales, *(part for each in packed.stored for part in each.parts)}):
         log.warning(f"The model does not use {len(unknown)} of its leaves, such as {unknown[0]}. They are left out.")
 
     paged = is_paged(bundle.params)
@@ -170,31 +175,51 @@ def _save_decoder(folder: Path, model: Decoder, bundle: Bundle, dtype: str, shar
     if hf.masks:
         write_tensors(folder / MASKS_FILE, {name: pack(parallel.whole(mask)) for name, mask in hf.masks.items()})
 
-    config = without_paths(hf_config(hf.model, bundle.config)) | {"dtype": dtype}
-    if "torch_dtype" in config:
-        config["torch_dtype"] = dtype
-    frozen = [name for name in bundle.frozen if name in hf.params]
+    config = _in_type(without_paths(packed.writer.config(bundle.config)), dtype) | {"dtype": dtype}
+    if packed.writer.carried:
+        parallel.once(write_files)(folder, _processor_files(bundle))
+    frozen = [name for name in bundle.frozen if name in hf.params and name not in model.constants]
     side = {"format": 1, "widths": hf.widths, "masks": bool(hf.masks), "frozen": frozen, "quantization": None}
     if stacks:
         side |= overlays_to_json(model)
     _describe(folder, bundle, config | packed.config(), side)
 
 
+def _in_type(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Return the config with `dtype` wherever it names the type of the language model."""
+    config = config | {name: dtype for name in ("dtype", "torch_dtype") if name in config}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = _in_type(config["text_config"], dtype)
+    return config
+
+
+def _processor_files(bundle: Bundle) -> dict[str, bytes]:
+    """Return the files that a tower needs. The tokenizer's chat template, which may be new, serves its processor."""
+    files = {name: content for name, content in shareable(bundle.files).items() if name in PROCESSOR_CONFIGS}
+    if bundle.tokenizer and "chat_template.jinja" in bundle.tokenizer.files:
+        files.pop("chat_template.json", None)
+    return files
+
+
 def _file_tensors(packed: quantized.Packed, dtype: torch.dtype, paged: bool) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor on the host, in `dtype`. Codes keep their type, and so do scales that `dtype` would change."""
-    for stored in stored_tensors(packed.hf.model):
+    for stored in packed.stored:
+        float_type = torch.float32 if packed.writer.keeps_float32(stored) else dtype
         for name, tensor in packed.tensors(stored).items():
             holds_codes = not tensor.is_floating_point() or tensor.itemsize == 1
-            is_finer_scale = name.endswith("_scale") and not (tensor.to(dtype) == tensor).all()
-            tensor = tensor.to("cpu", tensor.dtype if holds_codes or is_finer_scale else dtype)
+            is_scale = name.endswith((".weight_scale", ".input_scale"))
+            is_finer_scale = is_scale and not (tensor.to(dtype) == tensor).all()
+            tensor = tensor.to("cpu", tensor.dtype if holds_codes or is_finer_scale else float_type)
             yield name, page(tensor) if paged else tensor
+    yield from packed.writer.carried.items()
 
 
 @parallel.once
 def _describe(folder: Path, bundle: Bundle, config: dict[str, Any], side: dict[str, Any]) -> None:
     write_json(folder / "config.json", config)
     write_json(folder / SIDE_FILE, side)
-    if config["model_type"] != bundle.config.get("model_type") and isinstance(bundle.tokenizer, HFTokenizer):
+    loaded_as = (Source.of(bundle.files).config or bundle.config).get("model_type")
+    if config["model_type"] != loaded_as and isinstance(bundle.tokenizer, HFTokenizer):
         # AutoTokenizer picks its class by the model's type, and another class may split text another way.
         write_files(folder, bundle.tokenizer.as_loaded)
     _write_stop_tokens(folder / GENERATION_CONFIG, config, bundle)
@@ -206,6 +231,7 @@ def _write_stop_tokens(file: Path, config: dict[str, Any], bundle: Bundle) -> No
     These are the EOS of the tokenizer that the model was trained with, and the token that ends a turn in its chat
     template.
     """
+    config = {**(config.get("text_config") or {}), **config}
     ids = {name: config[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in config}
     settings = read_json(file) if file.exists() else ids
     known = listed_ids(settings.get("eos_token_id"))

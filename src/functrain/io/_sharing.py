@@ -30,7 +30,15 @@ LICENCES = tuple(
 )
 """These are whole names, since a pattern such as LICENSE* would take LICENSE_KEY too."""
 
-COMPANIONS = (CARD, GENERATION_CONFIG, *LICENCES)
+PROCESSOR_CONFIGS = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+)
+"""These files tell how to prepare the inputs of a tower."""
+
+COMPANIONS = (CARD, GENERATION_CONFIG, *PROCESSOR_CONFIGS, *LICENCES)
 """A bundle carries these files of the original model to its export, beside the tokenizer's."""
 
 SMALL_FILES = ("config.json", ADAPTER_CONFIG, SIDE_FILE, *TOKENIZER_FILES, *COMPANIONS)
@@ -64,7 +72,7 @@ def without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _names_a_path(key: str, value: Any) -> bool:
-    if key == "stop_strings":  # These may well hold a slash, as in </answer>.
+    if key in ("stop_strings", "chat_template"):  # These may well hold a slash, as in </answer>.
         return False
     if isinstance(value, list | tuple):
         return any(_names_a_path(key, item) or _holds_a_path(item) for item in value)

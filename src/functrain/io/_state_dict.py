@@ -1,18 +1,20 @@
 """Other tools store weights with safetensors or `torch.save`. Such a file is read without running any of its code."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from functrain import models, tree
+from functrain import tree
+from functrain._runtime.paged import page
 from functrain.errors import InputError, first_line
-from functrain.models import Decoder
+from functrain.io._layouts import reader_of
+from functrain.models import Decoder, Model, ModuleLM
 from functrain.models._bundle import STORED_TYPES, Bundle, Placer
 from functrain.models._decoder.families.connectome import MODEL_TYPE
 from functrain.models._decoder.weights import leaves_from_hf
@@ -21,6 +23,7 @@ from functrain.tree import Params
 MODELOPT_MASK = "._weight_mask"
 _WRAPPERS = ("model_state_dict", "state_dict", "model", "weights")
 _CONNECTOME_SIZES = ("block_size", "vocab_size", "n_layer", "n_head", "n_embd", "bias")
+_Leaves: TypeAlias = Callable[[Mapping[str, Tensor]], Iterator[tuple[str, Tensor]]]
 
 
 class StateDict(NamedTuple):
@@ -82,19 +85,41 @@ def connectome_config(state: StateDict) -> dict[str, Any] | None:
     return config | {"n_layer": layers, "n_embd": width, "n_head": width // (2 * len(frequencies))}
 
 
-def to_bundle(state: StateDict, config: Mapping[str, Any], place: Placer, model: object = None) -> Bundle:
-    """Return the model of `config` with these weights and their masks. Messages call it by the name `model`."""
+def to_bundle(state: StateDict, model: Model, config: Mapping[str, Any], place: Placer, name: object = None) -> Bundle:
+    """Return the `model` of `config` with these weights and their masks. Messages call it by this `name`."""
     state = _with_masks_apart(state)
+    bundle, leaves_in = (
+        _as_decoder(state, model, config, name) if isinstance(model, Decoder) else _as_stock(state, model)
+    )
+    leaves = {key: place(leaf) for key, leaf in fitted(state.file, leaves_in(state.weights), name)}
+    order = bundle.model.slots if isinstance(bundle.model, ModuleLM) else bundle.axes.patterns
+    params = {key: leaves[key] for key in order}
+    masks = _masks(state, leaves_in, place)
+    params |= {key: torch.where(mask, params[key], 0) for key, mask in masks.items()}
+    return replace(bundle, params=params, masks=masks, stored_dtype=stored_dtype(state.weights))
+
+
+def _as_decoder(state: StateDict, decoder: Decoder, config: Mapping[str, Any], name: object) -> tuple[Bundle, _Leaves]:
+    """Return the model that fits the file, with its leaves on the meta device, and the function that reads them."""
     # The fused q, k and v matrix is (3d, d) in minGPT's files and (d, 3d) in transformers'.
     qkv = state.ending("c_attn.weight")
     all_out_in = qkv is not None and qkv.shape[0] > qkv.shape[-1]
-    decoder = _with_stored_vocabulary(models.decoder(config), state, all_out_in, model)
+    decoder = _with_stored_vocabulary(decoder, state, all_out_in, name)
+    with torch.device("meta"):
+        shapes = decoder.init(0)
+    return Bundle(decoder, shapes, config), lambda weights: leaves_from_hf(decoder, weights, all_out_in)
 
-    leaves = {name: place(leaf) for name, leaf in fitted(state.file, decoder, state.weights, all_out_in, model)}
-    params = {name: leaves[name] for name in decoder.axes.patterns}
-    masks = _masks(state, decoder, all_out_in, place)
-    params |= {name: torch.where(mask, params[name], 0) for name, mask in masks.items()}
-    return Bundle(decoder, params, config, masks=masks, stored_dtype=stored_dtype(state.weights))
+
+def _as_stock(state: StateDict, model: Any) -> tuple[Bundle, _Leaves]:
+    """Do what `_as_decoder` does, for transformers' own model."""
+    if "embed.weight" in model.slots:
+        embedding = state.ending(".".join(model.slots["embed.weight"].key.split(".")[-2:]))
+        if embedding is not None and len(embedding) != model.slots["embed.weight"].shape[0]:
+            model = model.with_vocab(len(embedding))
+    reader = reader_of(model, state.weights)
+    carried = {name: page(state.weights[name]) for name in reader.carried}
+    bundle = Bundle(reader.model, {}, reader.config({}), files=reader.source(None).as_files(), carried=carried)
+    return bundle, lambda weights: reader_of(reader.model, weights).leaves()
 
 
 def _with_stored_vocabulary(decoder: Decoder, state: StateDict, all_out_in: bool, model: object) -> Decoder:
@@ -113,7 +138,7 @@ def _with_stored_vocabulary(decoder: Decoder, state: StateDict, all_out_in: bool
     return Decoder(replace(decoder.config, vocab=len(embedding), tied=tied))
 
 
-def _masks(state: StateDict, decoder: Decoder, all_out_in: bool, place: Placer) -> Params:
+def _masks(state: StateDict, leaves_in: _Leaves, place: Placer) -> Params:
     """Return the masks that the file holds.
 
     If a connectome has any pruned weight, every matrix gets a mask. In a Model Optimizer file, only the matrices that
@@ -122,7 +147,7 @@ def _masks(state: StateDict, decoder: Decoder, all_out_in: bool, place: Placer) 
     if not isinstance(state.beside.get("mask"), Mapping):
         return {}
     all_live = {name: torch.ones_like(leaf) for name, leaf in state.weights.items()}
-    flags = fitted(f"The mask in {state.file}", decoder, all_live | _tensors(state.beside["mask"]), all_out_in)
+    flags = fitted(f"The mask in {state.file}", leaves_in(all_live | _tensors(state.beside["mask"])))
     masks = {name: place(leaf != 0) for name, leaf in flags if leaf.ndim >= 2}
     sparse = {name: mask for name, mask in masks.items() if tree.nonzeros(mask) < mask.numel()}
     return masks if sparse and "modelopt_state" not in state.beside else sparse
@@ -140,12 +165,10 @@ def _with_masks_apart(state: StateDict) -> StateDict:
     return state._replace(weights=weights, beside={**state.beside, "mask": masks}) if masks else state
 
 
-def fitted(
-    origin: object, decoder: Decoder, weights: Mapping[str, Tensor], all_out_in: bool = False, model: object = None
-) -> Iterator[tuple[str, Tensor]]:
-    """Yield the decoder's leaves from Hugging Face's weights. If they do not fit, the message names their `origin`."""
+def fitted(origin: object, leaves: Iterator[tuple[str, Tensor]], model: object = None) -> Iterator[tuple[str, Tensor]]:
+    """Yield the leaves as they are read from some weights. If those do not fit, the message names their `origin`."""
     try:
-        yield from leaves_from_hf(decoder, weights, all_out_in)
+        yield from leaves
     except InputError as error:
         named = f"the model {model}" if isinstance(model, str | Path) else "the model"
         raise InputError(f"{origin} does not fit {named}. {error}") from None
@@ -156,6 +179,6 @@ def stored_dtype(weights: Params) -> str:
     name_of = {dtype: name for name, dtype in STORED_TYPES.items()}
     matrices = []
     for name, tensor in weights.items():
-        if tensor.ndim == 2 and tensor.dtype in name_of and not name.endswith(("_scale", ".scales")):
+        if tensor.ndim == 2 and tensor.dtype in name_of and not name.endswith(("_scale", "_scale_inv", ".scales")):
             matrices.append(tensor)
     return name_of[max(matrices, key=Tensor.numel).dtype] if matrices else "float32"

@@ -1,5 +1,6 @@
 """Whether a file can hold a model's quantizers packed, as they were asked for."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -7,16 +8,21 @@ import torch
 
 from functrain import masks, quant
 from functrain.errors import InputError
-from functrain.io._described import checked_config, described, is_own, require_declared_biases
+from functrain.io._described import checked_config, described, is_own, require_declared_biases, require_usual_linear
+from functrain.io._layouts import HFModel, to_hf
 from functrain.io._quantized import Packed
-from functrain.models import Decoder
+from functrain.io._source import Source
+from functrain.masks import Masks
+from functrain.models import Decoder, Model
 from functrain.models._bundle import Bundle
-from functrain.models._decoder.export import to_hf
 from functrain.models._overlay import Stack
 from functrain.quant import BlockQuantizer
 from functrain.quant._folding import has_own_grid
 from functrain.quant._format import with_overlays
 from functrain.quant._quantizer import of_inputs, of_weights
+from functrain.tree import Params
+
+log = logging.getLogger("functrain")
 
 
 def check_save(bundle: Bundle, *, allow_dequantized: bool = False) -> None:
@@ -29,15 +35,45 @@ def check_save(bundle: Bundle, *, allow_dequantized: bool = False) -> None:
     if is_own(bundle):  # Its folder holds any overlay that JSON can describe.
         described(bundle)
         return
-    if not isinstance(model, Decoder):
-        return
-    checked_config(model, bundle.config)
-    require_declared_biases(model, bundle.params)
+    require_described(bundle)
     stacks = model.overlaid(bundle.params)
     if not quant.step_names(bundle.params):
         stacks |= {name: model.overlays.of(name) for name in model.in_blocks}
     if not allow_dequantized:
         require_packable(bundle, stacks, gguf=has_block_types(stacks))
+
+
+def require_described(bundle: Bundle) -> None:
+    """Raise unless a Hugging Face config describes all that the model computes with, but for its overlays."""
+    if isinstance(bundle.model, Decoder):
+        checked_config(bundle.model, bundle.config)
+        require_declared_biases(bundle.model, bundle.params)
+    else:
+        require_usual_linear(bundle.model)
+
+
+def fitting_carried(bundle: Bundle, hf: HFModel) -> Params:
+    """Return the bundle's carried tensors, or none if they do not fit the residual stream of `hf` any more."""
+    if not (bundle.carried and isinstance(hf.model, Decoder)):
+        return bundle.carried
+    width = hf.widths.get("residual", hf.model.config.width)
+    original_width = Source.of(bundle.files).width or bundle.decoder.config.width
+    if width == hf.model.config.width == original_width:
+        return bundle.carried
+    log.warning(
+        f"The model's tower or prediction head was made for a residual width of {original_width}, which has changed. "
+        "It no longer fits, so only the text model is written."
+    )
+    return {}
+
+
+def sized_for_packing(model: Model, params: Params, alive: Masks) -> HFModel:
+    """Return `to_hf` of a model that has quantizers. It raises if that would move their scales' groups."""
+    hf = to_hf(model, params, alive)
+    is_rescaled = isinstance(model, Decoder) and hf.model.config.width != model.config.width
+    if masks.live_indices(alive) or is_rescaled:
+        raise _pruned_and_quantized()
+    return hf
 
 
 def require_packable(bundle: Bundle, stacks: Mapping[str, Stack], *, gguf: bool) -> None:
@@ -79,26 +115,30 @@ def _gguf_obstacle(quantizers: Mapping[str, Stack]) -> str:
 
 
 def _folder_obstacle(bundle: Bundle, quantizers: Mapping[str, Stack]) -> str:
-    model = bundle.decoder
+    model = bundle.model
     if tables := sorted(quantizers.keys() - set(model.in_blocks)):
         return f"compressed-tensors packs only the matrices of the blocks, and not {tables[0]}"
     plain = with_overlays(model, {})
-    shapes = {name: torch.empty(bundle.params[name].shape, device="meta") for name in plain.axes.patterns}
-    hf = to_hf(plain, shapes, {})
-    if masks.live_indices(bundle.masks) or hf.model.config.width != model.config.width:
-        raise InputError("This model was pruned and then quantized in memory. Save and load it between the two.")
-    return Packed(hf, quantizers, bundle.params).obstacle
+    leaves = plain.axes.patterns if isinstance(model, Decoder) else model.plain_leaves(bundle.params)
+    shapes = {name: torch.empty(bundle.params[name].shape, device="meta") for name in leaves}
+    if masks.live_indices(bundle.masks):
+        raise _pruned_and_quantized()
+    return Packed(sized_for_packing(plain, shapes, {}), quantizers, bundle.params, Source.of(bundle.files)).obstacle
+
+
+def _pruned_and_quantized() -> InputError:
+    return InputError("This model was pruned and then quantized in memory. Save and load it between the two.")
 
 
 def without_own_grids(bundle: Bundle) -> Bundle:
     """Fold each quantizer that has a custom grid into its matrix's weights, since no reader would know that grid."""
-    stacks = bundle.decoder.overlaid(bundle.params)
+    stacks = bundle.model.overlaid(bundle.params)
     custom = {name: stack for name, stack in stacks.items() if any(map(has_own_grid, stack))}
     if not custom:
         return bundle
     for name, stack in custom.items():
         if of_inputs(stack) or any(type(overlay).inputs is not quant.Quantizer.inputs for overlay in stack):
             raise InputError(f"The quantizers of {name} change its inputs in a way that no file can hold.")
-    params = quant.rounded(with_overlays(bundle.decoder, custom), bundle.params)
-    model = with_overlays(bundle.decoder, {name: stack for name, stack in stacks.items() if name not in custom})
+    params = quant.rounded(with_overlays(bundle.model, custom), bundle.params)
+    model = with_overlays(bundle.model, {name: stack for name, stack in stacks.items() if name not in custom})
     return replace(bundle, model=model, params=params)

@@ -1,21 +1,31 @@
 """The types of a compressed-tensors folder, which vLLM and transformers load."""
 
+import logging
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+
+import torch
 
 from functrain import axes, tree
 from functrain.axes import kind_of
 from functrain.errors import InputError
+from functrain.io._described import is_own
+from functrain.io._layouts import HFModel, to_hf, with_mlps_padded, writer_of
+from functrain.io._own_weights import as_stored
+from functrain.io._quantized import unpackable
+from functrain.io._source import Source
+from functrain.io._storable import fitting_carried
 from functrain.methods._types import DTYPE_OF_FLOAT_TYPE, ChosenTypes, kept_types
-from functrain.models import Bundle, Decoder
-from functrain.models._bundle import STORED_TYPES
+from functrain.models import Bundle, Decoder, Model
+from functrain.models._bundle import STORED_TYPES, model_type
 from functrain.models._decoder.config import fresh_sizes
-from functrain.models._decoder.export import padded_masks, to_hf
-from functrain.models._decoder.families.connectome import MODEL_TYPE as CONNECTOME_GPT
-from functrain.models._decoder.weights import stored_tensors
+from functrain.models._decoder.export import padded_masks
 from functrain.passes._quantize import usual_group_size
 from functrain.quant import format_names
 from functrain.quant._table import quantizers_named
+
+log = logging.getLogger("functrain")
 
 _MARLIN_TILE = 128
 _SMALLEST_GROUP = 32
@@ -23,43 +33,54 @@ _SMALLEST_GROUP = 32
 
 def choose_server_types(bundle: Bundle, format: str, keep_precision: Mapping[str, str], dtype: str) -> ChosenTypes:
     """Give each matrix of the blocks `format`, unless `keep_precision` names another type for it."""
-    model = bundle.decoder
-    has_unusual_tensors = any(stored.transposed or stored.expert == "all" for stored in stored_tensors(model))
-    if model.config.family == CONNECTOME_GPT or has_unusual_tensors:
-        raise InputError(f"compressed-tensors cannot hold a {model.config.family} model. Use a GGUF format.")
-    if model.routers and "w8a8-dynamic" in (format, *keep_precision.values()):
-        raise InputError("transformers does not load experts in w8a8-dynamic. Use fp8-dynamic, or w8a16.")
-
-    types = _types_by_matrix(model, format, keep_precision)
-    moe_branches = [branch for block in model.layout for branch in block.branches if branch.router]
-    expert_types = {types.get(name) for branch in moe_branches for name in (*branch.readers, branch.writer)}
-    if len(expert_types) > 1:
-        raise InputError("transformers needs one format for all matrices of the experts. Change `keep_precision`.")
-    return ChosenTypes(types, dtype, _stored_bytes(padded_for_servers(bundle, types.values()), types, dtype))
+    types = _types_by_matrix(bundle.model, format, keep_precision)
+    padded = padded_for_servers(replace(bundle, carried={}), types.values())
+    if not is_own(bundle):  # functrain's own folder holds any matrix in any type.
+        types = _loadable(padded, types)
+    carried_bytes = sum(tensor.nbytes for tensor in bundle.carried.values())
+    return ChosenTypes(types, dtype, _stored_bytes(padded, types, dtype) + carried_bytes)
 
 
 def padded_for_servers(bundle: Bundle, formats: Collection[str]) -> Bundle:
-    """Return the model in the shapes of its Hugging Face folder, so that no later padding shifts a group."""
-    model = bundle.decoder
+    """Return the model in the shapes of its folder, so that no later padding shifts a group."""
+    if is_own(bundle):
+        return as_stored(bundle)
+    model = bundle.model
     exported = to_hf(model, bundle.params, bundle.masks)
-    unpadded_sizes = fresh_sizes(exported.model.config) | exported.widths
+    unpadded_sizes = axes.sizes(exported.model.axes, exported.params) | exported.widths
     live = exported.masks
-    if model.routers and "w8a16" in formats:
-        # In vLLM only the Marlin kernel runs experts with per-row scales, and it needs multiples of its tile size.
-        wider = {
-            axis: size + -size % _MARLIN_TILE
-            for axis, size in fresh_sizes(exported.model.config).items()
-            if kind_of(axis) in ("residual", "mlp")
-        }
-        exported = to_hf(exported.model, axes.pad(exported.model.axes, exported.params, wider), {})
-    config = exported.model.config
-    live = padded_masks(model, live, unpadded_sizes, fresh_sizes(config))
-    return replace(bundle, model=replace(model, config=config), params=exported.params, masks=live)
+    # In vLLM only the Marlin kernel runs experts with per-row scales, and it needs multiples of its tile size.
+    needs_tiles = bool(_experts(model)) and "w8a16" in formats
+    if isinstance(model, Decoder):
+        exported = _in_tiles(exported) if needs_tiles else exported
+        padded_model: Model = replace(model, config=exported.model.config)
+    else:
+        has_groups = any(quantizers_named(format, _SMALLEST_GROUP)[0].group for format in set(formats))
+        exported = with_mlps_padded(exported, _MARLIN_TILE if needs_tiles else _SMALLEST_GROUP if has_groups else 1)
+        padded_model = exported.model
+    live = padded_masks(exported.model, live, unpadded_sizes, axes.sizes(exported.model.axes, exported.params))
+    carried = fitting_carried(bundle, exported)
+    return replace(bundle, model=padded_model, params=exported.params, masks=live, carried=carried)
 
 
-def _types_by_matrix(model: Decoder, format: str, keep_precision: Mapping[str, str]) -> dict[str, str]:
-    # vLLM fuses the matrices that share an input, so they share a type. The tables are the embedding and the head.
-    tables = [(name,) for name in model.overlayable if "." not in name]
+def _in_tiles(exported: HFModel) -> HFModel:
+    wider = {
+        axis: size + -size % _MARLIN_TILE
+        for axis, size in fresh_sizes(exported.model.config).items()
+        if kind_of(axis) in ("residual", "mlp")
+    }
+    return to_hf(exported.model, axes.pad(exported.model.axes, exported.params, wider), {})
+
+
+def _experts(model: Model) -> list[str]:
+    """Return the matrices that stack experts."""
+    branches = {name: model.branch_of(name) for name in model.in_blocks}
+    return [name for name, branch in branches.items() if branch and branch.router]
+
+
+def _types_by_matrix(model: Model, format: str, keep_precision: Mapping[str, str]) -> dict[str, str]:
+    # vLLM fuses the matrices that share an input, so they share a type.
+    tables = [(name,) for name in model.tables]
     groups = [*model.matrices, *tables]
     types: dict[str, str] = {}
     for names, kept in zip(groups, kept_types(groups, keep_precision), strict=True):
@@ -72,19 +93,68 @@ def _types_by_matrix(model: Decoder, format: str, keep_precision: Mapping[str, s
     return types
 
 
+def _loadable(bundle: Bundle, types: dict[str, str]) -> dict[str, str]:
+    """Return the types of those matrices that transformers loads packed, and say which stay as they are.
+
+    A family of the decoder is packed whole or refused, since GGUF serves each of those.
+    """
+    model = bundle.model
+    writer = writer_of(model, Source.of(bundle.files))
+    stacks = {name: quantizers_named(type, _SMALLEST_GROUP) for name, type in types.items()}
+    reasons = unpackable(writer, stacks)
+    if isinstance(model, Decoder) and (reasons or writer.refusal):
+        raise InputError(f"compressed-tensors cannot hold a {model.config.family} model. Use a GGUF format.")
+    if writer.refusal:
+        raise InputError(f"compressed-tensors cannot hold a {model_type(bundle)} model: {writer.refusal}.")
+
+    experts = _experts(model)
+    if any(types.get(name) == "w8a8-dynamic" and name not in reasons for name in experts):
+        raise InputError("transformers does not load experts in w8a8-dynamic. Use fp8-dynamic, or w8a16.")
+    if len({types.get(name) for name in experts}) > 1:
+        raise InputError("transformers needs one format for all matrices of the experts. Change `keep_precision`.")
+
+    for name, type in types.items():
+        width = bundle.params[f"{name}.weight"].shape[1]
+        if not stacks[name][0].group or width % _SMALLEST_GROUP == 0:
+            continue
+        if isinstance(model, Decoder):
+            impossible = (type, "w8a8-dynamic") if experts else (type,)
+            others = ", ".join(other for other in format_names("server") if other not in impossible)
+            raise InputError(f"{name} has rows of {width}, and {type} needs a multiple of 32. It can take: {others}.")
+        reasons.setdefault(name, f"{type} needs rows of a multiple of 32")
+
+    for names in [*model.matrices, experts]:  # Each of these must share a type.
+        if reason := next((reasons[name] for name in names if name in reasons), None):
+            reasons |= {name: reason for name in names if name in types and name not in reasons}
+    _report(bundle, types, reasons)
+    return {name: type for name, type in types.items() if name not in reasons}
+
+
+def _report(bundle: Bundle, types: Mapping[str, str], reasons: Mapping[str, str]) -> None:
+    """Say which matrices stay in full precision, and why. It raises if all of them would."""
+    if reasons and reasons.keys() == types.keys():
+        reason = next(iter(reasons.values()))
+        raise InputError(f"compressed-tensors cannot hold a {model_type(bundle)} model: {reason}.")
+    sizes = {name: bundle.params[f"{name}.weight"].numel() for name in bundle.model.in_blocks}
+    for reason in dict.fromkeys(reasons.values()):
+        names = [name for name in types if reasons.get(name) == reason]
+        share = sum(sizes[name] for name in names) / sum(sizes.values())
+        log.warning(
+            f"{len(names)} of the model's matrices, such as {names[0]}, stay in full precision: {reason}. "
+            f"They hold {share:.0%} of the weights in its blocks."
+        )
+
+
 def _stored_bytes(bundle: Bundle, types: Mapping[str, str], dtype: str) -> int:
-    """Return the size of the padded model's weights and scales. It raises if a matrix cannot take its type."""
-    group_size = usual_group_size(bundle.decoder, bundle.params)
+    """Return the size of the padded model's weights and scales."""
+    group_size = usual_group_size(bundle.model, bundle.params)
     float_bytes = STORED_TYPES[dtype].itemsize
+    scale_bytes = torch.float32.itemsize if is_own(bundle) else float_bytes
     size = tree.size(bundle.params) * float_bytes
     for name, type in types.items():
         rows, width = bundle.params[f"{name}.weight"].shape
         quantizer = quantizers_named(type, group_size)[0]
-        if quantizer.group and width % _SMALLEST_GROUP:
-            impossible = (type, "w8a8-dynamic") if bundle.decoder.routers else (type,)
-            others = ", ".join(other for other in format_names("server") if other not in impossible)
-            raise InputError(f"{name} has rows of {width}, and {type} needs a multiple of 32. It can take: {others}.")
-        scales_in_row = width // (quantizer.group or width)
-        quantized_row = width * quantizer.bits // 8 + scales_in_row * float_bytes
+        scales_in_row = math.ceil(width / (quantizer.group or width))
+        quantized_row = math.ceil(width * quantizer.bits / 8) + scales_in_row * scale_bytes
         size += rows * (quantized_row - width * float_bytes)
     return size

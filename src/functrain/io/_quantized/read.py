@@ -1,4 +1,4 @@
-"""The weights of a quantized folder are read as plain ones, from compressed-tensors, GPTQ or AWQ."""
+"""The weights of a quantized folder are read as plain ones, from compressed-tensors, GPTQ, AWQ, FP8 or MXFP4."""
 
 import logging
 import re
@@ -9,16 +9,18 @@ from torch import Tensor
 
 from functrain import parallel
 from functrain.errors import InputError, first_line
-from functrain.io._quantized import compressed_tensors, gptq_awq
+from functrain.io._quantized import compressed_tensors, floats, gptq_awq
 from functrain.io._quantized.codes import is_plain_float
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")
 
+_CODES = ("weight", "weight_packed", "qweight")
 _PACKED_CODES = re.compile(r"\.(weight_packed|qweight)$")
 _BESIDE_THE_CODES = re.compile(
-    r"\.(weight_(scale|shape|zero_point|g_idx)|(in|out)put_(scale|zero_point)|qzeros|scales|g_idx)$"
+    r"weight_(scale|shape|zero_point|g_idx)|(in|out)put_(scale|zero_point)|activation_scale|qzeros|scales|g_idx"
 )
+_BESIDE_SMALL_FLOATS = re.compile(r"_(scale_inv|activation_scale|scales)$")
 
 
 def require_readable(scheme: Any) -> None:
@@ -30,7 +32,7 @@ def require_readable(scheme: Any) -> None:
     if obstacle:
         raise InputError(
             f"The model's quantization_config has {obstacle}, which functrain does not implement. It reads GPTQ, AWQ, "
-            "and compressed-tensors with int4, int8 or fp8 weights. Name the model that it was made from."
+            "FP8, MXFP4, and compressed-tensors with int4, int8 or fp8 weights. Name the model that it was made from."
         )
 
 
@@ -40,7 +42,7 @@ def _obstacle(scheme: Mapping[str, Any]) -> str | None:
         return compressed_tensors.obstacle(scheme)
     if method in ("gptq", "awq"):
         return gptq_awq.obstacle(scheme)
-    return f"quant_method = {method!r}"
+    return None if method in ("fp8", "mxfp4") else f"quant_method = {method!r}"
 
 
 def log_dequantizing(scheme: Mapping[str, Any]) -> None:
@@ -48,7 +50,8 @@ def log_dequantizing(scheme: Mapping[str, Any]) -> None:
     if scheme["quant_method"] == "compressed-tensors" and not groups:  # The model is only sparse.
         return
     message = "The model's weights were quantized by another tool, and are dequantized here."
-    if any(group.get("input_activations") or group.get("output_activations") for group in groups):
+    rounds_activations = any(group.get("input_activations") or group.get("output_activations") for group in groups)
+    if rounds_activations or scheme["quant_method"] == "fp8":
         message += " Its activations are no longer rounded."
     log.info(message)
 
@@ -61,30 +64,59 @@ class Dequantized(Mapping[str, Tensor]):
         self._stored = stored
         self._scheme = scheme
         self._transposed = transposed
-        names = [name for name in stored if not _BESIDE_THE_CODES.search(name)]
-        self._names = dict.fromkeys(_PACKED_CODES.sub(".weight", name) for name in names)
+        self._modules: dict[str, Params] = {}
+        for name, tensor in stored.items():
+            module, _, member = name.rpartition(".")
+            self._modules.setdefault(module, {})[member] = tensor
+        self._names = dict.fromkeys(self._plain_name(name) for name in stored if not self._is_beside_codes(name))
+
+    def _plain_name(self, name: str) -> str:
+        stem = name.removesuffix("_blocks")
+        return stem if f"{stem}_scales" in self._stored else _PACKED_CODES.sub(".weight", name)
+
+    def _is_beside_codes(self, name: str) -> bool:
+        module, _, member = name.rpartition(".")
+        if _BESIDE_THE_CODES.fullmatch(member):
+            return any(codes in self._modules[module] for codes in _CODES)
+        stem = _BESIDE_SMALL_FLOATS.sub("", name)
+        return stem != name and (f"{stem}_blocks" in self._stored or bool(self._scheme and stem in self._stored))
+
+    def methods(self, name: str) -> tuple[str, ...]:
+        """Return the values of `quant_method` that store a weight as this one is. A plain weight has none."""
+        if name.endswith("weight") and f"{name.removesuffix('weight')}qweight" in self._stored:
+            return ("gptq", "awq")
+        if name.endswith("weight") and f"{name}_scale" in self._stored:
+            return ("compressed-tensors",)
+        if f"{name}_scale_inv" in self._stored and f"{name}_scale_inv" not in self._names:
+            return ("fp8",)
+        return ("mxfp4",) if name not in self._stored and f"{name}_blocks" in self._stored else ()
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._names:
             raise KeyError(name)
-        prefix = name.removesuffix("weight")
-        is_gptq_or_awq = f"{prefix}qweight" in self._stored
-        if not is_gptq_or_awq and f"{name}_scale" not in self._stored:
-            if name not in self._stored or not is_plain_float(self._stored[name]):
+        methods = self.methods(name)
+        if not methods:
+            # Other tensors than weights may well hold integers, as a module's buffers do.
+            if name not in self._stored or (name.endswith("weight") and not is_plain_float(self._stored[name])):
                 raise InputError(f"{name} holds quantized codes, and the weights lack its scales, {name}_scale.")
             return self._stored[name]
-
-        methods = ("gptq", "awq") if is_gptq_or_awq else ("compressed-tensors",)
         if self._scheme.get("quant_method") not in methods:
             raise InputError(f"{name} is quantized, and the config has no quantization_config for {methods[0]}.")
-        module = {key.removeprefix(prefix): tensor for key, tensor in self._stored.items() if key.startswith(prefix)}
-        module = parallel.whole(module)
         try:
-            if not is_gptq_or_awq:
-                return compressed_tensors.dequantized(module, self._scheme)
-            weight = gptq_awq.dequantized(module, self._scheme)
+            return self._dequantized(name, self._scheme["quant_method"])
         except (KeyError, IndexError, RuntimeError, ValueError) as error:
             raise InputError(f"The quantized tensors of {name} do not fit together: {first_line(error)}.") from error
+
+    def _dequantized(self, name: str, method: str) -> Tensor:
+        if method == "mxfp4":
+            return floats.from_mxfp4(*parallel.whole((self._stored[f"{name}_blocks"], self._stored[f"{name}_scales"])))
+        if method == "fp8":
+            codes, scales = parallel.whole((self._stored[name], self._stored[f"{name}_scale_inv"]))
+            return floats.from_fp8(codes, scales, self._scheme)
+        module = parallel.whole(self._modules[name.rpartition(".")[0]])
+        if method == "compressed-tensors":
+            return compressed_tensors.dequantized(module, self._scheme)
+        weight = gptq_awq.dequantized(module, self._scheme)
         return weight if self._transposed else weight.T
 
     def __contains__(self, name: object) -> bool:

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from functrain.errors import InputError
-from functrain.models import Decoder
+from functrain.models import Model
 from functrain.quant._folding import on_grid
 from functrain.tree import Params
 
@@ -20,7 +20,7 @@ def stored_scales(folder: Path) -> Params:
         raise InputError(f"Cannot read {folder / SCALES_FILE}, which holds the model's quantizers.") from error
 
 
-def fits_scales(model: Decoder, name: str, leaf: Tensor, scales: Params) -> bool:
+def fits_scales(model: Model, name: str, leaf: Tensor, scales: Params) -> bool:
     """Tell whether the leaf still lies on the grid of these scales, if it has a quantizer."""
     matrix = name.removesuffix(".weight")
     if matrix not in model.overlayable:

@@ -1,20 +1,20 @@
 """A quantized model is written in the compressed-tensors format, which transformers and vLLM load."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from functrain import axes, parallel, tree
-from functrain.axes import Axes, kind_of
+from functrain.axes import Axes
+from functrain.io._layouts import HFModel, Writer, with_mlps_padded, writer_of
+from functrain.io._layouts.carried import module_patterns
 from functrain.io._quantized.codes import shifts
+from functrain.io._source import Source
 from functrain.models import Decoder
-from functrain.models._decoder.config import fresh_sizes
-from functrain.models._decoder.export import HFModel, hf_sized_config
 from functrain.models._decoder.families._family import Stored
-from functrain.models._decoder.weights import hf_tensor, stored_tensors
 from functrain.models._overlay import Stack
 from functrain.quant import BlockQuantizer, Quantizer
 from functrain.quant._quantizer import codes, in_groups, of_inputs, of_weights
@@ -36,6 +36,10 @@ class _Scheme(NamedTuple):
             return "pack-quantized"
         return _LAYOUTS[self.weights.number]
 
+    @property
+    def in_words(self) -> bool:
+        return self.layout == "pack-quantized"
+
 
 def _scheme_of(stack: Stack) -> _Scheme:
     """Return a matrix's weight and input quantizers. If several round the weights, the last gives the stored grid."""
@@ -43,20 +47,26 @@ def _scheme_of(stack: Stack) -> _Scheme:
 
 
 def _with_whole_groups(hf: HFModel, stacks: Mapping[str, Stack]) -> HFModel:
-    """Pad each MLP's width to a multiple of the quantizer's group size. The zeros go last, so no group moves."""
+    """Pad each MLP's width to a multiple of the quantizer's group size."""
+    is_decoder = isinstance(hf.model, Decoder)
+    matrices = [block.branches[-1].writer for block in hf.model.layout] if is_decoder else list(stacks)
     multiple = 1
-    for block in hf.model.layout:
-        quantizers = of_weights(stacks.get(block.branches[-1].writer, ()))
+    for name in matrices:
+        quantizers = of_weights(stacks.get(name, ()))
         if quantizers and quantizers[-1].group:
             multiple = math.lcm(multiple, quantizers[-1].group)
-    size_of = fresh_sizes(hf.model.config)
-    wider = {axis: size + -size % multiple for axis, size in size_of.items() if kind_of(axis) == "mlp"}
-    if all(size == size_of[axis] for axis, size in wider.items()):
-        return hf
-    model = Decoder(hf_sized_config(hf.model.config, size_of | wider))
-    padded = fresh_sizes(model.config)
-    true_widths = {axis: size for axis, size in size_of.items() if size != padded[axis]} | hf.widths
-    return HFModel(model, axes.pad(hf.model.axes, hf.params, padded), true_widths, hf.masks)
+    return with_mlps_padded(hf, multiple)
+
+
+def unpackable(writer: Writer, stacks: Mapping[str, Stack]) -> dict[str, str]:
+    """Return the matrices that transformers would not load packed with these quantizers, each with the reason."""
+    reasons = {}
+    for stored in writer.stored([f"{name}.weight" for name in stacks]):
+        for part in stored.parts:
+            name = part.removesuffix(".weight")
+            if name in stacks and (reason := writer.obstacle(stored, _scheme_of(stacks[name]).in_words)):
+                reasons[name] = reason
+    return reasons
 
 
 class Packed:
@@ -65,42 +75,52 @@ class Packed:
     If compressed-tensors cannot hold them exactly, `obstacle` says why, and no matrix is packed.
     """
 
-    def __init__(self, hf: HFModel, stacks: Mapping[str, Stack], params: Params) -> None:
+    def __init__(
+        self,
+        hf: HFModel,
+        stacks: Mapping[str, Stack],
+        params: Params,
+        source: Source | None = None,
+        carried: Params | None = None,
+    ) -> None:
+        """`params` have the quantizers' scales. `source` and `carried` are those of the model's bundle."""
         self._params = params
         self._matrix = {f"{name}.weight": name for name in hf.model.in_blocks}
         self._unpadded_size = tree.size(hf.params)
         self.hf = _with_whole_groups(hf, stacks)
         """This is the model to store. Its MLPs may be padded further."""
+        self.writer = writer_of(self.hf.model, source, carried)
+        self.stored = self.writer.stored([leaf for leaf, name in self._matrix.items() if stacks.get(name)])
 
         self._schemes: dict[Stored, _Scheme] = {}
         self.obstacle = self._find_schemes(stacks)
         if self.obstacle:
             self.hf = hf
+            self.writer = writer_of(hf.model, source, carried)
+            self.stored = self.writer.stored()
             self._schemes = {}
 
     def _find_schemes(self, stacks: Mapping[str, Stack]) -> str:
         """Note the scheme of each quantized tensor. Return the first obstacle, which is empty if there is none."""
-        tensors = list(stored_tensors(self.hf.model))
-        for stored in tensors:
+        for stored in self.stored:
             stacks_of_parts = [stacks.get(self._matrix.get(part, ""), ()) for part in stored.parts]
             if not any(stacks_of_parts):
                 continue
             if obstacle := self._obstacle(stored, stacks_of_parts):
                 return obstacle
             self._schemes[stored] = _scheme_of(stacks_of_parts[0])
-        schemes_of_experts = {self._schemes.get(stored) for stored in tensors if stored.expert is not None}
+        schemes_of_experts = {self._schemes.get(stored) for stored in self.stored if stored.expert is not None}
         if len(schemes_of_experts) > 1:
             return "transformers needs one quantizer for all matrices of the experts"
-        return ""
+        return self.writer.refusal if self._schemes else ""
 
     def _obstacle(self, stored: Stored, stacks: list[Stack]) -> str:
         """Say why compressed-tensors cannot hold this tensor exactly. `stacks` has the quantizers of each part."""
         if any(isinstance(overlay, BlockQuantizer) for stack in stacks for overlay in stack):
             return "llama.cpp's types need a name that ends in .gguf"
-        if stored.transposed:
-            return "compressed-tensors misloads GPT-2's Conv1D layers"
-        if stored.expert == "all":
-            return "compressed-tensors needs each expert's matrices apart, and this family stacks them"
+        in_words = any(of_weights(stack) and _scheme_of(stack).in_words for stack in stacks)
+        if obstacle := self.writer.obstacle(stored, in_words):
+            return f"{obstacle} ({stored.name})"
         if len(set(stacks)) > 1:
             return f"compressed-tensors needs one quantizer for all of {stored.name}"
         if not of_weights(stacks[0]):
@@ -127,51 +147,60 @@ class Packed:
         return {float(parallel.whole(scale)) for scale in scales if scale is not None and not scale.is_meta}
 
     def tensors(self, stored: Stored) -> Params:
-        """Return the tensors that stand for one Hugging Face tensor in the file."""
-        weight = hf_tensor(self.hf.model, stored, self.hf.params)
+        """Return the tensors that stand for one of those that are `stored`, in the file."""
+        weights = self.writer.tensors(stored, self.hf.params)
         if stored not in self._schemes:
-            return {stored.name: weight}
+            return weights
         scheme = self._schemes[stored]
         quantizer = scheme.weights
-        module = stored.name.removesuffix(".weight")
-        scale = hf_tensor(self.hf.model, stored, {part: self._padded_scale(quantizer, part) for part in stored.parts})
-        weight_codes = codes(quantizer.number, weight, quantizer.spread(scale, weight.shape[1]))
+        scales = self.writer.tensors(stored, {part: self._padded_scale(quantizer, part) for part in stored.parts})
 
-        tensors = {f"{module}.weight_scale": scale[0].clone() if quantizer.per == "tensor" else scale}
-        if scheme.inputs and scheme.inputs.per == "input":
-            tensors[f"{module}.input_scale"] = self._scale(stored.parts[0], scheme.inputs.leaf).reshape(1).clone()
-        if scheme.layout == "pack-quantized":
-            tensors[f"{module}.weight_packed"] = _in_words(weight_codes, quantizer.bits)
-            tensors[f"{module}.weight_shape"] = torch.tensor(weight.shape)
-        else:
-            tensors[stored.name] = weight_codes.to(torch.int8 if quantizer.number == "int8" else torch.float8_e4m3fn)
+        tensors = {}
+        for name, weight in weights.items():
+            module = name.removesuffix(".weight")
+            scale = scales[name]
+            weight_codes = codes(quantizer.number, weight, quantizer.spread(scale, weight.shape[1]))
+            tensors[f"{module}.weight_scale"] = scale[0].clone() if quantizer.per == "tensor" else scale
+            if scheme.inputs and scheme.inputs.per == "input":
+                tensors[f"{module}.input_scale"] = self._scale(stored.parts[0], scheme.inputs.leaf).reshape(1).clone()
+            if scheme.in_words:
+                tensors[f"{module}.weight_packed"] = _in_words(weight_codes, quantizer.bits)
+                tensors[f"{module}.weight_shape"] = torch.tensor(weight.shape)
+            else:
+                tensors[name] = weight_codes.to(torch.int8 if quantizer.number == "int8" else torch.float8_e4m3fn)
         return tensors
 
     def config(self) -> dict[str, Any]:
         """Return the entries to add to `config.json`."""
         if not self._schemes:
             return {}
-        schemes = list(dict.fromkeys(self._schemes.values()))
-        router_weights = {f"{name}.weight" for name in self.hf.model.routers}
-        routers = [stored for stored in stored_tensors(self.hf.model) if stored.parts[0] in router_weights]
+        # transformers unpacks the experts by the first group's settings.
+        experts_first = sorted(self._schemes, key=lambda stored: stored.expert is None)
+        schemes = list(dict.fromkeys(self._schemes[stored] for stored in experts_first))
+        packed_modules = self._modules(self._schemes)
+        groups = {}
+        for number, scheme in enumerate(schemes):
+            of_scheme = [stored for stored in self._schemes if self._schemes[stored] == scheme]
+            groups[f"group_{number}"] = {
+                "targets": ["Linear"] if len(schemes) == 1 else self._modules(of_scheme),
+                "weights": _described(scheme.weights),
+                "input_activations": _described(scheme.inputs) if scheme.inputs else None,
+                "format": scheme.layout,  # compressed-tensors reads it here, and not at the top of its config.
+            }
         quantization_config = {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": schemes[0].layout if len(schemes) == 1 else "mixed-precision",
-            "ignore": ["lm_head", "embed_out", *_module_names(routers)],
-            "config_groups": {f"group_{number}": self._config_group(scheme) for number, scheme in enumerate(schemes)},
+            "ignore": [
+                *self.writer.plain_modules(self._schemes),
+                *module_patterns(self.writer.unrun_names, packed_modules),
+            ],
+            "config_groups": groups,
         }
         return {"quantization_config": quantization_config}
 
-    def _config_group(self, scheme: _Scheme) -> dict[str, Any]:
-        tensors = [stored for stored in self._schemes if self._schemes[stored] == scheme]
-        covers_all_matrices = {part for stored in tensors for part in stored.parts} == self._matrix.keys()
-        return {
-            "targets": ["Linear"] if covers_all_matrices else _module_names(tensors),
-            "weights": _described(scheme.weights),
-            "input_activations": _described(scheme.inputs) if scheme.inputs else None,
-            "format": scheme.layout,  # compressed-tensors reads it here, and not at the top of its config.
-        }
+    def _modules(self, tensors: Iterable[Stored]) -> list[str]:
+        return list(dict.fromkeys(name for stored in tensors for name in self.writer.modules(stored)))
 
     def saved_bytes(self, item_bytes: int) -> int:
         """Return how much smaller the weights' files are than the plain model's, with `item_bytes` for each weight."""
@@ -195,11 +224,13 @@ class Packed:
         rows, width = self.hf.params[part].shape
         if quantizer.per == "tensor":
             return scale.expand(rows, 1)
-        size_of = fresh_sizes(self.hf.model.config)
-        row_axes = " ".join(self.hf.model.axes.dims[part][0])
-        layout = Axes({part: f"({row_axes}) groups"}, size_of | self.hf.widths)
         groups = width // quantizer.group if quantizer.group else 1
-        padded = axes.pad(layout, {part: scale}, size_of | {"groups": groups})[part]
+        if len(scale) != rows:
+            row_axes = " ".join(self.hf.model.axes.dims[part][0])
+            size_of = axes.sizes(self.hf.model.axes, self.hf.params)
+            layout = Axes({part: f"({row_axes}) groups"}, size_of | self.hf.widths)
+            scale = axes.pad(layout, {part: scale}, size_of)[part]
+        padded = torch.nn.functional.pad(scale, (0, groups - scale.shape[1]))
         return torch.where(padded != 0, padded, 1)
 
 
@@ -219,7 +250,3 @@ def _described(quantizer: Quantizer) -> dict[str, Any]:
         "strategy": _STRATEGIES[quantizer.per],
         "group_size": quantizer.group or None,
     }
-
-
-def _module_names(tensors: list[Stored]) -> list[str]:
-    return [stored.name.removesuffix(".weight") for stored in tensors]

@@ -84,23 +84,37 @@ def _write_config(hf: HFConfig, config: Config) -> dict[str, Any]:
     return written
 
 
+_INHERITED = ("eos_token_id", "tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+
+
 def text_config(hf: HFConfig) -> dict[str, Any]:
     """Return the config of the text model inside a multimodal Gemma 3."""
-    inherited_names = ("eos_token_id", "tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
-    inherited = {name: hf[name] for name in inherited_names if name in hf}
+    inherited = {name: hf[name] for name in _INHERITED if name in hf}
     return {**section(hf, "text_config"), **inherited, "model_type": "gemma3_text"}
+
+
+def multimodal_config(hf: HFConfig, text: HFConfig) -> dict[str, Any]:
+    """Return the config `hf` of a multimodal Gemma 3, with `text` as that of its text model."""
+    not_of_text = {"architectures", *_INHERITED} - {"tie_word_embeddings", *section(hf, "text_config")}
+    text = {name: value for name, value in text.items() if name not in not_of_text}
+    return {**hf, "text_config": text, "tie_word_embeddings": text.get("tie_word_embeddings", True)}
+
+
+def multimodal_name(name: str, text_goes_first: bool) -> str:
+    """Return a text weight's name in a multimodal Gemma 3. In the published ones, the text model goes first."""
+    return f"language_model.{name}" if text_goes_first else re.sub(r"^model\.", "model.language_model.", name)
 
 
 def text_weights(weights: Params) -> Params:
     """Drop the vision weights of a multimodal Gemma 3, and name the others as a text-only model does."""
-    return {_text_only_name(name): weight for name, weight in weights.items() if not _is_for_vision(name)}
+    return {text_only_name(name): weight for name, weight in weights.items() if not _is_for_vision(name)}
 
 
 def _is_for_vision(name: str) -> bool:
     return name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector."))
 
 
-def _text_only_name(name: str) -> str:
+def text_only_name(name: str) -> str:
     name = re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", name)
     return name.removeprefix("language_model.")
 
