@@ -69,10 +69,10 @@ class _Renamed(Mapping[str, Tensor]):
         self._stored_names = stored_names
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._weights[self._stored_names[name]]
+        return self._weights[self._stored_names.get(name, name)]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._stored_names
+        return name in self._stored_names or name in self._weights  # GPTQ's zero biases are there, but not listed.
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored_names)

@@ -68,11 +68,15 @@ class StockReader(Reader):
         self._places: dict[str, list[tuple[Conversion, str]]] = {name: [] for name in model.slots}
         """This has the conversions and keys that give each leaf. A leaf that is tied may have several."""
         self._unused: list[Conversion] = []
-        for conversion in self._rules.loading(self._weights):
+        # GPTQ's tools give every matrix a bias. Those that are all zeros are there, but not listed.
+        listed = set(self._weights)
+        biases = {name.removesuffix("weight") + "bias" for name in listed}
+        zero_biases = {name for name in biases - listed if name in self._weights}
+        for conversion in self._rules.loading(listed | zero_biases):
             keys = [key for key in conversion.outputs if tied_to.get(key) in leaf_of_tensor]
             for key in keys:
                 self._places[leaf_of_tensor[tied_to[key]]].append((conversion, key))
-            if not keys and not _CONSTANTS.search(conversion.outputs[0]):
+            if not keys and zero_biases.isdisjoint(conversion.inputs) and not _CONSTANTS.search(conversion.outputs[0]):
                 self._unused.append(conversion)
         self.carried = [name for conversion in self._unused for name in conversion.inputs]
 
