@@ -102,7 +102,7 @@ def test_quantizing_beats_rounding_to_the_nearest(name):
     small = ft.quantize(base, WINDOWS, "w4a16")
     stacks = small.model.overlaid(small.params)
     assert list(stacks) == base.model.in_blocks
-    assert kl(base, small) < 0.8 * kl(base, ft.overlays.add(base, *stacks["blocks.0.q"]))
+    assert kl(base, small) < 0.8 * kl(base, ft.overlays.add(base, *stacks[base.model.in_blocks[0]]))
 
 
 @pytest.mark.parametrize("name", [name for name in OWN if name not in ("model", "module")])
