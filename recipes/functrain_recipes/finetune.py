@@ -103,6 +103,7 @@ def main(given: Options) -> ft.run.Result | None:
     lora.check(given)
     read = read_records(given)
     base = given.loader.load(weights="shapes" if given.dry_run else "stored")
+    lora.require_matrices(given, base)
     if given.add_tokens:
         base = base.with_tokens(given.add_tokens)
     options = compression.resolve(given, base, "dense")

@@ -17,16 +17,17 @@ import torch
 
 from functrain import masks, parallel, quant, random
 from functrain.errors import InputError
-from functrain.models import Bundle
+from functrain.models import Bundle, Model
 from functrain.models._adapters import LoRA, MaskedLoRA, TokenRows
 from functrain.models._bundle import STORED_TYPES, model_of, unlearnt_tokens
+from functrain.models._lora_matrices import lora_matrices as matrices_named
 from functrain.models._overlay import Overlay, matching, require_compatible
 from functrain.quant._folding import fold
 from functrain.quant._format import with_overlays
 from functrain.random import Key
 from functrain.tree import Params
 
-__all__ = ["Overlay", "add", "fold", "lora", "template_rows"]
+__all__ = ["Overlay", "add", "fold", "lora", "lora_matrices", "template_rows"]
 
 
 def add(bundle: Bundle, overlay: Overlay, matrices: Sequence[str] | None = None, *, key: Key | int = 0) -> Bundle:
@@ -65,7 +66,7 @@ def lora(
 ) -> Bundle:
     """Return the same function with a low-rank adapter on each of the `matrices`, and all else frozen.
 
-    By default those are all matrices of the blocks, and `alpha` is twice the `rank`. The update of a sparse matrix is
+    `lora_matrices` says how those are named. By default `alpha` is twice the `rank`. The update of a sparse matrix is
     masked, and that of a quantized one is rounded with it, so that `fold` and `save` keep the zeros and the format. The
     other frozen matrices go back to the type that they were stored in, where that loses nothing.
     """
@@ -73,7 +74,7 @@ def lora(
         raise InputError(f"LoRA's rank and alpha must be above 0. They are {rank} and {alpha}.")
     alpha = 2 * rank if alpha is None else alpha
     model = model_of(bundle)
-    names = _matching(bundle, matrices)
+    names = lora_matrices(bundle, matrices)
     weight_masks = masks.weights(bundle.masks)
     dense = [name for name in names if f"{name}.weight" not in weight_masks]
     sparse = [name for name in names if f"{name}.weight" in weight_masks]
@@ -89,13 +90,25 @@ def lora(
     return replace(bundle, params=bundle.params | _in_stored_type(bundle))
 
 
+def lora_matrices(bundle: Bundle, names: Sequence[str] | None = None) -> list[str]:
+    """Return the matrices of `bundle` that `lora` adapts for these `names`. A name that matches none is refused.
+
+    A name is a glob, the end of a matrix's name such as `in_proj_qkv`, or one of q, k, v, o, gate, up and down. Those
+    mean the same in every family, with or without `_proj`, and choose all of a matrix that fuses several.
+
+    The default is all matrices of the blocks, but for those of a Mamba layer that its GPU kernel reads directly.
+    """
+    return matrices_named(model_of(bundle), [names] if isinstance(names, str) else names)
+
+
 def template_rows(bundle: Bundle) -> Bundle:
     """Return the model with its chat template's control tokens made trainable in a frozen embedding and head.
 
     This applies to tokens that were just added, and to a model that has not learnt the template, which is recognized by
     its config not listing the end-of-turn token as an EOS. Any other model is returned unchanged.
     """
-    frozen_tables = [name for name in ("embed", "head") if f"{name}.weight" in bundle.frozen]
+    tables = bundle.model.tables if isinstance(bundle.model, Model) else ()
+    frozen_tables = [name for name in ("embed", "head") if name in tables and f"{name}.weight" in bundle.frozen]
     tokens = unlearnt_tokens(bundle) if frozen_tables else ()
     if not tokens:
         return bundle

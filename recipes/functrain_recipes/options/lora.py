@@ -12,8 +12,6 @@ from functrain_recipes.options.model import is_fresh
 
 log = logging.getLogger("functrain")
 
-EMBEDDINGS = ("embed.weight", "positions.weight")
-
 
 @dataclass(frozen=True, kw_only=True)
 class LoraOptions:
@@ -22,7 +20,8 @@ class LoraOptions:
     lora_alpha: Amount | None = None
     """The update is scaled by this over the rank. By default twice the rank."""
     lora_matrices: tuple[str, ...] = ()
-    """Any of q, k, v, o, gate, up and down, or globs such as 'blocks.2?.*'. By default all seven."""
+    """Any of q, k, v, o, gate, up and down, the model's own names such as in_proj_qkv, or globs such as 'blocks.2?.*'.
+    By default the matrices of all blocks."""
     train_embeddings: bool = False
     """Train the token and position embeddings too, and with them a tied head."""
     train_template_rows: bool = True
@@ -35,18 +34,24 @@ def check(options: LoraOptions) -> None:
         raise ft.InputError("--lora-alpha and --lora-matrices shape an adapter, so they need a --lora-rank.")
 
 
+def require_matrices(options: LoraOptions, base: ft.Bundle) -> None:
+    """Raise before any long work if the model lacks a matrix that is to be adapted."""
+    if options.lora_rank:
+        ft.overlays.lora_matrices(base, options.lora_matrices or None)
+
+
 def trainable(options: LoraOptions, base: ft.Bundle, *, key: int = 0, in_template: bool = False) -> ft.Bundle:
     """Return the model with its overlays, and with all that is not trained in its `frozen`."""
-    tables = [name for name in (*EMBEDDINGS, "head.weight") if name in base.params]
+    embeddings = [name for name in base.model.embeddings if name in base.params]
     if options.lora_rank:
-        names = [name.removesuffix("_proj") for name in options.lora_matrices] or ["blocks.*"]
-        globs = [name if "." in name or name in ("embed", "head") else f"*.{name}" for name in names]
+        tables = [name for name in (*embeddings, "head.weight") if name in base.params]
         trained_tables = {name: base.params[name] for name in tables} if options.train_embeddings else {}
-        base = ft.overlays.lora(base, options.lora_rank, alpha=options.lora_alpha, matrices=globs, key=key)
+        matrices = options.lora_matrices or None
+        base = ft.overlays.lora(base, options.lora_rank, alpha=options.lora_alpha, matrices=matrices, key=key)
         frozen = tuple(name for name in base.frozen if name not in trained_tables)
         base = replace(base, params=base.params | trained_tables, frozen=frozen)
     elif not options.train_embeddings:
-        base = replace(base, frozen=(*base.frozen, *(name for name in tables if name in EMBEDDINGS)))
+        base = replace(base, frozen=(*base.frozen, *embeddings))
     with_rows = ft.overlays.template_rows(base) if in_template and options.train_template_rows else base
     if with_rows is not base:
         log.info("The model has not learnt this chat template, so the rows of its control tokens are trained too.")

@@ -152,6 +152,11 @@ class Model:
         return ()
 
     @property
+    def embeddings(self) -> Sequence[str]:
+        """Tokens and positions are looked up in those of these leaves that the model has. Tuning freezes them."""
+        return ("embed.weight", "positions.weight")
+
+    @property
     def token_leaves(self) -> Sequence[str]:
         """These leaves have a row for each token of the vocabulary."""
         return self.axes.leaves_on("vocab")

@@ -15,9 +15,6 @@ from functrain.io._sharing import ADAPTER_CONFIG
 BASE = "base_model_name_or_path"
 PREFIX = "base_model.model."
 """PEFT puts this before transformers' name for each tensor."""
-EXPERT_MATRICES = ("gate_up_proj", "down_proj")
-"""These are the experts' two stacked matrices. If both are adapted, PEFT wraps the second's adapter around the
-first's."""
 
 _TYPES = {"alpha_pattern": dict, "modules_to_save": list, "target_parameters": list}
 _OTHER_METHODS = (
@@ -63,14 +60,19 @@ def _first_unsupported(config: Mapping[str, Any]) -> str | None:
         return "peft_type"
     if config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
         return "init_lora_weights"
-    # Before 0.19.1 the factors of experts were transposed, which a square matrix would not show.
-    version = [int(number) for number in re.findall(r"\d+", str(config.get("peft_version")))]
-    if config.get("target_parameters") and version < [0, 19, 1]:
-        return "target_parameters"
     for name, expected_type in _TYPES.items():
         if config.get(name) and not isinstance(config[name], expected_type):
             return name
     return None
+
+
+def has_known_layout(config: Mapping[str, Any], is_transposed: bool) -> bool:
+    """Tell whether the factors of these experts are laid out as PEFT does today. A square matrix would not show it.
+
+    Up to 0.18, PEFT took all experts to be stored transposed, as gpt-oss's are. 0.19.0 had both kinds the wrong way.
+    """
+    version = [int(number) for number in re.findall(r"\d+", str(config.get("peft_version")))]
+    return version >= [0, 19, 1] or (is_transposed and version < [0, 18, 2])
 
 
 def holds_base(folder: Path) -> bool:

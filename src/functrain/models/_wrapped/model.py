@@ -150,6 +150,12 @@ class ModuleLM(Model):
         return settings.get_text_config() if hasattr(settings, "get_text_config") else None
 
     @cached_property
+    def embeddings(self) -> Sequence[str]:
+        slots = [f"{path}.weight" for path, part in self._submodules if isinstance(part, nn.Embedding)]
+        outside_of_blocks = self.wiring.slots_by_block[-1]
+        return [self.wiring.leaves[slot] for slot in slots if slot in outside_of_blocks]
+
+    @cached_property
     def token_leaves(self) -> Sequence[str]:
         owners = (*self.wiring.token_tables, self.wiring.head)
         slots = [f"{path}.{leaf}" for path in owners for leaf in ("weight", "bias")]
