@@ -33,7 +33,7 @@ resumed = ft.fit(step, step.init(base.params), data.source, steps=40, out="runs/
 trained = ft.load("runs/gated", architecture=Gated)  # no file holds code, so the class is handed back
 windows = data.calibration(16)
 pruned = ft.prune.shrink(trained, windows, ft.prune.Goal(ft.prune.Widths(kv_heads=1, group=2, mlp=32)))
-small = ft.quantize(pruned, windows, "w8a16")
+small = ft.quantize(pruned, windows, "w4a16")
 ft.save("gated-small", small, overwrite=True)
 
 for name, bundle in {"trained": trained, "pruned": pruned, "quantized": small}.items():

@@ -86,7 +86,7 @@ def test_a_new_architecture_is_trained_stopped_resumed_pruned_and_quantized(exam
     loaded = ft.load("gated-small", architecture=found["Gated"])
     assert_same_bits(loaded.model.apply(loaded.params, tokens()), small.model.apply(small.params, tokens()))
     codes = load_file("gated-small/model.safetensors")["blocks.1.o_gate.codes"]
-    assert codes.dtype == torch.int8 and codes.shape == (16, 32)
+    assert codes.dtype == torch.uint8 and codes.shape == (16, 32 // 2)
     before, after, final = (
         ft.evaluate.perplexity(bundle.model, bundle.params, data.held_out)["loss"] for bundle in (base, trained, loaded)
     )

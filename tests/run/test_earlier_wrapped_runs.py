@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 import functrain as ft
 from helpers import REFERENCE, assert_close, read_json, stock, tokens
 
+pytestmark = pytest.mark.slow
+
 STORED = REFERENCE / "format-2/wrapped"
 LOSSES = read_json(STORED / "losses.json")
 
