@@ -12,7 +12,7 @@ import functrain as ft
 from functrain_recipes.command_line import results
 from functrain_recipes.command_line.command import Command
 from functrain_recipes.command_line.values import StoredType
-from functrain_recipes.options import memory
+from functrain_recipes.options import gguf_like, memory
 from functrain_recipes.options.model import Loader
 
 
@@ -25,6 +25,9 @@ class Options:
     checkpoint."""
     out: str
     """A new or empty folder, or FILE.gguf."""
+    gguf_like: str | None = None
+    """Take the layout and metadata from this F16 or BF16 file, which llama.cpp's converter wrote for this model or its
+    base. It serves any family that llama.cpp knows."""
     export_dtype: StoredType | None = None
     """The type to store the weights in. By default it is the type that they were loaded from. For a GGUF file the
     default is bfloat16 if they were loaded from that, and otherwise float16."""
@@ -37,10 +40,14 @@ class Options:
 
 
 def main(options: Options) -> Path:
+    if options.gguf_like is not None and Path(options.out).suffix.lower() != ".gguf":
+        raise ft.InputError(f"--gguf-like makes a GGUF file, so --out must end in .gguf, and it is {options.out}.")
     if options.push_to_hub:
         ft.parallel.once(ft.io.check_push)(options.push_to_hub)
     name, bundle = load(options)
     memory.announce_inference(Loader(model=name, device="cpu", shard=options.shard), bundle, 0, 0, paged=True)
+    if options.gguf_like is not None:
+        bundle = gguf_like.with_layout(bundle, options.gguf_like, options.checkpoint)
     ft.save(options.out, bundle, dtype=options.export_dtype, allow_dequantized=options.allow_dequantized)
     print(f"Exported {name} to {options.out}")
     if name.startswith("stage-") and not name.endswith("-best") and not ft.quant.step_names(bundle.params):

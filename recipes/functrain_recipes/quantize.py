@@ -17,7 +17,7 @@ import functrain as ft
 from functrain_recipes.command_line import results
 from functrain_recipes.command_line.command import Command
 from functrain_recipes.command_line.values import Count
-from functrain_recipes.options import compression, one_shot, plans
+from functrain_recipes.options import compression, gguf_like, one_shot, plans
 from functrain_recipes.options.data import is_sampled
 from functrain_recipes.options.refit import RefitOptions
 from functrain_recipes.options.run import identify, in_run_folder
@@ -40,6 +40,9 @@ class Options(one_shot.OneShotOptions, RefitOptions):
     format: str | None = None
     """For llama.cpp: q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl, q4_0, iq4_xs or q3_k, or a mixture such as Q4_K_M. For vLLM:
     w4a16, w8a16, fp8-dynamic or w8a8-dynamic. By default the best GGUF type of 4 bits that the widths allow."""
+    gguf_like: str | None = None
+    """Take the layout and metadata from this F16 or BF16 file, which llama.cpp's converter wrote for this model or its
+    base. It serves any family that llama.cpp knows. Even a dry run then reads the weights."""
     max_size: str | None = None
     """The largest size for the GGUF file, as in 80MB, or 30% of the original model's files. Each matrix's type is
     chosen to lose the least accuracy within that size."""
@@ -54,7 +57,7 @@ class Options(one_shot.OneShotOptions, RefitOptions):
 
 @in_run_folder
 def main(given: Options) -> dict[str, Any] | None:
-    base = given.loader.load_paged(weights="shapes" if given.dry_run else "stored")
+    base = load(given)
     chosen = plan(given, base)  # before any work, so that a mistake shows at once
     options, length = one_shot.resolve(given, base, chosen.dtype)
     config = identify("quantize", given, options, ADJUSTABLE)
@@ -83,10 +86,23 @@ def main(given: Options) -> dict[str, Any] | None:
             prepared, windows, chosen, ridge=options.ridge, folder=folder, on_block=on_block, donate=True, progress=True
         )
 
+    config = replace(config, fingerprints=gguf_like.fingerprint(options.gguf_like))
     summary = one_shot.run(options, config, base, data, quantize)
     removal = results.Removal(could_sample=not is_sampled(options.data), trains=False)
     results.conclude(options.out, summary, push_to_hub=options.push_to_hub, removal=removal)
     return summary
+
+
+def load(options: Options) -> ft.Bundle:
+    """Return the model, with the layout of --gguf-like if that is given. In a dry run it has only shapes."""
+    if options.gguf_like is None:
+        return options.loader.load_paged(weights="shapes" if options.dry_run else "stored")
+    format = ft.quant.FORMATS.get((options.format or "").lower())
+    if format and format.family == "server":
+        raise ft.InputError(f"--gguf-like makes a GGUF file, and {options.format} is a server's format.")
+    base = replace(options.loader, dry_run=False).load_paged()
+    base = gguf_like.with_layout(base, options.gguf_like, options.model)
+    return base.to("meta") if options.dry_run else base
 
 
 def plan(options: Options, base: ft.Bundle, windows: list[ft.losses.Batch] | None = None) -> ft.methods.ChosenTypes:

@@ -118,7 +118,7 @@ def run(
         original,
         change,
         out=options.out,
-        config=replace(config, fingerprints=fingerprints),
+        config=replace(config, fingerprints={**config.fingerprints, **fingerprints}),
         evaluate=evaluate,
         assess=lambda model: judge().assess(model),
         sample=data.source(None)[0],

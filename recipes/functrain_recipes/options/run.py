@@ -58,7 +58,17 @@ ADJUSTABLE = (
 )
 """These may change when a run resumes: none of them changes the trajectory by more than rounding."""
 
-MOVABLE = ("model", "tokenizer", "data", "mix", "eval_data", "teacher", "init_from", "modelopt_restore_path")
+MOVABLE = (
+    "model",
+    "tokenizer",
+    "data",
+    "mix",
+    "eval_data",
+    "teacher",
+    "init_from",
+    "modelopt_restore_path",
+    "gguf_like",
+)
 """These options are paths. Their contents are fingerprinted, so the paths may change when a run resumes."""
 
 

@@ -12,6 +12,7 @@ True
 
 from functrain.io._checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from functrain.io._connectome import save_connectome
+from functrain.io._gguf.like.borrow import gguf_like
 from functrain.io._hub import commit_of
 from functrain.io._load import load, weight_bytes
 from functrain.io._load_tokenizer import load_tokenizer
@@ -32,6 +33,7 @@ __all__ = [
     "check_push",
     "check_save",
     "commit_of",
+    "gguf_like",
     "load",
     "load_checkpoint",
     "load_modelopt",

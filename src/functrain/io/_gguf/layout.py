@@ -22,24 +22,31 @@ from functrain.tree import Params
 class Conversion(NamedTuple):
     """Where the model has x, the file has `factor * x + shift`, or if it is `exponential` `factor * exp(x) + shift`."""
 
-    factor: float = 1.0
+    factor: float | tuple[float, ...] = 1.0
+    """A tuple has a factor for each row."""
     shift: float = 0.0
     exponential: bool = False
 
     def apply(self, x: Tensor) -> Tensor:
         x = x.exp() if self.exponential else x
-        x = x if self.factor == 1 else x * self.factor
+        x = x if self.factor == 1 else x * self._factor_for(x)
         return x + self.shift if self.shift else x
 
     def undo(self, y: Tensor) -> Tensor:
         y = y - self.shift if self.shift else y
-        y = y if self.factor == 1 else y / self.factor
+        y = y if self.factor == 1 else y / self._factor_for(y)
         return y.log() if self.exponential else y
+
+    def _factor_for(self, rows: Tensor) -> float | Tensor:
+        if isinstance(self.factor, tuple):
+            return rows.new_tensor(self.factor).view(-1, *[1] * (rows.ndim - 1))
+        return self.factor
 
     @property
     def keeps_grid(self) -> bool:
         """This tells whether it turns quantized weights into quantized weights, as only a power of two does."""
-        return not self.exponential and not self.shift and math.frexp(self.factor)[0] == 0.5
+        is_power_of_two = not isinstance(self.factor, tuple) and math.frexp(self.factor)[0] == 0.5
+        return is_power_of_two and not self.exponential and not self.shift
 
 
 class Entry(NamedTuple):
@@ -187,7 +194,8 @@ def fits(entry: Entry, params: Params) -> bool:
     has_rows = bool(((rows >= -1) & (rows < height)).all())
     has_columns = not entry.columns or (len(row_shape) > 0 and sorted(entry.columns) == list(range(row_shape[0])))
     has_size = len(rows) * math.prod(row_shape) == math.prod(entry.shape)
-    return len(row_shapes) == 1 and has_rows and has_columns and has_size
+    has_factors = not isinstance(entry.conversion.factor, tuple) or len(entry.conversion.factor) == len(rows)
+    return len(row_shapes) == 1 and has_factors and has_rows and has_columns and has_size
 
 
 def _height(leaf: Tensor) -> int:

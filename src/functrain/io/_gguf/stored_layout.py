@@ -50,13 +50,14 @@ def _entry(name: str, tensor: StoredTensor, stored: Mapping[str, Any] | None) ->
     if stored is None:
         return Entry(name, tensor.shape, data=tensor)
     factor, shift, exponential = stored["conversion"]
+    factor = tuple(map(float, factor)) if isinstance(factor, list) else float(factor)
     return Entry(
         name,
         tensor.shape,
         leaves=tuple(map(str, stored["leaves"])),
         rows=None if stored["rows"] is None else _unpacked_places(stored["rows"]),
         columns=tuple(_unpacked_places(stored["columns"]).tolist()),
-        conversion=Conversion(float(factor), float(shift), bool(exponential)),
+        conversion=Conversion(factor, float(shift), bool(exponential)),
         transposed=bool(stored["transposed"]),
         is_f32=bool(stored["is_f32"]),
     )
