@@ -57,7 +57,7 @@ def answer_of_server(file, messages, **settings):
     body = json.dumps({"messages": messages, "temperature": 0, "max_tokens": 100} | settings).encode()
     request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/chat/completions", body)
     request.add_header("Content-Type", "application/json")
-    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-c", "512", "-t", "1"]
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-c", "1024", "-t", "1"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:

@@ -1,19 +1,22 @@
 """Tokenizers, chat templates and stop tokens in GGUF files, against llama.cpp."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import GemmaTokenizer, PreTrainedTokenizerFast
+from transformers import GemmaTokenizer, PreTrainedTokenizerFast, Qwen3_5Tokenizer
 from transformers.tokenization_utils_base import generate_merges
 
 import functrain as ft
+from functrain.io._gguf.header import read_header
 from functrain.io._gguf.vocabulary import PRE_TOKENIZERS
 from helpers import CONFIGS
-from llama_cpp import answer_of_server, needs_llama_cpp, run, token_ids
+from llama_cpp import SOURCE, answer_of_server, needs_converter, needs_llama_cpp, run, token_ids
+from wrapped_families import FAMILIES
 
 TEXT = (
     "def f(x):\n\tif x  >= 1024:\r\n        return   12345678 * 3.14  # I'M don't\n\n\n"
@@ -67,7 +70,7 @@ def test_real_tokenizers(name, tmp_path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", ["llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o"])
+@pytest.mark.parametrize("name", ["llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o"])
 def test_each_pre_tokenizers_name(name, tmp_path):
     (regex,), whole_pieces = PRE_TOKENIZERS[name]
     backend = byte_level(pre_tokenizers.Split(Regex(regex), "isolated"), whole_pieces=whole_pieces)
@@ -189,3 +192,86 @@ def test_llama_server_answers_and_stops_at_the_end_of_the_turn(cli, tmp_path):
     modelfile = Path(tmp_path, "Modelfile").read_text()
     assert modelfile.startswith("FROM ./chat.gguf\n") and 'PARAMETER stop "<|im_end|>"' in modelfile
     assert all(part in modelfile for part in prompt.split(messages[0]["content"]))
+
+
+def of_family(family, tokenizer, folder):
+    """Return fresh weights of a family's small config, with a row for each token."""
+    tokenizer.save_pretrained(folder)
+    config = FAMILIES[family].get("text_config", FAMILIES[family])
+    config = {"model_type": f"{family}_text", **config, "vocab_size_per_layer_input": len(tokenizer)}
+    config |= {"max_position_embeddings": 1024} | dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    return ft.load(config, tokenizer=folder, vocab=len(tokenizer))
+
+
+@needs_llama_cpp
+def test_qwen3_5s_own_class_keeps_combining_marks_in_a_word(tmp_path):
+    text = "नमस्ते दुनिया"
+    backend = byte_level()
+    backend.train_from_iterator([text] * 2, trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet()))
+    model = json.loads(backend.to_str())["model"]
+    stock = Qwen3_5Tokenizer(vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]])
+    ft.save(tmp_path / "m.gguf", of_family("qwen3_5", stock, tmp_path / "t"))
+    assert token_ids(tmp_path / "m.gguf", text, tmp_path) == stock.encode(text)
+
+
+@needs_llama_cpp
+def test_ignoring_merges_is_no_obstacle_if_they_reach_every_token(tmp_path):
+    """gpt-oss's tokenizer ignores them, and llama.cpp's `gpt-4o` does not."""
+    backend = byte_level(pre_tokenizers.Split(Regex(PRE_TOKENIZERS["gpt-4o"].splits[0]), "isolated"), whole_pieces=True)
+    assert_tokenizes_alike(saved(backend, tmp_path / "t"), backend.encode(TEXT).ids, tmp_path)
+
+    rules = json.loads(backend.to_str())
+    rules["model"]["vocab"]["zzz"] = len(rules["model"]["vocab"])
+    with pytest.raises(ft.InputError, match="no name for its pre-tokenizer"):
+        ft.save(tmp_path / "n.gguf", saved(tokenizers.Tokenizer.from_str(json.dumps(rules)), tmp_path / "u"))
+
+
+@needs_llama_cpp
+@needs_converter
+def test_gemma_4s_real_vocabulary_is_written_as_the_converter_writes_it(tmp_path):
+    def vocabulary_in(file):
+        fields, _ = read_header(file)
+        return {key.removeprefix("tokenizer.ggml."): field.value for key, field in fields.items()}
+
+    theirs = vocabulary_in(SOURCE / "models/ggml-vocab-gemma-4.gguf")
+    vocab = {token: place for place, token in enumerate(theirs["tokens"])}
+    stock = GemmaTokenizer(vocab, [tuple(merge.split(" ")) for merge in theirs["merges"]], add_bos_token=True)
+    added = [token for token, kind in zip(theirs["tokens"], theirs["token_type"], strict=True) if kind in (3, 4)]
+    stock.add_tokens(added, special_tokens=True)
+    assert_tokenizes_alike(of_family("gemma4", stock, tmp_path / "t"), stock.encode(TEXT), tmp_path)
+    ours = vocabulary_in(tmp_path / "m.gguf")
+    for key in ("model", "tokens", "token_type", "merges", "bos_token_id", "eos_token_id", "add_bos_token"):
+        assert ours[key] == theirs[key], key
+
+
+@needs_llama_cpp
+@needs_converter
+@pytest.mark.parametrize(
+    ("family", "template", "end_of_turn"),
+    [
+        ("qwen3_5", "Qwen3.5-4B", "<|im_end|>"),
+        ("gemma4", "google-gemma-4-31B-it", "<turn|>"),
+        ("lfm2", "LFM2.5-Instruct", "<|im_end|>"),
+        ("gpt_oss", "openai-gpt-oss-120b", "<|return|>"),
+        ("granitemoehybrid", "ibm-granite-granite-4.0", "<|end_of_text|>"),
+        ("ministral3", "mistralai-Ministral-3-14B-Reasoning-2512", "</s>"),
+    ],
+)
+def test_the_makers_chat_templates_give_the_server_our_prompt_and_end_of_turn(family, template, end_of_turn, tmp_path):
+    template = (SOURCE / f"models/templates/{template}.jinja").read_text()
+    backend = byte_level(pre_tokenizers.Split(Regex(PRE_TOKENIZERS["dbrx"].splits[0]), "isolated"))
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(re.findall(r"<\|\w+\|?>|<\w+\|>|\[/?[A-Z_]{4,}]", template))
+    backend.add_special_tokens(["<s>", "</s>"])
+    stock = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
+    ft.save(file := tmp_path / "m.gguf", of_family(family, stock, tmp_path / "t"))
+
+    stops = set(re.findall(r'PARAMETER stop "(.*)"', (tmp_path / "Modelfile").read_text()))
+    assert stops == {"</s>", end_of_turn}
+    messages = [{"role": "user", "content": "Hello"}]
+    settings = {"enable_thinking": False}
+    bias = {"logit_bias": [[stock.convert_tokens_to_ids(end_of_turn), 100]]}
+    answer = answer_of_server(file, messages, chat_template_kwargs=settings, **bias)
+    prompt = stock.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **settings)
+    assert answer["usage"]["prompt_tokens"] == len(stock.encode(prompt))
+    assert (answer["choices"][0]["finish_reason"], answer["usage"]["completion_tokens"]) == ("stop", 1)

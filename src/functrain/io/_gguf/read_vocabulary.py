@@ -75,7 +75,10 @@ def _adds_bos(settings: Mapping[str, Any]) -> bool:
     """Tell whether llama.cpp puts BOS before a text.
 
     If the file does not say, it does so for SentencePiece, and for the pre-tokenizers that ignore merges.
+    It always does so for Gemma 4.
     """
+    if settings["model"] == "gemma4":
+        return True
     pre_tokenizer = PRE_TOKENIZERS.get(settings.get("pre", ""))
     by_default = settings["model"] == "llama" or (pre_tokenizer is not None and pre_tokenizer.ignores_merges)
     return bool(settings.get("add_bos_token", by_default))
@@ -109,7 +112,10 @@ def backend_of(file: Path | str, settings: Mapping[str, Any]) -> Any:
     if _reads_bytes(settings):
         backend = Backend.from_buffer(ByteTokenizer().files[RULES])
     elif settings["model"] == "llama":
-        backend = _sentencepiece(tokens, settings["scores"], settings.get("add_space_prefix", True))
+        merges = _merges_by_score(tokens, settings["scores"])
+        backend = _sentencepiece(tokens, merges, settings.get("add_space_prefix", True))
+    elif settings["model"] == "gemma4":
+        backend = _sentencepiece(tokens, _pairs(settings["merges"]), adds_space=False)
     elif settings["model"] == "gpt2" and settings.get("pre") in PRE_TOKENIZERS:
         backend = _byte_level(tokens, settings["merges"], PRE_TOKENIZERS[settings["pre"]])
     else:
@@ -124,13 +130,22 @@ def backend_of(file: Path | str, settings: Mapping[str, Any]) -> Any:
     return backend
 
 
-def _sentencepiece(tokens: list[str], scores: list[float], adds_space: bool) -> Any:
-    from tokenizers import Tokenizer as Backend
-    from tokenizers import decoders, models, normalizers
+def _pairs(merges: list[str]) -> list[Any]:
+    return [tuple(merge.split(" ")) for merge in merges]
+
+
+def _merges_by_score(tokens: list[str], scores: list[float]) -> list[Any]:
     from transformers.tokenization_utils_base import generate_merges
 
     vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
-    merges = generate_merges(vocabulary, dict(zip(tokens, scores, strict=False)))
+    return list(generate_merges(vocabulary, dict(zip(tokens, scores, strict=False))))
+
+
+def _sentencepiece(tokens: list[str], merges: list[Any], adds_space: bool) -> Any:
+    from tokenizers import Tokenizer as Backend
+    from tokenizers import decoders, models, normalizers
+
+    vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
     normalizer_steps: list[Any] = [normalizers.Replace(" ", "▁")]
     decoder_steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if adds_space:
@@ -156,8 +171,7 @@ def _byte_level(tokens: list[str], merges: list[str], pre_tokenizer: PreTokenize
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=GPT2_SPLIT in pre_tokenizer.splits))
 
     vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
-    pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
-    backend = Backend(models.BPE(vocabulary, pairs, ignore_merges=pre_tokenizer.ignores_merges))
+    backend = Backend(models.BPE(vocabulary, _pairs(merges), ignore_merges=pre_tokenizer.ignores_merges))
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.decoder = decoders.ByteLevel()
     return backend

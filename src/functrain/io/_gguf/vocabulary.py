@@ -37,8 +37,11 @@ class PreTokenizer(NamedTuple):
     """It is true if a piece that is a token as a whole skips the merges."""
 
 
-def _words(number: str) -> str:
-    return rf"{_CONTRACTION}|{_BEFORE_WORD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_WHITESPACE}"
+def _words(number: str, with_marks: bool = False) -> str:
+    """Return a rule that splits at the ends of words. `with_marks`, combining accents count as letters."""
+    letters = r"\p{L}\p{M}" if with_marks else r"\p{L}"
+    word = f"[{letters}]+" if with_marks else f"{letters}+"
+    return rf"{_CONTRACTION}|{_BEFORE_WORD}{word}|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_WHITESPACE}"
 
 
 def _cased_words(number: str, ending: str) -> str:
@@ -56,9 +59,10 @@ _QWEN2 = PreTokenizer((_words(_ONE_DIGIT),))
 PRE_TOKENIZERS = {
     **dict.fromkeys(("gpt-2", "olmo", "mpt", "phi-2"), _GPT2),
     **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), _SMOLLM),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2", "pixtral", "falcon3", "falcon-h1"), _LLAMA3),
     **dict.fromkeys(("dbrx", "smaug-bpe"), _DBRX),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "stablelm2"), _QWEN2),
+    "qwen35": PreTokenizer((_words(_ONE_DIGIT, with_marks=True),)),
     "tekken": PreTokenizer((_cased_words(_ONE_DIGIT, ""),), ignores_merges=True),
     "gpt-4o": PreTokenizer((_cased_words(_UP_TO_THREE_DIGITS, f"{_CONTRACTION}?"),)),
 }

@@ -42,6 +42,16 @@ _KNOWN_STOPS = (
     "<end_of_turn>",
     "<|endoftext|>",
     "<|end_of_text|>",
+    "<|return|>",
+    "<|call|>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+)
+# llama.cpp prints no control token, and its server must see these to find Gemma 4's thoughts and tool calls.
+_GEMMA4_PRINTED = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
 )
 
 
@@ -54,7 +64,7 @@ def add_vocabulary(writer: GGUFWriter, bundle: Bundle) -> None:
     merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in rules["model"]["merges"]]
 
     if not rules["model"].get("byte_fallback"):
-        _add_byte_level(writer, _pre_tokenizer_name(rules), merges)
+        _add_byte_level(writer, _pre_tokenizer_name(rules, tokens, kinds, merges), merges)
     elif tokens[:256] == BYTE_TOKENS and not merges and not _steps(rules):  # This is the `bytes` tokenizer.
         tokens[:256] = byte_alphabet()
         kinds[:256] = [TokenType.NORMAL] * 256
@@ -62,6 +72,11 @@ def add_vocabulary(writer: GGUFWriter, bundle: Bundle) -> None:
     else:
         kinds = [TokenType.BYTE if token in BYTE_TOKENS else kind for token, kind in zip(tokens, kinds, strict=True)]
         _add_sentencepiece(writer, rules, tokens, kinds, merges)
+    if writer.arch == "gemma4":
+        kinds = [
+            TokenType.USER_DEFINED if token in _GEMMA4_PRINTED else kind
+            for token, kind in zip(tokens, kinds, strict=True)
+        ]
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     _add_special_tokens(writer, bundle)
@@ -73,7 +88,7 @@ def require_same_ids(writer: GGUFWriter, bundle: Bundle) -> str | None:
 
     The two can differ, since a tokenizer's settings can override the rules in its `tokenizer.json`.
 
-    It returns a warning for the one difference that all SentencePiece models have in llama.cpp, and raises for others.
+    It returns a warning for a difference that all models of the kind have in llama.cpp, and raises for others.
     """
     tokenizer = tokenizer_of(bundle)
     settings = {key.removeprefix(PREFIX): field.value for key, field in writer.kv_data[0].items()}
@@ -86,6 +101,8 @@ def require_same_ids(writer: GGUFWriter, bundle: Bundle) -> str | None:
         if text != _PLAIN_TEXT and settings["model"] == "llama" and settings["add_space_prefix"]:
             return "Like SentencePiece, llama.cpp puts a space after each special token. This tokenizer does not."
         raise _refused(f"its settings give other ids than its tokenizer.json for {text!r}")
+    if settings["model"] == "gemma4" and not settings["add_bos_token"]:
+        return "llama.cpp starts each of Gemma 4's texts with BOS. This tokenizer does so only in a chat."
     return None
 
 
@@ -168,7 +185,7 @@ def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [inner for child in children for inner in _flattened(child)]
 
 
-def _pre_tokenizer_name(rules: _Rules) -> str:
+def _pre_tokenizer_name(rules: _Rules, tokens: list[str], kinds: list[TokenType], merges: _Merges) -> str:
     """Return llama.cpp's name for the way in which a byte-level tokenizer splits text."""
     steps = _steps(rules)
     splits = []
@@ -185,9 +202,21 @@ def _pre_tokenizer_name(rules: _Rules) -> str:
                 raise _refused(f"it has the step {json.dumps(step)[:120]}")
     wanted = PreTokenizer(tuple(splits), bool(rules["model"].get("ignore_merges")))
     names = [name for name, pre_tokenizer in PRE_TOKENIZERS.items() if pre_tokenizer == wanted]
+    alike = [name for name, pre_tokenizer in PRE_TOKENIZERS.items() if pre_tokenizer.splits == wanted.splits]
+    if alike and not names and _merges_reach_all(tokens, kinds, merges):
+        names = alike
     if not names or steps[-1]["type"] != "ByteLevel":
         raise _refused(f"llama.cpp has no name for its pre-tokenizer, {json.dumps(steps)[:200]}")
     return names[0]
+
+
+def _merges_reach_all(tokens: list[str], kinds: list[TokenType], merges: _Merges) -> bool:
+    """Tell whether the merges turn each token's text into that token. Ignoring them for it then changes nothing."""
+    from tokenizers import models
+
+    bpe = models.BPE({token: token_id for token_id, token in enumerate(tokens)}, merges)  # type: ignore[arg-type]
+    pieces = (token for token, kind in zip(tokens, kinds, strict=True) if kind == TokenType.NORMAL)
+    return all(len(bpe.tokenize(piece)) == 1 for piece in pieces)
 
 
 def _splits_into_matches(step: Mapping[str, Any]) -> bool:
@@ -205,7 +234,8 @@ def _add_sentencepiece(
 ) -> None:
     """Write a SentencePiece tokenizer, with scores that reproduce the order of its merges.
 
-    llama.cpp joins any two pieces that make a token, and takes the token with the highest score first.
+    llama.cpp joins any two pieces that make a token, and takes the token with the highest score first. For Gemma
+    4 it follows the merges themselves.
     """
     replaces_spaces = False
     adds_space = False
@@ -223,7 +253,13 @@ def _add_sentencepiece(
             case _:
                 raise _refused(f"it has the step {json.dumps(step)[:120]}")
     pieces = {token for token, kind in zip(tokens, kinds, strict=True) if kind == TokenType.NORMAL}
-    if not replaces_spaces or kinds.count(TokenType.BYTE) < 256 or _lacks_a_merge(pieces, set(merges)):
+    is_sentencepiece = replaces_spaces and kinds.count(TokenType.BYTE) >= 256
+    if writer.arch == "gemma4" and is_sentencepiece and merges and not adds_space and _merges_within_lines(pieces):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_add_space_prefix(False)
+        return
+    if not is_sentencepiece or _lacks_a_merge(pieces, set(merges)):
         raise _refused("it falls back to bytes, but its merges are not those of a SentencePiece model")
 
     first_ranks: dict[str, int] = {}
@@ -232,6 +268,11 @@ def _add_sentencepiece(
     writer.add_tokenizer_model("llama")
     writer.add_token_scores([-float(first_ranks.get(token, len(merges))) for token in tokens])
     writer.add_add_space_prefix(adds_space)
+
+
+def _merges_within_lines(pieces: set[str]) -> bool:
+    """llama.cpp's tokenizer for Gemma 4 first splits the text at line ends, and the merges at spaces."""
+    return not any(" " in piece or ("\n" in piece and piece.strip("\n")) for piece in pieces)
 
 
 def _lacks_a_merge(pieces: set[str], merges: set[tuple[str, ...]]) -> bool:
