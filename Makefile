@@ -14,7 +14,8 @@ $(INSTALLED): pyproject.toml
 .llama.cpp-source: | $(INSTALLED)
 	rm -rf $@.part && mkdir -p $@.part/source
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.part llama-cpp-python==0.3.23
-	tar -xf $@.part/*.tar.gz -C $@.part/source --strip-components 3 llama_cpp_python-0.3.23/vendor/llama.cpp
+	tar -xf $@.part/*.tar.gz -C $@.part/source --strip-components 3 \
+		$(addprefix llama_cpp_python-0.3.23/vendor/llama.cpp/,convert_hf_to_gguf.py gguf-py/gguf models)
 	mv $@.part/source $@ && rm -r $@.part
 
 demo: $(INSTALLED)

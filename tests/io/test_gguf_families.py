@@ -204,7 +204,7 @@ def test_a_mixed_precision_takes_no_more_bytes_than_llama_quantizes(name, tmp_pa
 def test_the_commands_meet_a_size_keep_zeros_and_go_on_from_the_file(cli, folders, corpus, tmp_path):
     sparse = ft.passes.run(ft.load(folders["qwen3_5"]), WINDOWS, ft.passes.sparsify("2:4"))
     ft.save(tmp_path / "sparse", sparse)
-    data = f"--data {corpus} --sequence-length 32"
+    data = f"--data {corpus} --length 32"
     cli(f"quantize --model {tmp_path}/sparse {data} --calib-size 8 --max-size 170KB --out {tmp_path}/small")
     assert 160_000 < (tmp_path / "small/model.gguf").stat().st_size <= 170_000
     cli(f"finetune --model {tmp_path}/small {data} --steps 2 --batch-size 2 --out {tmp_path}/tuned")
@@ -213,6 +213,13 @@ def test_the_commands_meet_a_size_keep_zeros_and_go_on_from_the_file(cli, folder
     assert tuned.model.overlaid(tuned.params).keys() == set(tuned.model.overlayable)
     for leaf, mask in sparse.masks.items():
         assert not tuned.params[leaf][~mask].any() and leaf in tuned.masks
+
+
+def test_a_paged_model_gives_the_same_file(folders, tmp_path):
+    for paged in (False, True):
+        small = ft.quantize(ft.load(folders["gemma4"], paged=paged), WINDOWS, "q8_0")
+        ft.save(tmp_path / f"{paged}.gguf", small)
+    assert (tmp_path / "True.gguf").read_bytes() == (tmp_path / "False.gguf").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_neox", "gemma3_text", "granitemoe", "opt"])

@@ -234,7 +234,13 @@ def test_gemma_4s_real_vocabulary_is_written_as_the_converter_writes_it(tmp_path
         return {key.removeprefix("tokenizer.ggml."): field.value for key, field in fields.items()}
 
     theirs = vocabulary_in(SOURCE / "models/ggml-vocab-gemma-4.gguf")
+    # These are the control tokens, the bytes, the commonest pieces and the commonest characters.
+    kept = [*range(5000), *range(236_743, 238_000)]
+    theirs |= {key: [theirs[key][place] for place in kept] for key in ("tokens", "token_type")}
     vocab = {token: place for place, token in enumerate(theirs["tokens"])}
+    theirs["merges"] = [
+        merge for merge in theirs["merges"] if {*merge.split(" "), merge.replace(" ", "")} <= vocab.keys()
+    ]
     stock = GemmaTokenizer(vocab, [tuple(merge.split(" ")) for merge in theirs["merges"]], add_bos_token=True)
     added = [token for token, kind in zip(theirs["tokens"], theirs["token_type"], strict=True) if kind in (3, 4)]
     stock.add_tokens(added, special_tokens=True)

@@ -101,7 +101,7 @@ def _obstacle(config: Config) -> str | None:
 def _has_known_activation(config: Config) -> bool:
     if config.gated and config.family != "gemma3_text":
         return config.activation in ("silu", "swish")
-    return config.activation.startswith("gelu") or (config.activation == "relu" and not config.rotary)
+    return str(config.activation).startswith("gelu") or (config.activation == "relu" and not config.rotary)
 
 
 def _rope_obstacle(config: Config) -> str | None:

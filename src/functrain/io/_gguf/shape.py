@@ -14,7 +14,8 @@ from functrain.axes import Axes, kind_of
 from functrain.errors import InputError
 from functrain.io._described import checked_config, refuse_own, require_declared_biases
 from functrain.io._gguf.architecture import allows_widths_by_layer, require_computable, rotated_modules
-from functrain.models import Config, Decoder, Model
+from functrain.io._layouts.stock import to_hf
+from functrain.models import Config, Decoder, Model, ModuleLM
 from functrain.models._bundle import Bundle, model_of
 from functrain.models._decoder.config import fresh_sizes
 from functrain.models._decoder.export import padded_masks, rescaled, sliced, widest_config
@@ -27,6 +28,7 @@ from functrain.tree import Params
 log = logging.getLogger("functrain")
 
 _BLOCK = 32  # llama.cpp quantizes no row whose length is not a multiple of this.
+_PRUNED_AND_TYPED = "This model was pruned and then given llama.cpp's types. Use `quantize`, which pads it first."
 
 
 def quantizers_of(model: object, params: Params) -> dict[str, BlockQuantizer]:
@@ -38,15 +40,15 @@ def quantizers_of(model: object, params: Params) -> dict[str, BlockQuantizer]:
 def shaped(bundle: Bundle) -> Bundle:
     """Slice out dead units, and pad each width with zeros to a multiple of 32 that the architecture allows.
 
-    Only the decoder is reshaped, and only for its own layout. Any other layout takes the model's sizes as they are.
+    A layout that comes from a converter's file takes the model's sizes as they are.
     """
     refuse_own(bundle, "A GGUF file")
-    if bundle.gguf_layout is not None or not isinstance(bundle.model, Decoder):
+    if bundle.gguf_layout is not None:
         if masks.live_indices(bundle.masks):
-            raise InputError(
-                "This model has masked units. Save and load it, which slices them out, and then export it."
-            )
+            raise InputError("This model has pruned units, so it no longer has the sizes of the converter's file.")
         return _with_block_types_only(fold(bundle))
+    if isinstance(bundle.model, ModuleLM):
+        return _shaped_module(_with_block_types_only(fold(bundle)))
 
     require_computable(bundle.decoder.config)
     checked_config(bundle.decoder, bundle.config)
@@ -62,7 +64,7 @@ def shaped(bundle: Bundle) -> Bundle:
         raise InputError(f"The axis {empty[0]} has no units, and llama.cpp cannot run such a layer. Keep at least one.")
     changes_width = config.width != model.config.width or config.width != sizes["residual"]
     if quantizers and (changes_width or masks.live_indices(bundle.masks)):
-        raise InputError("This model was pruned and then given llama.cpp's types. Use `quantize`, which pads it first.")
+        raise InputError(_PRUNED_AND_TYPED)
 
     has_norm_weights = config.gains
     if changes_width and has_norm_weights:  # RMSNorm will divide by the new width, and its weights make up for that.
@@ -78,6 +80,21 @@ def shaped(bundle: Bundle) -> Bundle:
         masks=padded_masks(model, weight_masks, sizes, padded_sizes),
     )
     return padded if has_norm_weights else _as_gpt_neox(padded, model.config.width)
+
+
+def _shaped_module(bundle: Bundle[Any]) -> Bundle:
+    """Do the work of `shaped` for one of transformers' own models, of which only the MLPs can be padded."""
+    model = bundle.model
+    weights = {name: bundle.params[name] for name in model.plain_leaves(bundle.params)}
+    is_quantized = len(weights) < len(bundle.params)
+    padded = to_hf(model, weights, bundle.masks, 1 if is_quantized else _BLOCK)
+    if not (padded.widths or masks.live_indices(bundle.masks)):
+        return replace(bundle, model=padded.model)
+    if is_quantized:
+        raise InputError(_PRUNED_AND_TYPED)
+    sizes = axes.sizes(padded.model.axes, padded.params)
+    weight_masks = padded_masks(padded.model, padded.masks, sizes | padded.widths, sizes)
+    return replace(bundle, model=padded.model, params=padded.params, masks=weight_masks)
 
 
 def warn_of_lost_zeros(bundle: Bundle) -> None:

@@ -69,6 +69,13 @@ def layout_of(bundle: Bundle) -> Layout:
     return layout
 
 
+def narrowed_leaves(bundle: Bundle) -> set[str]:
+    """Return the leaves that the model's file holds in a quantized type or its float type. All others are in F32."""
+    if isinstance(bundle.model, Decoder) and bundle.gguf_layout is None:  # This spares padding the whole model.
+        return {f"{matrix}.weight" for matrix in bundle.model.overlayable}
+    return {leaf for entry in layout_of(shaped(bundle)).entries if not entry.is_f32 for leaf in entry.leaves}
+
+
 def save_gguf(file: Path, bundle: Bundle, dtype: str | None, overwrite: bool) -> None:
     """Write the file, and a `Modelfile` beside it. A matrix that has no quantizer is stored in `dtype`."""
     require_nameable(file)
