@@ -21,6 +21,18 @@ SMALL = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2}
 OTHERS = {
     "gpt2": SMALL | {"model_type": "gpt2", "n_head": 2, "n_positions": 64},
     "mamba2": SMALL | {"model_type": "mamba2", "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 16},
+    "gemma3": {
+        "model_type": "gemma3",
+        "text_config": CONFIGS["gemma3_text"] | {"vocab_size": VOCAB},
+        "vision_config": {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "vision_use_head": False,
+        },
+        "mm_tokens_per_image": 4,
+    },
     "mixtral": CONFIGS["mixtral"] | {"vocab_size": VOCAB},
 }
 
@@ -136,7 +148,13 @@ def test_we_merge_pefts_adapter(folders, family, settings, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family, targets", [("qwen3_5", ["proj", "qkv", "q_proj"]), ("gemma4", "all-linear"), ("ministral3", "all-linear")]
+    "family, targets",
+    [
+        ("qwen3_5", ["proj", "qkv", "q_proj"]),
+        ("gemma4", "all-linear"),
+        ("ministral3", "all-linear"),
+        ("gemma3", "all-linear"),
+    ],
 )
 def test_an_adapter_of_the_tower_is_merged_too(folders, family, targets, tmp_path):
     load = AutoModelForImageTextToText.from_pretrained
@@ -195,6 +213,13 @@ def test_an_adapter_that_would_give_another_model_is_refused(folders, family, ol
     rewrite(tmp_path, lambda tensors: {name.replace(old, new): x for name, x in tensors.items()}, **base, **settings)
     with pytest.raises(ft.InputError, match=cause):
         ft.load(tmp_path)
+
+
+def test_a_trained_leaf_that_an_adapter_cannot_hold_is_named(folders, tmp_path):
+    tuned = ft.overlays.lora(ft.load(folders["lfm2"]), 2)
+    tuned = replace(tuned, frozen=tuple(name for name in tuned.frozen if name != "blocks.1.ffn_norm.weight"))
+    with pytest.raises(ft.InputError, match=r"also trains blocks\.1\.ffn_norm"):
+        ft.io.save_adapter(tmp_path / "adapter", tuned, str(folders["lfm2"]))
 
 
 def kinds(bundle, names):

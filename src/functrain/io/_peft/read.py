@@ -136,7 +136,7 @@ def _update(config: Mapping[str, Any], factors: _Factors, shape: torch.Size, is_
     """Return what the factors add to a weight of this shape."""
     name, a, b, of_embedding = factors
     if a.ndim > 2:  # This is a convolution, whose A has the kernel's shape.
-        return _scale(config, name, rank=len(a)) * (b.flatten(1) @ a.flatten(1)).unflatten(1, a.shape[1:])
+        return _scale(config, name, rank=len(a)) * (b.flatten(1) @ a.flatten(1)).view(len(b), *a.shape[1:])
     if len(shape) == 3:
         if not has_known_layout(config, is_transposed):
             raise RuntimeError(

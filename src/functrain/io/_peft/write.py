@@ -49,10 +49,21 @@ def adapter_obstacle(bundle: Bundle) -> str | None:
         return "its update is masked, to keep the model's zeros"
     if any(len(stack) > 1 for stack in adapted.values()):
         return "its update is rounded, to keep the model's format"
+    also_trained = _trained_beside(bundle, adapted)
+    if also_trained:
+        return f"it also trains {also_trained[0]}"
     was_cut = _has_other_blocks(bundle) if isinstance(model, ModuleLM) else _was_cut(bundle)
     if was_cut or masks.live_indices(bundle.masks):
         return "it was pruned in memory, and no folder holds that base"
     return _matrix_obstacle(model, adapted) if isinstance(model, ModuleLM) else None
+
+
+def _trained_beside(bundle: Bundle, matrices: Iterable[str]) -> list[str]:
+    """Return the leaves that are trained, and that an adapter has no place for."""
+    if any(f"{matrix}.weight" not in bundle.frozen for matrix in matrices):
+        return []  # `frozen` is not what `lora` left, so it does not tell what was trained.
+    left_out = {*bundle.frozen, *bundle.model.embeddings, "head.weight"}
+    return [name for name in bundle.model.plain_leaves(bundle.params) if name not in left_out]
 
 
 def _matrix_obstacle(model: ModuleLM, matrices: Iterable[str]) -> str | None:
