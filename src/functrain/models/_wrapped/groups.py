@@ -78,8 +78,8 @@ class TracedBlock:
             return False
         outputs, inputs = self.params[f"{self.name(path)}.weight"].shape
         words = path.split(".")
-        siblings = dict(self.model.skeleton.root.get_submodule(path.rpartition(".")[0]).named_children())
-        is_router = "router" in words or (words[-1] in _ROUTERS and "experts" in siblings)
+        beside_experts = [f"{'.'.join(words[:place])}.experts" for place, word in enumerate(words) if word in _ROUTERS]
+        is_router = "router" in words or any(experts in self._trace.visits for experts in beside_experts)
         width = inputs if self.visit.x is None else self.visit.x.shape[-1]
         return is_router or (outputs <= 64 and 8 * outputs <= min(inputs, width))
 
