@@ -50,7 +50,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256}
 """K types need these widths. A super-block of this Qwen3.5's `out_proj` spans several of the heads that move."""
 WIDE_QWEN = text_of("qwen3_5", **WIDE, linear_key_head_dim=64, linear_value_head_dim=64)
 TOKENS = torch.randint(256, (8, 32), generator=torch.Generator().manual_seed(0))
-WINDOWS = [{"inputs": TOKENS, "targets": TOKENS.roll(-1, 1)}]
+WINDOWS = [ft.losses.token_batch(TOKENS)]
 
 
 @pytest.fixture(scope="module")
@@ -213,6 +213,17 @@ def test_the_commands_meet_a_size_keep_zeros_and_go_on_from_the_file(cli, folder
     assert tuned.model.overlaid(tuned.params).keys() == set(tuned.model.overlayable)
     for leaf, mask in sparse.masks.items():
         assert not tuned.params[leaf][~mask].any() and leaf in tuned.masks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4", "granitemoehybrid"])
+def test_measured_types_fill_a_size_with_every_table_and_expert_quantized(name, folders, tmp_path):
+    bundle = ft.load(folders[name])
+    limit = ft.methods.choose_types(bundle, "q5_0").bytes
+    small = ft.quantize(bundle, WINDOWS, max_size=limit)
+    ft.save(tmp_path / "m.gguf", small)
+    assert 0.97 * limit < (tmp_path / "m.gguf").stat().st_size <= limit
+    assert small.model.overlaid(small.params).keys() == set(small.model.overlayable)
 
 
 def test_a_paged_model_gives_the_same_file(folders, tmp_path):

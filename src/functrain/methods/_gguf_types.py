@@ -126,7 +126,7 @@ def _file_tensors(bundle: Bundle, layout: Layout, keep_precision: Mapping[str, s
     model = model_of(bundle)
     entries_of = quantizable(layout.entries, model, bundle.params)
     # Matrices belong together if they share an entry, or if each shares one with a third.
-    group_of = {name: (name,) for name in entries_of}
+    group_of: dict[str, tuple[str, ...]] = {name: (name,) for name in entries_of}
     for entries in entries_of.values():
         names = tuple(dict.fromkeys(name for entry in entries for module in entry.modules for name in group_of[module]))
         group_of |= dict.fromkeys(names, names)
@@ -171,7 +171,6 @@ def _costs(
     if windows:
         batches = max(parallel.size(), _TOKENS_FOR_SENSITIVITIES // windows[0]["inputs"].numel())
         sensitivity_of = sensitivities(model_of(bundle), bundle.params, windows[:batches], progress)
-        sensitivity_of = dict.fromkeys(bundle.model.tables, sensitivity_of["embed"]) | sensitivity_of
 
     def cost(name: str, type: str) -> float:
         weight = bundle.params[f"{name}.weight"]

@@ -43,8 +43,9 @@ def sensitivities(model: Model, params: Params, windows: Sequence[Batch], progre
         for name, statistics in calibration.of_block(params, index, gram=True).items():
             costs[name] = _LEFT_BY_REFITS * column_costs[name] @ share_left_by_gptq(statistics)
 
-    # A tied embedding is both looked up and the head, and so has both costs.
-    costs["embed"] = _LEFT_BY_REFITS * column_costs["lookup"]
+    # A further table of tokens is taken to cost what the embedding does. A tied embedding has the head's cost too.
+    looked_up = ["embed", *(name for name in model.tables if name != "head")]
+    costs |= dict.fromkeys(looked_up, _LEFT_BY_REFITS * column_costs["lookup"])
     head_statistics = calibration.of_head(params, gram=True)
     head = model.head_name
     costs[head] = costs.get(head, 0) + column_costs["head"] @ share_left_by_gptq(head_statistics)

@@ -12,6 +12,7 @@ from functrain._files import write_files
 from functrain.io._card import rewrite_card, with_run
 from functrain.io._described import is_own
 from functrain.io._gguf.shape import quantizers_of
+from functrain.io._gguf.write import narrowed_leaves
 from functrain.io._hub import RUN_GGUF
 from functrain.io._own_weights import exact_leaves, with_adapters_folded
 from functrain.io._sharing import LICENCES
@@ -170,7 +171,7 @@ def _leaves_to_store(bundle: Bundle) -> tuple[Params, set[str]]:
     exact = {*quant.step_names(params), *(f"{matrix}.weight" for matrix in weight_quantizers(bundle.model, params))}
     exact |= set(bundle.model.constants)
     if is_gguf(bundle):
-        exact |= params.keys() - {f"{matrix}.weight" for matrix in bundle.model.overlayable}
+        exact |= params.keys() - narrowed_leaves(bundle)
     return params, exact
 
 

@@ -139,8 +139,11 @@ def description_of(bundle: Bundle, layout: Layout) -> dict[str, str]:
     if bundle.gguf_layout is None:
         config = text_config(model) if isinstance(model, ModuleLM) else None
         return {CONFIG_KEY: json.dumps(without_paths(config))} if config else {}
-    config = checked_config(model, bundle.config) if isinstance(model, Decoder) else without_paths(model.config)
-    return {CONFIG_KEY: json.dumps(config), LAYOUT_KEY: packed_layout(layout, isinstance(model, ModuleLM))}
+    config = model.config if isinstance(model, ModuleLM) else checked_config(bundle.decoder, bundle.config)
+    return {
+        CONFIG_KEY: json.dumps(without_paths(config or {})),
+        LAYOUT_KEY: packed_layout(layout, isinstance(model, ModuleLM)),
+    }
 
 
 def _typed_entries(bundle: Bundle, layout: Layout, float_type: str) -> list[tuple[Entry, str]]:

@@ -66,5 +66,5 @@ def _renamed(entry: Entry, sources: Mapping[str, _Source], params: Params) -> En
     return entry._replace(
         leaves=tuple(starts),
         rows=None if torch.equal(rows, torch.arange(height)) else rows,
-        conversion=entry.conversion._replace(shift=parts[0].shift * entry.conversion.factor),
+        conversion=entry.conversion._replace(shift=float(entry.conversion.apply(torch.tensor(parts[0].shift)))),
     )
