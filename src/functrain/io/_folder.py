@@ -54,6 +54,24 @@ def plain_config(config: dict[str, Any], folder: Path | None, wrap: bool) -> dic
     return {name: value for name, value in config.items() if name != "quantization_config"}
 
 
+def needs_wrapping(folder: Path | None) -> bool:
+    """Tell whether the folder's side files name the leaves of transformers' own model, and not the decoder's."""
+    side = _side_file(folder)
+    return bool(side.get("wrapped")) and _names_leaves(side)
+
+
+def _names_leaves(side: Mapping[str, Any]) -> bool:
+    return any(side.get(name) for name in ("widths", "masks", "frozen", "quantization", "overlays"))
+
+
+def _side_file_for(model: Model, folder: Path | None) -> dict[str, Any]:
+    """Return the side file, or an empty one if it names the decoder's leaves and the model is wrapped."""
+    side = _side_file(folder)
+    if isinstance(model, ModuleLM) and not side.get("wrapped") and _names_leaves(side):
+        return _side_file(None) | {"is_for_decoder": True, "had_masks": side["masks"]}
+    return side
+
+
 def _side_file(folder: Path | None) -> dict[str, Any]:
     if folder is None or not (folder / SIDE_FILE).exists():
         return {"widths": {}, "masks": False, "frozen": ()}
@@ -82,7 +100,7 @@ def _is_format_or_absent(quantization: Any) -> bool:
 
 def shapes(model: Model, config: Mapping[str, Any], folder: Path | None) -> Bundle:
     """Return the model with its leaves on the meta device. No weights are read."""
-    side = _side_file(folder)
+    side = _side_file_for(model, folder)
     with torch.device("meta"):
         kept = {axis: torch.arange(width) for axis, width in side["widths"].items()}
         leaves = model.init(0) if isinstance(model, Decoder) else meta_leaves(model)  # type: ignore[arg-type]
@@ -106,7 +124,11 @@ def read(
     stored = _paged_weights(files) if paged else stored
     stored_config = read_json(folder / "config.json")
     scheme = stored_config.pop("quantization_config", None) or {}
-    side = _side_file(folder)
+    side = _side_file_for(model, folder)
+    if side.get("is_for_decoder"):
+        log.info(
+            "This model was saved by the decoder. Wrapped, it has its padding, and no quantizers or frozen leaves."
+        )
     weights = Dequantized(stored, scheme, transposed=_has_conv1d_layers(model))
 
     reader = reader_of(model, weights)
@@ -135,6 +157,8 @@ def read(
         if pattern:
             mask = leaf != 0
             patterns[str(pattern)] += 1
+        elif side.get("had_masks") and name in may_have_pattern and not leaf.all():
+            mask = leaf != 0
         if paged and leaf.ndim > 1:
             leaf = Paged(partial(read_again, name), leaf.shape, leaf.dtype, "cpu")
         params[name] = place(leaf)
@@ -147,7 +171,7 @@ def read(
             f"The zeros of {len(masks)} of the model's {len(may_have_pattern)} matrices form a {commonest} pattern. "
             "It is held."
         )
-    if scheme and not scales:
+    if scheme and not scales and not side.get("is_for_decoder"):
         log_dequantizing(scheme)
 
     stored_dtype = state_dict.stored_dtype(stored)

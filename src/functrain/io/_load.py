@@ -142,6 +142,7 @@ def load(
 
     if not isinstance(config.get("model_type", ""), str):
         raise InputError(f"The model's config has model_type = {config['model_type']!r}, which is not a name.")
+    wrap = wrap or (weights != "fresh" and init_from is None and _folder.needs_wrapping(folder))
     config = _folder.plain_config(config, folder, wrap)
     if weights == "stored" and folder is None and init_from is None:
         weights = "fresh"

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
-from functrain import masks, models, parallel, quant
+from functrain import masks, parallel, quant
 from functrain._files import replacing_file
 from functrain.errors import InputError
-from functrain.io._described import checked_config
+from functrain.io._described import refuse_own
+from functrain.io._layouts import HFModel, to_hf
 from functrain.io._load import load
 from functrain.io._state_dict import MODELOPT_MASK, StateDict, read_state_dict
+from functrain.io._storable import require_described
+from functrain.models import ModuleLM, to_stock_weights
 from functrain.models._bundle import STORED_TYPES, Bundle
-from functrain.models._decoder.export import to_hf
-from functrain.models._decoder.weights import stored_tensors
+from functrain.tree import Params
 
 
 def save_modelopt(file: str | Path, bundle: Bundle, *, like: str | Path, dtype: str | None = None) -> None:
@@ -22,27 +24,36 @@ def save_modelopt(file: str | Path, bundle: Bundle, *, like: str | Path, dtype: 
     The weights are stored in `dtype`, by default that of the original model.
     """
     original = _read(like)
-    checked_config(bundle.decoder, bundle.config)
-    hf = to_hf(*quant.unquantized(bundle.decoder, bundle.params), bundle.masks)
+    refuse_own(bundle, "Model Optimizer's file")
+    require_described(bundle)
+    hf = to_hf(*quant.unquantized(bundle.model, bundle.params), bundle.masks)
     stored_type = STORED_TYPES[dtype or bundle.stored_dtype]
-    params = {name: parallel.whole(leaf).to("cpu", stored_type) for name, leaf in hf.params.items()}
-    state = models.to_stock_weights(hf.model, params)
+    params = {
+        name: parallel.whole(leaf).to("cpu", stored_type if leaf.is_floating_point() else leaf.dtype)
+        for name, leaf in hf.params.items()
+    }
+    state = _state_dict(hf, params) | parallel.whole(bundle.carried if isinstance(hf.model, ModuleLM) else {})
 
     weight_masks = masks.weights(bundle.masks)
     flags = {}
     for name, leaf in params.items():
         is_masked = name in weight_masks
         flags[name] = parallel.whole(weight_masks[name]).cpu() if is_masked else torch.tensor(True).expand(leaf.shape)
-    hf_flags = models.to_stock_weights(hf.model, flags)
-    for tensor in stored_tensors(hf.model):
-        mask_name = tensor.name.replace(".weight", MODELOPT_MASK)
-        if mask_name != tensor.name and mask_name in original.weights:
-            state[mask_name] = hf_flags[tensor.name].contiguous()
+    for name, tensor in _state_dict(hf, flags).items():
+        mask_name = name.replace(".weight", MODELOPT_MASK)
+        if mask_name != name and mask_name in original.weights:
+            state[mask_name] = tensor.contiguous()
 
-    if hf.model.config.tied:  # A state dict has a tied matrix under both of its names.
+    if "head.weight" not in params:  # A state dict has a tied matrix under both of its names.
         for head in {"lm_head.weight", "embed_out.weight"} & original.weights.keys():
             state[head] = params["embed.weight"]
     _write(Path(file), {"modelopt_state": original.beside["modelopt_state"], "model_state_dict": state})
+
+
+def _state_dict(hf: HFModel, leaves: Params) -> Params:
+    if isinstance(hf.model, ModuleLM):
+        return hf.model.state_dict(leaves)
+    return to_stock_weights(hf.model, leaves)
 
 
 @parallel.once

@@ -35,6 +35,7 @@ from functrain.io._storable import (
     without_own_grids,
 )
 from functrain.io._tensors import write_tensors, write_weights
+from functrain.models import ModuleLM
 from functrain.models._bundle import STORED_TYPES, Bundle, end_of_turn, listed_ids
 from functrain.models._decoder.families.connectome import MODEL_TYPE
 from functrain.quant._folding import fold
@@ -180,6 +181,8 @@ def _save_for_transformers(folder: Path, bundle: Bundle, dtype: str, shard_bytes
         parallel.once(write_files)(folder, _processor_files(bundle))
     frozen = [name for name in bundle.frozen if name in hf.params and name not in model.constants]
     side = {"format": 1, "widths": hf.widths, "masks": bool(hf.masks), "frozen": frozen, "quantization": None}
+    if isinstance(model, ModuleLM):
+        side["wrapped"] = True
     if stacks:
         side |= overlays_to_json(model)
     _describe(folder, bundle, config | packed.config(), side)

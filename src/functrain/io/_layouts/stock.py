@@ -160,7 +160,7 @@ class StockReader(Reader):
                 f"{stored_name} has shape {tuple(tensor.shape)} in the file, and {slot.shape} in the model."
             )
         dtype = _leaf_type(self.model, slot.key)
-        if dtype.is_floating_point and tensor.itemsize == 1 and name not in self.model.constants:
+        if tensor.dtype in (torch.int8, torch.uint8, torch.float8_e4m3fn) and name not in self.model.constants:
             raise InputError(f"{min(conversion.inputs)} holds quantized codes, and the weights lack its scales.")
         # The leaf gets its own memory, because a view of the stored tensor could not be donated.
         return slot.to_leaf(tensor).to(dtype, memory_format=torch.contiguous_format, copy=True).contiguous()
@@ -184,8 +184,17 @@ class StockWriter(Writer):
         self._source = source
         self._given_carried = carried
         self._rules = rules_of(model.config or {})
-        self._leaf_of_key = {slot.key: name for name, slot in model.slots.items()}
+        self._leaf_of_key = self._keys_to_store()
         self._conversions: dict[Stored, Conversion] = {}
+
+    def _keys_to_store(self) -> dict[str, str]:
+        """Return the leaf of each key that the folder has. A tied leaf takes the source's key, or else not the head's."""
+        tied_to = self.model.skeleton.tied_to
+        in_source = {pattern_of(key) for each in self._rules.loading(self._source.names) for key in each.outputs}
+        head = f"{self.model.wiring.head}."
+        by_preference = sorted(tied_to, key=lambda key: (pattern_of(key) not in in_source, key.startswith(head)))
+        key_of_tensor = {tied_to[key]: key for key in reversed(by_preference)}
+        return {key_of_tensor[tied_to[slot.key]]: name for name, slot in self.model.slots.items()}
 
     def _saving(self, keys: Collection[str], packed: Collection[str] = ()) -> list[Conversion]:
         return self._rules.saving(keys, self._source.names, with_prefixes=bool(self._given_carried), packed=packed)
@@ -216,8 +225,12 @@ class StockWriter(Writer):
         return list(self._conversions)
 
     def tensors(self, stored: Stored, params: Params) -> Params:
-        in_memory = self.model.state_dict({part: parallel.whole(params[part]) for part in stored.parts})
-        tensors = self._rules.run(self._conversions[stored], in_memory)
+        conversion = self._conversions[stored]
+        in_memory = {
+            key: self.model.slots[part].to_stock(parallel.whole(params[part]))
+            for key, part in zip(conversion.inputs, stored.parts, strict=True)
+        }
+        tensors = self._rules.run(conversion, in_memory)
         # safetensors refuses tensors that share memory, as the experts of one leaf do.
         return {name: tensor.clone() if len(tensors) > 1 else tensor.contiguous() for name, tensor in tensors.items()}
 

@@ -1,4 +1,4 @@
-"""Quantized model folders are written as compressed-tensors. They are read in that format, and in four others."""
+"""Quantized folders are written as compressed-tensors. They are read as that, and as GPTQ, AWQ, FP8 and MXFP4."""
 
 from functrain.io._quantized.scales import SCALES_FILE as SCALES_FILE
 from functrain.io._quantized.write import Packed as Packed
