@@ -2,13 +2,14 @@
 
 import json
 import logging
+import math
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import AutoConfig, AutoModelForImageTextToText, Gemma3Config, Gemma3ForConditionalGeneration
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -131,6 +132,16 @@ def test_what_the_source_keeps_in_fp32_and_what_is_carried_keep_their_types(copy
         assert tensor.dtype == (torch.bfloat16 if is_carried else torch.float32 if "A_log" in name else torch.float16)
 
 
+def test_an_infinite_limit_in_the_config_survives_an_export_and_a_checkpoint(copy_of, tmp_path):
+    bundle = ft.load(copy_of("granitemoehybrid", time_step_limit=[0.0, math.inf]))
+    state = ft.make_step(ft.losses.next_token(bundle.model), ft.optim.chain()).init(bundle.params)
+    ft.io.save_checkpoint(tmp_path / "checkpoint", state, bundle=bundle)
+    ft.save(tmp_path / "direct", bundle)
+    ft.save(tmp_path / "resumed", ft.io.load_checkpoint(tmp_path / "checkpoint").bundle)
+    for name in ("direct", "resumed"):
+        assert list(AutoConfig.from_pretrained(tmp_path / name).time_step_limit) == [0.0, math.inf]
+
+
 def test_a_module_in_memory_is_saved_as_transformers_saves_it(folders, tmp_path):
     ft.save(tmp_path, ft.models.wrap(stock(folders("ministral3"))))
     assert_same_tensors(tensors_in(tmp_path), tensors_in(folders("ministral3")))
@@ -158,7 +169,7 @@ def test_a_missing_expert_is_refused(copy_of):
     source = copy_of(
         "qwen3_5_moe", lambda tensors: {name: x for name, x in tensors.items() if ".2.up_proj" not in name}
     )
-    with pytest.raises(InputError, match="experts.gate_up_proj"):
+    with pytest.raises(InputError, match="gate_up_proj"):
         ft.load(source)
 
 
@@ -266,9 +277,10 @@ def test_fp8_is_read_as_transformers_reads_it_in_the_tower_too(block, copy_of, t
 @pytest.mark.parametrize(
     ("family", "format", "keep_precision"),
     [
-        *[(family, "w4a16", {}) for family in (*FAMILIES, "mamba", "olmo_hybrid")],
-        ("qwen3_5_moe", "w8a16", {"*.experts.*": "w4a16"}),
-        ("qwen3_5_moe", "w4a16", {"*.experts.*": "f32"}),
+        *[(family, "w4a16", {}) for family in FAMILIES],
+        *[pytest.param(family, "w4a16", {}, marks=pytest.mark.slow) for family in ("mamba", "olmo_hybrid")],
+        pytest.param("qwen3_5_moe", "w8a16", {"*.experts.*": "w4a16"}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe", "w4a16", {"*.experts.*": "f32"}, marks=pytest.mark.slow),
         ("mixtral", "w4a16", {"*.gate": "f32", "*.down": "f32"}),
         ("lfm2", "fp8-dynamic", {}),
         ("ministral3", "w8a8-dynamic", {}),
@@ -286,6 +298,7 @@ def test_a_packed_folder_gives_our_logits_in_transformers(family, format, keep_p
     assert_close(stock_logits(tmp_path), logits(small), 0.02 if "dynamic" in format else 1e-4)
 
 
+@pytest.mark.slow
 def test_a_packed_folder_loads_as_the_multimodal_model_too(folders, tmp_path):
     small, _ = rounded(ft.load(folders("qwen3_5_moe")), "w4a16")
     ft.save(tmp_path, small)

@@ -40,8 +40,13 @@ def described(bundle: Bundle) -> dict[str, Any]:
         config = without_paths(bundle.config)
         return description | {"format": FORMAT, "config": config, "architecture": architecture_to_json(model)}
     if isinstance(model, ModuleLM):  # It says so, since the decoder may compute the same config under other names.
-        return description | {"format": FORMAT, "config": model.config, "wrapped": True}
+        return description | {"format": FORMAT, "config": _with_tagged_infinities(model.config), "wrapped": True}
     return description | {"config": checked_config(bundle.decoder, bundle.config)}
+
+
+def _with_tagged_infinities(config: Any) -> Any:
+    """Write infinities as transformers 5 does, since strict JSON has none. Mamba's configs have one as a limit."""
+    return json.loads(json.dumps(config), parse_constant=lambda name: {"__float__": name})
 
 
 def model_from_json(saved: Mapping[str, Any], given: Architecture | None, place: object) -> Model | None:

@@ -1,5 +1,6 @@
 """Writing a Hugging Face folder that transformers loads."""
 
+import json
 import logging
 import re
 import shutil
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from functrain import parallel, quant
-from functrain._files import is_taken, read_json, replacing, replacing_file, taken, write_files, write_json
+from functrain._files import is_taken, read_json, replacing, replacing_file, strict, taken, write_files, write_json
 from functrain._runtime.paged import is_paged, page
 from functrain.errors import InputError
 from functrain.io import _own_folder
@@ -179,6 +180,11 @@ def _save_for_transformers(folder: Path, bundle: Bundle, dtype: str, shard_bytes
     config = _in_type(without_paths(packed.writer.config(bundle.config)), dtype) | {"dtype": dtype}
     if packed.writer.carried:
         parallel.once(write_files)(folder, _processor_files(bundle))
+    elif packed.writer.unrun_names:
+        log.warning(
+            f"The model's config has a part that its weights lack, with {packed.writer.unrun_names[0]}. "
+            "transformers will give that part random weights, so use the export for text alone."
+        )
     frozen = [name for name in bundle.frozen if name in hf.params and name not in model.constants]
     side = {"format": 1, "widths": hf.widths, "masks": bool(hf.masks), "frozen": frozen, "quantization": None}
     if isinstance(model, ModuleLM):
@@ -219,7 +225,8 @@ def _file_tensors(packed: quantized.Packed, dtype: torch.dtype, paged: bool) -> 
 
 @parallel.once
 def _describe(folder: Path, bundle: Bundle, config: dict[str, Any], side: dict[str, Any]) -> None:
-    write_json(folder / "config.json", config)
+    # `write_json` would turn an infinity into null, and Mamba's configs have one as a limit.
+    write_files(folder, {"config.json": f"{json.dumps(config, indent=2, default=strict)}\n".encode()})
     write_json(folder / SIDE_FILE, side)
     loaded_as = (Source.of(bundle.files).config or bundle.config).get("model_type")
     if config["model_type"] != loaded_as and isinstance(bundle.tokenizer, HFTokenizer):

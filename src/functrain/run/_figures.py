@@ -11,12 +11,12 @@ from typing import Any
 from functrain import evaluate, masks, parallel, quant, tree
 from functrain.io._described import is_own
 from functrain.io._gguf.shape import quantizers_of
+from functrain.io._layouts import to_hf
 from functrain.io._own_weights import as_stored, stored_bytes
 from functrain.io._quantized import Packed
 from functrain.masks import Masks
 from functrain.models import Bundle, Decoder
 from functrain.models._bundle import STORED_TYPES
-from functrain.models._decoder.export import to_hf
 from functrain.quant._folding import folded
 from functrain.train import TrainState
 from functrain.tree import Params, Tree
@@ -44,7 +44,7 @@ def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -
     """
     item_bytes = STORED_TYPES[dtype or bundle.stored_dtype].itemsize
     model = bundle.model
-    if is_own(bundle) or not isinstance(model, Decoder):
+    if is_own(bundle):
         return _unpadded_sizes(bundle, item_bytes, rounded or bundle.params)
 
     plain, weights = quant.unquantized(model, rounded or bundle.params)
@@ -60,15 +60,15 @@ def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -
     else:
         stored = tree.size(packed.hf.params)
         saved_bytes = packed.saved_bytes(item_bytes) + (stored - tree.size(hf.params)) * item_bytes
-    return _counts(weights, bundle.masks) | {
-        "kv_cache_bytes_per_token": item_bytes * _cached_per_token(model, weights),
-        "stored_parameters": stored,
-        "bytes": stored * item_bytes - saved_bytes,
-    }
+        saved_bytes -= sum(tensor.nbytes for tensor in bundle.carried.values())
+    sizes = _counts({name: leaf for name, leaf in weights.items() if name not in model.constants}, bundle.masks)
+    if isinstance(model, Decoder):
+        sizes["kv_cache_bytes_per_token"] = item_bytes * _cached_per_token(model, weights)
+    return sizes | {"stored_parameters": stored, "bytes": stored * item_bytes - saved_bytes}
 
 
 def _unpadded_sizes(bundle: Bundle, item_bytes: int, rounded: Params) -> dict[str, Any]:
-    """Return the sizes of a model whose files have no padding. Another format's scales may take a few bytes less."""
+    """Return the sizes of a model in functrain's own folder, which has no padding."""
     computed = as_stored(replace(bundle, params=rounded))
     model = computed.model
     weights = quant.rounded(model, computed.params)

@@ -183,6 +183,13 @@ class Rules:
 
     # These tell what transformers makes of a folder.
 
+    @property
+    def loads_by_own_config(self) -> bool:
+        """This tells whether the module's own config finds its class. That of a text model may need the whole one's."""
+        from transformers import AutoModelForCausalLM
+
+        return type(self.module.config) in AutoModelForCausalLM._model_mapping
+
     def ignores(self, key: str) -> bool:
         """Tell whether transformers passes in silence over a tensor for which the module has no place."""
         return any(re.search(pattern, key) for pattern in self.module._keys_to_ignore_on_load_unexpected or ())
@@ -208,7 +215,7 @@ class Rules:
     def takes_for_packed(self, names: Iterable[str]) -> list[str]:
         """Return those of the names that transformers loses in a packed folder, unless they are packed experts."""
         converted = [each for each in self.loading(names) if each.converter and _takes_weights(each.converter)]
-        return [name for conversion in converted for name in conversion.inputs]
+        return [name for each in converted if each.target in self.shapes for name in each.inputs]
 
     @cached_property
     def replaced_when_packed(self) -> list[str]:

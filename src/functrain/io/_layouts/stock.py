@@ -188,7 +188,7 @@ class StockWriter(Writer):
         self._conversions: dict[Stored, Conversion] = {}
 
     def _keys_to_store(self) -> dict[str, str]:
-        """Return the leaf of each key that the folder has. A tied leaf takes the source's key, or else not the head's."""
+        """Return the leaf of each key to store. A tied leaf takes the source's key, or else not the head's."""
         tied_to = self.model.skeleton.tied_to
         in_source = {pattern_of(key) for each in self._rules.loading(self._source.names) for key in each.outputs}
         head = f"{self.model.wiring.head}."
@@ -237,9 +237,11 @@ class StockWriter(Writer):
     def config(self, original: Mapping[str, Any]) -> dict[str, Any]:
         config = dict(self.model.config or {})
         module = self._rules.module
-        has_text_class = module.config.model_type != config["model_type"] and "text_config" in config
+        is_text_class = module.config.model_type != config["model_type"] and "text_config" in config
         was_multimodal = self._given_carried or any("language_model." in name for name in self._source.names)
-        if has_text_class and not was_multimodal:  # Without a tower, the folder is that of the text model.
+        if (
+            is_text_class and self._rules.loads_by_own_config and not was_multimodal
+        ):  # Without a tower, the folder is that of the text model.
             config = {**config["text_config"], "model_type": module.config.model_type}
             config["tie_word_embeddings"] = "head.weight" not in self.model.slots
         return config | {"architectures": config.get("architectures") or [type(module).__name__]}
@@ -253,7 +255,7 @@ class StockWriter(Writer):
     def refusal(self) -> str:  # type: ignore[override]
         if classes := self._rules.replaced_when_packed:
             return f"transformers loads no {classes[0]} from a packed folder"
-        if lost := self._rules.takes_for_packed(self._leaf_of_key):
+        if lost := self._rules.takes_for_packed([*self._leaf_of_key, *filter(is_of_other_part, self._source.names)]):
             return f"transformers loses {lost[0]} in a packed folder"
         return ""
 
