@@ -282,6 +282,8 @@ def test_fp8_is_read_as_transformers_reads_it_in_the_tower_too(block, copy_of, t
         pytest.param("qwen3_5_moe", "w8a16", {"*.experts.*": "w4a16"}, marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe", "w4a16", {"*.experts.*": "f32"}, marks=pytest.mark.slow),
         ("mixtral", "w4a16", {"*.gate": "f32", "*.down": "f32"}),
+        ("falcon", "w4a16", {}),
+        pytest.param("mamba", "w4a16", {"*.in_proj": "w8a16"}, marks=pytest.mark.slow),
         ("lfm2", "fp8-dynamic", {}),
         ("ministral3", "w8a8-dynamic", {}),
     ],

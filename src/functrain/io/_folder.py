@@ -55,21 +55,21 @@ def plain_config(config: dict[str, Any], folder: Path | None, wrap: bool) -> dic
 
 
 def needs_wrapping(folder: Path | None) -> bool:
-    """Tell whether the folder's side files name the leaves of transformers' own model, and not the decoder's."""
+    """Tell whether the side file says more of a wrapped model's leaves than their zeros do, so that it must stay so."""
     side = _side_file(folder)
-    return bool(side.get("wrapped")) and _names_leaves(side)
+    return bool(side.get("wrapped")) and _says_more_than_zeros(side)
 
 
-def _names_leaves(side: Mapping[str, Any]) -> bool:
-    return any(side.get(name) for name in ("widths", "masks", "frozen", "quantization", "overlays"))
+def _says_more_than_zeros(side: Mapping[str, Any]) -> bool:
+    return any(side.get(name) for name in ("widths", "frozen", "quantization", "overlays"))
 
 
 def _side_file_for(model: Model, folder: Path | None) -> dict[str, Any]:
-    """Return the side file, or an empty one if it names the decoder's leaves and the model is wrapped."""
+    """Return the side file. The decoder and its wrapped twin cannot read each other's, which names other leaves."""
     side = _side_file(folder)
-    if isinstance(model, ModuleLM) and not side.get("wrapped") and _names_leaves(side):
-        return _side_file(None) | {"is_for_decoder": True, "had_masks": side["masks"]}
-    return side
+    if isinstance(model, ModuleLM) == bool(side.get("wrapped")):
+        return side
+    return _side_file(None) | {"is_set_aside": _says_more_than_zeros(side), "zeros_are_masked": side["masks"]}
 
 
 def _side_file(folder: Path | None) -> dict[str, Any]:
@@ -125,7 +125,7 @@ def read(
     stored_config = read_json(folder / "config.json")
     scheme = stored_config.pop("quantization_config", None) or {}
     side = _side_file_for(model, folder)
-    if side.get("is_for_decoder"):
+    if side.get("is_set_aside"):
         log.info(
             "This model was saved by the decoder. Wrapped, it has its padding, and no quantizers or frozen leaves."
         )
@@ -157,7 +157,7 @@ def read(
         if pattern:
             mask = leaf != 0
             patterns[str(pattern)] += 1
-        elif side.get("had_masks") and name in may_have_pattern and not leaf.all():
+        elif side.get("zeros_are_masked") and name in may_have_pattern and not leaf.all():
             mask = leaf != 0
         if paged and leaf.ndim > 1:
             leaf = Paged(partial(read_again, name), leaf.shape, leaf.dtype, "cpu")
@@ -171,7 +171,7 @@ def read(
             f"The zeros of {len(masks)} of the model's {len(may_have_pattern)} matrices form a {commonest} pattern. "
             "It is held."
         )
-    if scheme and not scales and not side.get("is_for_decoder"):
+    if scheme and not scales and not side.get("is_set_aside"):
         log_dequantizing(scheme)
 
     stored_dtype = state_dict.stored_dtype(stored)

@@ -67,8 +67,8 @@ class Writer(ABC):
         """Return the folder's config, given the bundle's."""
 
     @abstractmethod
-    def obstacle(self, stored: Stored, in_words: bool) -> str:
-        """Say why transformers would not load this packed. Codes `in_words` leave a layer without its `weight`."""
+    def obstacle(self, stored: Stored) -> str:
+        """Say why transformers would not load this packed."""
 
     @abstractmethod
     def modules(self, stored: Stored) -> list[str]:
@@ -82,6 +82,10 @@ class Writer(ABC):
     def refusal(self) -> str:
         """This says why transformers would load no packed folder of this model at all."""
         return ""
+
+    def needs_weight(self, stored: Stored) -> bool:
+        """Tell whether loading fails if this layer has no `weight`, as is so while its codes are packed in words."""
+        return False
 
     def keeps_float32(self, stored: Stored) -> bool:
         """Tell whether this stays in fp32, whatever the type of the folder is."""

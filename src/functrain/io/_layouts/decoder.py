@@ -112,7 +112,7 @@ class DecoderWriter(Writer):
     def refusal(self) -> str:
         return "transformers has no class for a connectome GPT" if self.model.config.family == CONNECTOME_GPT else ""
 
-    def obstacle(self, stored: Stored, in_words: bool) -> str:
+    def obstacle(self, stored: Stored) -> str:
         if stored.transposed:
             return "compressed-tensors misloads GPT-2's Conv1D layers"
         if stored.expert == "all":

@@ -259,7 +259,7 @@ class StockWriter(Writer):
             return f"transformers loses {lost[0]} in a packed folder"
         return ""
 
-    def obstacle(self, stored: Stored, in_words: bool) -> str:
+    def obstacle(self, stored: Stored) -> str:
         if stored.expert == "all" or (stored.expert and stored.transposed):
             return "compressed-tensors needs each expert's matrices apart, and this family stacks them"
         if stored.transposed:
@@ -269,9 +269,10 @@ class StockWriter(Writer):
         key = self.model.slots[stored.parts[0]].key
         if not self._rules.finds_packed(stored.name, key):
             return "transformers does not find their codes in a folder"
-        if in_words and key.removesuffix(".weight") in self._rules.read_at_loading:
-            return "this family's code in transformers fails on loading them packed"
         return ""
+
+    def needs_weight(self, stored: Stored) -> bool:
+        return self.model.slots[stored.parts[0]].key.removesuffix(".weight") in self._rules.read_at_loading
 
     def modules(self, stored: Stored) -> list[str]:
         conversion = self._conversions[stored]

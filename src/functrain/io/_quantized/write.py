@@ -58,13 +58,28 @@ def _with_whole_groups(hf: HFModel, stacks: Mapping[str, Stack]) -> HFModel:
     return with_mlps_padded(hf, multiple)
 
 
+def _can_unpack_on_loading(stacks: Mapping[str, Stack]) -> bool:
+    """Tell whether transformers' `dequantize` would compute the same. It knows one scheme, and rounds no inputs."""
+    kinds = {stack for stack in stacks.values() if stack}
+    return len(kinds) == 1 and not of_inputs(kinds.pop())
+
+
+def _layout_obstacle(writer: Writer, stored: Stored, stack: Stack, can_unpack: bool) -> str:
+    if obstacle := writer.obstacle(stored):
+        return obstacle
+    if not can_unpack and of_weights(stack) and _scheme_of(stack).in_words and writer.needs_weight(stored):
+        return "transformers loads this family's packed layers only if all have one format, with no rounded inputs"
+    return ""
+
+
 def unpackable(writer: Writer, stacks: Mapping[str, Stack]) -> dict[str, str]:
     """Return the matrices that transformers would not load packed with these quantizers, each with the reason."""
     reasons = {}
+    can_unpack = _can_unpack_on_loading(stacks)
     for stored in writer.stored([f"{name}.weight" for name in stacks]):
         for part in stored.parts:
             name = part.removesuffix(".weight")
-            if name in stacks and (reason := writer.obstacle(stored, _scheme_of(stacks[name]).in_words)):
+            if name in stacks and (reason := _layout_obstacle(writer, stored, stacks[name], can_unpack)):
                 reasons[name] = reason
     return reasons
 
@@ -92,6 +107,7 @@ class Packed:
         self.writer = writer_of(self.hf.model, source, carried)
         self.stored = self.writer.stored([leaf for leaf, name in self._matrix.items() if stacks.get(name)])
 
+        self._can_unpack = _can_unpack_on_loading(stacks)
         self._schemes: dict[Stored, _Scheme] = {}
         self.obstacle = self._find_schemes(stacks)
         if self.obstacle:
@@ -118,8 +134,7 @@ class Packed:
         """Say why compressed-tensors cannot hold this tensor exactly. `stacks` has the quantizers of each part."""
         if any(isinstance(overlay, BlockQuantizer) for stack in stacks for overlay in stack):
             return "llama.cpp's types need a name that ends in .gguf"
-        in_words = any(of_weights(stack) and _scheme_of(stack).in_words for stack in stacks)
-        if obstacle := self.writer.obstacle(stored, in_words):
+        if obstacle := _layout_obstacle(self.writer, stored, stacks[0], self._can_unpack):
             return f"{obstacle} ({stored.name})"
         if len(set(stacks)) > 1:
             return f"compressed-tensors needs one quantizer for all of {stored.name}"
@@ -197,6 +212,8 @@ class Packed:
             ],
             "config_groups": groups,
         }
+        if any(scheme.in_words and self.writer.needs_weight(stored) for stored, scheme in self._schemes.items()):
+            quantization_config["dequantize"] = True  # transformers unpacks while it loads, and vLLM ignores this.
         return {"quantization_config": quantization_config}
 
     def _modules(self, tensors: Iterable[Stored]) -> list[str]:

@@ -63,7 +63,11 @@ def build(config: Mapping[str, Any]) -> Any:
 
     model_type = config.get("model_type")
     if model_type not in CONFIG_MAPPING:
-        reason = "needs remote code, which functrain never runs" if config.get("auto_map") else "is unknown"
+        reason = (
+            "needs the remote code in its auto_map, which functrain never runs"
+            if config.get("auto_map")
+            else "is unknown"
+        )
         raise InputError(
             f"The model's config has model_type = {model_type!r}, which {reason}. "
             "A newer transformers may have it built in."
