@@ -12,7 +12,7 @@ converter = importlib.import_module("convert_hf_to_gguf")
 
 # It knows only the published tokenizers, and a newer transformers would rename settings that it reads.
 converter.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-for family in ("Gemma2", "Glm4"):
+for family in ("Gemma2", "Glm4", "Glm4Moe"):
     getattr(converter, f"{family}Model").set_vocab = converter.TextModel.set_vocab
 converter.Gemma4Model.set_vocab = converter.TextModel.set_vocab
 converter.LlamaModel.set_vocab = converter.TextModel.set_vocab

@@ -105,6 +105,10 @@ def models(tmp_path_factory):
     for family in ("llama", "qwen2_moe"):
         changed_copy(root / family, root / f"{family}-featureless", make_featureless)
         changed_copy(root / f"{family}-featureless", root / f"{family}-featureless-tuned", tune_from_featureless)
+    # GLM's folders have one more block than their config says, which predicts a further token.
+    glm = SIZES | EXPERTS | {"model_type": "glm4_moe", "head_dim": 16, "n_routed_experts": 4, "num_hidden_layers": 3}
+    config_file = published(glm, root / "glm4_moe") / "config.json"
+    config_file.write_text(json.dumps(read_json(config_file) | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}))
     converted(*sorted(root.iterdir()))
     return root
 
@@ -130,7 +134,7 @@ def edited(bundle, leaf, change):
     return replace(bundle, params=bundle.params | {leaf: change(bundle.params[leaf])})
 
 
-@pytest.mark.parametrize("name", [*CONFIGS, "llama-featureless", "qwen2_moe-featureless"])
+@pytest.mark.parametrize("name", [*CONFIGS, "glm4_moe", "llama-featureless", "qwen2_moe-featureless"])
 def test_a_model_gets_the_converters_file_and_loads_from_it(models, tmp_path, name):
     bundle = ft.load(models / name)
     file = exported(bundle, models / f"{name}.gguf", tmp_path / "m.gguf")
@@ -147,6 +151,16 @@ def test_a_model_gets_the_converters_file_and_loads_from_it(models, tmp_path, na
 def test_a_tuned_model_gets_its_own_values_from_the_file_of_its_base(models, tmp_path, name):
     file = exported(ft.load(models / f"{name}-tuned"), models / f"{name}.gguf", tmp_path / "m.gguf")
     assert_same_tensors(file, models / f"{name}-tuned.gguf")
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("type", ["BF16", "F32"])
+def test_the_file_may_be_in_any_float_type(models, tmp_path, type):
+    run("llama-quantize", "--pure", models / "qwen2_moe.gguf", tmp_path / "like.gguf", type, 1)
+    bundle = ft.io.gguf_like(ft.load(models / "qwen2_moe-tuned"), tmp_path / "like.gguf")
+    assert ft.methods.choose_types(bundle, "q4_0").types.keys() == set(bundle.model.overlayable)
+    ft.save(tmp_path / "m.gguf", bundle, dtype="float32")
+    assert_same_tensors(tmp_path / "m.gguf", models / "qwen2_moe-tuned.gguf")
 
 
 def test_multipliers_are_learnt_only_from_the_weights_that_the_file_was_made_from(models, tmp_path):
@@ -256,6 +270,13 @@ def test_the_file_gets_the_models_chat_template_and_stop_tokens(models, tmp_path
     fields = contents(exported(bundle, models / "gemma2.gguf", tmp_path / "m.gguf"))[0]
     assert fields["tokenizer.chat_template"].startswith(template)
     assert (fields["tokenizer.ggml.eos_token_id"], fields["tokenizer.ggml.eot_token_id"]) == (259, 257)
+
+    # A model that is loaded from the result keeps the layout, and its tokenizer may change again.
+    loaded = ft.load(tmp_path / "m.gguf")
+    ft.save(tmp_path / "again.gguf", loaded.with_chat_template("chatml"))
+    assert "<|im_end|>" in contents(tmp_path / "again.gguf")[0]["tokenizer.chat_template"]
+    with pytest.raises(ft.InputError, match="<tool>"):
+        ft.save(tmp_path / "grown.gguf", loaded.with_tokens(["<tool>"]))
 
 
 @pytest.mark.parametrize("rows", [VOCAB - 20, VOCAB + 32])

@@ -22,6 +22,7 @@ from functrain.io._described import checked_config
 from functrain.io._gguf.decoder_layout import decoder_layout
 from functrain.io._gguf.families import family_layout, text_config
 from functrain.io._gguf.layout import Entry, Layout, quantizable, require_all_held
+from functrain.io._gguf.like.tokens import with_chat_settings
 from functrain.io._gguf.metadata import add_metadata
 from functrain.io._gguf.modelfile import require_nameable, write_modelfile
 from functrain.io._gguf.shape import quantizers_of, shaped, warn_of_lost_zeros
@@ -221,12 +222,14 @@ def _header(
     if _GENERAL.NAME not in layout.fields:
         add_metadata(writer, bundle, sum(math.prod(entry.shape) for entry, _ in typed_entries))
     writer.add_array(SPARSE_KEY, [name for name in model_of(bundle).overlayable if is_sparse(bundle.masks, name)])
-    for key, field in layout.fields.items():
+    has_tokenizer = gguf.Keys.Tokenizer.MODEL in layout.fields
+    fields = with_chat_settings(bundle, layout.fields) if has_tokenizer else layout.fields
+    for key, field in fields.items():
         if key not in _REWRITTEN_KEYS and field.value != []:  # The writer cannot store an empty list.
             writer.kv_data[0][key] = field
     for key, text in description_of(bundle, layout).items():
         writer.add_string(key, text)
-    if gguf.Keys.Tokenizer.MODEL in layout.fields:
+    if has_tokenizer:
         return writer, None
     add_vocabulary(writer, bundle)
     return writer, require_same_ids(writer, bundle)

@@ -16,7 +16,7 @@ from functrain.io._gguf.layout import Entry, Layout, require_all_held
 from functrain.io._gguf.like.entries import FLOAT_TENSORS, MismatchError, block_of, traced_entries
 from functrain.io._gguf.like.leaves import Leaves, usual_leaves
 from functrain.io._gguf.like.settings import ROPE_TENSORS, Settings
-from functrain.io._gguf.like.tokens import require_same_vocabulary, with_chat_settings
+from functrain.io._gguf.like.tokens import require_same_vocabulary
 from functrain.io._gguf.read import header_of
 from functrain.io._load import load
 from functrain.models import ModuleLM
@@ -51,7 +51,7 @@ def gguf_like(bundle: Bundle, file: str | Path, *, bases: Iterable[Bundle] = ())
             "from with the same shapes, settings and vocabulary."
         ) from None
     entries = traced | copied
-    layout = Layout(architecture, [entries[name] for name in tensors], with_chat_settings(bundle, fields))
+    layout = Layout(architecture, [entries[name] for name in tensors], fields)
     require_all_held(layout, bundle.model, bundle.params)
     return replace(bundle, gguf_layout=layout)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import gguf
 
+from functrain.errors import InputError
 from functrain.io._gguf.like.entries import MismatchError
 from functrain.io._gguf.vocabulary import PREFIX, STOP_KEYS
 from functrain.io._gguf.write_vocabulary import add_chat_templates, stops_to_write
@@ -50,7 +51,14 @@ def _other_spellings(tokenizer: HFTokenizer, token: str) -> list[str]:
 
 
 def with_chat_settings(bundle: Bundle, fields: Mapping[str, gguf.GGUFValue]) -> dict[str, gguf.GGUFValue]:
-    """Return the file's metadata with the model's stop tokens, and with its chat templates if it has any."""
+    """Return the file's metadata with the model's stop tokens, and with its chat templates if it has any.
+
+    The writer calls this, since the tokenizer may change after the model has got its layout.
+    """
+    try:
+        require_same_vocabulary(bundle, fields)
+    except MismatchError as mismatch:
+        raise InputError(f"The GGUF file whose layout this model has taken {mismatch}.") from None
     if bundle.tokenizer is None:
         return dict(fields)
     writer = gguf.GGUFWriter(None, "")

@@ -69,7 +69,7 @@ class VectorSearch:
         """Tell whether this is a matrix that is not exact. Its search has failed, so some rows may have moved."""
         entry, comparison = candidate
         shape = self._leaves.shapes[entry.leaves[0]]
-        is_matrix = len(shape) == 2 and shape[1] >= SHORTEST_LINE and "norm" not in entry.name
+        is_matrix = len(shape) == 2 and shape[0] > 1 and shape[1] >= SHORTEST_LINE and "norm" not in entry.name
         return is_matrix and entry.conversion == Conversion() and comparison.spread > 0 and not comparison.is_exact
 
     def _as_bias(self, blank: Entry) -> Entry | None:
