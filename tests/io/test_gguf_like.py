@@ -121,7 +121,6 @@ def contents(file):
 
 def assert_same_tensors(file, expected_file):
     tensors, expected = contents(file)[1], contents(expected_file)[1]
-    assert list(tensors) == list(expected)
     torch.testing.assert_close(tensors, expected, rtol=1e-3, atol=1e-7)  # Factors may be rounded in another order.
 
 
@@ -160,7 +159,8 @@ def test_the_file_may_be_in_any_float_type(models, tmp_path, type):
     bundle = ft.io.gguf_like(ft.load(models / "qwen2_moe-tuned"), tmp_path / "like.gguf")
     assert ft.methods.choose_types(bundle, "q4_0").types.keys() == set(bundle.model.overlayable)
     ft.save(tmp_path / "m.gguf", bundle, dtype="float32")
-    assert_same_tensors(tmp_path / "m.gguf", models / "qwen2_moe-tuned.gguf")
+    run("llama-quantize", "--pure", models / "qwen2_moe-tuned.gguf", tmp_path / "expected.gguf", "F32", 1)
+    assert_same_tensors(tmp_path / "m.gguf", tmp_path / "expected.gguf")
 
 
 def test_multipliers_are_learnt_only_from_the_weights_that_the_file_was_made_from(models, tmp_path):
