@@ -105,8 +105,8 @@ class Options(RefitOptions, TrainOptions):
 @in_run_folder
 def main(given: Options) -> ft.run.Result | None:
     base = given.loader.load()
-    axes = base.decoder.axes
-    ft.prune.require_sliceable(base.decoder, base.masks)
+    axes = base.axes
+    ft.prune.require_sliceable(base.model, base.masks)
     options = resolve(given, base)
     neurons, residual = (plan(options, base, cuts) for cuts in (options.neuron_cuts, options.residual_cuts))
     options = replace(
@@ -143,7 +143,7 @@ def main(given: Options) -> ft.run.Result | None:
         cut_plans,
         score=score,
         donate=True,
-        calibration=(base.decoder, windows),
+        calibration=(base.model, windows),
         refit=ft.passes.refit(ridge=options.ridge) if is_refitting(options) else None,
     )
     step = run.step(options, base, optimizing.make_optimizer(options), **probes)
@@ -179,7 +179,7 @@ def resolve(given: Options, base: ft.Bundle) -> Options:
     """Work out the options that were not given, except the intervals between cuts, which `plan` chooses."""
     options = given
     if given.residual_sparsity is None:
-        possible = "residual" not in base.decoder.axes.uncuttable
+        possible = "residual" not in base.axes.uncuttable
         # A schedule asks for these cuts, so the default stays, and `plan` refuses a model that cannot take them.
         wanted = possible or given.residual_cuts.has_schedule
         options = replace(given, residual_sparsity=RESIDUAL_SPARSITY if wanted else 0.0)
@@ -214,11 +214,11 @@ def planned_sizes(base: ft.Bundle, cut_plans: list[ft.prune.Plan]) -> dict[str, 
     The surviving units are assumed to be spread evenly over the layers, which gives the right number of parameters.
     """
     kept: dict[str, int] = {}
-    for each in cut_plans:
-        names = base.decoder.axes.of_kind(each.kind)
+    for each in (each for each in cut_plans if each.total):
+        names = base.axes.of_kind(each.kind)
         # The surviving units are dealt out to the axes in turn.
         kept |= {axis: len(range(place, each.total - each.goal, len(names))) for place, axis in enumerate(names)}
-    return plans.sizes(base, ft.axes.resized(base.decoder.axes, base.params, kept))
+    return plans.sizes(base, ft.axes.resized(base.axes, base.params, kept))
 
 
 def plan(options: Options, base: ft.Bundle, cuts: Cuts) -> ft.prune.Plan:
@@ -227,7 +227,7 @@ def plan(options: Options, base: ft.Bundle, cuts: Cuts) -> ft.prune.Plan:
         cuts = cuts._replace(interval=1, number=sys.maxsize)
     try:
         return ft.prune.plan(
-            base.decoder.axes,
+            base.axes,
             base.params,
             cuts.kind,
             cuts.share_removed,
@@ -253,7 +253,9 @@ def write_compatibility_files(
     summary = result.summary
     files = {
         "pruned_neurons_order": [
-            [int(axis.removeprefix("mlp.")), unit] for axis, unit in ft.masks.removal_order(state.masks, "mlp")
+            # A block's further MLPs, such as a shared expert, have a second number.
+            [*map(int, axis.split(".")[1:]), unit]
+            for axis, unit in ft.masks.removal_order(state.masks, "mlp")
         ],
         "pruned_residuals_order": [unit for _, unit in ft.masks.removal_order(state.masks, "residual")],
         "final_metrics": {
@@ -270,8 +272,11 @@ def write_compatibility_files(
     for name, content in files.items():
         ft.run.write_json(Path(options.out, f"{name}.json"), content)
     if options.save_mask:
-        live = ft.masks.at_original_shapes(base.decoder.axes, state.masks, state.params)
-        torch.save(ft.models.to_stock_weights(base.decoder, live), Path(options.out, "mask.pt"))
+        live = ft.masks.at_original_shapes(base.axes, state.masks, state.params)
+        model = base.model
+        is_wrapped = isinstance(model, ft.models.ModuleLM)
+        by_key = model.state_dict(live) if is_wrapped else ft.models.to_stock_weights(base.decoder, live)
+        torch.save(by_key, Path(options.out, "mask.pt"))
 
 
 def accumulations(times: str, rest: list[str]) -> list[str]:

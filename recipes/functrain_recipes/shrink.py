@@ -48,7 +48,7 @@ class Options(RefitOptions, TrainOptions):
     """The number of blocks to end at."""
     sparsity: Share | None = None
     """The share to remove from the attention width and the MLP width. Head counts are rounded to the nearest valid
-    layout."""
+    layout, and stay in a model that runs on transformers' code."""
     target_mha_dim: Count | None = None
     """The attention width to end at: heads x head size. It overrides --sparsity."""
     target_kv_heads: Count | None = None
@@ -123,7 +123,7 @@ class Part(NamedTuple):
 @in_run_folder
 def main(given: Options) -> ft.run.Result | None:
     base = given.loader.load_paged()
-    ft.prune.require_sliceable(base.decoder, base.masks)
+    ft.prune.require_sliceable(base.model, base.masks)
     parts = plan(given, base)
     fine_tune = parts[-1].options
     options = replace(fine_tune, steps=given.steps, warmup=given.warmup, warmdown=given.warmdown)
@@ -165,7 +165,7 @@ def main(given: Options) -> ft.run.Result | None:
     for number, part in enumerate(parts[first - 1 :], first):
         log.info(f"{part.name}: {described(part.goal)}, {part.options.steps:,} steps.")
         optimizer = optimizing.make_optimizer(part.options) if part.options.steps else ft.optim.chain()
-        step = run.step(part.options, base, optimizer)
+        step = replace(run.step(part.options, base, optimizer), frozen_may_go=True)
         begin = partial(cut, options, base, step, windows, part.goal) if number <= shots else None
         stage = ft.run.Stage(number, last=number == len(parts), begin=begin, own_folder=number <= shots)
         result = run.fit(part.options, base, step, stage, keep_best=options.keep_best, assess=assess)
@@ -209,17 +209,21 @@ def show_plan(options: Options, config: ft.run.RunConfig, base: ft.Bundle, parts
 
 def final_goal(given: Options, base: ft.Bundle) -> ft.prune.Goal:
     """Return the size that the last shot ends at."""
-    now = ft.prune.Widths.of(base.decoder.axes, base.params)
-    head_dim = base.decoder.config.head_dim
+    now = ft.prune.Widths.of(base.axes, base.params)
+    head_dim = base.axes.known.get("head_dim", 0)
     wanted = {"attention": given.target_mha_dim, "kv_heads": given.target_kv_heads, "mlp": given.target_mlp_dim}
     if given.max_parameters and (given.sparsity is not None or any(wanted.values())):
         raise ft.InputError("--max-parameters chooses the widths itself. Leave out --sparsity and the target widths.")
     if given.widths_by_layer and not given.max_parameters:
         raise ft.InputError("--widths-by-layer needs --max-parameters, which it shares out among the layers.")
-    reason = base.decoder.axes.uncuttable.get("group")
-    if reason and given.sparsity and not given.target_mha_dim:
+    if not now.heads and (given.target_mha_dim or given.target_kv_heads):
+        base.axes.require_cuttable("kv_heads")
+    if not now.mlp and (given.target_mlp_dim or given.sparsity):
+        base.axes.require_cuttable("mlp")
+    reason = base.axes.uncuttable.get("group")
+    if reason and now.heads and given.sparsity and not given.target_mha_dim:
         raise ft.InputError(f"--sparsity cuts heads too, but {reason}. Use --target-mlp-dim or --max-parameters.")
-    size = ft.prune.count_parameters(base.decoder, base.params, padded=not given.widths_by_layer)
+    size = ft.prune.count_parameters(base.model, base.params, padded=not given.widths_by_layer)
     if text := given.max_parameters:
         what = "parameters. Write it as in 100M, or as a share of the model's, such as 75%"
         limit = int(size * Decimal(text[:-1]) / 100) if re.fullmatch(r"\d+\.?\d*%", text) else token_count(text, what)
@@ -230,16 +234,19 @@ def final_goal(given: Options, base: ft.Bundle) -> ft.prune.Goal:
         )
     goal = goal._replace(experts=given.target_experts)
     if ft.tree.size(ft.prune.preview(base, goal).params) == ft.tree.size(base.params):
+        attention = f", an attention width of {now.heads * head_dim:,}" if now.heads else ""
+        targets = "--target-layers, --target-mha-dim" if now.heads else "--target-layers"
         raise ft.InputError(
-            f"There is nothing to cut: the model keeps its {size:,} parameters, an attention width of "
-            f"{now.heads * head_dim:,} and an MLP of {now.mlp:,}. Give a lower --max-parameters, --target-layers, "
-            "--target-mha-dim or --target-mlp-dim, or a --sparsity."
+            f"There is nothing to cut: the model keeps its {size:,} parameters{attention} and an MLP of {now.mlp:,}. "
+            f"Give a lower --max-parameters, {targets} or --target-mlp-dim, or a --sparsity."
         )
     return goal
 
 
 def described(goal: ft.prune.Goal) -> str:
-    text = f"{goal.widths.heads} heads, MLP {goal.widths.mlp:,}" if goal.widths else f"{goal.parameters:,} parameters"
+    text = f"MLP {goal.widths.mlp:,}" if goal.widths else f"{goal.parameters:,} parameters"
+    if goal.widths and goal.widths.heads:
+        text = f"{goal.widths.heads} heads, {text}"
     if goal.experts:
         text += f", {goal.experts} experts"
     if goal.layers:
@@ -250,13 +257,13 @@ def described(goal: ft.prune.Goal) -> str:
 def plan(given: Options, base: ft.Bundle) -> list[Part]:
     """Return the shots, each with an equal part of the cut, and then the fine-tune."""
     goal = final_goal(given, base)
-    config = base.decoder.config
     count = given.prune_shots
-    now = ft.prune.Widths.of(base.decoder.axes, base.params)
+    now = ft.prune.Widths.of(base.axes, base.params)
     published = given.rising_lr or not given.repair
-    size = ft.prune.count_parameters(base.decoder, base.params, padded=not goal.by_layer)
+    size = ft.prune.count_parameters(base.model, base.params, padded=not goal.by_layer)
     length = given.choose_length(base, USUAL_LENGTH)
-    experts = min((len(base.params[f"{router}.weight"]) for router in base.decoder.routers), default=0)
+    sizes = ft.axes.sizes(base.axes, base.params)
+    experts = min((size for axis, size in sizes.items() if axis.startswith("experts.")), default=0)
     lr = optimizing.default_lr(given, adam=1e-4, sgdm=0.03) if given.lr is None else given.lr
 
     def steps_for(tokens: int) -> int:
@@ -273,19 +280,21 @@ def plan(given: Options, base: ft.Bundle) -> list[Part]:
         return end and start - (start - end) * number // count
 
     parts = []
-    shots = ft.prune.shots(now, goal.widths or now, config.head_dim, count, token_count(given.prune_tokens))
+    shots = ft.prune.shots(now, goal.widths or now, sizes.get("head_dim", 0), count, token_count(given.prune_tokens))
     for number, shot in enumerate(shots, 1):
         factor = shot.lr_factor if published else min(1.0, shot.lr_factor)
         muon_lr = given.muon_lr and given.muon_lr * factor
         of_shot = replace(given, steps=steps_for(shot.tokens), lr=lr * factor, muon_lr=muon_lr)
         shot_goal = ft.prune.Goal(
             shot.widths if goal.widths else None,
-            on_the_way(config.layers, goal.layers, number),
+            on_the_way(len(base.model.blocks), goal.layers, number),
             on_the_way(size, goal.parameters, number),
             goal.by_layer,
             nearest=True,  # widths go in steps, so an earlier shot may have passed this one's size already
             experts=on_the_way(experts, goal.experts, number),
         )
+        if goal.layers:  # A depth on the way may be one that the model's config cannot describe.
+            ft.prune.preview(base, ft.prune.Goal(layers=shot_goal.layers))
         parts.append(Part(f"shot {number}", shot_goal, resolved(of_shot, eval_every=None)))
     fine_tune = replace(given, steps=given.steps or steps_for(token_count(given.ft_tokens)))
     return [*parts, Part("fine-tune", goal, resolved(fine_tune, lr=lr, save_every=max(1, fine_tune.steps // 10)))]
@@ -318,9 +327,9 @@ def cut(
 
 def stored(options: Options, bundle: ft.Bundle) -> dict[str, Any]:
     """Return the columns of a plan that tell the size of the exported folder."""
-    count = ft.prune.count_parameters(bundle.decoder, bundle.params, padded=True)
+    count = ft.prune.count_parameters(bundle.model, bundle.params, padded=True)
     megabytes = count * (4 if options.export_dtype == "float32" else 2) / 1e6
-    return {"blocks": bundle.decoder.config.layers, "stored": count, "MB": f"{megabytes:,.2f}"}
+    return {"blocks": len(bundle.model.blocks), "stored": count, "MB": f"{megabytes:,.2f}"}
 
 
 def last_shot(options: Options, base: ft.Bundle) -> ft.Bundle:

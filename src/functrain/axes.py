@@ -41,11 +41,17 @@ class Axes:
     """This gives the sizes that shapes alone cannot tell, such as the head size."""
     uncuttable: Mapping[str, str] = field(default_factory=dict)
     """For each kind of axis whose units cannot be removed, this gives the reason why not."""
+    unmaskable: Mapping[str, str] = field(default_factory=dict)
+    """For each kind of axis whose units must be sliced out at once, this says why zeroing them would not do."""
 
     @functools.cached_property
     def dims(self) -> dict[str, list[list[str]]]:
         """This lists, for each dimension of each leaf, the axes that make it up."""
         return {name: _parse(name, pattern) for name, pattern in self.patterns.items()}
+
+    def has(self, kind: str) -> bool:
+        """Tell whether any axis is of this `kind`."""
+        return kind in self._all_kinds()
 
     def of_kind(self, kind: str) -> list[str]:
         """Return the axes of one kind, in the order of declaration."""
@@ -66,8 +72,14 @@ class Axes:
             not_offered = {*self.uncuttable, "_", "vocab", "positions"}
             offered = ", ".join(other for other in self._all_kinds() if other not in not_offered)
             raise InputError(
-                f"This model's {kind} axis cannot be pruned: {self.uncuttable[kind]}. These can: {offered}."
+                f"This model's {kind} axis cannot be pruned: {self.uncuttable[kind]}. These can: {offered or 'none'}."
             )
+
+    def require_maskable(self, kind: str) -> None:
+        """Raise unless zeroing the units of this `kind` of axis is the same as removing them."""
+        self.require_cuttable(kind)
+        if kind in self.unmaskable:
+            raise InputError(f"This model's {kind} cannot be masked: {self.unmaskable[kind]}.")
 
     def _all_axes(self) -> list[str]:
         return list(dict.fromkeys(axis for name in self.dims for axis in _axes_of_leaf(self, name)))
@@ -104,7 +116,8 @@ def sizes(axes: Axes, tree: Params) -> dict[str, int]:
     dimensions.sort(key=lambda dimension: len(dimension[0]))
 
     size_of = dict(axes.known)
-    for dim_axes, dim_size in dimensions:
+    compound = [dimension for dimension in dimensions if len(dimension[0]) > 1]
+    for dim_axes, dim_size in dimensions + compound:  # One compound dimension may have to wait for another.
         unknown = [axis for axis in dim_axes if axis not in size_of]
         if len(unknown) == 1:
             size_of[unknown[0]] = dim_size // math.prod(size_of[axis] for axis in dim_axes if axis in size_of)

@@ -19,8 +19,9 @@ def sizes(bundle: ft.Bundle, params: ft.tree.Params | None = None) -> dict[str, 
     if bundle.axes is None:
         return {"parameters": ft.tree.size(params)}
     widths = ft.prune.Widths.of(bundle.axes, params)
-    columns = {"residual": params["embed.weight"].shape[1], "heads": widths.heads, "KV heads": widths.kv_heads}
-    return columns | {"MLP": widths.mlp, "parameters": ft.tree.size(params)}
+    residual = ft.axes.sizes(bundle.axes, params).get("residual")
+    columns = {"residual": residual, "heads": widths.heads, "KV heads": widths.kv_heads, "MLP": widths.mlp}
+    return {name: width for name, width in columns.items() if width} | {"parameters": ft.tree.size(params)}
 
 
 def work(options: TrainOptions) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """This module chooses how many neurons, heads, experts and whole blocks to remove for a goal, from their scores."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,11 +8,14 @@ from torch import Tensor
 
 from functrain import axes
 from functrain.errors import InputError
+from functrain.methods._blocks import can_any_block_go, weakest_blocks
 from functrain.methods._expert_widths import choose_experts, require_possible_for_experts
-from functrain.methods._goal import Goal
+from functrain.methods._goal import Cuttable, Goal, as_stored, mlp_shares, parameter_counts, share_of
 from functrain.methods._width_search import choose_widths
-from functrain.methods._widths import Widths, widths_of_layers
-from functrain.models import Config, Decoder
+from functrain.methods._widths import Widths
+from functrain.models import ModuleLM
+from functrain.models._wrapped import depth
+from functrain.passes._channels import branches_by_block, number_of
 from functrain.tree import Params
 
 
@@ -26,98 +28,111 @@ class Shape(NamedTuple):
     """These blocks go."""
 
 
-def allocate(model: Decoder, params: Params, goal: Goal, scores: Mapping[str, Tensor] | None) -> Shape:
+def allocate(model: Cuttable, params: Params, goal: Goal, scores: Mapping[str, Tensor] | None) -> Shape:
     """Return the shape that meets `goal` and removes the least sum of Fisher scores. Missing `scores` are guessed."""
-    config = model.config
+    count = len(model.blocks)
     size_of = axes.sizes(model.axes, params)
-    present = widths_of_layers(size_of, config.layers)
     widest = Widths.of(model.axes, params)
     _require_possible(model, size_of, widest, goal)
 
-    scores = scores or _guessed_scores(config, size_of)
+    scores = scores or _guessed_scores(model, size_of)
     scores = {name: values.double().cpu() for name, values in scores.items()}
-    block_scores = _block_scores(scores)
-    removed = _weakest_blocks(config, block_scores, goal.layers or config.layers)
-    staying = [index for index in range(config.layers) if index not in removed]
+    block_scores = _block_scores(model, scores)
+    removed = weakest_blocks(model, block_scores, goal.layers or count)
+    staying = [index for index in range(count) if index not in removed]
     experts = goal.experts
     if goal.parameters is None:
-        wanted = [goal.widths or widths for widths in present]
-    elif model.routers:
-        experts, mlp = choose_experts(config, size_of, scores, staying, goal)
-        wanted = [widest._replace(mlp=mlp)] * config.layers
+        return Shape(_widths_by_axis(model, size_of, [goal.widths] * count, experts), sorted(removed))
+
+    if removed and isinstance(model, ModuleLM):
+        size_of, goal = _without_parts_of_blocks(model, params, removed, goal)
+    if model.axes.has("experts"):
+        experts, mlp = choose_experts(model, size_of, scores, staying, goal)
+        wanted = [widest._replace(mlp=mlp)] * count
     else:
-        wanted, removed = choose_widths(model, size_of, widest, scores, block_scores, staying, goal)
-    return Shape(_widths_by_axis(model, present, wanted, experts), sorted(removed))
+        settled = None if can_any_block_go(model) else staying
+        wanted, removed = choose_widths(model, size_of, widest, scores, block_scores, settled, goal)
+    return Shape(_widths_by_axis(model, size_of, wanted, experts), sorted(removed))
 
 
-def _require_possible(model: Decoder, size_of: Mapping[str, int], widest: Widths, goal: Goal) -> None:
-    depth = model.config.layers
-    if goal.layers is not None and not 1 <= goal.layers <= depth:
-        raise InputError(f"The target number of layers is {goal.layers:,}. It must be from 1 to the present {depth}.")
+def _require_possible(model: Cuttable, size_of: Mapping[str, int], widest: Widths, goal: Goal) -> None:
+    count = len(model.blocks)
+    if goal.layers is not None and not 1 <= goal.layers <= count:
+        raise InputError(f"The target number of layers is {goal.layers:,}. It must be from 1 to the present {count}.")
     for kind, wanted, present in zip(Widths._fields, goal.widths or widest, widest, strict=True):
-        if wanted < present:
+        if wanted < present or (wanted and not present):
             model.axes.require_cuttable(kind)
     require_possible_for_experts(model, size_of, goal)
 
 
+def _without_parts_of_blocks(
+    model: ModuleLM, params: Params, removed: Sequence[int], goal: Goal
+) -> tuple[dict[str, int], Goal]:
+    """Return the sizes once the leaves that serve all blocks have lost the `removed` ones' parts, and a goal for those.
+
+    That alone may meet the goal.
+    """
+    assert goal.parameters is not None
+    shapes = {name: torch.empty(leaf.shape, device="meta") for name, leaf in params.items()}
+    size_of = axes.sizes(model.axes, depth.without_parts_of_blocks(model, removed, shapes, shapes))
+    before, after = (
+        int(parameter_counts(*((model, sizes) if goal.by_layer else as_stored(model, sizes))).total)
+        for sizes in (axes.sizes(model.axes, params), size_of)
+    )
+    return size_of, goal._replace(parameters=after) if after < goal.parameters <= before else goal
+
+
 def _widths_by_axis(
-    model: Decoder, present: Sequence[Widths], wanted: Sequence[Widths], experts: int | None
+    model: Cuttable, size_of: Mapping[str, int], wanted: Sequence[Widths | None], experts: int | None
 ) -> dict[str, int]:
     """Return the new width of each axis. One that is narrower than wanted stays as it is."""
+    shares = mlp_shares(model) if any(wanted) else {}
     widths = {}
-    for index, (old, new) in enumerate(zip(present, wanted, strict=True)):
-        is_moe = model.config.layer(index).routed
-        if model.routers and not is_moe:  # in a MoE model the MLP's width is the experts', and dense layers stay
-            new = new._replace(mlp=old.mlp)
-        for kind, width in new.at_most(old)._asdict().items():
-            widths[f"{kind}.{index}"] = width
-        if is_moe and experts:
-            widths[f"experts.{index}"] = experts
+    for branches, new in zip(branches_by_block(model), wanted, strict=True):
+        for branch in branches:
+            axis = branch.axes[0]
+            if branch.kind == "attention":
+                for name, width in zip(branch.axes[:2], new or (size_of[axis], size_of[branch.axes[1]]), strict=False):
+                    widths[name] = min(width, size_of[name])
+            elif new and axis in shares:
+                widths[axis] = min(share_of(new.mlp, shares[axis]), size_of[axis])
+            else:
+                widths[axis] = size_of[axis]
+            if branch.router and experts:
+                widths[f"experts.{number_of(axis)}"] = experts
     return widths
 
 
-def _block_scores(scores: Mapping[str, Tensor]) -> Tensor:
+def _block_scores(model: Cuttable, scores: Mapping[str, Tensor]) -> Tensor:
     """Return each block's score, raised to at least the sum of the scores of its heads and neurons.
 
     The Fisher score of a single gate on the whole block misses the separate effects of its units.
     """
-    depth = len(scores["blocks"])
-    of_units = [scores[f"mlp.{index}"].sum() + scores[f"heads.{index}"].sum() for index in range(depth)]
-    return scores["blocks"].maximum(torch.stack(of_units))
+    of_units = torch.zeros_like(scores["blocks"])
+    for index, branches in enumerate(branches_by_block(model)):
+        for branch in branches:
+            axis = branch.axes[0]
+            of_units[index] += scores[f"heads.{number_of(axis)}" if branch.kind == "attention" else axis].sum()
+    return scores["blocks"].maximum(of_units)
 
 
-def _weakest_blocks(config: Config, block_scores: Tensor, layers: int) -> list[int]:
-    """Return the blocks to remove, so that `layers` stay."""
-    depth = len(block_scores)
-    if len(set(config.pattern)) <= 1:
-        return list(block_scores.argsort(stable=True)[: depth - layers].tolist())
-
-    # The layers differ in kind, such as sliding and full attention, and the shallower model uses the start of the same
-    # pattern. So a block can stay only if the pattern has that block's kind at its new index. `best[count]` holds the
-    # highest total score of `count` blocks among those seen so far, and the indices of those blocks.
-    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
-    for index, (kind, score) in enumerate(zip(config.pattern, block_scores.tolist(), strict=True)):
-        for count, (total, kept) in list(best.items()):
-            if count < layers and config.pattern[count] == kind:
-                with_block = (total + score, [*kept, index])
-                best[count + 1] = max(best.get(count + 1, (-math.inf, [])), with_block)
-    _, kept = best[layers]
-    return [index for index in range(depth) if index not in kept]
-
-
-def _guessed_scores(config: Config, size_of: Mapping[str, int]) -> dict[str, Tensor]:
+def _guessed_scores(model: Cuttable, size_of: Mapping[str, int]) -> dict[str, Tensor]:
     """Make up scores like those of measured models, where a weight is worth more in a head than in a neuron."""
     scores = {}
-    block_scores = []
-    for index, widths in enumerate(widths_of_layers(size_of, config.layers)):
-        neurons = torch.linspace(1, 4, widths.mlp)
-        scores[f"mlp.{index}"] = neurons
-        scores[f"heads.{index}"] = torch.full((widths.kv_heads, widths.group), 3.0 * config.head_dim)
-        block_scores.append(4.0 * (widths.mlp + widths.heads * config.head_dim))
-        if config.layer(index).routed:
-            shares = torch.linspace(0.5, 1.5, size_of[f"experts.{index}"])
-            by_expert = shares[:, None] * neurons / len(shares)
-            scores[f"neurons.{index}"] = by_expert
-            scores[f"experts.{index}"] = by_expert.sum(1)
-            scores[f"outputs.{index}"] = by_expert.sum(1)
-    return scores | {"blocks": torch.tensor(block_scores)}
+    block_scores = torch.zeros(len(model.blocks))
+    for index, branches in enumerate(branches_by_block(model)):
+        for branch in branches:
+            number = number_of(branch.axes[0])
+            shape = [size_of[axis] for axis in branch.axes]
+            block_scores[index] += 4.0 * torch.Size(shape).numel()
+            if branch.kind == "attention":
+                scores[f"heads.{number}"] = torch.full(shape[:2], 3.0 * shape[2])
+                continue
+            neurons = scores[f"mlp.{number}"] = torch.linspace(1, 4, shape[0])
+            if branch.router:
+                shares = torch.linspace(0.5, 1.5, size_of[f"experts.{number}"])
+                by_expert = shares[:, None] * neurons / len(shares)
+                scores[f"neurons.{number}"] = by_expert
+                scores[f"experts.{number}"] = by_expert.sum(1)
+                scores[f"outputs.{number}"] = by_expert.sum(1)
+    return scores | {"blocks": block_scores}

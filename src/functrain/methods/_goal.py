@@ -2,15 +2,22 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
 
 from functrain import axes
 from functrain.errors import InputError
 from functrain.methods._widths import Widths
-from functrain.models import Config, Decoder
-from functrain.models._decoder.config import fresh_sizes
+from functrain.models import Decoder, Model, ModuleLM
 from functrain.models._decoder.export import hf_sized_config
+from functrain.models._wrapped import cuts, settings
 from functrain.tree import Params
+
+Cuttable: TypeAlias = Decoder | ModuleLM
 
 
 class Goal(NamedTuple):
@@ -30,29 +37,83 @@ class Goal(NamedTuple):
     """Each MoE layer keeps so many. Without it, `parameters` chooses between fewer experts and narrower ones."""
 
 
+def cuttable(model: Model) -> Cuttable:
+    """Return the model if it is of a kind that can be cut."""
+    if not isinstance(model, Decoder | ModuleLM):
+        raise InputError(
+            f"A cut needs functrain's decoder or a wrapped module, and this model is a {type(model).__name__}."
+        )
+    return model
+
+
+def mlp_shares(model: Cuttable) -> dict[str, Fraction]:
+    """Return the axes that follow a goal's MLP width, each with its share of that width.
+
+    In a MoE model that width is the experts', and dense layers stay.
+    """
+    if isinstance(model, ModuleLM):
+        return {} if "mlp" in model.axes.uncuttable else cuts.mlp_shares(model)
+    config = model.config
+    layers = [index for index in range(config.layers) if config.layer(index).routed or not model.routers]
+    return {f"mlp.{index}": Fraction(1) for index in layers}
+
+
+def share_of(width: int, share: Fraction) -> int:
+    return max(1, math.floor(width * share))
+
+
 class ParameterCounts(NamedTuple):
-    outside_blocks: int
-    of_blocks: list[int]
+    """Each count has an entry for each of some shapes."""
+
+    outside_blocks: Tensor
+    of_blocks: Tensor
+    """This is (blocks, shapes)."""
 
     @property
-    def total(self) -> int:
-        return self.outside_blocks + sum(self.of_blocks)
+    def total(self) -> Tensor:
+        return self.outside_blocks + self.of_blocks.sum(0)
+
+    def least(self, layers: int) -> int:
+        """Return the size of the smallest shape with so many blocks. Any may stay, so this assumes the largest."""
+        return int((self.outside_blocks + self.of_blocks.topk(layers, dim=0).values.sum(0)).min())
 
 
-def count_parameters(model: Decoder, params: Params, *, padded: bool) -> int:
+def count_parameters(model: Model, params: Params, *, padded: bool) -> int:
     """Count the model's parameters, or with `padded` those of its Hugging Face folder, whose layers are all alike."""
-    return parameter_counts(model.config, axes.sizes(model.axes, params), padded=padded).total
-
-
-def parameter_counts(config: Config, size_of: Mapping[str, int], *, padded: bool) -> ParameterCounts:
-    """Count the parameters of a model whose axes have these sizes."""
+    model = cuttable(model.fitted_to(params))
+    size_of = axes.sizes(model.axes, params)
     if padded:
-        config = hf_sized_config(config, size_of)
-        size_of = fresh_sizes(config)
-    model = Decoder(config)
-    of_leaves = {name: math.prod(axes.shape(model.axes, name, size_of)) for name in model.axes.patterns}
-    of_blocks = [sum(block.leaves(of_leaves).values()) for block in model.layout]
-    return ParameterCounts(sum(of_leaves.values()) - sum(of_blocks), of_blocks)
+        model, size_of = as_stored(model, size_of)
+    return int(parameter_counts(model, size_of).total)
+
+
+def as_stored(model: Cuttable, size_of: Mapping[str, int]) -> tuple[Cuttable, dict[str, int]]:
+    """Return the model and the sizes of its axes, once it has been padded for a Hugging Face folder."""
+    if isinstance(model, Decoder):
+        stored = replace(model, config=hf_sized_config(model.config, size_of))
+        return stored, stored.fresh_sizes
+    padded = settings.for_widths(model, size_of)[1] if model.is_stock else {}
+    return model, {**size_of, **padded}
+
+
+def parameter_counts(
+    model: Cuttable, size_of: Mapping[str, int], mlp: Tensor | None = None, experts: Tensor | None = None
+) -> ParameterCounts:
+    """Count the parameters of a model whose axes have these sizes.
+
+    `mlp` and `experts` have the MLP width and the number of experts of several smaller shapes, to count all at once.
+    """
+    sizes: dict[str, Any] = dict(size_of)
+    if mlp is not None:
+        for axis, share in mlp_shares(model).items():
+            sizes[axis] = (mlp * share.numerator // share.denominator).clamp(1, size_of[axis])
+    if experts is not None:
+        sizes |= dict.fromkeys(model.axes.of_kind("experts"), experts)
+    plain_leaves = model.plain_leaves(dict.fromkeys(model.axes.patterns))  # type: ignore[arg-type]
+    of_leaves = {name: math.prod(axes.shape(model.axes, name, sizes)) for name in plain_leaves}
+    zeros = torch.zeros(1 if mlp is None else len(mlp), dtype=torch.int64)
+    of_blocks = [sum(model.block_leaves(of_leaves, index).values(), zeros) for index in range(len(model.blocks))]
+    return ParameterCounts(sum(of_leaves.values(), zeros) - sum(of_blocks, zeros), torch.stack(of_blocks))
 
 
 def parameter_limit(goal: Goal, least: int, most: int, smallest_blocks: str | None = None) -> int:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,12 +11,15 @@ from functrain import axes, passes, random
 from functrain.axes import kind_of
 from functrain.losses import Batch, token_batch
 from functrain.losses._objectives import before_padding
-from functrain.masks import Units, weights
-from functrain.methods._allocate import allocate
+from functrain.masks import Units
+from functrain.methods._allocate import Shape, allocate
+from functrain.methods._blocks import without_blocks
 from functrain.methods._expert_widths import expert_merits
-from functrain.methods._goal import Goal
-from functrain.models import Bundle, Decoder
+from functrain.methods._goal import Cuttable, Goal, cuttable
+from functrain.models import Bundle, Decoder, ModuleLM
+from functrain.models._wrapped.rebuilt import with_widths
 from functrain.passes import Pass, Site
+from functrain.passes._channels import branches_of, number_of
 from functrain.passes._driver import OnBlock
 from functrain.passes._narrow import require_sliceable
 from functrain.passes._scores import (
@@ -32,10 +34,7 @@ from functrain.passes._scores import (
     untrained_state,
 )
 from functrain.passes._site import branch_at
-from functrain.quant._format import with_overlays
 from functrain.random import Key
-
-Value = TypeVar("Value")
 
 _FIRST_TOKENS_IN_A_BATCH = 1024
 
@@ -57,6 +56,8 @@ def shrink(
 ) -> Bundle:
     """Return the model cut down to `goal`, calibrated on `windows`.
 
+    The decoder can lose heads, neurons, experts and blocks. A wrapped module keeps its heads.
+
     `score` ranks the units within a layer. It is `fisher`, `taylor`, `acts`, `magnitude` or `random`, or a function of
     `(axes, kind, state)` that returns a score for each unit of each axis of that kind. The state has the model's params
     and masks, and no optimizer's state. Where the goal leaves a choice between layers, `fisher` makes it.
@@ -69,11 +70,11 @@ def shrink(
     20640
     """
     require_score(score, {Need.GRADIENT_AVERAGE: "Use `prune.gradual`, or a score such as fisher."})
-    require_sliceable(bundle.decoder, bundle.masks)
+    require_sliceable(cuttable(bundle.model), bundle.masks)
     bundle = passes.run(bundle, [], [], progress=False)  # this slices out the units that are dead already
-    model = bundle.decoder
+    model = cuttable(bundle.model)
     size_of = axes.sizes(model.axes, bundle.params)
-    key = random.key(key, bundle.params["embed.weight"].device)
+    key = random.key(key, model.placed_like(bundle.params).device)
     evidence = Evidence(model.axes, untrained_state(bundle.params, bundle.masks, key), key, (model, windows), progress)
 
     shape = allocate(model, bundle.params, goal, scores=None)
@@ -81,6 +82,7 @@ def shrink(
         return bundle
     if goal.parameters or shape.removed:  # the goal leaves a choice, so that shape was only a guess
         shape = allocate(model, bundle.params, goal, evidence.fisher)
+    _shapes_of(bundle, shape)  # This raises if no config describes the result.
     narrowed_kinds = sorted({kind_of(axis) for axis, width in shape.widths.items() if width < size_of[axis]})
     # Removing experts sends some tokens to other experts. No refit can undo the error that this causes, and trying to
     # undo it raises the KL.
@@ -92,6 +94,10 @@ def shrink(
         dead = _weakest_experts(score, evidence, shape.widths, size_of)
     elif score == "fisher" and repair and drift:
         dead = _weakest_neurons(evidence, shape.widths)
+    if shape.removed and isinstance(model, ModuleLM):
+        is_staying = torch.ones(len(model.blocks), device=key.device)
+        is_staying[shape.removed] = 0
+        dead["blocks"] = _keeping_highest(is_staying, len(model.blocks) - len(shape.removed))
     bundle = replace(bundle, masks={**bundle.masks, **dead})
 
     steps = [_narrowing(score, evidence, shape.widths, narrowed_kinds, dead)]
@@ -101,14 +107,21 @@ def shrink(
         windows = [*windows, *_first_tokens(windows)]
     method = [_with_blocks_silenced(steps, model, shape.removed)]
     bundle = passes.run(bundle, windows, method, on_block=on_block, folder=folder, donate=donate, progress=progress)
-    return _without_blocks(bundle, shape.removed)
+    return without_blocks(bundle, shape.removed)
 
 
 def preview(bundle: Bundle, goal: Goal) -> Bundle:
     """Return the shapes that `shrink` gives for `goal`, on the meta device. Where scores would choose, it guesses."""
-    shape = allocate(bundle.decoder, bundle.params, goal, scores=None)
-    params = axes.resized(bundle.decoder.axes, bundle.params, shape.widths)
-    return _without_blocks(replace(bundle, params=params, masks={}), shape.removed)
+    return _shapes_of(bundle, allocate(cuttable(bundle.model), bundle.params, goal, scores=None))
+
+
+def _shapes_of(bundle: Bundle, shape: Shape) -> Bundle:
+    """Return the model in this shape, on the meta device. A stock module is built in that shape, and tried out."""
+    params = axes.resized(bundle.model.axes, bundle.params, shape.widths)
+    smaller = without_blocks(replace(bundle, params=params, masks={}), shape.removed)
+    if isinstance(smaller.model, ModuleLM) and smaller.model.is_stock:
+        with_widths(smaller.model, axes.sizes(smaller.axes, smaller.params))
+    return smaller
 
 
 def _weakest_experts(
@@ -116,9 +129,7 @@ def _weakest_experts(
 ) -> dict[str, Units]:
     """Return masks in which the experts beyond each layer's new number are dead."""
     if score == "fisher":
-        config = evidence.model.config
-        moe_layers = [layer for layer in range(config.layers) if config.layer(layer).routed]
-        scores = {f"experts.{layer}": expert_merits(evidence.fisher, layer) for layer in moe_layers}
+        scores = {axis: expert_merits(evidence.fisher, number_of(axis)) for axis in evidence.axes.of_kind("experts")}
     else:
         scores = unit_scores(score, evidence, "experts")
     dead = {}
@@ -134,8 +145,8 @@ def _weakest_neurons(evidence: Evidence, widths: Mapping[str, int]) -> dict[str,
 
     A refit with drift needs no statistics of those neurons, so it is faster to remove them in advance.
     """
-    config = evidence.model.config
-    dense_mlps = [f"mlp.{layer}" for layer in range(config.layers) if not config.layer(layer).routed]
+    mlps = [branch for branch in branches_of(evidence.model) if branch.kind == "mlp"]
+    dense_mlps = [branch.axes[0] for branch in mlps if not branch.router]
     return {axis: _keeping_highest(evidence.fisher[axis], widths[axis]) for axis in dense_mlps}
 
 
@@ -190,17 +201,19 @@ def _first_tokens(windows: Sequence[Batch]) -> list[Batch]:
     return [token_batch(rows.expand(-1, 2)) for rows in tokens.split(_FIRST_TOKENS_IN_A_BATCH)]
 
 
-def _with_blocks_silenced(steps: Sequence[Pass], model: Decoder, removed: Sequence[int]) -> Pass:
-    """Return one pass that applies `steps`, except in the `removed` blocks, whose writers it sets to zero.
+def _with_blocks_silenced(steps: Sequence[Pass], model: Cuttable, removed: Sequence[int]) -> Pass:
+    """Return one pass that applies `steps`, except in the `removed` blocks.
 
-    Those blocks then add nothing to the stream, so the later ones are refitted to do without them.
+    Those add nothing to the stream, so the later ones are refitted to do without them. The decoder's get writers of
+    zeros. A wrapped module's writers may be unknown, so the driver skips its blocks.
     """
-    silenced = {branch.writer for index in removed for branch in model.layout[index].branches}
+    silenced = tuple(model.prefix(index) for index in removed)
 
     def apply(site: Site) -> Site:
-        writer = branch_at(site).writer
-        if writer in silenced:
-            names = [name for name in site.params if name.startswith(f"{writer}.")]
+        if site.matrices[0].startswith(silenced):
+            if not isinstance(model, Decoder):
+                return site
+            names = [name for name in site.params if name.startswith(f"{branch_at(site).writer}.")]
             return site.with_leaves({name: torch.zeros_like(site.params[name]) for name in names})
         for step in steps:
             site = step.apply(site)
@@ -208,29 +221,3 @@ def _with_blocks_silenced(steps: Sequence[Pass], model: Decoder, removed: Sequen
 
     needs = [need for step in steps for need in step.needs]
     return Pass(apply, needs, f"{[step.name for step in steps]} without {removed}")
-
-
-def _without_blocks(bundle: Bundle, removed: Sequence[int]) -> Bundle:
-    """Return the model without the `removed` blocks. The later ones move up."""
-    model = bundle.decoder
-    staying = [block for index, block in enumerate(model.layout) if index not in removed]
-    new_prefix_of = {block.prefix: model.layout[index].prefix for index, block in enumerate(staying)}
-
-    def renumbered(by_name: Mapping[str, Value]) -> dict[str, Value]:
-        result = {}
-        for name, value in by_name.items():
-            prefix = next((block.prefix for block in model.layout if name.startswith(block.prefix)), None)
-            if prefix is None:
-                result[name] = value
-            elif prefix in new_prefix_of:
-                result[new_prefix_of[prefix] + name.removeprefix(prefix)] = value
-        return result
-
-    stacks = model.overlaid(bundle.params)
-    return replace(
-        bundle,
-        model=with_overlays(model, renumbered(stacks)) if removed and stacks else model,
-        params=renumbered(bundle.params),
-        masks=renumbered(weights(bundle.masks)),
-        frozen=tuple(renumbered(dict.fromkeys(bundle.frozen))),
-    )

@@ -5,24 +5,34 @@ and the cost of removing a block is the block's score.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from itertools import product
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from functrain.methods._goal import Goal, parameter_counts, parameter_limit
-from functrain.methods._widths import WIDTH_MULTIPLE, Widths, narrower_widths, widths_of_layers
-from functrain.models import Config, Decoder
+from functrain.axes import kind_of
+from functrain.methods._goal import (
+    Cuttable,
+    Goal,
+    ParameterCounts,
+    as_stored,
+    mlp_shares,
+    parameter_counts,
+    parameter_limit,
+    share_of,
+)
+from functrain.methods._widths import WIDTH_MULTIPLE, Widths, narrower_widths
+from functrain.passes._channels import branches_by_block, number_of
 
 
 def choose_widths(
-    model: Decoder,
+    model: Cuttable,
     size_of: Mapping[str, int],
     widest: Widths,
     scores: Mapping[str, Tensor],
     block_scores: Tensor,
-    staying: Sequence[int],
+    staying: Sequence[int] | None,
     goal: Goal,
 ) -> tuple[list[Widths], list[int]]:
     """Return each layer's widths, and the blocks to remove.
@@ -30,120 +40,119 @@ def choose_widths(
     `size_of` has each axis's present size, and `widest` is the upper bound for any layer. `scores["mlp.N"]` has a score
     for each neuron, and `scores["heads.N"]` is (KV heads, query heads of each).
 
-    If the config mixes kinds of layer, such as sliding and full attention, exactly the blocks in `staying` are kept.
-    Otherwise `staying` is not read.
+    If `staying` is given, exactly those blocks are kept. Otherwise all blocks must be of one kind.
     """
-    config = model.config
-    options = _options(widest, config.head_dim, can_cut_heads="kv_heads" not in model.axes.uncuttable)
-    costs = torch.stack([_costs(scores, index, options) for index in range(config.layers)])
-    if len(set(config.pattern)) > 1:
+    options = _options(model, widest)
+    costs = _costs(model, scores, options)
+    if staying is not None:
         # The blocks in `staying` are made too costly to remove, and the others free.
         prohibitive = 1 + 2 * float(costs.max())
         block_scores = torch.zeros_like(block_scores).index_fill(0, torch.tensor(staying), prohibitive)
         goal = goal._replace(layers=len(staying))
     search = _search_by_layer if goal.by_layer else _search_alike_layers
-    choices, removed = search(config, size_of, options, costs, block_scores, goal)
+    choices, removed = search(_sizes(model, size_of, options, padded=not goal.by_layer), costs, block_scores, goal)
     return [options[choice] for choice in choices], removed
 
 
-def _options(widest: Widths, head_dim: int, can_cut_heads: bool) -> list[Widths]:
+def _options(model: Cuttable, widest: Widths) -> list[Widths]:
     """List the options, with the widest first. Each width either stays as it is or becomes a multiple of 32."""
-    options = []
-    for kv_heads in range(widest.kv_heads, 0, -1):
-        for group in range(widest.group, 0, -1):
-            keeps_heads = (kv_heads, group) == (widest.kv_heads, widest.group)
-            is_aligned = kv_heads * group * head_dim % WIDTH_MULTIPLE == 0
-            if keeps_heads or (can_cut_heads and is_aligned):
-                options += [Widths(kv_heads, group, mlp) for mlp in narrower_widths(widest.mlp)]
-    return options
+    shares = mlp_shares(model)
+    mlps = narrower_widths(widest.mlp, shares.values()) if shares else [widest.mlp]
+    layouts = [(widest.kv_heads, widest.group)]
+    if "kv_heads" not in model.axes.uncuttable:
+        head_dim = model.axes.known["head_dim"]
+        _, *fewer = product(range(widest.kv_heads, 0, -1), range(widest.group, 0, -1))
+        layouts += [(kv_heads, group) for kv_heads, group in fewer if kv_heads * group * head_dim % WIDTH_MULTIPLE == 0]
+    return [Widths(kv_heads, group, mlp) for kv_heads, group in layouts for mlp in mlps]
 
 
-def _costs(scores: Mapping[str, Tensor], layer: int, options: Sequence[Widths]) -> Tensor:
-    """Return the cost of each option in one layer."""
-    heads = scores[f"heads.{layer}"]
-    neurons = scores[f"mlp.{layer}"]
-    present = Widths(len(heads), heads.shape[1], len(neurons))
-    ranked_heads = heads[heads.sum(1).argsort(descending=True)].sort(descending=True).values
-    # `kept_heads[k - 1][q - 1]` is the score that the best k KV heads keep, each with its best q query heads.
-    kept_heads = ranked_heads.cumsum(0).cumsum(1).tolist()
-    # `lost_neurons[n]` is the score of the n weakest neurons.
-    lost_neurons = [0.0, *neurons.sort().values.cumsum(0).tolist()]
-
-    costs = []
-    for option in options:
-        kv_heads, group, mlp = option.at_most(present)
-        lost_heads = kept_heads[-1][-1] - kept_heads[kv_heads - 1][group - 1]
-        costs.append(lost_heads + lost_neurons[present.mlp - mlp])
-    return heads.new_tensor(costs)
+def _costs(model: Cuttable, scores: Mapping[str, Tensor], options: Sequence[Widths]) -> Tensor:
+    """Return the cost of each option in each layer, as (layers, options)."""
+    shares = mlp_shares(model)
+    kept = {share: [share_of(option.mlp, share) for option in options] for share in set(shares.values())}
+    costs = torch.zeros(len(model.blocks), len(options), dtype=torch.float64)
+    for index, branches in enumerate(branches_by_block(model)):
+        for branch in branches:
+            axis = branch.axes[0]
+            if branch.kind == "attention":
+                costs[index] += _lost_heads(scores[f"heads.{number_of(axis)}"], options)
+            elif axis in shares:
+                costs[index] += lost_neurons(scores[axis], kept[shares[axis]])
+    return costs
 
 
-def _sizes(
-    config: Config, size_of: Mapping[str, int], options: Sequence[Widths], padded: bool
-) -> tuple[Tensor, Tensor]:
-    """Return, for each option, the number of parameters outside of the blocks and that in one block.
+def _lost_heads(scores: Tensor, options: Sequence[Widths]) -> Tensor:
+    ranked = scores[scores.sum(1).argsort(descending=True)].sort(descending=True).values
+    # `kept[k - 1, q - 1]` is the score that the best k KV heads keep, each with its best q query heads.
+    kept = ranked.cumsum(0).cumsum(1)
+    kv_heads, group, _ = torch.tensor(options).T
+    return kept[-1, -1] - kept[kv_heads.clamp(max=kept.shape[0]) - 1, group.clamp(max=kept.shape[1]) - 1]
+
+
+def lost_neurons(scores: Tensor, widths: Sequence[int]) -> Tensor:
+    """Return the sum of the scores of the neurons that an MLP loses, at each of these widths."""
+    of_weakest = pad(scores.sort().values.cumsum(0), (1, 0))
+    return of_weakest[(len(scores) - torch.tensor(widths)).clamp(min=0)]
+
+
+def _sizes(model: Cuttable, size_of: Mapping[str, int], options: Sequence[Widths], padded: bool) -> ParameterCounts:
+    """Count the parameters under each option.
 
     `padded` also counts the zeros that a Hugging Face folder needs, since its config cannot express every shape.
     """
-    one_layer = replace(config, layers=1)
-    shared_sizes = {axis: size for axis, size in size_of.items() if "." not in axis}
-
-    def count(widths: Widths) -> Tensor:
-        layer_sizes = {f"{kind}.0": width for kind, width in widths._asdict().items()}
-        counts = parameter_counts(one_layer, shared_sizes | layer_sizes, padded=padded)
-        return torch.tensor([counts.outside_blocks, counts.of_blocks[0]])
-
-    # Counting is slow. The count is linear in the MLP's width, so each layout of heads is counted only twice: with no
-    # neuron, and with one.
-    without_neurons = {layout: count(layout) for layout in {option._replace(mlp=0) for option in options}}
-    of_a_neuron = {layout: count(layout._replace(mlp=1)) - counts for layout, counts in without_neurons.items()}
-    sizes = []
+    by_layout: dict[Widths, list[int]] = {}
     for option in options:
-        layout = option._replace(mlp=0)
-        sizes.append(without_neurons[layout] + option.mlp * of_a_neuron[layout])
-    outside_blocks, of_block = torch.stack(sizes).T
-    return outside_blocks, of_block
+        by_layout.setdefault(option._replace(mlp=0), []).append(option.mlp)
+    counts = []
+    for layout, mlps in by_layout.items():
+        sizes = dict(size_of)
+        for axis in sizes:
+            if kind_of(axis) in ("kv_heads", "group"):
+                wanted = getattr(layout, kind_of(axis))
+                sizes[axis] = wanted if padded else min(wanted, sizes[axis])
+        counted, sizes = as_stored(model, sizes) if padded else (model, sizes)
+        counts.append(parameter_counts(counted, sizes, torch.tensor(mlps)))
+    return ParameterCounts(*(torch.cat(parts, -1) for parts in zip(*counts, strict=True)))
 
 
 def _search_alike_layers(
-    config: Config, size_of: Mapping[str, int], options: list[Widths], costs: Tensor, block_scores: Tensor, goal: Goal
+    counts: ParameterCounts, costs: Tensor, block_scores: Tensor, goal: Goal
 ) -> tuple[list[int], list[int]]:
     """Try each option on all layers, with as many blocks as then fit. `costs` is (layers, options).
 
     It returns the place of each layer's option, and the blocks to remove.
     """
-    depth = config.layers
+    depth = len(costs)
     fewest_layers = goal.layers or 1
-    outside_blocks, of_block = _sizes(config, size_of, options, padded=True)
-    least = int((outside_blocks + fewest_layers * of_block).min())
-    most = int(outside_blocks[0] + depth * of_block[0])
-    limit = parameter_limit(goal, least, most)
-    layers = ((limit - outside_blocks) // of_block).clamp(max=goal.layers or depth)
+    # `totals[n - 1]` has the sizes with n blocks. Blocks differ in size only if their scores have settled which stay.
+    totals = counts.outside_blocks + counts.of_blocks[block_scores.argsort(descending=True)].cumsum(0)
+    limit = parameter_limit(goal, counts.least(fewest_layers), int(totals[-1, 0]))
+    layers = (totals <= limit).sum(0).clamp(max=goal.layers or depth)
 
     # For each option, remove the blocks for which removal costs the least extra, compared with narrowing them.
     extra_costs, blocks = (block_scores[:, None] - costs).sort(dim=0, stable=True)
     is_removed = torch.arange(depth)[:, None] < depth - layers
-    totals = costs.sum(0) + (extra_costs * is_removed).sum(0)
-    best = int(totals.masked_fill(layers < fewest_layers, torch.inf).argmin())
+    total_costs = costs.sum(0) + (extra_costs * is_removed).sum(0)
+    best = int(total_costs.masked_fill(layers < fewest_layers, torch.inf).argmin())
     return [best] * depth, blocks[is_removed[:, best], best].tolist()
 
 
 def _search_by_layer(
-    config: Config, size_of: Mapping[str, int], options: list[Widths], costs: Tensor, block_scores: Tensor, goal: Goal
+    counts: ParameterCounts, costs: Tensor, block_scores: Tensor, goal: Goal
 ) -> tuple[list[int], list[int]]:
     """Keep making the change to one layer that costs least for each parameter it saves. `costs` is (layers, options).
 
     It returns the place of each layer's option, and the blocks to remove.
     """
-    depth = config.layers
+    depth = len(costs)
     fewest_layers = goal.layers or 1
-    outside_blocks, sizes = _sizes_by_layer(config, size_of, options)
-    # It is not yet known which blocks stay, so this assumes those that are largest at their narrowest.
-    least = outside_blocks + int(sizes.amin(1).topk(fewest_layers).values.sum())
+    outside_blocks = int(counts.outside_blocks[0])
+    sizes = counts.of_blocks
     most = outside_blocks + int(sizes[:, 0].sum())
-    limit = parameter_limit(goal, least, most)
+    limit = parameter_limit(goal, counts.least(fewest_layers), most)
 
     # One more option, of size zero, removes the block.
-    removal = len(options)
+    removal = costs.shape[1]
     sizes = pad(sizes, (0, 1))
     costs = torch.cat([costs, block_scores[:, None]], 1)
     choices = torch.zeros(depth, 1, dtype=torch.int64)
@@ -165,14 +174,3 @@ def _search_by_layer(
     removed = (choices[:, 0] == removal).nonzero()[:, 0]
     choices[removed] = 0  # a block that goes is not narrowed first
     return choices[:, 0].tolist(), removed.tolist()
-
-
-def _sizes_by_layer(config: Config, size_of: Mapping[str, int], options: Sequence[Widths]) -> tuple[int, Tensor]:
-    """Return the number of parameters outside of the blocks, and those of the blocks as (layers, options)."""
-    present = widths_of_layers(size_of, config.layers)
-    sizes_from = {
-        widths: _sizes(config, size_of, [option.at_most(widths) for option in options], padded=False)
-        for widths in set(present)
-    }
-    outside_blocks, _ = sizes_from[present[0]]
-    return int(outside_blocks[0]), torch.stack([sizes_from[widths][1] for widths in present])

@@ -1,7 +1,7 @@
 """The widths, tokens and learning rates of multi-shot pruning (Shen et al., 2024), from shapes alone."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from fractions import Fraction
 from itertools import product
 from typing import NamedTuple
@@ -15,7 +15,7 @@ WIDTH_MULTIPLE = 32  # GGUF's smallest group of weights
 
 
 class Widths(NamedTuple):
-    """These are the inner widths of a block."""
+    """These are the inner widths of a block. Those that are not known, as a wrapped module's heads, are 0."""
 
     kv_heads: int
     group: int
@@ -30,7 +30,8 @@ class Widths(NamedTuple):
     def of(cls, axes: Axes, params: Params) -> "Widths":
         """Return the largest of each width over a model's layers. In a model with experts, `mlp` is the experts'."""
         size_of = sizes(axes, params)
-        widest = cls(*(max(size_of[axis] for axis in axes.of_kind(kind)) for kind in cls._fields))
+        by_kind = [[size for axis, size in size_of.items() if kind_of(axis) == kind] for kind in cls._fields]
+        widest = cls(*(max(of_kind, default=0) for of_kind in by_kind))
         expert_widths = [size_of[axis.replace("experts", "mlp")] for axis in size_of if kind_of(axis) == "experts"]
         return widest._replace(mlp=max(expert_widths, default=widest.mlp))
 
@@ -48,15 +49,14 @@ class Shot(NamedTuple):
     lr_factor: float
 
 
-def widths_of_layers(size_of: Mapping[str, int], layers: int) -> list[Widths]:
-    """Return the widths of each layer, from the sizes of a model's axes."""
-    return [Widths(*(size_of[f"{kind}.{index}"] for kind in Widths._fields)) for index in range(layers)]
+def narrower_widths(width: int, shares: Iterable[Fraction] = ()) -> list[int]:
+    """Return the width itself, and then the multiples of 32 below it.
 
-
-def narrower_widths(width: int) -> list[int]:
-    """Return the width itself, and then the multiples of 32 below it."""
-    multiples = range(WIDTH_MULTIPLE, width, WIDTH_MULTIPLE)
-    return [width, *reversed(multiples)]
+    If some MLPs get a simple one of the `shares` of that width, such as half, theirs are multiples of 32 too.
+    """
+    parts = math.lcm(*(share.denominator for share in shares))
+    step = WIDTH_MULTIPLE * (parts if parts <= 4 else 1)
+    return [width, *reversed(range(step, width, step))]
 
 
 def target_widths(
@@ -85,7 +85,9 @@ def target_widths(
     _require_within("MLP width", mlp, now.mlp)
     kept_share = 1 - as_fraction(sparsity or 0)
     attention_width = attention or math.floor(kept_share * now.heads * head_dim)
-    mlp_width = mlp or max(1, math.floor(kept_share * now.mlp))
+    mlp_width = mlp or max(min(1, now.mlp), math.floor(kept_share * now.mlp))
+    if not now.heads:
+        return now._replace(mlp=mlp_width)
 
     group_counts = [kv_heads] if kv_heads else range(1, now.kv_heads + 1)
     layouts = _layouts(group_counts, range(1, now.group + 1), mlp_width)

@@ -72,17 +72,14 @@ class Bundle(Generic[AnyModel]):
         return self.model.axes
 
     def __post_init__(self) -> None:
-        self._match_depth_of_params()
+        self._fit_model_to_params()
         self._freeze_overlays_leaves()
 
-    def _match_depth_of_params(self) -> None:
-        """Lower the decoder's number of layers if the last blocks have been removed from the params."""
-        model = self.model
-        if not isinstance(model, Decoder):
-            return
-        depth = model.depth(self.params)
-        if depth < model.config.layers:
-            object.__setattr__(self, "model", replace(model, config=replace(model.config, layers=depth)))
+    def _fit_model_to_params(self) -> None:
+        """Replace the model by a smaller one, if blocks or experts have been removed from the params."""
+        model = self.model.fitted_to(self.params) if isinstance(self.model, Model) else self.model
+        if model is not self.model:
+            object.__setattr__(self, "model", model)
             object.__setattr__(self, "frozen", tuple(name for name in self.frozen if name in self.params))
 
     def _freeze_overlays_leaves(self) -> None:

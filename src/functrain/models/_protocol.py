@@ -1,6 +1,6 @@
 """What passes, overlays, evaluation and checkpoints ask of a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
@@ -220,6 +220,10 @@ class Model:
         """Return the branch with this matrix, if it is known. Cuts and experts need it."""
         return None
 
+    def fitted_to(self, params: Params) -> "Model":
+        """Return the model that describes `params`, if a cut has removed blocks or experts from them."""
+        return self
+
     def with_vocab(self, size: int) -> Self:
         """Return the same model for `token_leaves` of `size` rows."""
         raise InputError(f"No tokens can be added to a {type(self).__name__}.")
@@ -385,6 +389,21 @@ class Model:
 
 def starting_with(prefix: str, tree: Mapping[str, Leaf]) -> dict[str, Leaf]:
     return {name: leaf for name, leaf in tree.items() if name.startswith(prefix)}
+
+
+def renumbered(model: Model, removed: Collection[int], tree: Mapping[str, Leaf]) -> dict[str, Leaf]:
+    """Return a tree that has the parameters' names without the `removed` blocks. The later ones move up."""
+    prefixes = [model.prefix(index) for index in range(len(model.blocks))]
+    staying = [prefix for index, prefix in enumerate(prefixes) if index not in removed]
+    new_prefix_of = dict(zip(staying, prefixes, strict=False))
+    result = {}
+    for name, value in tree.items():
+        prefix = next((prefix for prefix in prefixes if name.startswith(prefix)), None)
+        if prefix is None:
+            result[name] = value
+        elif prefix in new_prefix_of:
+            result[new_prefix_of[prefix] + name.removeprefix(prefix)] = value
+    return result
 
 
 def active_overlays(model: LanguageModel, params: Params) -> dict[str, Stack]:

@@ -8,8 +8,29 @@ from torch import Tensor
 
 from functrain import parallel
 from functrain.axes import Axes, sizes
-from functrain.models import Branch
+from functrain.models import Branch, Model
+from functrain.models._wrapped.mlps import HALVES
 from functrain.tree import Params
+
+
+def branches_by_block(model: Model) -> list[list[Branch]]:
+    """Return each block's branches whose channels have axes, in the order in which they run."""
+
+    def written_by(name: str) -> list[Branch]:
+        branch = model.branch_of(name)
+        return [branch] if branch and branch.axes and branch.writer == name else []
+
+    names = [[name for group in groups for name in group.matrices] for groups in model.blocks]
+    return [[branch for name in of_block for branch in written_by(name)] for of_block in names]
+
+
+def branches_of(model: Model) -> list[Branch]:
+    return [branch for of_block in branches_by_block(model) for branch in of_block]
+
+
+def number_of(axis: str) -> str:
+    """Return what follows the kind in an axis's name. The scores and the other axes of its branch have that too."""
+    return axis.partition(".")[2]
 
 
 def weights_of(branch: Branch) -> list[str]:
@@ -32,7 +53,7 @@ def sum_by_channel(axes: Axes, branch: Branch, values: Params) -> Tensor:
     values = parallel.whole(values)
     *readers, writer = weights_of(branch)
     if branch.router:
-        rows = torch.stack([values[name].sum(1).view(-1, *shape) for name in readers]).sum(0)
+        rows = torch.stack([_row_sums(axes, name, values, shape).view(-1, *shape) for name in readers]).sum(0)
         columns = values[writer].view(len(rows), -1, *shape).sum(1)
         return torch.add(rows, columns)
 
@@ -41,9 +62,19 @@ def sum_by_channel(axes: Axes, branch: Branch, values: Params) -> Tensor:
         # Keys and values lack the axis of a group's heads.
         row_axes = axes.dims[name][0]
         row_shape = [size if axis in row_axes else 1 for axis, size in zip(branch.axes, shape, strict=True)]
-        rows = values[name].sum(1).view(row_shape)
+        rows = _row_sums(axes, name, values, shape).view(row_shape)
         total = total + rows * (rows.numel() / total.numel())
     return total
+
+
+def _row_sums(axes: Axes, name: str, values: Params, shape: list[int]) -> Tensor:
+    """Sum each row of a reader. If it has both the gate and the up projection, add a neuron's two rows."""
+    sums = values[name].sum(1)
+    row_axes = axes.dims[name][0]
+    if HALVES not in row_axes:
+        return sums
+    distance = 1 if row_axes[-1] == HALVES else shape[0]
+    return sums.view(-1, 2, distance).sum(1).flatten()
 
 
 def head_scores(channel_scores: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from functrain._runtime.heap import kept_heap
 from functrain._runtime.paged import is_paged
 from functrain.errors import InputError
 from functrain.losses import Batch
-from functrain.models import Bundle, Group, Model
+from functrain.models import Bundle, Group, Model, ModuleLM
 from functrain.models._bundle import model_of
 from functrain.models._decoder.model import as_decoder
 from functrain.models._protocol import starting_with
@@ -99,6 +99,9 @@ def by_block(
     start = {name: take(name, leaf) for name, leaf in bundle.params.items()}
     alive = {name: take(name, mask) for name, mask in masks.weights(bundle.masks).items()}
     params = dict(start)
+    model = model.fitted_to(start)
+    if "blocks" in live_indices and isinstance(model, ModuleLM):
+        model = replace(model, skipped=frozenset(range(len(model.blocks))) - set(live_indices["blocks"].tolist()))
     notes: Params = {}
     refits_head = "head" in needs and "residual" in live_indices
     if refits_head:

@@ -12,8 +12,10 @@ from functrain import masks, parallel, quant, random, tree
 from functrain.axes import Axes, kind_of
 from functrain.errors import InputError, require_among
 from functrain.masks import Masks
-from functrain.models import Decoder
+from functrain.models import Model
+from functrain.models._decoder.model import as_decoder
 from functrain.models._overlay import patterns_of
+from functrain.models._wrapped.mlps import HALVES
 from functrain.passes._channels import head_scores, shape_of
 from functrain.passes._scores import (
     SCORES,
@@ -59,8 +61,10 @@ def narrow(widths: Mapping[str, int], score: Score | Mapping[str, Tensor] = "act
             raise InputError(f"The width of {axis} is {width}. Keep at least one unit.")
 
     def apply(site: Site) -> Site:
-        branch = branch_at(site)
-        if site.matrices != (branch.writer,):
+        if site.matrices[0] == site.model.in_blocks[0]:
+            _require_known(site.model, widths)
+        branch = site.branch
+        if branch is None or site.matrices != (branch.writer,):
             return site
         sizes = dict(zip(branch.axes, shape_of(site.model.axes, branch, site.params), strict=True))
         new_sizes = {axis: min(size, widths.get(axis, widths.get(kind_of(axis), size))) for axis, size in sizes.items()}
@@ -76,6 +80,14 @@ def narrow(widths: Mapping[str, int], score: Score | Mapping[str, Tensor] = "act
 
     # The name stays "cut", because resuming compares it with the name in the blocks that a stopped run saved.
     return Pass(apply, (), f"cut({dict(widths)}, {score_name}, {random.key(key).tolist()})")
+
+
+def _require_known(model: Model, widths: Mapping[str, int]) -> None:
+    """Raise if the model has no axis of a kind that is to be cut, since no site would then act on that."""
+    for kind in {kind_of(axis) for axis in widths}:
+        if not model.axes.has(kind) or not any(map(model.branch_of, model.in_blocks)):
+            model.axes.require_cuttable(kind)
+            as_decoder(model, f"Cutting the {kind} axis")
 
 
 def _channel_scores(
@@ -154,6 +166,8 @@ def _with_only(site: Site, channels: Tensor, shape: list[int]) -> Site:
             for axis in dim_axes:
                 if axis in coordinates:
                     places = places * size_of[axis] + coordinates[axis]
+                elif axis == HALVES:  # A channel has a row in each half.
+                    places = torch.stack([2 * places, 2 * places + 1])
             leaf = leaf.index_select(dim, places.unique())
         return leaf
 
@@ -191,7 +205,7 @@ def _statistics_for_earlier_outputs(site: Site, channels: Tensor) -> Statistics:
     return after
 
 
-def require_sliceable(model: Decoder, alive: Masks) -> None:
+def require_sliceable(model: Model, alive: Masks) -> None:
     """Raise if removing inputs would shift the groups of an N:M pattern or of a quantizer.
 
     `alive` are the model's masks.

@@ -18,9 +18,9 @@ from functrain.axes import Axes
 from functrain.errors import InputError, require_among
 from functrain.losses import Batch
 from functrain.masks import Masks
-from functrain.models import Decoder
+from functrain.models import Model
 from functrain.passes._calibration import Calibration
-from functrain.passes._channels import head_scores, shape_of, sum_by_channel, weights_of
+from functrain.passes._channels import branches_of, head_scores, number_of, shape_of, sum_by_channel, weights_of
 from functrain.passes._fisher import fisher
 from functrain.passes._site import Site, branch_at
 from functrain.passes._taylor import taylor
@@ -50,11 +50,11 @@ class Evidence:
     axes: Axes
     state: TrainState
     key: Key
-    calibration: tuple[Decoder, Sequence[Batch]] | None = None
+    calibration: tuple[Model, Sequence[Batch]] | None = None
     progress: bool = False
 
     @property
-    def model(self) -> Decoder:
+    def model(self) -> Model:
         assert self.calibration
         return self.calibration[0]
 
@@ -95,12 +95,14 @@ def _fisher_of_units(evidence: Evidence, kind: str) -> Scores:
 
 
 def _fisher_of_channels(evidence: Evidence) -> Scores:
-    config = evidence.model.config
     scores = {}
-    for index in range(config.layers):
-        # All channels of a head get the head's score.
-        scores[f"kv_heads.{index}"] = evidence.fisher[f"heads.{index}"][..., None].repeat(1, 1, config.head_dim)
-        scores[f"mlp.{index}"] = evidence.fisher[f"neurons.{index}" if config.layer(index).routed else f"mlp.{index}"]
+    for branch in branches_of(evidence.model):
+        axis = branch.axes[0]
+        if branch.kind == "attention":  # All channels of a head get the head's score.
+            heads = evidence.fisher[f"heads.{number_of(axis)}"]
+            scores[axis] = heads[..., None].repeat(1, 1, evidence.axes.known["head_dim"])
+        else:
+            scores[axis] = evidence.fisher[f"neurons.{number_of(axis)}" if branch.router else axis]
     return scores
 
 
@@ -120,10 +122,9 @@ def _acts_of_units(evidence: Evidence, kind: str) -> Scores:
     params = evidence.state.params
     calibration = Calibration(model, params, evidence.windows)
     channels = {}
-    for block in model.layout:
-        for branch in block.branches:
-            norms = calibration.statistics(params, branch.writer, gram=False).squares.sqrt()
-            channels[branch.axes[0]] = norms.view(shape_of(model.axes, branch, params))
+    for branch in branches_of(model):
+        norms = calibration.statistics(params, branch.writer, gram=False).squares.sqrt()
+        channels[branch.axes[0]] = norms.view(shape_of(model.axes, branch, params))
     return _units_from_channels(evidence.axes, kind, channels)
 
 
@@ -162,7 +163,7 @@ def _units_from_channels(axes: Axes, kind: str, channels: Scores) -> Scores:
     """Sum the scores of each layer's channels into those of its units of one kind."""
     scores = {}
     for axis in axes.of_kind(kind):
-        layer = axis.partition(".")[2]
+        layer = number_of(axis)
         if kind in ("kv_heads", "group"):
             heads = head_scores(channels[f"kv_heads.{layer}"])
             scores[axis] = heads.sum(1) if kind == "kv_heads" else heads.sum(0)

@@ -30,7 +30,7 @@ class Site:
     """These are the current params of the whole model. A pass may change only the leaves of this site's block."""
     masks: Params
     branch: Branch | None
-    """This is how the decoder wires the matrices. Other models have none, so prefer `group`."""
+    """This is how the matrices are wired. Outside of the decoder it is known only for MLPs, so prefer `group`."""
     matrices: tuple[str, ...]
     aim: Tensor
     """These are the dense target weights, which the compressed `weight` should approximate.

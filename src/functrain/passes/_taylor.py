@@ -10,12 +10,12 @@ from functrain import autodiff, parallel
 from functrain._runtime.paged import is_paged
 from functrain.errors import InputError
 from functrain.losses import Batch, next_token
-from functrain.models import Decoder
-from functrain.passes._channels import sum_by_channel, weights_of
+from functrain.models import Model
+from functrain.passes._channels import branches_of, sum_by_channel, weights_of
 from functrain.tree import Params
 
 
-def taylor(model: Decoder, params: Params, batches: Iterable[Batch]) -> dict[str, Tensor]:
+def taylor(model: Model, params: Params, batches: Iterable[Batch]) -> dict[str, Tensor]:
     """Return a score for each channel: the sum of G x |W| over the channel's weights W.
 
     G is the absolute value of the gradient of one sequence's mean loss, added up over all sequences.
@@ -26,7 +26,7 @@ def taylor(model: Decoder, params: Params, batches: Iterable[Batch]) -> dict[str
     if is_paged(params):
         params = parallel.whole(params)
     objective = next_token(model)
-    branches = [branch for block in model.layout for branch in block.branches]
+    branches = branches_of(model)
     weights = {name: params[name] for branch in branches for name in weights_of(branch)}
 
     def loss(weights: Params, sequence: Batch) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from functrain import masks, passes, random, tree
 from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.losses import Batch
-from functrain.models import Bundle, Decoder
+from functrain.models import Bundle, Model
 from functrain.passes import Pass
 from functrain.passes._scores import Evidence, Need, Score, require_score, unit_scores
 from functrain.prune._plan import Plan
@@ -29,7 +29,7 @@ def gradual(
     score: Score = "attribution",
     slice_at: float | None = 0.1,
     donate: bool = False,
-    calibration: tuple[Decoder, Sequence[Batch]] | None = None,
+    calibration: tuple[Model, Sequence[Batch]] | None = None,
     refit: Pass | None = None,
 ) -> Edit:
     """Return the edit that carries out the `plans` in order. Each plan's scores are taken after the previous cut.
@@ -92,7 +92,7 @@ def _sliced_and_refitted(
     axes: Axes,
     state: TrainState,
     uncut_params: Params,
-    calibration: tuple[Decoder, Sequence[Batch]],
+    calibration: tuple[Model, Sequence[Batch]],
     refit: Pass,
     donate: bool,
 ) -> TrainState:
@@ -132,6 +132,9 @@ def progress(axes: Axes, state: TrainState, **kinds: str) -> dict[str, float]:
     sparsities: dict[str, float] = {}
     widths: dict[str, float] = {}
     for label, kind in kinds.items():
+        if not axes.has(kind) and kind in axes.uncuttable:
+            sparsities[f"{label}_sparsity"] = 0.0
+            continue
         counts = _count_units(axes, state, kind)
         sparsities[f"{label}_sparsity"] = counts.removed / counts.original
         for axis, units in masks.units_of_kind(axes, state.masks, state.params, kind).items():

@@ -64,11 +64,14 @@ def plan(
         raise InputError(f"The {kind} sparsity is {sparsity}. It is the share removed: at least 0, and below 1.")
     if any(value is not None and value < 1 for value in (interval, number, round_to)):
         raise InputError(f"The {kind} schedule's interval, number and round_to must each be at least 1.")
+    if sparsity:
+        axes.require_maskable(kind)
     size_of = sizes(axes, params)
-    widths = [size_of[axis] for axis in axes.of_kind(kind)]
+    # A wrapped module has no axes for the kinds that it cannot cut.
+    is_absent = not axes.has(kind) and kind in axes.uncuttable
+    widths = [] if is_absent else [size_of[axis] for axis in axes.of_kind(kind)]
     if not sparsity:
         return Plan(kind, sum(widths), goal=0, warmup=warmup, interval=1, per_cut=Fraction(1))
-    axes.require_cuttable(kind)
     goal = _goal(kind, widths, sparsity, scope, round_to)
 
     halfway = max(steps // 2, warmup + 1)

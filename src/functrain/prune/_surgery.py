@@ -26,7 +26,7 @@ def cut(axes: Axes, state: TrainState, units: Sequence[tuple[str, int]], *, dona
     require_fitting(axes, leaves)
     new_masks: dict[str, Units] = {}
     for kind in dict.fromkeys(kind_of(axis) for axis, _ in units):
-        axes.require_cuttable(kind)
+        axes.require_maskable(kind)
         of_kind = [(axis, place) for axis, place in units if kind_of(axis) == kind]
         new_masks |= _with_removed(masks.units_of_kind(axes, state.masks, state.params, kind), of_kind)
 

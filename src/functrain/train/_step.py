@@ -44,13 +44,15 @@ class Step:
     frozen: frozenset[str]
     micro_batch_size: int | None
     gradient: Callable[[View], Tree] | None = None
+    frozen_may_go: bool = False
+    """With this, the params may lack frozen leaves, as they do once a cut has removed the blocks that had them."""
     _check: StateCheck = field(default_factory=StateCheck, init=False, repr=False, compare=False)
 
     def init(
         self, params: Tree, key: Key | int = 0, *, masks: Masks | None = None, buffers: Params | None = None
     ) -> TrainState:
         """Return the state before the first step. The tensors of `params` are not copied, unless masks change them."""
-        _require_trainable(params, self.frozen)
+        _require_trainable(params, self._frozen_in(params))
         if (masks or buffers) and not isinstance(params, dict):
             raise InputError("Masks and buffers go by name, so the parameters must be a dict.")
         params = tree.map(lambda leaf: leaf.detach() if isinstance(leaf, torch.nn.Parameter) else leaf, params)
@@ -151,7 +153,7 @@ class Step:
         mode = _donated if donate else _pure
         return BatchLoss(
             objective=self.objective,
-            frozen={name: state.params[name] for name in self.frozen},
+            frozen={name: state.params[name] for name in self._frozen_in(state.params)},
             buffers=state.buffers,
             batch=batch,
             key=key,
@@ -205,7 +207,7 @@ class Step:
 
     def _require_made_for_this_step(self, state: TrainState) -> None:
         """Raise if the state was made for another optimizer, other probes or other parameters."""
-        _require_frozen_known(state.params, self.frozen)
+        _require_frozen_known(state.params, self._frozen_in(state.params))
         trainable = self._trainable(state.params)
         self._check.require("the optimizer", self.optimizer.init, state.opt, trainable)
         for name, probe in self.probes.items():
@@ -215,6 +217,9 @@ class Step:
                     "init, or add `probe.init(params)` to state.probes under that name."
                 )
             self._check.require(f"the probe {name!r}", probe.init, state.probes[name], trainable)
+
+    def _frozen_in(self, params: Tree) -> frozenset[str]:
+        return self.frozen.intersection(params) if self.frozen_may_go else self.frozen
 
     def _trainable(self, params: Tree) -> Tree:
         """Return `params` without the frozen leaves."""

@@ -12,6 +12,7 @@ from functrain.masks import Masks
 from functrain.models._decoder.config import Config, fresh_sizes
 from functrain.models._decoder.experts import require_enough
 from functrain.models._decoder.model import Decoder
+from functrain.models._protocol import Model
 from functrain.tree import Params
 
 _ALIGNED = 8  # transformers' kernel for experts needs rows of a multiple of 16 bytes
@@ -43,7 +44,7 @@ def to_hf(model: Decoder, params: Params, alive: Masks) -> HFModel:
     )
 
 
-def sliced(model: Decoder, params: Params, alive: Masks) -> tuple[Params, Params]:
+def sliced(model: Model, params: Params, alive: Masks) -> tuple[Params, Params]:
     """Return the params and the weight-level masks, without the dead units."""
     take = axes.taker(model.axes, params, masks.live_indices(alive))
     live = masks.weights(alive)

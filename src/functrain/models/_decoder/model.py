@@ -203,6 +203,10 @@ class Decoder(Model):
     def placed_like(self, params: Params) -> Tensor:
         return params["embed.weight"]
 
+    def fitted_to(self, params: Params) -> Self:
+        depth = self.depth(params)
+        return replace(self, config=replace(self.config, layers=depth)) if depth < self.config.layers else self
+
     def with_vocab(self, size: int) -> Self:
         return replace(self, config=replace(self.config, vocab=size))
 

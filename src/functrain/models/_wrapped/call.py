@@ -78,6 +78,8 @@ class Call:
     # The stand-ins call these.
 
     def block(self, index: int, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        if index in self.model.skipped:
+            return self.wiring.forms[index].around(arguments.x)
         path = self.wiring.blocks[index]
         leaves = self.model.block_leaves(self.params, index)
         is_elsewhere = is_paged(leaves) or parallel.is_sharded(leaves)

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from functrain.axes import Axes
+from functrain.axes import Axes, sizes
 from functrain.errors import InputError, first_line
 from functrain.models._decoder import layers
 from functrain.models._decoder.cache import Cache
@@ -21,6 +21,7 @@ from functrain.models._wrapped import trials
 from functrain.models._wrapped.call import Call, Context, Entering, Leaving, Stop, Tapped
 from functrain.models._wrapped.groups import with_groups
 from functrain.models._wrapped.made_up import cheap_linear, made_up_leaves
+from functrain.models._wrapped.mlps import find_mlps
 from functrain.models._wrapped.skeleton import Skeleton, Slot
 from functrain.models._wrapped.stream import ModuleStream
 from functrain.models._wrapped.trace import outline, traced
@@ -53,6 +54,8 @@ class ModuleLM(Model):
     """Every matmul by a matrix of a group goes through this."""
     plain_linear: Linear = layers.linear
     """The head, and the other linear layers that are in no group, go through this."""
+    skipped: frozenset[int] = frozenset()
+    """These blocks return their input. Calibration skips those that a cut is about to remove."""
 
     @classmethod
     def of(cls, module: nn.Module, example: Tensor, config: Mapping[str, Any] | None = None) -> "ModuleLM":
@@ -119,6 +122,11 @@ class ModuleLM(Model):
                 slots[name] = slots.get(name, self.skeleton.slots[path])
         return slots
 
+    @cached_property
+    def meta_leaves(self) -> Params:
+        """These have the shapes with which the module was built, and no values."""
+        return {name: slot.to_leaf(torch.empty(slot.shape, device="meta")) for name, slot in self.slots.items()}
+
     @property
     def vocab(self) -> int:
         return self.wiring.outputs
@@ -132,9 +140,9 @@ class ModuleLM(Model):
 
     @cached_property
     def axes(self) -> Axes:
-        patterns = {"embed.weight": "vocab _", "head.weight": "vocab _", "head.bias": "vocab"}
-        on_vocab = {name for name in patterns.keys() & self.slots.keys() if self.slots[name].shape[0] == self.vocab}
-        return self.with_overlay_axes(Axes({name: patterns[name] for name in patterns if name in on_vocab}))
+        from functrain.models._wrapped.cuts import declare_axes  # which imports this module
+
+        return self.with_overlay_axes(declare_axes(self))
 
     @cached_property
     def head_name(self) -> str:
@@ -145,7 +153,7 @@ class ModuleLM(Model):
         return self.wiring.tables
 
     @cached_property
-    def _text_config(self) -> Any:
+    def text_config(self) -> Any:
         settings: Any = getattr(self.skeleton.root, "config", None)
         return settings.get_text_config() if hasattr(settings, "get_text_config") else None
 
@@ -171,7 +179,7 @@ class ModuleLM(Model):
 
     @property
     def balance(self) -> float:
-        return float(getattr(self._text_config, "router_aux_loss_coef", None) or 0) if self.routers else 0.0
+        return float(getattr(self.text_config, "router_aux_loss_coef", None) or 0) if self.routers else 0.0
 
     @property
     def pads_prompts(self) -> bool:
@@ -179,7 +187,7 @@ class ModuleLM(Model):
 
     @cached_property
     def positions(self) -> int | None:
-        limits = [getattr(self._text_config, name, None) for name in _POSITIONS]
+        limits = [getattr(self.text_config, name, None) for name in _POSITIONS]
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
     @cached_property
@@ -212,7 +220,23 @@ class ModuleLM(Model):
         return {part.matrix for part in self.wiring.parts.values()}
 
     def branch_of(self, name: str) -> Branch | None:
-        return self.routed.get(name)
+        return find_mlps(self).branches.get(name) or self.routed.get(name)
+
+    def stored_widths(self, params: Params) -> list[int]:
+        """A config cannot give each MLP a width of its own, so `save` pads them."""
+        from functrain.models._wrapped.settings import for_widths  # which imports this module
+
+        widths = super().stored_widths(params)
+        if not self.is_stock:
+            return widths
+        _, padded = for_widths(self, sizes(self.axes, params))
+        columns = [self.axes.dims[f"{names[0]}.weight"][1][0] for names in self.matrices]
+        return [padded.get(axis, width) for axis, width in zip(columns, widths, strict=True)]
+
+    def fitted_to(self, params: Params) -> "ModuleLM":
+        from functrain.models._wrapped.cuts import fitted_to  # which imports this module
+
+        return fitted_to(self, params) if self.is_stock else self
 
     def group_of(self, name: str) -> Group:
         return self.wiring.group_by_matrix.get(name) or super().group_of(name)
@@ -243,13 +267,14 @@ class ModuleLM(Model):
         """Return a model and params on which trials run in a moment, whatever the size of this one."""
         by_slot = made_up_leaves(self.skeleton)
         model = replace(self, dtype=None, remat=False, linear=cheap_linear, plain_linear=cheap_linear)
+        model = replace(model, skipped=frozenset())
         return model, {name: by_slot[slot] for slot, name in self.wiring.leaves.items()}
 
     # These run it.
 
     def apply(self, params: Params, tokens: Tensor, *, key: Key | None = None) -> Tensor:
         """Return the module's output, which for a language model is its logits. With a `key`, dropout is on."""
-        output: Tensor = hidden_states(Call(self, params, key).module(tokens))
+        output: Tensor = hidden_states(Call(self.fitted_to(params), params, key).module(tokens))
         return output
 
     def logit_factors(
@@ -261,7 +286,8 @@ class ModuleLM(Model):
         self, params: Params, tokens: Tensor, key: Key | None, select: Callable[[Tensor], Tensor], routes: Params | None
     ) -> tuple[Tensor, Tensor | None]:
         """Return `logit_factors`, and put each router's probabilities into `routes`, as (batch, time, experts)."""
-        call = Call(self, params, key, _stop if self.has_linear_head else lambda x: select(x.flatten(0, 1))[None])
+        before_head = _stop if self.has_linear_head else lambda x: select(x.flatten(0, 1))[None]
+        call = Call(self.fitted_to(params), params, key, before_head)
         call.router_logits = None if routes is None else {}
         output = hidden_states(call.module(tokens)).flatten(0, 1)
         if routes is not None:
@@ -278,9 +304,7 @@ class ModuleLM(Model):
         if self.config is None:
             return super().with_vocab(size)
         # Gemma 4 has a second table, with a size of its own.
-        names = [
-            name for name, value in vars(self._text_config).items() if "vocab_size" in name and value == self.vocab
-        ]
+        names = [name for name, value in vars(self.text_config).items() if "vocab_size" in name and value == self.vocab]
         grown = stock_model(with_text_settings(self.config, dict.fromkeys(names, size)))
         if any(grown.slots[name].shape[0] != size for name in self.token_leaves):
             raise InputError(f"No tokens can be added to {self}, since its config does not say how many it has.")
@@ -324,7 +348,7 @@ class ModuleLM(Model):
         if cache.padded:
             is_real = torch.arange(cache.length + time, device=tokens.device) >= cache.padding[:, None]
             settings |= {"attention_mask": is_real.long(), "position_ids": cache.positions(time).clamp(min=0)}
-        output = Call(self, params, None, lambda x: x[:, -1:]).module(tokens, **settings)
+        output = Call(self.fitted_to(params), params, None, lambda x: x[:, -1:]).module(tokens, **settings)
         cache.states = {name: value for name, value in output.items() if hasattr(value, "reorder_cache")}
         cache.length += time
         logits: Tensor = output.logits[:, -1]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Trial = TypeVar("Trial", bound=Callable[..., Any])
 
 
-def _once_for_each_module(trial: Trial) -> Trial:
+def once_for_each_module(trial: Trial) -> Trial:
     @wraps(trial)
     def remembered(model: "ModuleLM", *settings: Any) -> Any:
         results = model.skeleton.trials
@@ -30,7 +30,7 @@ def _once_for_each_module(trial: Trial) -> Trial:
     return cast(Trial, remembered)
 
 
-@_once_for_each_module
+@once_for_each_module
 def replay_obstacle(model: "ModuleLM") -> str:
     """Say where the blocks, run one by one, first depart from the module's own run. The text is empty if nowhere."""
     model, params = model.made_up()
@@ -54,7 +54,7 @@ def replay_obstacle(model: "ModuleLM") -> str:
     return ""
 
 
-@_once_for_each_module
+@once_for_each_module
 def can_cache(model: "ModuleLM", padded: bool) -> bool:
     """Tell whether transformers' cache gives the module's own logits, on rows that are reordered and maybe `padded`."""
     if not model.is_stock or model.wiring.head is None:
