@@ -341,6 +341,7 @@ def last_shot(options: Options, base: ft.Bundle) -> ft.Bundle:
 def print_stages(parts: list[Part], result: ft.run.Result) -> None:
     shown = {"stored": "stored_parameters", "bytes": "bytes", "KV bytes a token": "kv_cache_bytes_per_token"}
     shown |= {"latency (s)": "latency_seconds", "perplexity": "eval/perplexity"}
+    shown = {label: key for label, key in shown.items() if key in result.summary["before"]}
     rows = [{"": "start"} | {label: result.summary["before"][key] for label, key in shown.items()}]
     for part, stage in zip(parts, result.summary["stages"], strict=False):
         untrained = {"before training": stage["start"]["eval/perplexity"]}

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 import functrain as ft
 from functrain.prune import Goal, Widths
-from helpers import assert_close, assert_same_bits, bundle_of, tokens
+from helpers import assert_close, assert_same_bits, tokens
 from own_models import Gated
 from small_configs import built, candidates
 from wrapped_families import FAMILIES, published, stock
@@ -132,10 +132,9 @@ def skipping(module, paths):
         return x if torch.is_tensor(output) else (x, *output[1:])
 
     def run(input_ids):
-        blocks = {path.rpartition(".")[2] for path in paths}
         with ExitStack() as hooks:
             for path, part in module.named_modules():
-                if "vision" not in path and path.endswith(tuple(f"{kind}.{n}" for kind in ("layers", "h") for n in blocks)):
+                if "vision" not in path and path.endswith(tuple(paths)):
                     hooks.enter_context(part.register_forward_hook(hand_on, with_kwargs=True))
             return module(input_ids=input_ids, use_cache=False)
 
@@ -201,7 +200,9 @@ def test_the_refit_helps_and_resumes_within_a_limit_of_parameters(family, tmp_pa
     whole = ft.prune.shrink(base, windows, goal)
     assert ft.prune.count_parameters(whole.model, whole.params, padded=True) <= goal.parameters
     assert Widths.of(whole.axes, whole.params).mlp < Widths.of(base.axes, base.params).mlp
-    assert error_of(whole, base, windows) < 0.95 * error_of(ft.prune.shrink(base, windows, goal, repair=False), base, windows)
+    assert error_of(whole, base, windows) < 0.95 * error_of(
+        ft.prune.shrink(base, windows, goal, repair=False), base, windows
+    )
 
     def stop(blocks, notes):
         if blocks == 3:

@@ -21,10 +21,14 @@ def assert_transformers_agrees(folder):
 @pytest.mark.parametrize(
     ("family", "flags", "expected"),
     [
-        ("gemma4", "--target-layers 3 --sparsity 0.5 --teacher self", {"num_hidden_layers": 3, "intermediate_size": 64}),
+        (
+            "gemma4",
+            "--target-layers 3 --sparsity 0.5 --teacher self",
+            {"num_hidden_layers": 3, "intermediate_size": 64},
+        ),
         (
             "granitemoehybrid",
-            "--target-experts 2 --target-layers 2 --max-parameters 33%",
+            "--target-experts 2 --target-layers 2 --max-parameters 36%",
             {"num_hidden_layers": 2, "num_local_experts": 2, "intermediate_size": 32},
         ),
     ],

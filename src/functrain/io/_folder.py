@@ -25,7 +25,6 @@ from functrain.io import _state_dict as state_dict
 from functrain.io._bits import unpack
 from functrain.io._described import overlays_from_json
 from functrain.io._layouts import Reader, reader_of
-from functrain.io._layouts.stock import meta_leaves
 from functrain.io._quantized.read import Dequantized, log_dequantizing, require_readable
 from functrain.io._quantized.scales import fits_scales, stored_scales
 from functrain.io._save import FORMAT, MASKS_FILE
@@ -103,7 +102,7 @@ def shapes(model: Model, config: Mapping[str, Any], folder: Path | None) -> Bund
     side = _side_file_for(model, folder)
     with torch.device("meta"):
         kept = {axis: torch.arange(width) for axis, width in side["widths"].items()}
-        leaves = model.init(0) if isinstance(model, Decoder) else meta_leaves(model)  # type: ignore[arg-type]
+        leaves = model.init(0) if isinstance(model, Decoder) else dict(model.meta_leaves)  # type: ignore[arg-type]
         params = axes.take(model.axes, leaves, kept)
     masks = {}
     if side["masks"]:

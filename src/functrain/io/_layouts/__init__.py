@@ -15,6 +15,7 @@ from functrain.masks import Masks
 from functrain.models import Decoder, Model, ModuleLM
 from functrain.models._decoder import export
 from functrain.models._decoder.export import HFModel as HFModel
+from functrain.models._wrapped.export import to_hf as stock_to_hf
 from functrain.tree import Params
 
 
@@ -39,7 +40,7 @@ def to_hf(model: Model, params: Params, masks: Masks) -> HFModel:
     if isinstance(model, Decoder):
         return export.to_hf(model, params, masks)
     assert isinstance(model, ModuleLM)
-    return stock.to_hf(model, params, masks)
+    return stock_to_hf(model, params, masks)
 
 
 def with_mlps_padded(hf: HFModel, multiple: int) -> HFModel:
@@ -48,5 +49,5 @@ def with_mlps_padded(hf: HFModel, multiple: int) -> HFModel:
         return hf
     if isinstance(hf.model, Decoder):
         return decoder.with_mlps_padded(hf, multiple)
-    padded = stock.to_hf(hf.model, hf.params, {}, multiple)
+    padded = stock_to_hf(hf.model, hf.params, {}, multiple)
     return padded._replace(widths=padded.widths | hf.widths, masks=hf.masks)

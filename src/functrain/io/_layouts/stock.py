@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from functrain import axes, masks, parallel
+from functrain import axes, parallel
 from functrain.errors import InputError, first_line
 from functrain.io._layouts.base import Reader, Writer
 from functrain.io._layouts.carried import after_cut_of_blocks, is_of_other_part, layer_of
 from functrain.io._layouts.conversions import Conversion, rules_of
 from functrain.io._source import Source, examples_of, pattern_of
-from functrain.masks import Masks
 from functrain.models import ModuleLM
-from functrain.models._decoder.export import HFModel
 from functrain.models._decoder.families._family import Stored
 from functrain.models._wrapped.stock import stock_model, with_text_settings
 from functrain.tree import Params
@@ -24,25 +22,6 @@ from functrain.tree import Params
 # Older versions of transformers stored these constants.
 _CONSTANTS = re.compile(r"inv_freq$|position_ids$|\.(attn|attention)\.(masked_)?bias$|\._float_tensor$")
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-
-
-def to_hf(model: ModuleLM, params: Params, alive: Masks, multiple: int = 1) -> HFModel:
-    """Return the model in the shapes of its folder. Its MLPs are padded to a `multiple`, if its config allows that."""
-    leaves = masks.apply(model.axes, alive, {name: params[name] for name in model.slots})
-    return HFModel(model, leaves, {}, masks.weights(alive))  # type: ignore[arg-type]
-
-
-def meta_leaves(model: ModuleLM) -> Params:
-    """Return the leaves in the shapes that the config gives them, on the meta device."""
-    return {
-        name: slot.to_leaf(torch.empty(slot.shape, dtype=_leaf_type(model, slot.key), device="meta")).contiguous()
-        for name, slot in model.slots.items()
-    }
-
-
-def _leaf_type(model: ModuleLM, key: str) -> torch.dtype:
-    dtype = model.skeleton.types[key]
-    return torch.float32 if dtype.is_floating_point else dtype
 
 
 def _blocks_path(model: ModuleLM) -> str:
@@ -97,7 +76,7 @@ class StockReader(Reader):
 
     @property
     def sizes(self) -> dict[str, int]:
-        return axes.sizes(self.model.axes, meta_leaves(self.model))
+        return axes.sizes(self.model.axes, self.model.meta_leaves)
 
     def leaves(self) -> Iterator[tuple[str, Tensor]]:
         self._require_fitting_names()
@@ -159,9 +138,9 @@ class StockReader(Reader):
             raise InputError(
                 f"{stored_name} has shape {tuple(tensor.shape)} in the file, and {slot.shape} in the model."
             )
-        dtype = _leaf_type(self.model, slot.key)
         if tensor.dtype in (torch.int8, torch.uint8, torch.float8_e4m3fn) and name not in self.model.constants:
             raise InputError(f"{min(conversion.inputs)} holds quantized codes, and the weights lack its scales.")
+        dtype = self.model.meta_leaves[name].dtype
         # The leaf gets its own memory, because a view of the stored tensor could not be donated.
         return slot.to_leaf(tensor).to(dtype, memory_format=torch.contiguous_format, copy=True).contiguous()
 

@@ -1,7 +1,6 @@
 """What can be cut in a wrapped module, and the module that goes with params that have been cut."""
 
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from functools import partial
 
@@ -103,22 +102,16 @@ def fitted_to(model: ModuleLM, params: Params) -> ModuleLM:
     last_block = model.prefix(len(model.blocks) - 1)
     has_all_blocks = any(name.startswith(last_block) for name in reversed(params))
     if not has_all_blocks:
-        model = _in_plain_mode(partial(depth.with_blocks_of, model, params))
+        model = depth.with_blocks_of(model, params)
     counts = _expert_counts(model, params)
     if counts <= _expert_counts(model, model.meta_leaves):
         return model
     if len(counts) > 1:
         raise InputError("A config has one number of experts for all layers. Remove as many from each.")
-    return _in_plain_mode(partial(rebuilt.with_experts, model, counts.pop()))
+    return rebuilt.with_experts(model, counts.pop())
 
 
 def _expert_counts(model: ModuleLM, params: Params) -> set[int]:
     branches = [branch for name, branch in model.routed.items() if name == branch.writer]
     present = [branch for branch in branches if all(f"{name}.weight" in params for name in branch.matrices)]
     return {model.expert_count(params, branch) for branch in present}
-
-
-def _in_plain_mode(build: Callable[[], ModuleLM]) -> ModuleLM:
-    """Build in a new thread, where the caller's `torch.func` transforms, autocast and inference mode do not hold."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(build).result()

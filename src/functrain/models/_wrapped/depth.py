@@ -18,10 +18,10 @@ from functrain.axes import Axes, kind_of
 from functrain.errors import InputError
 from functrain.models._protocol import renumbered
 from functrain.models._wrapped import settings
+from functrain.models._wrapped.made_up import linear_by_row
 from functrain.models._wrapped.model import ModuleLM
 from functrain.models._wrapped.rebuilt import (
     built_with,
-    linear_by_row,
     logits_in_trial,
     require_same_logits,
     running_as,

@@ -9,6 +9,7 @@ from functrain.models._wrapped.skeleton import Skeleton
 from functrain.tree import Params
 
 _LARGEST_DRAWN = 1 << 16  # entries
+_COLUMNS_READ = 16
 
 
 def made_up_leaves(skeleton: Skeleton) -> Params:
@@ -51,6 +52,12 @@ def cheap_linear(params: Params, name: str, x: Tensor) -> Tensor:
     all_inputs = (x @ weight[0])[..., None]
     y = (own_input * weight[:, 0] + all_inputs * weight[:, -1]) * math.sqrt(inputs / 2)
     return y + params.get(f"{name}.bias", 0)
+
+
+def linear_by_row(params: Params, name: str, x: Tensor) -> Tensor:
+    """Return a cheap product with a made-up matrix. Unlike in `cheap_linear`, no output depends on its row's place."""
+    columns = params[f"{name}.weight"][:, :_COLUMNS_READ]
+    return torch.nn.functional.linear(x[..., :_COLUMNS_READ].float(), columns, params.get(f"{name}.bias"))
 
 
 def are_close(one: Tensor, other: Tensor, tolerance: float = 1e-4) -> bool:

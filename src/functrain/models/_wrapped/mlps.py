@@ -5,6 +5,7 @@ those channels.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from functrain.models._decoder.layout import Branch
 from functrain.models._wrapped.call import Call
 from functrain.models._wrapped.groups import TracedBlock
-from functrain.models._wrapped.made_up import are_close
+from functrain.models._wrapped.made_up import are_close, linear_by_row
 from functrain.models._wrapped.trace import traced
 from functrain.models._wrapped.trials import once_for_each_module
 from functrain.models._wrapped.wiring import hidden_states, inside
@@ -61,6 +62,7 @@ def find_mlps(model: "ModuleLM") -> Mlps:
     The first of block 3 has the axis `mlp.3`, and the next `mlp.3.1`. Fused experts come first, and have `experts.3`.
     """
     model, params = model.made_up()
+    model = replace(model, plain_linear=linear_by_row)  # A router's rows will be reordered.
     trace = traced(model, params, model.example)
     found = Mlps({}, {}, {HALVES: 2}, {})
     by_kind: dict[Any, list[_Mlp]] = {}

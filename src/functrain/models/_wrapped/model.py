@@ -124,8 +124,13 @@ class ModuleLM(Model):
 
     @cached_property
     def meta_leaves(self) -> Params:
-        """These have the shapes with which the module was built, and no values."""
-        return {name: slot.to_leaf(torch.empty(slot.shape, device="meta")) for name, slot in self.slots.items()}
+        """These have the shapes with which the module was built, and no values. Those of floats are in fp32."""
+        leaves = {}
+        for name, slot in self.slots.items():
+            dtype = self.skeleton.types[slot.key]
+            empty = torch.empty(slot.shape, dtype=torch.float32 if dtype.is_floating_point else dtype, device="meta")
+            leaves[name] = slot.to_leaf(empty).contiguous()
+        return leaves
 
     @property
     def vocab(self) -> int:

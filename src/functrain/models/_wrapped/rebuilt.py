@@ -13,14 +13,13 @@ from functrain import axes
 from functrain.errors import InputError, first_line
 from functrain.models._wrapped import settings
 from functrain.models._wrapped.call import Call
-from functrain.models._wrapped.made_up import are_close
+from functrain.models._wrapped.made_up import are_close, linear_by_row
 from functrain.models._wrapped.model import ModuleLM
 from functrain.models._wrapped.stock import stock_model, with_text_settings
 from functrain.models._wrapped.trials import once_for_each_module
 from functrain.models._wrapped.wiring import hidden_states
 from functrain.tree import Params
 
-_COLUMNS_READ = 16
 _NEVER_CHOSEN = -1e4
 
 
@@ -33,12 +32,6 @@ def built_with(model: ModuleLM, changes: Mapping[str, Any]) -> ModuleLM:
     if model.config is None:
         raise InputError("it has no config from which it could be built again")
     return stock_model(with_text_settings(model.config, changes))
-
-
-def linear_by_row(params: Params, name: str, x: Tensor) -> Tensor:
-    """Return a cheap product with a made-up matrix. Unlike in `cheap_linear`, no output depends on its row's place."""
-    columns = params[f"{name}.weight"][:, :_COLUMNS_READ]
-    return torch.nn.functional.linear(x[..., :_COLUMNS_READ].float(), columns, params.get(f"{name}.bias"))
 
 
 def logits_in_trial(model: ModuleLM, params: Params) -> Tensor:

@@ -1,6 +1,7 @@
 """Before a module is run in any other way than its own, a trial on made-up weights checks that this gives the same."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -23,8 +24,9 @@ def once_for_each_module(trial: Trial) -> Trial:
     def remembered(model: "ModuleLM", *settings: Any) -> Any:
         results = model.skeleton.trials
         if (trial, settings) not in results:
-            with torch.no_grad():
-                results[trial, settings] = trial(model, *settings)
+            # In a new thread, none of the caller's modes hold, such as a `torch.func` transform or a default device.
+            with ThreadPoolExecutor(1) as thread:
+                results[trial, settings] = thread.submit(torch.no_grad()(trial), model, *settings).result()
         return results[trial, settings]
 
     return cast(Trial, remembered)
