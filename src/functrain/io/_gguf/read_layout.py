@@ -16,7 +16,6 @@ from functrain.io._gguf.families import family_layout
 from functrain.io._gguf.header import StoredTensor
 from functrain.io._gguf.layout import Entry, Layout, quantizable, require_all_held
 from functrain.io._gguf.stored_layout import CONFIG_KEY, LAYOUT_KEY, unpacked_layout
-from functrain.io._layouts.stock import meta_leaves
 from functrain.models import Model, ModuleLM
 from functrain.models._decoder.config import fresh_sizes
 from functrain.models._wrapped.stock import stock_model
@@ -151,7 +150,7 @@ class LayoutReader:
 
 def _shapes(model: Model) -> Params:
     if isinstance(model, ModuleLM):
-        return meta_leaves(model)
+        return dict(model.meta_leaves)
     assert isinstance(model, models.Decoder)
     size_of = fresh_sizes(model.config)
     return {name: torch.empty(axes.shape(model.axes, name, size_of), device="meta") for name in model.axes.patterns}

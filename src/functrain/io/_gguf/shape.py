@@ -14,11 +14,11 @@ from functrain.axes import Axes, kind_of
 from functrain.errors import InputError
 from functrain.io._described import checked_config, refuse_own, require_declared_biases
 from functrain.io._gguf.architecture import allows_widths_by_layer, require_computable, rotated_modules
-from functrain.io._layouts.stock import to_hf
 from functrain.models import Config, Decoder, Model, ModuleLM
 from functrain.models._bundle import Bundle, model_of
 from functrain.models._decoder.config import fresh_sizes
 from functrain.models._decoder.export import padded_masks, rescaled, sliced, widest_config
+from functrain.models._wrapped.export import to_hf
 from functrain.quant import BlockQuantizer
 from functrain.quant._folding import fold
 from functrain.quant._format import with_overlays

@@ -21,7 +21,7 @@ from functrain.models._wrapped.trials import once_for_each_module
 _WIDTH = re.compile(r"intermediate|inner$|ffn?_(dim|hidden_size)$|(^|_)d?ff$|hidden_dim$")
 _EXPERT_COUNT = re.compile(r"(moe_)?(n|num)_(local_|routed_)?experts")
 _DEPTH = re.compile(r"(n|num)_(hidden_|decoder_)?(layers?|blocks)|decoder_layers|depth")
-_PERIOD = re.compile(r"(attention|attn|window|layer|moe|sparse).*_(interval|period|pattern|freq|step)")
+_PERIOD = re.compile(r".*(attention|attn|window|layer|moe|sparse).*_(interval|period|pattern|freq|step)")
 _LISTS_LAYERS = re.compile(r".*(layers|idxs|_indices|layer_ids)")
 _NEVER_BY_LAYER = ("_id", "_ids", "tokens", "architectures", "_limit")
 _COUNTS_FIRST_LAYERS = ("first_k_dense_replace", "num_dense_layers")
