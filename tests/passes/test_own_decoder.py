@@ -116,7 +116,8 @@ def test_a_cut_follows_the_new_leaves_and_its_refit_helps(name):
 
 def test_a_limit_on_the_parameters_counts_the_new_leaves():
     base = own(Gated, mlp=128, width=64)
-    for share in (0.9, 0.75, 0.6):
+    assert ft.prune.count_parameters(base.model, base.params, padded=False) == ft.tree.size(base.params)
+    for share in (0.98, 0.75, 0.6):
         limit = int(share * ft.tree.size(base.params))
         assert 0.75 * limit < ft.tree.size(ft.prune.shrink(base, WINDOWS, Goal(parameters=limit)).params) <= limit
 

@@ -7,7 +7,7 @@ import torch
 
 import functrain as ft
 from helpers import assert_close, assert_same_bits, batch, read_json, tokens
-from own_models import OWN, Damped, Gated, HalvedAttention, own, wrapped_module
+from own_models import OWN, Damped, Gated, GatedConv, HalvedAttention, own, wrapped_module
 
 BATCHES = [batch(seed) for seed in range(3)]
 
@@ -122,6 +122,23 @@ def test_it_is_pruned_between_steps(tmp_path):
     result = fit(base, tmp_path, edit=edit)
     loaded = ft.load(tmp_path, architecture=Gated)
     assert sum(len(loaded.params[f"blocks.{i}.o_gate.weight"]) for i in (0, 1)) == 32
+    assert_close(logits(loaded), logits(base.at(result.state)), 1e-5)
+
+
+class WithAxes(GatedConv):
+    @property
+    def axes(self):
+        block = {"value.weight": "{} _", "gate.weight": "{} _", "out.weight": "_ {}", "kernel": "{}"}
+        patterns = {f"layer{i}/{name}": axes.format(f"channels.{i}") for i in range(3) for name, axes in block.items()}
+        return self.with_overlay_axes(ft.axes.Axes(patterns))
+
+
+def test_a_model_that_declares_its_axes_is_pruned_too(tmp_path):
+    base = replace(OWN["model"](), model=WithAxes(256))
+    plan = ft.prune.plan(base.axes, base.params, "channels", 0.5, steps=2)
+    result = fit(base, tmp_path, edit=ft.prune.gradual(base.axes, [plan], score="magnitude"))
+    loaded = ft.load(tmp_path, architecture=WithAxes)
+    assert sum(len(loaded.params[f"layer{i}/kernel"]) for i in range(3)) == 96
     assert_close(logits(loaded), logits(base.at(result.state)), 1e-5)
 
 
