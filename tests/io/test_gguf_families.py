@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import functrain as ft
+from functrain.prune import Goal, Widths
 from functrain.quant._blocks import ReorderedBlockQuantizer
 from helpers import CONFIGS
 from llama_cpp import answer_of_server, converted, log_probabilities, needs_converter, needs_llama_cpp, run
@@ -224,6 +225,24 @@ def test_measured_types_fill_a_size_with_every_table_and_expert_quantized(name, 
     ft.save(tmp_path / "m.gguf", small)
     assert 0.97 * limit < (tmp_path / "m.gguf").stat().st_size <= limit
     assert small.model.overlaid(small.params).keys() == set(small.model.overlayable)
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_model_cut_to_odd_widths_is_padded_and_quantized(name, folders, corpus, tmp_path):
+    bundle = ft.load(folders[name])
+    experts = 3 if bundle.model.routed else None
+    layers = 3 if name in ("lfm2", "granitemoehybrid", "ministral3") else None
+    goal = Goal(Widths.of(bundle.axes, bundle.params)._replace(mlp=27), experts=experts, layers=layers)
+    cut = ft.prune.shrink(bundle, WINDOWS, goal, repair=False)
+    cut = ft.passes.run(cut, WINDOWS, ft.passes.sparsify(0.3))
+    ft.save(tmp_path / "m.gguf", cut, dtype="float32")
+    assert error_in_llama_cpp(tmp_path / "m.gguf", cut, corpus) < (0.02 if name == "gpt_oss" else 0.003)
+
+    small = ft.quantize(cut, WINDOWS, ft.methods.choose_types(cut, "q8_0", dtype="float32"))
+    ft.save(tmp_path / "small.gguf", small, dtype="float32")
+    torch.testing.assert_close(logits(ft.load(tmp_path / "small.gguf")), logits(small), atol=1e-4, rtol=1e-4)
 
 
 def test_a_paged_model_gives_the_same_file(folders, tmp_path):
