@@ -83,7 +83,10 @@ def from_checkpoint(options: Options, folder: Path) -> tuple[str, ft.Bundle]:
     """Return the name and the model of a checkpoint, or of a run's newest one."""
     saved = ft.load_checkpoint(folder, shard=options.shard, model_only=True, paged=not options.shard)
     if saved.bundle is None:
-        raise ft.InputError(f"{saved.folder} was saved without a model. Pass bundle= to fit to make exports possible.")
+        raise ft.InputError(
+            f"{saved.folder} was saved without a model, or with one that has code of your own. Pass bundle= to fit. "
+            "For your own model, call load_checkpoint(model=...) and save in a script."
+        )
     return saved.folder.name, saved.bundle
 
 

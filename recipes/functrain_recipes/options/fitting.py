@@ -137,6 +137,8 @@ def prepare(
     if teacher:
         name = options.model if options.teacher == "self" else str(options.teacher)
         fingerprints |= _fingerprints("teacher", name, teacher)
+        # Under the key "teacher", earlier runs have a hash of other names for the leaves of a wrapped model.
+        fingerprints = {("teacher model" if key == "teacher" else key): value for key, value in fingerprints.items()}
 
     steps = options.steps if steps is None else steps
     drawn = steps * options.batch_size

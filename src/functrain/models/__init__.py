@@ -14,7 +14,7 @@ True
 
 from functrain.models._bundle import Bundle
 from functrain.models._decoder.cache import Cache
-from functrain.models._decoder.config import Config, Rotary
+from functrain.models._decoder.config import Config, Layer, Mixture, Rotary
 from functrain.models._decoder.families import SIZES, decoder
 from functrain.models._decoder.layers import linear
 from functrain.models._decoder.layout import Block, Branch, Context
@@ -36,7 +36,9 @@ __all__ = [
     "Decoder",
     "Group",
     "LanguageModel",
+    "Layer",
     "Linear",
+    "Mixture",
     "Model",
     "ModuleLM",
     "ModuleModel",
