@@ -193,6 +193,27 @@ def test_a_prediction_layer_after_the_blocks_is_carried(copy_of, tmp_path):
     assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(source))
 
 
+def test_a_prediction_layer_moves_up_when_blocks_are_cut(copy_of, tmp_path):
+    head = {"model.layers.4.eh_proj.weight": torch.randn(64, 128)}
+    base = ft.load(copy_of("deepseek_v3", lambda tensors: tensors | head, num_nextn_predict_layers=1))
+    ft.save(tmp_path / "out", ft.prune.shrink(base, WINDOWS, ft.prune.Goal(layers=3), repair=False))
+    assert torch.equal(ft.load(tmp_path / "out").carried["model.layers.3.eh_proj.weight"], *head.values())
+
+
+@pytest.mark.parametrize("family", ["lfm2", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])
+def test_a_cut_model_is_padded_to_whole_groups_and_packed(family, folders, tmp_path):
+    base = ft.load(folders(family))
+    kept = {axis: torch.arange(20 + 7 * place) for place, axis in enumerate(base.axes.of_kind("mlp")[:4])}
+    cut = replace(base, params=ft.axes.take(base.axes, base.params, kept))
+    small, chosen = rounded(cut, "w4a16")
+    assert list(chosen.types) == base.model.in_blocks
+    preset = ft.compress(cut, WINDOWS, method="dense", format="INT4_AWQ_CFG")
+    for name, bundle in (("small", small), ("preset", preset)):
+        ft.save(tmp_path / name, bundle)
+        assert torch.equal(logits(ft.load(tmp_path / name)), logits(bundle))
+        assert_close(stock_logits(tmp_path / name), logits(bundle), 1e-4)
+
+
 def test_masks_and_frozen_leaves_come_back_and_a_pattern_is_found(folders, tmp_path):
     sparse = ft.compress(ft.load(folders("qwen3_5_moe")), WINDOWS, method="sparse_magnitude")
     ft.save(tmp_path, replace(sparse, frozen=("embed.weight",)))

@@ -222,7 +222,8 @@ class Rules:
         """transformers loads a packed folder into other classes than these, with other tensors."""
         from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as PATCHES
 
-        patched = {name for name, patch in PATCHES.items() if "compressed-tensors" in patch["quantization_methods"]}
+        patches: Mapping[str, Any] = PATCHES
+        patched = {name for name, patch in patches.items() if "compressed-tensors" in patch["quantization_methods"]}
         return sorted(patched & {type(part).__name__ for part in self.module.modules()})
 
     @cached_property

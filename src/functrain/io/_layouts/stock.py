@@ -231,7 +231,7 @@ class StockWriter(Writer):
         return pattern_of(stored.parts[0]) in self._source.float32
 
     @cached_property
-    def refusal(self) -> str:  # type: ignore[override]
+    def refusal(self) -> str:
         if classes := self._rules.replaced_when_packed:
             return f"transformers loads no {classes[0]} from a packed folder"
         if lost := self._rules.takes_for_packed([*self._leaf_of_key, *filter(is_of_other_part, self._source.names)]):

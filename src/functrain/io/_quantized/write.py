@@ -202,7 +202,7 @@ class Packed:
                 "input_activations": _described(scheme.inputs) if scheme.inputs else None,
                 "format": scheme.layout,  # compressed-tensors reads it here, and not at the top of its config.
             }
-        quantization_config = {
+        quantization_config: dict[str, Any] = {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": schemes[0].layout if len(schemes) == 1 else "mixed-precision",
