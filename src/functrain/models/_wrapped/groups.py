@@ -81,7 +81,9 @@ class TracedBlock:
         beside_experts = [f"{'.'.join(words[:place])}.experts" for place, word in enumerate(words) if word in _ROUTERS]
         is_router = "router" in words or any(experts in self._trace.visits for experts in beside_experts)
         width = inputs if self.visit.x is None else self.visit.x.shape[-1]
-        return is_router or (outputs <= 64 and 8 * outputs <= min(inputs, width))
+        is_narrow = outputs <= 64 and 8 * outputs <= min(inputs, width)
+        is_single_head = words[-1].startswith(("k", "v"))  # Keys and values can be as narrow as gates.
+        return is_router or (is_narrow and not is_single_head)
 
     def groups(self) -> list[Group]:
         experts = self.model.skeleton.experts
