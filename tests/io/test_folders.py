@@ -248,7 +248,7 @@ def test_a_gguf_file_of_an_unknown_type_or_version_is_not_called_damaged(tmp_pat
             ft.load(tmp_path / "other.gguf")
 
 
-def test_a_config_value_that_the_decoder_lacks_runs_wrapped_where_no_axes_are_needed(cli, refused, corpus, tmp_path):
+def test_a_config_value_that_the_decoder_lacks_runs_wrapped(cli, corpus, tmp_path):
     ft.save(tmp_path / "m", bundle_of("llama"))
     with_config(tmp_path / "m", hidden_act="mish")
     found = ft.load(tmp_path / "m", wrap=True)
@@ -259,7 +259,10 @@ def test_a_config_value_that_the_decoder_lacks_runs_wrapped_where_no_axes_are_ne
     cli("diagnose --steps 2", *flags, "--out", tmp_path / "run")
     cli("export", tmp_path / "run", "--out", tmp_path / "exported")
     assert read_json(tmp_path / "exported/config.json")["hidden_act"] == "mish"
-    assert "hidden_act = 'mish'" in refused("prune-train", *flags, "--out", tmp_path / "pruned")
+    cli("prune-train", *flags, "--out", tmp_path / "pruned")
+    pruned = ft.load(tmp_path / "pruned")
+    assert ft.tree.size(pruned.params) < ft.tree.size(found.params)
+    assert_close(pruned.model.apply(pruned.params, tokens()), stock(tmp_path / "pruned/model")(tokens()).logits, 1e-4)
 
 
 def test_a_weight_that_is_nan_is_named(refused, corpus, tmp_path):
