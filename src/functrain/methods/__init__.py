@@ -10,10 +10,19 @@ arguments, which `passes.run` explains: `on_block`, `folder`, `donate` and `prog
 ('q8_0', True)
 """
 
-from functrain.methods._choose_types import choose_types
+from functrain.methods._choose_types import choose_each, choose_types
 from functrain.methods._compress import compress
-from functrain.methods._quantize import prepared, quantize
+from functrain.methods._quantize import prepared, quantize, quantize_each
 from functrain.methods._types import ChosenTypes
 from functrain.passes._quantize import usual_group_size
 
-__all__ = ["ChosenTypes", "choose_types", "compress", "prepared", "quantize", "usual_group_size"]
+__all__ = [
+    "ChosenTypes",
+    "choose_each",
+    "choose_types",
+    "compress",
+    "prepared",
+    "quantize",
+    "quantize_each",
+    "usual_group_size",
+]

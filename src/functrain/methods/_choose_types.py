@@ -1,6 +1,7 @@
 """The choice of a type for each matrix, from a format or a size."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 from functrain.errors import InputError
 from functrain.io._gguf.shape import shaped
@@ -10,9 +11,13 @@ from functrain.methods._gguf_types import choose_gguf_types, in_megabytes
 from functrain.methods._llama_cpp_types import MIXED_PRECISIONS
 from functrain.methods._server_types import choose_server_types
 from functrain.methods._types import DTYPE_OF_FLOAT_TYPE, ChosenTypes
+from functrain.methods._weighing import Weighing
 from functrain.models import Bundle
 from functrain.quant import format_names
 from functrain.quant._folding import without_overlays
+
+Target: TypeAlias = str | int | tuple[str | None, int | None] | ChosenTypes
+"""One of several files is asked for by a format, a largest size in bytes, a pair of both, or its chosen types."""
 
 
 def choose_types(
@@ -38,6 +43,73 @@ def choose_types(
     `keep_precision` maps globs of matrices to their own types, or to f16, bf16 or f32. `dtype` is the type of a matrix
     that is not quantized.
     """
+    return _choose(bundle, format, max_size, keep_precision, dtype, windows, Weighing(progress))
+
+
+def choose_each(
+    bundle: Bundle,
+    targets: Sequence[str | int] | Mapping[str, Target],
+    *,
+    keep_precision: Mapping[str, str] | None = None,
+    dtype: str | None = None,
+    windows: Sequence[Batch] = (),
+    progress: bool = False,
+) -> dict[str, ChosenTypes]:
+    """Return what `choose_types` gives for each of the `targets`. How much each matrix matters is measured only once.
+
+    A target is a format, or a largest size in bytes. In a list, its name is its text. A mapping gives each target a
+    name, and may also hold a pair of a format and a size, or a `ChosenTypes`, which stays as it is. `choose_types`
+    explains `keep_precision`, `dtype`, `windows` and `progress`.
+
+    >>> list(choose_each(ft.load("mini-llama"), ["q4_0", 5_000_000]))
+    ['q4_0', '5000000']
+    """
+    named = _named(targets)
+    weighing = Weighing(progress)
+
+    def choose(name: str, windows: Sequence[Batch]) -> ChosenTypes:
+        target = named[name]
+        if isinstance(target, ChosenTypes):
+            return target
+        format, max_size = _format_and_size(target)
+        try:
+            return _choose(bundle, format, max_size, keep_precision, dtype, windows, weighing)
+        except InputError as error:
+            if len(named) == 1:
+                raise
+            raise InputError(f"{name} cannot be made. {error}") from None
+
+    # A choice without windows is quick, so every mistake shows before anything is measured.
+    chosen = {name: choose(name, ()) for name in named}
+    return {name: choose(name, windows) if windows and chosen[name].is_guess else chosen[name] for name in named}
+
+
+def _named(targets: Sequence[str | int] | Mapping[str, Target]) -> Mapping[str, Target]:
+    if isinstance(targets, str) or not targets:
+        raise InputError(f"`targets` is {targets!r}. It must list formats or sizes, such as ['q4_0', 80_000_000].")
+    if isinstance(targets, Mapping):
+        return targets
+    names = [str(target) for target in targets]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{repeated[0]} is asked for twice.")
+    return dict(zip(names, targets, strict=True))
+
+
+def _format_and_size(target: str | int | tuple[str | None, int | None]) -> tuple[str | None, int | None]:
+    if isinstance(target, tuple):
+        return target
+    return (None, int(target)) if isinstance(target, int | float) else (target, None)
+
+
+def _choose(
+    bundle: Bundle,
+    format: str | None,
+    max_size: int | None,
+    keep_precision: Mapping[str, str] | None,
+    dtype: str | None,
+    windows: Sequence[Batch],
+    weighing: Weighing,
+) -> ChosenTypes:
     format = format and format.lower()
     keep_precision = {glob: type.lower() for glob, type in (keep_precision or {}).items()}
     _require_known(format, keep_precision)
@@ -51,7 +123,7 @@ def choose_types(
         chosen = choose_server_types(bundle, format, keep_precision, dtype or bundle.stored_dtype)
     else:
         dtype = dtype or usual_dtype(bundle)
-        chosen = choose_gguf_types(shaped(bundle), format, max_size, keep_precision, dtype, windows, progress)
+        chosen = choose_gguf_types(shaped(bundle), format, max_size, keep_precision, dtype, windows, weighing)
 
     if not chosen.types:
         raise InputError("No matrix is left to quantize. `functrain export` stores a model as it is.")

@@ -14,8 +14,8 @@ from functrain.io._gguf.write import FLOAT_TYPES, description_of, header_bytes, 
 from functrain.losses import Batch
 from functrain.methods._knapsack import cheapest
 from functrain.methods._llama_cpp_types import MIXED_PRECISIONS, llama_cpps_types
-from functrain.methods._sensitivity import relative_error, sensitivities
 from functrain.methods._types import ChosenTypes, kept_types
+from functrain.methods._weighing import Weighing
 from functrain.models import Bundle, Decoder
 from functrain.models._bundle import model_of
 from functrain.quant import Quantizer
@@ -78,7 +78,7 @@ def choose_gguf_types(
     keep_precision: Mapping[str, str],
     dtype: str,
     windows: Sequence[Batch],
-    progress: bool,
+    weighing: Weighing,
 ) -> ChosenTypes:
     """Do the work of `choose_types` for a model that has the shapes of its GGUF file."""
     layout = layout_of(bundle)
@@ -104,7 +104,7 @@ def choose_gguf_types(
         limit = min(limits)
         if fixed_size + sum(least_sizes) > limit:
             raise _too_small(bundle, tensors, least_sizes, fixed_size, limit)
-        places = cheapest(sizes, _costs(bundle, tensors, candidates, windows, progress), limit - fixed_size)
+        places = cheapest(sizes, _costs(bundle, tensors, candidates, windows, weighing), limit - fixed_size)
 
     types: dict[str, str] = {}
     size = fixed_size
@@ -164,18 +164,22 @@ def _size_in_llama_cpp(layout: Layout, tensors: list[_FileTensor], mixed_precisi
 
 
 def _costs(
-    bundle: Bundle, tensors: list[_FileTensor], candidates: list[list[str]], windows: Sequence[Batch], progress: bool
+    bundle: Bundle,
+    tensors: list[_FileTensor],
+    candidates: list[list[str]],
+    windows: Sequence[Batch],
+    weighing: Weighing,
 ) -> list[list[float]]:
     """Return the KL that each candidate of each tensor adds. Without windows, every weight is taken to matter alike."""
     sensitivity_of = {}
     if windows:
         batches = max(parallel.size(), _TOKENS_FOR_SENSITIVITIES // windows[0]["inputs"].numel())
-        sensitivity_of = sensitivities(model_of(bundle), bundle.params, windows[:batches], progress)
+        sensitivity_of = weighing.sensitivities(bundle, windows[:batches])
 
     def cost(name: str, type: str) -> float:
         weight = bundle.params[f"{name}.weight"]
         if windows:
-            return sensitivity_of[name] * relative_error(parallel.whole(weight), type)
+            return sensitivity_of[name] * weighing.relative_error(bundle, name, type)
         return float(weight.numel() / 4 ** TYPES[type].bits)  # each bit quarters the squared error
 
     costs = []

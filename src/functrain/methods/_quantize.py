@@ -7,7 +7,7 @@ from pathlib import Path
 from functrain import passes
 from functrain.io._gguf.shape import shaped, warn_of_lost_zeros
 from functrain.losses import Batch
-from functrain.methods._choose_types import choose_types
+from functrain.methods._choose_types import Target, choose_each, choose_types
 from functrain.methods._gguf_types import gguf_schemes
 from functrain.methods._server_types import padded_for_servers
 from functrain.methods._types import ChosenTypes
@@ -45,9 +45,45 @@ def quantize(
         chosen = choose_types(
             bundle, format, max_size=max_size, keep_precision=keep_precision, windows=windows, progress=progress
         )
-    bundle = without_overlays(prepared(bundle, chosen))
-    steps = [_refit_only(chosen.types, ridge), passes.quantize(_schemes(bundle, chosen))]
+    bundle, steps, _ = _variant(bundle, chosen, ridge)
     return passes.run(bundle, windows, steps, on_block=on_block, folder=folder, donate=donate, progress=progress)
+
+
+def quantize_each(
+    bundle: Bundle,
+    windows: Sequence[Batch],
+    targets: Sequence[str | int] | Mapping[str, Target],
+    *,
+    keep_precision: Mapping[str, str] | None = None,
+    ridge: float | None = None,
+    on_block: OnBlock | None = None,
+    folder: str | Path | None = None,
+    donate: bool = False,
+    progress: bool = False,
+) -> passes.Results:
+    """Return the model that `quantize` gives for each of the `targets`, bit for bit, calibrated on `windows`.
+
+    The targets share all work that does not depend on the format. One that is known to be impossible is refused before
+    any work. If one fails later, the others are still made, and reading its result raises its error.
+
+    `methods.choose_each` explains `targets` and `keep_precision`, `passes.refit` explains `ridge`, and
+    `passes.run_each` explains `on_block`, `folder`, `donate` and `progress`.
+
+    >>> base, windows = ft.load("mini-llama"), [ft.losses.token_batch(torch.arange(66).view(2, 33))]
+    >>> for name, small in quantize_each(base, windows, ["q4_0", "q8_0"]).items():
+    ...     ft.save(f"mini-{name}.gguf", small)
+    """
+    choices = choose_each(bundle, targets, keep_precision=keep_precision, windows=windows, progress=progress)
+    variants = {name: _variant(bundle, chosen, ridge) for name, chosen in choices.items()}
+    return passes.run_each(variants, windows, on_block=on_block, folder=folder, donate=donate, progress=progress)
+
+
+def _variant(bundle: Bundle, chosen: ChosenTypes, ridge: float | None) -> passes.Variant:
+    bundle = without_overlays(prepared(bundle, chosen))
+    schemes = _schemes(bundle, chosen)
+    steps = [_refit_only(chosen.types, ridge), passes.quantize(schemes)]
+    # A table is rounded against the original model alone, so its result depends only on its own type.
+    return passes.Variant(bundle, steps, {name: repr(schemes[name]) for name in bundle.model.tables if name in schemes})
 
 
 def prepared(bundle: Bundle, chosen: ChosenTypes) -> Bundle:

@@ -10,24 +10,28 @@ A pass is a function from a `Site` to a `Site`. The driver owns calibration, ran
 """
 
 from functrain.passes._calibration import Calibration
-from functrain.passes._driver import BlockDone, by_block, run
+from functrain.passes._driver import BlockDone, Variant, by_block, run
 from functrain.passes._narrow import narrow
 from functrain.passes._quantize import quantize
 from functrain.passes._refit import refit
 from functrain.passes._site import Pass, Site
 from functrain.passes._sparsify import sparsify
 from functrain.passes._statistics import Statistics
+from functrain.passes._variants import Results, run_each
 
 __all__ = [
     "BlockDone",
     "Calibration",
     "Pass",
+    "Results",
     "Site",
     "Statistics",
+    "Variant",
     "by_block",
     "narrow",
     "quantize",
     "refit",
     "run",
+    "run_each",
     "sparsify",
 ]

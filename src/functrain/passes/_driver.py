@@ -1,14 +1,16 @@
 """The one driver, which takes a list of passes through a model, a site at a time."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
 from functrain import axes, masks, parallel
 from functrain._runtime.heap import kept_heap
@@ -21,8 +23,9 @@ from functrain.models._decoder.model import as_decoder
 from functrain.models._protocol import starting_with
 from functrain.passes._experts import through_experts
 from functrain.passes._head import refitted_head
+from functrain.passes._original import Original
 from functrain.passes._site import NEEDS, Pass, Passes, Site, as_passes
-from functrain.passes._stored import Changed, StoredBlocks
+from functrain.passes._stored import Changed, StoredBlocks, identity_of
 from functrain.passes._streams import Streams
 from functrain.progress import bar
 from functrain.quant._format import with_overlays
@@ -42,6 +45,15 @@ class BlockDone(NamedTuple):
     bundle: Bundle
     notes: Params
     """This is all that the passes have noted so far."""
+
+
+class Variant(NamedTuple):
+    """`run_each` makes a model from each variant, by applying its `passes` to its `bundle`."""
+
+    bundle: Bundle
+    passes: Passes
+    table_labels: Mapping[str, str] = MappingProxyType({})
+    """Variants that give a table, such as `embed`, the same label promise to change it alike, so they share it."""
 
 
 def run(
@@ -76,7 +88,6 @@ def run(
     return bundle
 
 
-@torch.no_grad()
 def by_block(
     bundle: Bundle,
     windows: Sequence[Batch],
@@ -88,7 +99,92 @@ def by_block(
     progress: bool = True,
 ) -> Iterator[BlockDone]:
     """Do what `run` does, as a generator that yields after each block."""
-    method = as_passes(passes)
+    folders = {"": Path(folder)} if folder else {}
+    for _, done in in_step({"": Variant(bundle, passes)}, windows, sequential, folders, donate, progress, None):
+        yield done[""]
+
+
+@torch.no_grad()
+def in_step(
+    variants: Mapping[str, Variant],
+    windows: Sequence[Batch],
+    sequential: bool,
+    folders: Mapping[str, Path],
+    donate: bool,
+    progress: bool,
+    failures: dict[str, InputError] | None,
+) -> Iterator[tuple[int, dict[str, BlockDone]]]:
+    """Take the variants through each block in turn. Yield the number of finished blocks, and each variant's result.
+
+    A variant that raises an `InputError` is added to `failures`, and the others go on. If that is None, it is raised.
+    """
+    depths = {len(model_of(variant.bundle).blocks) for variant in variants.values()}
+    if len(depths) != 1:
+        raise InputError("Name at least one variant. The models of all variants need the same number of blocks.")
+    depth = depths.pop()
+    has_several = len(variants) > 1
+    identities = {name: identity_of(variants[name].bundle) if folders or has_several else "" for name in variants}
+    originals = _originals(variants, identities, windows)
+    walks = {
+        name: _walk(variant, originals[name], windows, sequential, folders.get(name), identities[name], has_several)
+        for name, variant in variants.items()
+    }
+    with bar("Block", depth, visible=progress) as advance:
+        for index in range(depth):
+            done: dict[str, BlockDone] = {}
+            old_leaves: list[Params] = []
+            for name in list(walks):
+                try:
+                    done[name], old = next(walks[name])
+                    old_leaves.append(old)
+                except InputError as error:
+                    if failures is None:
+                        raise
+                    log.warning("%s cannot be made: %s", name, error)
+                    failures[name] = error.with_traceback(None)  # Its frames would hold on to the block's tensors.
+                    del walks[name]
+            if not done:
+                return
+            for original in dict.fromkeys(originals[name] for name in done):
+                original.leave(index)
+            if donate:
+                _free_replaced(old_leaves, [block.bundle.params for block in done.values()])
+            advance()
+            yield index + 1, done
+
+
+def _originals(
+    variants: Mapping[str, Variant], identities: Mapping[str, str], windows: Sequence[Batch]
+) -> dict[str, Original]:
+    """Return each variant's original. Variants share one if their models compute the same, bit for bit."""
+    distinct: dict[Hashable, Original] = {}
+    originals = {}
+    for name, variant in variants.items():
+        model = model_of(variant.bundle)
+        key = (identities[name], repr(model.overlaid(variant.bundle.params)), getattr(model, "dtype", None))
+        if key in distinct:
+            distinct[key].is_shared = True
+        else:
+            distinct[key] = Original(variant.bundle, windows)
+        originals[name] = distinct[key]
+    return originals
+
+
+def _walk(
+    variant: Variant,
+    original: Original,
+    windows: Sequence[Batch],
+    sequential: bool,
+    folder: Path | None,
+    identity: str,
+    waits: bool,
+) -> Iterator[tuple[BlockDone, Params]]:
+    """Change one variant. After each block, yield the result so far and that block's old leaves.
+
+    The caller moves the `original` on. `waits` says that other variants take their turns between the blocks.
+    """
+    bundle = variant.bundle
+    method = as_passes(variant.passes)
     needs = {need for step in method for need in step.needs}
     model = model_of(bundle)
     model.require_calibration()
@@ -107,46 +203,55 @@ def by_block(
     if refits_head:
         as_decoder(model, "Refitting the head after a cut")
 
-    streams = Streams(bundle, windows, needs, sequential)
-    stored = StoredBlocks(folder, bundle, windows, method, sequential) if folder else None
-    with bar("Block", len(model.blocks), visible=progress) as advance:
-        for part in parts:
-            old = part.leaves(start)
-            like = model.placed_like(params)
+    streams = Streams(original, windows, needs, sequential)
+    stored = StoredBlocks(folder, identity, windows, method, sequential) if folder else None
+    for part in parts:
+        old = part.leaves(start)
+        like = model.placed_like(params)
+        label = variant.table_labels.get(part.groups[0].matrices[0]) if part.is_table else None
+        changed = original.tables.get((part.prefix, label)) if label else None
+        if changed is None:
             changed = stored.read(part.index, like) if stored else None
             if changed is None:
-                gathered = params | parallel.whole(old)
                 # Freed memory is kept for reuse only within one block of a paged model. If it were kept for longer, or
                 # for a model that is in memory, the heap's fragmentation would grow with the depth.
+                gathered = params | parallel.whole(old)
                 with kept_heap(like, large=False) if is_paged(start) else nullcontext():
                     changed = _change(part, model, gathered, parallel.whole(part.leaves(alive)), method, streams)
                 del gathered
-                if stored:
-                    stored.write(part.index, changed)
-                # The block is read back, so that its saved file backs the paged tensors.
-                if stored and is_paged(like):
-                    changed = stored.read(part.index, like) or changed
+                changed = _saved(changed, part.index, stored, like)
+            changed = changed._replace(params=parallel.like(changed.params, like))
+            changed = changed._replace(masks=parallel.like(changed.masks, like))
+        if label:
+            original.tables[part.prefix, label] = changed
 
-            stacks = model.overlaid(params)
-            if stacks | changed.overlays != stacks:
-                model = with_overlays(model, stacks | changed.overlays)
-            params = params | parallel.like(changed.params, like)
-            alive = alive | parallel.like(changed.masks, like)
-            notes = notes | changed.notes
-            if part.is_table:
-                continue
+        stacks = model.overlaid(params)
+        if stacks | changed.overlays != stacks:
+            model = with_overlays(model, stacks | changed.overlays)
+        params = params | changed.params
+        alive = alive | changed.masks
+        notes = notes | changed.notes
+        if part.is_table:
+            continue
 
-            streams.leave(part.index)
-            if donate:
-                _free_replaced(old, params)
-            if part is parts[-1] and refits_head:
-                head = refitted_head(model, bundle.params, params, live_indices["residual"], streams)
-                head = parallel.like(parallel.from_first(head), like)
-                params |= masks.apply(None, {name: alive[name] for name in head if name in alive}, head)
-            if part is parts[-1] and streams.starved:
-                _log_starved_experts(sum(streams.starved.values()), len(streams.starved))
-            advance()
-            yield BlockDone(part.index + 1, replace(bundle, model=model, params=params, masks=alive), notes)
+        is_last = part is parts[-1]
+        if waits and not is_last:
+            streams.catch_up(model, params, part.index)
+        if is_last and refits_head:
+            head = refitted_head(model, bundle.params, params, live_indices["residual"], streams)
+            head = parallel.like(parallel.from_first(head), like)
+            params |= masks.apply(None, {name: alive[name] for name in head if name in alive}, head)
+        if is_last and streams.starved:
+            _log_starved_experts(sum(streams.starved.values()), len(streams.starved))
+        yield BlockDone(part.index + 1, replace(bundle, model=model, params=params, masks=alive), notes), old
+
+
+def _saved(changed: Changed, index: int, stored: StoredBlocks | None, like: Tensor) -> Changed:
+    """Save a part if there is a folder. That of a paged model is read back, so that its file backs its tensors."""
+    if stored is None:
+        return changed
+    stored.write(index, changed)
+    return (stored.read(index, like) if is_paged(like) else None) or changed
 
 
 class _Part(NamedTuple):
@@ -232,10 +337,12 @@ def _apply(step: Pass, site: Site) -> Site:
     return result
 
 
-def _free_replaced(old: Params, params: Params) -> None:
-    for name, leaf in old.items():
-        if params[name] is not leaf:
-            retire(leaf)
+def _free_replaced(old_leaves: Iterable[Params], results: Sequence[Params]) -> None:
+    """Free each old leaf that no variant's result still has."""
+    for old in old_leaves:
+        for name, leaf in old.items():
+            if all(params.get(name) is not leaf for params in results):
+                retire(leaf)
 
 
 def _log_starved_experts(starved: int, experts: int) -> None:

@@ -43,10 +43,6 @@ class Statistics:
             self._start(x)
         self.tokens += len(x)
         self.squares = self.squares + x.square().sum(0)
-        if not self.squares.isfinite().all():
-            raise InputError(
-                f"The inputs of {self.name} are not finite on the calibration data. Check the weights before it."
-            )
         if self._wants_ranges and len(x):
             self._add_ranges(x)
 
@@ -95,6 +91,10 @@ class Statistics:
         """Finish the sums. Call it once, after the last `add`, also if there is only one rank."""
         self.tokens = sum(parallel.from_each(self.tokens))
         self.squares = parallel.total(self.squares)
+        if not self.squares.isfinite().all():  # This comes after the sum, so that all ranks raise together.
+            raise InputError(
+                f"The inputs of {self.name} are not finite on the calibration data. Check the weights before it."
+            )
         self._upper_gram, self.cross = parallel.total((self._upper_gram, self.cross), donate=True)
         if self._wants_ranges:
             self.peak = largest(self.peak)

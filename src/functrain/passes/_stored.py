@@ -40,13 +40,13 @@ class StoredBlocks:
     """Each block has a file. Its header has a checksum, and says which passes, weights and windows made it."""
 
     def __init__(
-        self, folder: str | Path, bundle: Bundle, windows: Sequence[Batch], method: Sequence[Pass], sequential: bool
+        self, folder: str | Path, weights: str, windows: Sequence[Batch], method: Sequence[Pass], sequential: bool
     ) -> None:
         tokens = torch.cat([_without_padding(batch) for batch in windows] or [torch.empty(0)])
         self._folder = Path(folder)
         self._identity = {
             "passes": repr([each.name for each in method] + [sequential]),
-            "weights": f"{model_of(bundle).identity} {tree.checksum((bundle.params, dict(bundle.masks)))}",
+            "weights": weights,
             "windows": tree.checksum(tokens),
         }
 
@@ -83,6 +83,11 @@ class StoredBlocks:
 
     def _file(self, index: int) -> Path:
         return self._folder / f"block-{index:04d}.safetensors"
+
+
+def identity_of(bundle: Bundle) -> str:
+    """Return a text that stands for the model's settings, and for every bit of its weights and masks."""
+    return f"{model_of(bundle).identity} {tree.checksum((bundle.params, dict(bundle.masks)))}"
 
 
 def _without_padding(batch: Batch) -> Tensor:

@@ -1,19 +1,18 @@
 """The statistics of each site, from the streams of the compressed model and of the original one."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from functrain import axes, masks
 from functrain._runtime.kernels import matmul
 from functrain.losses import Batch
-from functrain.models import Bundle, Group, Model
-from functrain.models._bundle import model_of
+from functrain.models import Group, Model
 from functrain.passes._calibration import Calibration
 from functrain.passes._experts import ByExpert, Rows
+from functrain.passes._original import Original
 from functrain.passes._site import Site, branch_at
 from functrain.passes._statistics import Statistics
 from functrain.tree import Params
@@ -37,16 +36,15 @@ class Streams:
     The `original` still has the units that its masks call dead, and the compressed model does not.
     """
 
-    def __init__(self, original: Bundle, windows: Sequence[Batch], needs: Collection[str], sequential: bool) -> None:
-        self._model = model_of(original)
-        self._params = original.params
+    def __init__(self, original: Original, windows: Sequence[Batch], needs: Collection[str], sequential: bool) -> None:
+        self._original = original
         self._windows = windows
         self._needs = needs
         self._sums = {"gram": "gram" in needs, "ranges": "ranges" in needs}
         self._sequential = sequential or "source" in needs or "held_out" in needs
-        self._alive = {axis: units.alive for axis, units in masks.units(original.masks).items()}
-        self._sizes = axes.sizes(self._model.axes, self._params)
-        self._original = Calibration(self._model, self._params, windows) if "source" in needs else None
+        self._has_targets = "source" in needs
+        if self._has_targets:
+            original.start()
         self._compressed: Calibration | None = None
         self.starved: dict[tuple[str, int], bool] = {}
         """This tells, for each expert with statistics, whether it saw fewer tokens than a matrix has inputs."""
@@ -57,16 +55,16 @@ class Streams:
         A negative `index` stands for the embedding or the head. Both get the statistics of the head's inputs.
         """
         if index < 0:
-            return lambda model, params, group: self._of_head
+            return lambda model, params, group: self._original.of_head(**self._sums)
         if self._sequential:
             return self._observe
         of_block = cache(lambda: self._compressed_stream(model, params).of_block(params, index, **self._sums))
         return lambda model, params, group: of_block()[group.matrices[0]]
 
-    def leave(self, index: int) -> None:
-        """Move the original model past a block, whose old weights are then not read again."""
-        if self._original:
-            self._original.stream.move_past(self._params, index)
+    def catch_up(self, model: Model, params: Params, index: int) -> None:
+        """Move the compressed model past a finished block now, so that it caches nothing while it waits."""
+        if self._compressed:
+            self._compressed_stream(model, params).stream.move_past(params, index)
 
     def forget_kept_inputs(self) -> None:
         if self._compressed:
@@ -87,7 +85,7 @@ class Streams:
         @cache
         def original_weights() -> Tensor:
             experts = site.model.expert_count(site.params, branch_at(site))
-            return torch.cat([self._original_rows(name).unflatten(0, (experts, -1)) for name in group.matrices], 1)
+            return torch.cat([self._original.weight(name).unflatten(0, (experts, -1)) for name in group.matrices], 1)
 
         def finish(statistics: Statistics, expert: int) -> None:
             if not group.writes_residual:
@@ -97,18 +95,10 @@ class Streams:
 
     def head_inputs(self, model: Model, params: Params) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield the head's inputs in the original model and in the compressed one, with the held-out rows' flags."""
-        assert self._original
         compressed = self._compressed_stream(model, params)
-        original_outputs = self._original.stream.outputs(self._params)
         outputs = compressed.stream.outputs(params)
-        for original_x, x, held in zip(original_outputs, outputs, compressed.held_out, strict=True):
-            original_features = self._model.features(self._params, original_x)
-            features = model.features(params, x)
-            yield original_features.to(x.dtype), features.to(x.dtype), held
-
-    @cached_property
-    def _of_head(self) -> Statistics:
-        return Calibration(self._model, self._params, self._windows).of_head(self._params, **self._sums)
+        for original_features, x, held in zip(self._original.head_inputs(), outputs, compressed.held_out, strict=True):
+            yield original_features.to(x.dtype), model.features(params, x).to(x.dtype), held
 
     def _compressed_stream(self, model: Model, params: Params) -> Calibration:
         self._compressed = self._compressed or Calibration(model, params, self._windows)
@@ -123,48 +113,35 @@ class Streams:
         compressed = self._compressed_stream(model, params)
         statistics = Statistics(name, **self._sums)
         targets = self._targets(compressed, params, group)
-        inputs = compressed.inputs(params, name, keep=self._original is not None)
+        inputs = compressed.inputs(params, name, keep=self._has_targets)
         for target, x, held in zip(targets, inputs, self._held_out_flags(compressed), strict=True):
             statistics.add(x, target.y, target.token_weights, held)
         statistics.sum_over_ranks()
         if not group.writes_residual:
-            _inputs_to_outputs(statistics, lambda: torch.cat([self._original_rows(name) for name in group.matrices]))
+            _inputs_to_outputs(statistics, lambda: torch.cat([self._original.weight(name) for name in group.matrices]))
         return statistics
 
     def _targets(self, compressed: Calibration, params: Params, group: Group) -> Iterator[_Target]:
         name = group.matrices[0]
-        branch = self._model.branch_of(name)
-        is_routed = bool(branch and branch.router)
-        if not self._original:
+        original = self._original
+        if not self._has_targets:
             for _ in compressed.held_out:
                 yield _Target()
-        elif not group.writes_residual:
-            # The target is `X_original @ W.T`. This yields `X_original` instead, because its product with X is a
+        elif not group.writes_residual or group.residual_scale is None:
+            # A reader's target is `X_original @ W.T`. This yields `X_original` instead, because its product with X is a
             # smaller matrix. `_inputs_to_outputs` applies W to the sums afterwards.
-            for x in self._original.inputs(self._params, name, keep=True):
-                yield _Target(x)
-        elif group.residual_scale is None and is_routed:
-            for output in self._original.stream.gated_sums(self._params, name):
-                yield _Target(output)
-        elif group.residual_scale is None:
-            # The stream is not linear in this matrix, so its target is the original matrix's output.
-            weight = self._original_rows(name)
-            for x in self._original.inputs(self._params, name):
-                yield _Target(matmul(x, weight.T))
+            # If the stream is not linear in a writer, its target is the original matrix's output.
+            for rows in original.rows(group):
+                yield _Target(rows)
         else:
             # The target is the original stream after this matrix minus the compressed stream before it. So the
             # refit also corrects the errors of earlier matrices.
+            is_routed = original.is_routed(group)
             bias = 0 if is_routed else params.get(f"{name}.bias", 0)  # An expert's is part of the gated sum.
-            goals = self._original.residual(self._params, name, after=True)
-            for goal, stream in zip(goals, compressed.residual(params, name), strict=True):
-                weights = 1 / (goal.square().mean(1) + self._model.norm_eps) if "weighted" in self._needs else None
-                residual = goal[:, self._alive.get("residual", slice(None))] - stream
+            for goal, stream in zip(original.rows(group), compressed.residual(params, name), strict=True):
+                weights = 1 / (goal.square().mean(1) + original.model.norm_eps) if "weighted" in self._needs else None
+                residual = goal[:, original.alive.get("residual", slice(None))] - stream
                 yield _Target(residual / group.residual_scale - bias, weights)
-
-    def _original_rows(self, name: str) -> Tensor:
-        """Return the original matrix, with the rows that the compressed one still has."""
-        flags = axes.flags_by_dim(self._model.axes, self._alive, f"{name}.weight", self._sizes)
-        return self._model.overlays.computed(self._params, name)[flags.get(0, slice(None))]
 
 
 def _inputs_to_outputs(statistics: Statistics, original_weight: Callable[[], Tensor]) -> None:
