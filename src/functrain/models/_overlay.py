@@ -15,7 +15,8 @@ from functrain.models._decoder.layers import linear
 from functrain.random import Key
 from functrain.tree import Params
 
-_SCALES = (".input_step", ".block_step", ".int4_step", ".int8_step", ".fp8_step")  # stored models call a scale a step
+# Stored models call a scale a step.
+_SCALES = (".input_step", ".block_step", ".grid_step", ".int4_step", ".int8_step", ".fp8_step")
 
 
 @dataclass(frozen=True)

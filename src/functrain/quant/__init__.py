@@ -1,7 +1,7 @@
 """Number formats: grids, their scales, and fake quantization with a straight-through gradient.
 
-A `Quantizer` is an overlay whose scale is a frozen leaf of the params. `FORMATS` lists the quantizers of every named
-format, and a `Format` puts one of Model Optimizer's on all matrices of the blocks.
+A `Quantizer` is an overlay whose scale is a frozen leaf of the params, and a `Grid` is one with any values. `FORMATS`
+lists the quantizers of every named format, and a `Format` puts one of Model Optimizer's on all matrices of the blocks.
 
 >>> FORMATS["w8a16"].family, format_names("server")
 ('server', ['w4a16', 'w8a16', 'fp8-dynamic', 'w8a8-dynamic'])
@@ -20,6 +20,7 @@ from functrain.models._overlay import step_names
 from functrain.quant._blocks import BlockQuantizer
 from functrain.quant._folding import dithered, rounded, unquantized
 from functrain.quant._format import Format, format_of
+from functrain.quant._grid import Grid
 from functrain.quant._quantizer import Quantizer
 from functrain.quant._table import FORMATS, NumberFormat, format_names
 
@@ -27,6 +28,7 @@ __all__ = [
     "FORMATS",
     "BlockQuantizer",
     "Format",
+    "Grid",
     "NumberFormat",
     "Quantizer",
     "dithered",

@@ -14,6 +14,7 @@ from functrain.models._overlay import ByMatrix, Overlay, Stack
 from functrain.models._protocol import SomeModel, active_overlays, starting_with
 from functrain.quant._blocks import BlockQuantizer, ReorderedBlockQuantizer
 from functrain.quant._format import with_overlays
+from functrain.quant._grid import Grid
 from functrain.quant._quantizer import Quantizer, of_inputs, of_weights
 from functrain.random import Key
 from functrain.tree import Params
@@ -24,7 +25,7 @@ def replaced_methods(quantizer: Overlay) -> set[str]:
     if not isinstance(quantizer, Quantizer):
         return set()
     built_in = next(
-        kind for kind in (ReorderedBlockQuantizer, BlockQuantizer, Quantizer) if isinstance(quantizer, kind)
+        kind for kind in (ReorderedBlockQuantizer, BlockQuantizer, Grid, Quantizer) if isinstance(quantizer, kind)
     )
     members = {name: getattr(built_in, name) for name in dir(built_in) if not name.startswith("__")}
     methods = {name: member for name, member in members.items() if callable(member) or isinstance(member, property)}
@@ -33,7 +34,7 @@ def replaced_methods(quantizer: Overlay) -> set[str]:
 
 def has_own_grid(quantizer: Overlay) -> bool:
     """Tell whether a user's subclass changes more than how the scales are chosen, so that our codes cannot hold it."""
-    return bool(replaced_methods(quantizer) - {"init", "fit", "units", "candidates", "assembled"})
+    return bool(replaced_methods(quantizer) - {"init", "fit", "units", "candidates", "storable", "assembled"})
 
 
 def _folded_in(params: Params, stacks: dict[str, Stack]) -> Params:
