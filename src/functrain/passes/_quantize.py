@@ -15,7 +15,7 @@ from functrain.models._overlay import Stack, matching
 from functrain.passes._rounding import round_left_to_right, round_with_search
 from functrain.passes._scaling import with_scaled_channels
 from functrain.passes._site import Pass, Site
-from functrain.quant import BlockQuantizer, Format, Quantizer, format_names
+from functrain.quant import BlockQuantizer, Format, Grid, Quantizer, format_names
 from functrain.quant._blocks import require_type
 from functrain.quant._folding import has_own_grid, replaced_methods
 from functrain.quant._quantizer import of_inputs, of_weights
@@ -129,7 +129,7 @@ def _choose_rounding(quantizers: Sequence[Quantizer], asked: Rounding | None, de
     for quantizer in of_weights(tuple(quantizers)):
         replaced = replaced_methods(quantizer)
         has_own_fit = "fit" in replaced and "candidates" not in replaced
-        if has_own_grid(quantizer) or (has_own_fit and isinstance(quantizer, BlockQuantizer)):
+        if has_own_grid(quantizer) or (has_own_fit and isinstance(quantizer, BlockQuantizer | Grid)):
             possible = ["nearest"]
         elif has_own_fit:
             possible = [rounding for rounding in possible if rounding != "search"]
@@ -173,8 +173,16 @@ def _round(site: Site, quantizer: Quantizer, rounding: Rounding, fused: bool) ->
     if block_type:
         sparse = any(is_sparse(site.masks, name) for name in site.matrices)
         require_type(site.matrices[0], quantizer.number, width, sparse)
+    if isinstance(quantizer, Grid):
+        if obstacle := quantizer.obstacle(width, any(is_sparse(site.masks, name) for name in site.matrices)):
+            raise InputError(f"{site.matrices[0]} {obstacle}.")
+        quantizer = quantizer.for_matrices(weight)
     if rounding == "nearest" or _gains_nothing_from_gptq(site, quantizer):
         return weight, _fit_scales(site.model, quantizer, weight.split(heights), fused)
+
+    if isinstance(quantizer, Grid):
+        weight, leaf = round_with_search(weight, site.statistics, quantizer, site.live if quantizer.has_zero else None)
+        return weight, [part.clone() for part in leaf.split(heights)]
 
     # llama.cpp's types always take the search. It needs whole groups, which those types always have.
     has_whole_groups = not quantizer.group or width % quantizer.group == 0
