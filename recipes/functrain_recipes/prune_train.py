@@ -273,9 +273,10 @@ def write_compatibility_files(
         ft.run.write_json(Path(options.out, f"{name}.json"), content)
     if options.save_mask:
         live = ft.masks.at_original_shapes(base.axes, state.masks, state.params)
-        model = base.model
-        is_wrapped = isinstance(model, ft.models.ModuleLM)
-        by_key = model.state_dict(live) if is_wrapped else ft.models.to_stock_weights(base.decoder, live)
+        if isinstance(base.model, ft.models.ModuleLM):
+            by_key = base.model.state_dict(live)
+        else:
+            by_key = ft.models.to_stock_weights(base.decoder, live)
         torch.save(by_key, Path(options.out, "mask.pt"))
 
 

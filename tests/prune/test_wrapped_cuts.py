@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 import functrain as ft
 from functrain.prune import Goal, Widths
 from helpers import assert_close, assert_same_bits, tokens
+from llama_cpp import log_probabilities, needs_llama_cpp
 from own_models import Gated
 from small_configs import built, candidates
 from wrapped_families import FAMILIES, published, stock
@@ -280,6 +281,23 @@ def test_shared_experts_follow_where_one_setting_gives_both_widths(tmp_path):
     assert (exported.config.moe_intermediate_size, exported.config.intermediate_size) == (32, 128)
     assert exported.model.layers[-1].mlp.shared_experts.up_proj.out_features == 64
     assert_close(exported(input_ids=TOKENS).logits, logits_of(smaller), 1e-4)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "depth"), [("lfm2", 4), ("gemma4", 8), ("qwen3_5_moe", 8)])
+def test_a_shrunk_model_runs_in_llama_cpp_and_can_be_quantized(family, corpus, tmp_path, name, depth):
+    base, _ = family(name, depth)
+    goal = with_mlp(base, 50)._replace(layers=depth - 1, experts=3 if name in WITH_EXPERTS else None)
+    smaller = ft.prune.shrink(base, WINDOWS, goal)
+    ft.save(tmp_path / "model.gguf", smaller)
+    theirs, ours = log_probabilities(tmp_path / "model.gguf", smaller, corpus, chunks=2)
+    assert (theirs - ours).abs().mean() < 0.01
+
+    if name == "lfm2":
+        quantized = ft.quantize(smaller, WINDOWS, "w4a16")
+        ft.save(tmp_path / "packed", quantized)
+        assert_close(stock(tmp_path / "packed")(input_ids=TOKENS).logits, logits_of(quantized), 1e-3)
 
 
 def test_a_module_of_the_users_own_gets_narrower(tmp_path):

@@ -102,7 +102,7 @@ def shapes(model: Model, config: Mapping[str, Any], folder: Path | None) -> Bund
     side = _side_file_for(model, folder)
     with torch.device("meta"):
         kept = {axis: torch.arange(width) for axis, width in side["widths"].items()}
-        leaves = model.init(0) if isinstance(model, Decoder) else dict(model.meta_leaves)  # type: ignore[arg-type]
+        leaves = model.init(0) if isinstance(model, Decoder) else dict(model.meta_leaves)  # type: ignore[attr-defined]
         params = axes.take(model.axes, leaves, kept)
     masks = {}
     if side["masks"]:

@@ -110,10 +110,14 @@ def parameter_counts(
     if experts is not None:
         sizes |= dict.fromkeys(model.axes.of_kind("experts"), experts)
     plain_leaves = model.plain_leaves(dict.fromkeys(model.axes.patterns))  # type: ignore[arg-type]
-    of_leaves = {name: math.prod(axes.shape(model.axes, name, sizes)) for name in plain_leaves}
-    zeros = torch.zeros(1 if mlp is None else len(mlp), dtype=torch.int64)
-    of_blocks = [sum(model.block_leaves(of_leaves, index).values(), zeros) for index in range(len(model.blocks))]
-    return ParameterCounts(sum(of_leaves.values(), zeros) - sum(of_blocks, zeros), torch.stack(of_blocks))
+    ones = torch.ones(1 if mlp is None else len(mlp), dtype=torch.int64)
+    of_leaves = {name: ones * math.prod(axes.shape(model.axes, name, sizes)) for name in plain_leaves}
+
+    def total(leaves: Params) -> Tensor:
+        return torch.stack([0 * ones, *leaves.values()]).sum(0)  # A block of the user's may have no leaves.
+
+    of_blocks = torch.stack([total(model.block_leaves(of_leaves, index)) for index in range(len(model.blocks))])
+    return ParameterCounts(total(of_leaves) - of_blocks.sum(0), of_blocks)
 
 
 def parameter_limit(goal: Goal, least: int, most: int, smallest_blocks: str | None = None) -> int:

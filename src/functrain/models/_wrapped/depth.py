@@ -66,7 +66,7 @@ def with_blocks_of(model: ModuleLM, params: Params) -> ModuleLM:
 @once_for_each_module
 def _built_with_forms(model: ModuleLM, wanted: tuple[Hashable, ...]) -> ModuleLM:
     unused = list(enumerate(forms(model)))
-    sources = []
+    sources: list[int] = []
     for form in wanted:
         source = next((block for block in unused if block[1] == form), None)
         if source is None:
