@@ -279,6 +279,14 @@ def plan(given: Options, base: ft.Bundle) -> list[Part]:
     def on_the_way(start: int, end: int | None, number: int) -> int | None:
         return end and start - (start - end) * number // count
 
+    def layers_after(number: int) -> int | None:
+        """Leave whole periods of a wrapped model's blocks to the later shots, so that their scores can choose."""
+        depth = len(base.model.blocks)
+        layers = on_the_way(depth, goal.layers, number)
+        if layers and goal.layers and isinstance(base.model, ft.models.ModuleLM):
+            return min(depth, layers + (goal.layers - layers) % base.model.block_period)
+        return layers
+
     parts = []
     shots = ft.prune.shots(now, goal.widths or now, sizes.get("head_dim", 0), count, token_count(given.prune_tokens))
     for number, shot in enumerate(shots, 1):
@@ -287,7 +295,7 @@ def plan(given: Options, base: ft.Bundle) -> list[Part]:
         of_shot = replace(given, steps=steps_for(shot.tokens), lr=lr * factor, muon_lr=muon_lr)
         shot_goal = ft.prune.Goal(
             shot.widths if goal.widths else None,
-            on_the_way(len(base.model.blocks), goal.layers, number),
+            layers_after(number),
             on_the_way(size, goal.parameters, number),
             goal.by_layer,
             nearest=True,  # widths go in steps, so an earlier shot may have passed this one's size already

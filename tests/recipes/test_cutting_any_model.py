@@ -75,6 +75,13 @@ def test_a_dry_run_leaves_the_heads_alone_and_a_target_for_them_is_refused(cli, 
     assert [int(row["MLP"]) for row in rows] == [128, 64]
 
 
+@pytest.mark.parametrize(("family", "expected"), [("gpt_oss", [4, 4, 2, 2]), ("ministral3", [4, 3, 2, 2])])
+def test_shots_remove_whole_periods_of_blocks(cli, tmp_path, family, expected):
+    arguments = ("--model", published(family, tmp_path / "base"), "--wrap --out", tmp_path / "run", "--dry-run")
+    rows, _ = plan_of(cli("shrink", *arguments, "--target-layers 2 -k 2").out)
+    assert [int(row["blocks"]) for row in rows] == expected
+
+
 @pytest.mark.parametrize(
     ("family", "flags"),
     [("lfm2", ""), pytest.param("granitemoehybrid", "--no-repair --neuron-prune-steps 1", marks=pytest.mark.slow)],

@@ -54,6 +54,14 @@ def kinds(model: ModuleLM) -> list[Hashable]:
     return [(form, repr([values[index] for values in by_layer])) for index, form in enumerate(forms(model))]
 
 
+def period(model: ModuleLM) -> int:
+    """Return how many blocks must go together for the choice to be free. Other numbers come from the model's end."""
+    by_block = kinds(model)
+    is_free = len(set(by_block)) == len(set(forms(model))) and not settings.has_period(model)
+    shifts = range(1, len(by_block) + 1)
+    return 1 if is_free else next(shift for shift in shifts if by_block[shift:] == by_block[:-shift])
+
+
 def with_blocks_of(model: ModuleLM, params: Params) -> ModuleLM:
     """Return the model with the blocks that the params have."""
     wanted = tuple(forms(model, params))

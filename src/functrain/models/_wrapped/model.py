@@ -238,6 +238,13 @@ class ModuleLM(Model):
         columns = [self.axes.dims[f"{names[0]}.weight"][1][0] for names in self.matrices]
         return [padded.get(axis, width) for axis, width in zip(columns, widths, strict=True)]
 
+    @property
+    def block_period(self) -> int:
+        """A cut can choose where to remove blocks only in runs of so many, since their kinds must keep a pattern."""
+        from functrain.models._wrapped.depth import period  # which imports this module
+
+        return period(self) if self.is_stock else 1
+
     def fitted_to(self, params: Params) -> "ModuleLM":
         from functrain.models._wrapped.cuts import fitted_to  # which imports this module
 
