@@ -10,6 +10,7 @@ import contextlib
 import io
 import re
 import tempfile
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -75,11 +76,13 @@ def w4a16(model: Path, text: Path, out: Path) -> None:
 
 def outcome(check: Callable[[Path, Path, Path], None], *paths: Any) -> tuple[str, str]:
     try:
-        check(*paths)
+        with contextlib.redirect_stderr(io.StringIO()):  # compressed-tensors draws progress bars.
+            check(*paths)
     except RefusedError as refusal:
         return "refused", str(refusal)
     except Exception as error:
-        return "wrong", re.sub(r"\s+", " ", repr(error))[:300]
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return "wrong", re.sub(r"\s+", " ", repr(error))[:300] + f" at {place.filename}:{place.lineno}"
     return "works", ""
 
 
