@@ -64,7 +64,8 @@ def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -
     sizes = _counts({name: leaf for name, leaf in weights.items() if name not in model.constants}, bundle.masks)
     if isinstance(model, Decoder):
         sizes["kv_cache_bytes_per_token"] = item_bytes * _cached_per_token(model, weights)
-    return sizes | {"stored_parameters": stored, "bytes": stored * item_bytes - saved_bytes}
+    constants = tree.size([weights[name] for name in model.constants])
+    return sizes | {"stored_parameters": stored - constants, "bytes": stored * item_bytes - saved_bytes}
 
 
 def _unpadded_sizes(bundle: Bundle, item_bytes: int, rounded: Params) -> dict[str, Any]:

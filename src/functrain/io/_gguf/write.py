@@ -138,8 +138,8 @@ def description_of(bundle: Bundle, layout: Layout) -> dict[str, str]:
     """Return the metadata with which `load` turns the file back into the model. The decoder's layout needs none."""
     model = bundle.model
     if bundle.gguf_layout is None:
-        config = text_config(model) if isinstance(model, ModuleLM) else None
-        return {CONFIG_KEY: json.dumps(without_paths(config))} if config else {}
+        of_text = text_config(model) if isinstance(model, ModuleLM) else None
+        return {CONFIG_KEY: json.dumps(without_paths(of_text))} if of_text else {}
     config = model.config if isinstance(model, ModuleLM) else checked_config(bundle.decoder, bundle.config)
     return {
         CONFIG_KEY: json.dumps(without_paths(config or {})),

@@ -80,7 +80,7 @@ def _with_tower(config: Mapping[str, Any]) -> Any:
     try:
         with quietly(), torch.random.fork_rng(devices=[]), torch.device("meta"):
             return auto.from_config(config_class.from_dict(copy.deepcopy(dict(config))), trust_remote_code=False)
-    except ImportError:  # The tower needs a library that is not installed.
+    except Exception:  # The config lacks what the tower needs, or a library for it is not installed.
         return None
 
 

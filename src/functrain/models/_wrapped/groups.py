@@ -236,7 +236,7 @@ def with_groups(model: "ModuleLM", params: Params, trace: Trace) -> Wiring:
     """Return the model's wiring with its groups and parts, and make the skeleton hand those parts to its calls."""
     skeleton = model.skeleton
     blocks = [TracedBlock(model, params, trace, index) for index in range(len(model.wiring.blocks))]
-    matrices = {}
+    matrices: dict[str, str] = {}
     for block in blocks:
         for path in block.matrices():
             paths = skeleton.experts[path][:2] if path in skeleton.experts else (path,)

@@ -52,7 +52,7 @@ def with_text_settings(config: Mapping[str, Any], changes: Mapping[str, Any]) ->
     return {**config, **changes}
 
 
-def _on_meta_device(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _on_meta_device(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     """Unlike `torch.device("meta")`, this leaves buffers real. No file holds RoPE's frequencies, for example."""
     return parameter if parameter.is_meta else nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
@@ -61,7 +61,7 @@ def build(config: Mapping[str, Any]) -> Any:
     """Return transformers' module for a config, with fresh fp32 weights. No code but transformers' own is run."""
     from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model_type = config.get("model_type")
+    model_type = str(config.get("model_type"))
     if model_type not in CONFIG_MAPPING:
         reason = (
             "needs the remote code in its auto_map, which functrain never runs"

@@ -156,7 +156,9 @@ def _logit_scale(model: "ModuleLM", params: Params, trace: Trace, head: str | No
     if head is None or f"{head}.bias" in params:
         return None
     # A soft cap is nearly linear on small logits, so only a run with large ones can tell.
-    product = _PAST_ANY_CAP * trace.visits[head][0].y  # type: ignore[operator]
+    small = trace.visits[head][0].y
+    assert small is not None
+    product = _PAST_ANY_CAP * small
     amplified = Call(replace(model, wiring=replace(model.wiring, head=head)), params, None, lambda x: _PAST_ANY_CAP * x)
     with torch.no_grad():
         logits = hidden_states(amplified.module(trace.inputs))
