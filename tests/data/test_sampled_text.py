@@ -112,6 +112,28 @@ def test_a_command_that_is_killed_while_it_samples_resumes(cli, tmp_path, monkey
         assert (tmp_path / "run" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
 
 
+def test_held_out_rows_are_sampled_in_the_same_batch_and_stay_apart(cli, tmp_path, monkeypatch):
+    passes = count_passes(monkeypatch)
+    cli("compress --model tiny-llama --data self --length 24 --calib-size 5 --eval-windows 3 --out", tmp_path / "run")
+    assert len(passes) == 23
+    texts = {name: (tmp_path / "run" / name).read_text() for name in ("self.jsonl", "self-eval.jsonl")}
+    assert not set(texts["self.jsonl"].splitlines()) & set(texts["self-eval.jsonl"].splitlines())
+    for name, count in (("self.jsonl", 6), ("self-eval.jsonl", 3)):
+        key = ft.random.fold_in(ft.random.key(0), name)
+        ft.data.write_own_text(ft.load("tiny-llama"), tmp_path / name, count, 24, key=key)
+        assert (tmp_path / name).read_text() == texts[name]
+
+
+def test_only_the_batches_of_a_missing_file_are_sampled_again(tmp_path, monkeypatch):
+    base, files = bundle_of("llama"), {tmp_path / "a.jsonl": (70, 1), tmp_path / "b.jsonl": (3, 2)}
+    ft.data.write_own_texts(base, files, 12)
+    expected = (tmp_path / "b.jsonl").read_text()
+    (tmp_path / "b.jsonl").unlink()
+    passes = count_passes(monkeypatch)
+    ft.data.write_own_texts(base, files, 12)
+    assert len(passes) == 11 and (tmp_path / "b.jsonl").read_text() == expected
+
+
 def test_every_command_holds_out_the_same_sampled_rows(cli, tmp_path):
     shared = "--model tiny-llama --data self --length 16 --eval-windows 6 --out"
     cli("compress --pattern 2:4 --calib-size 3", shared, tmp_path / "a")

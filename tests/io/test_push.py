@@ -147,3 +147,13 @@ def test_a_run_folder_is_not_pushed(hub, cli, corpus):
     with pytest.raises(ft.InputError, match="holds no weights"):
         ft.io.push("run", "me/a")
     assert not hub.created
+
+
+def test_a_run_with_several_files_pushes_all_of_them_with_its_card(hub, cli):
+    hub.files = dict.fromkeys(["tiny-qwen2-w8a16/model-00001-of-00002.safetensors", "other/model.safetensors"])
+    cli("quantize --model tiny-qwen2 --format q8_0 w8a16 --length 16 --calib-size 2 --out run --push-to-hub me/a")
+    at_the_top = {name for name in hub.files if "/" not in name}
+    assert at_the_top == {"README.md", "tiny-qwen2-q8_0.gguf", "tiny-qwen2-q8_0.Modelfile"}
+    assert {"tiny-qwen2-w8a16/model.safetensors", "tiny-qwen2-w8a16/config.json"} <= hub.files.keys()
+    assert hub.deleted == {"tiny-qwen2-w8a16/model-00001-of-00002.safetensors"}
+    assert b"(./tiny-qwen2-w8a16)" in hub.files["README.md"]

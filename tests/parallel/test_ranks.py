@@ -58,6 +58,7 @@ PRINTING = {
     "rouge": "eval --model {odd} --data {records} --windows 5 --batch-size 2 --max-new-tokens 6",
 }
 GGUF = f"quantize --model {{odd}} {TEXT} --calib-size 15 --batch-size 2 --max-size 28KB --tokenizer bytes"
+SEVERAL = f"{GGUF} --max-size 30KB"
 WAYS = {"replicated": "", "sharded": "--shard"}
 
 
@@ -114,6 +115,9 @@ def two(given, tmp_path_factory):
     commands["stopped"] = given(f"{RUNS['prune-train']} --shard --stop-at 3 --out {folder}/stopped")
     commands["export"] = given(f"export {folder}/prune-train-sharded --shard --out {folder}/exported")
     commands |= {f"gguf-{way}": given(f"{GGUF} {flag} --out {folder}/gguf-{way}") for way, flag in WAYS.items()}
+    commands |= {
+        f"several-{way}": given(f"{SEVERAL} {flag} --out {folder}/several-{way}") for way, flag in WAYS.items()
+    }
     commands["uneven"] = given(f"{RUNS['diagnose']} --batch-size 5 --out {folder}/uneven")
     commands["different"] = given(f"{RUNS['diagnose']} --seed RANK --out {folder}/different")
     commands["generate"] = given("generate --model tiny-llama")
@@ -139,6 +143,13 @@ def test_two_ranks_quantize_to_the_size_and_damage_of_one(way, two, given, tmp_p
     main(given(f"{GGUF} --out {tmp_path}"))
     summary, alone = (read_json(run / "summary.json") for run in (two / f"gguf-{way}", tmp_path))
     assert summary["bytes"] == alone["bytes"] <= 28_000 and summary["kl"] == pytest.approx(alone["kl"], rel=0.2)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_two_ranks_make_several_sizes_with_the_bits_of_a_run_for_one(way, two):
+    run = two / f"several-{way}"
+    assert (run / "odd-28KB.gguf").read_bytes() == (two / f"gguf-{way}/model.gguf").read_bytes()
+    assert 28_000 < read_json(run / "summary.json")["files"]["odd-30KB"]["bytes"] <= 30_000
 
 
 def assert_follows(run, expected):

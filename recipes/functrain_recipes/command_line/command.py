@@ -27,6 +27,8 @@ _LIST_FLAGS = (
     "--mix",
     "--where",
     "--columns",
+    "--format",
+    "--max-size",
     "--keep-precision",
     "--lora-matrices",
     "--prompts",

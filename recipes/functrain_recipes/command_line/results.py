@@ -26,6 +26,14 @@ _SHOWN: dict[str, tuple[str, Callable[[float], str]]] = {
     "kv_cache_bytes_per_token": ("KV cache, a token", "{:,} B".format),
     "latency_seconds": ("time to score a row", lambda value: f"{value * 1e3:,.1f} ms"),
 }
+_SHOWN_FOR_EACH_FILE = {
+    "bytes": "size",
+    "eval/perplexity": "perplexity",
+    "exact_answers": "right of {count}",
+    "kl": "KL, held-out",
+    "top1_agreement": "same top token",
+    "general_kl": "KL, general text",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +103,10 @@ def _print_figures(summary: Mapping[str, Any]) -> None:
     if count:
         extent = f"The {rows} figures are from {count:,} rows with {summary['eval/tokens']:,} targets."
         print(extent, *([summary["not_held_out"]] if "not_held_out" in summary else []))
+    _print_peak_memory(summary)
+
+
+def _print_peak_memory(summary: Mapping[str, Any]) -> None:
     for key, where in (("peak_memory_bytes", "memory"), ("peak_gpu_memory_bytes", "GPU memory")):
         if key in summary:
             print(f"The run used up to {summary[key] / 1e9:.2f} GB of {where}.")
@@ -133,6 +145,43 @@ def conclude(
     finally:
         if "verdict_message" in summary:
             print(summary["verdict_message"], _advice(summary["verdict"], removal))
+
+
+def conclude_several(out: str, summary: Mapping[str, Any], *, push_to_hub: str | None, removal: Removal) -> None:
+    """Do what `conclude` does for a run with several files. It ends by raising if any of them could not be made."""
+    if "files" not in summary:  # It was stopped.
+        conclude(out, summary)
+        return
+    files = list(summary["files"].values())
+    if files and ft.parallel.rank() == 0:
+        _print_several(out, summary["before"], files)
+        _print_peak_memory(summary)
+        print(f"Report: {Path(out, 'report.html')}")
+        try:
+            if push_to_hub:
+                print(f"Pushed: {ft.io.push(out, push_to_hub)}")
+        finally:
+            for file in files:
+                if "verdict_message" in file:
+                    print(f"{file['file']}: {file['verdict_message']}", _advice(file["verdict"], removal))
+    if summary["failed"]:
+        reasons = " ".join(f"{name} could not be made: {reason}" for name, reason in summary["failed"].items())
+        raise ft.InputError(f"{reasons} The other files are in {out}." if files else reasons)
+
+
+def _print_several(out: str, before: Mapping[str, Any], files: Sequence[Mapping[str, Any]]) -> None:
+    count = before.get("eval/windows", 0)
+    rows = []
+    for figures in (before, *files):
+        row = {"": figures.get("file", "original")}
+        for key, label in _SHOWN_FOR_EACH_FILE.items():
+            if figures.get(key) is not None:
+                row[label.format(count=count)] = _SHOWN[key][1](figures[key])
+        rows.append(row | {"verdict": figures["verdict"]} if "verdict" in figures else row)
+    print_table(rows)
+    if count:
+        print(f"The held-out figures are from {count:,} rows with {before['eval/tokens']:,} targets.")
+    print(f"Models: in {out}, where README.md lists them")
 
 
 def _advice(verdict: str, removal: Removal | None) -> str:

@@ -28,7 +28,7 @@ class OneShotOptions(RunOptions):
 Options = TypeVar("Options", bound=OneShotOptions)
 
 
-def resolve(given: Options, base: ft.Bundle, export_dtype: str) -> tuple[Options, int]:
+def resolve(given: Options, base: ft.Bundle, export_dtype: str | None) -> tuple[Options, int]:
     """Work out each option that was not given. Return the options, and the length of a row."""
     length = given.choose_length(base, 512)
     derived: dict[str, Any] = {
@@ -104,6 +104,27 @@ def run(
     facts: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Apply `change` to the model in the run folder. Return the summary."""
+    settings = _run_settings(options, config, original, data)
+    return ft.run.one_shot(original, change, facts=facts, export_dtype=options.export_dtype, **settings)
+
+
+def run_each(
+    options: OneShotOptions,
+    config: ft.run.RunConfig,
+    original: ft.Bundle,
+    data: ft.data.Data,
+    change: Callable[[ft.Bundle, Path, list[str]], Mapping[str, ft.Bundle]],
+    dtypes: Mapping[str, str],
+) -> dict[str, Any]:
+    """Do what `run` does for several models. `dtypes` has the name of each, and the type that it is stored in."""
+    settings = _run_settings(options, config, original, data)
+    return ft.run.one_shot_each(original, change, list(dtypes), export_dtypes=dtypes, **settings)
+
+
+def _run_settings(
+    options: OneShotOptions, config: ft.run.RunConfig, original: ft.Bundle, data: ft.data.Data
+) -> dict[str, Any]:
+    """Return the arguments that `one_shot` and `one_shot_each` have in common."""
     fingerprints = {"data": data.fingerprint, **checksum_of("original model", options.model, original)}
     # The passes use up the weights that they are given, so the judge gets a copy, which stays on disk where it can.
     judge = cache(lambda: ft.run.Judge(options.loader.load_paged(), data.held_out, on_records=data.on_records))
@@ -114,15 +135,11 @@ def run(
         rounded = ft.quant.rounded(model.model, model.params)
         return ft.run.held_out_figures(model.model, rounded, data.held_out, on_records=data.on_records)
 
-    return ft.run.one_shot(
-        original,
-        change,
-        out=options.out,
-        config=replace(config, fingerprints={**config.fingerprints, **fingerprints}),
-        evaluate=evaluate,
-        assess=lambda model: judge().assess(model),
-        sample=data.source(None)[0],
-        facts=facts,
-        export_dtype=options.export_dtype,
-        allow_dequantized=options.allow_dequantized,
-    )
+    return {
+        "out": options.out,
+        "config": replace(config, fingerprints={**config.fingerprints, **fingerprints}),
+        "evaluate": evaluate,
+        "assess": lambda model: judge().assess(model),
+        "sample": data.source(None)[0],
+        "allow_dequantized": options.allow_dequantized,
+    }

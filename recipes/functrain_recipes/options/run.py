@@ -310,14 +310,16 @@ def sample_text(options: RunOptions, bundle: ft.Bundle, length: int, rows: int, 
     A resumed run reuses the rows in its folder, unless `anew` is set.
     """
     counts = {}
+    if options.evaluates_on_samples():  # These come first, so that every command has them in the same places.
+        counts[SAMPLED_TO_EVALUATE] = options.held_out_rows(length)
     if any(map(is_sampled, (options.data, *options.mix))):
         counts[SAMPLED] = rows + 1  # a training row ends with the first token of the next
-    if options.evaluates_on_samples():
-        counts[SAMPLED_TO_EVALUATE] = options.held_out_rows(length)
+    files: dict[str | Path, tuple[int, ft.random.Key | int]] = {}
     for name, count in counts.items():
         file = Path(options.out, name)
         if not anew and ft.run.first_options(options.out) and ft.parallel.once(Path.exists)(file):
             continue
         log.info(f"The model samples {count:,} rows of {length} tokens, which are kept in {file}.")
-        key = ft.random.fold_in(ft.random.key(options.seed), name)
-        ft.data.write_own_text(bundle, file, count, length, key=key)
+        files[file] = count, ft.random.fold_in(ft.random.key(options.seed), name)
+    if files:
+        ft.data.write_own_texts(bundle, files, length)

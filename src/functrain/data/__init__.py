@@ -31,7 +31,7 @@ from functrain.data._lengths import longest_record
 from functrain.data._mixture import mix
 from functrain.data._prepare import EVAL_SPLITS, Data, prepare, prepare_records, windows
 from functrain.data._records import holds_records, read_records
-from functrain.data._samples import own_windows, write_own_text
+from functrain.data._samples import own_windows, write_own_text, write_own_texts
 from functrain.data._shapes import Record
 from functrain.data._sources import from_batches
 from functrain.data._teacher import with_top_logits
@@ -61,5 +61,6 @@ __all__ = [
     "windows",
     "with_top_logits",
     "write_own_text",
+    "write_own_texts",
     "write_shards",
 ]

@@ -3,8 +3,9 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,7 +54,7 @@ def own_windows(
     """
     if most_written:
         length = min(length, max(1, len(Openings(bundle, length).template)) + most_written)
-    sampler = _Sampler(bundle, count, length, key, room)
+    sampler = _Sampler(bundle, [(count, key)], length, room)
     id_parts, flag_parts = zip(*sampler.sample(sampler.parts, progress), strict=True)
     is_sampled = torch.cat(flag_parts)
     windows = token_batch(torch.cat(id_parts))
@@ -71,21 +72,70 @@ def write_own_text(bundle: Bundle, file: str | Path, count: int, length: int, *,
     repeating the call resumes from the saved batches and gives the same file. The file appears only when it is
     complete, and repeating the call then does nothing.
     """
-    file = Path(file)
-    sampler = _Sampler(bundle, count, length, key)
-    folder = file.with_name(f".{file.name}.parts")
-    job = content_hash(repr((length, random.key(key).tolist(), checksum(bundle.params))).encode())
-    receipt = file.with_name(f".{file.name}.done")
-    if parallel.once(_is_done)(file, receipt, f"{job:x} {count}"):
+    write_own_texts(bundle, {file: (count, key)}, length)
+
+
+def write_own_texts(bundle: Bundle, files: Mapping[str | Path, tuple[int, Key | int]], length: int) -> None:
+    """Do what `write_own_text` does for several `files`, each with its count and key, of rows of `length` tokens.
+
+    The rows of all files are sampled in the same batches, which is faster. Each row is still drawn from the key of its
+    own file, and goes to that file alone.
+    """
+    weights = checksum(bundle.params)
+    texts: list[_Text] = []
+    for file, (count, key) in files.items():
+        job = content_hash(repr((length, random.key(key).tolist(), weights)).encode())
+        start = texts[-1].rows.stop if texts else 0
+        texts.append(_Text(Path(file), range(start, start + count), f"{job:x}"))
+    unfinished = [text for text in texts if not parallel.once(_is_done)(text)]
+    if not unfinished:
         return
+
+    # The parts do not depend on which files are done, so that a resumed call samples the same batches.
+    sampler = _Sampler(bundle, list(files.values()), length)
+    folder = texts[0].parts_folder
+    job_of_all = content_hash(repr([(text.job, text.rows) for text in texts]).encode())
+    prefix = texts[0].job if len(texts) == 1 else f"{job_of_all:x}"
+    part_files = {
+        part: folder / f"{prefix}-{part.start}-{part.stop}.jsonl"
+        for part in sampler.parts
+        if any(_overlap(part, text.rows) for text in unfinished)
+    }
     parallel.once(folder.mkdir)(parents=True, exist_ok=True)
-    files = {part: folder / f"{job:x}-{part.start}-{part.stop}.jsonl" for part in sampler.parts}
-    missing = [part for part in sampler.parts if not parallel.once(_is_whole)(files[part], len(part))]
+    missing = [part for part, file in part_files.items() if not parallel.once(_is_whole)(file, len(part))]
     for part, (ids, is_sampled) in zip(missing, sampler.sample(missing, progress=True), strict=True):
         lines = [_line(*row, bundle.tokenizer) for row in zip(ids, is_sampled, strict=True)]
-        parallel.once(write_text)(files[part], "".join(lines))
-    parallel.once(_join)(list(files.values()), file, receipt, f"{job:x} {count}")
-    parallel.once(shutil.rmtree)(folder)
+        parallel.once(write_text)(part_files[part], "".join(lines))
+    for text in unfinished:
+        parallel.once(_join)(part_files, text)
+    for text in texts:
+        parallel.once(shutil.rmtree)(text.parts_folder, ignore_errors=True)
+
+
+class _Text(NamedTuple):
+    """This is one file of sampled text."""
+
+    file: Path
+    rows: range
+    """These are its places among the rows of all files."""
+    job: str
+    """This is a hash of the weights, the key and the length."""
+
+    @property
+    def parts_folder(self) -> Path:
+        return self.file.with_name(f".{self.file.name}.parts")
+
+    @property
+    def receipt_file(self) -> Path:
+        return self.file.with_name(f".{self.file.name}.done")
+
+    def receipt(self) -> str:
+        """Return the job that wrote the file, and a hash that shows any later change to the file."""
+        return f"{self.job} {len(self.rows)} {content_hash(self.file.read_bytes()):x}"
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
 def _cached_bytes(bundle: Bundle, length: int) -> int:
@@ -103,12 +153,21 @@ class _Sampler:
     A part's tokens do not depend on the other parts, so any part can be sampled again with the same key.
     """
 
-    def __init__(self, bundle: Bundle, count: int, length: int, key: Key | int, room: float = math.inf) -> None:
+    def __init__(
+        self, bundle: Bundle, texts: Sequence[tuple[int, Key | int]], length: int, room: float = math.inf
+    ) -> None:
+        """Each of the `texts` is a number of rows, and their key."""
         self._bundle = bundle
         self._length = length
         self._openings = Openings(bundle, length)
-        self._token_draws = random.uniform(random.key(key), (count, length - 1))
-        self._opening_draws = random.uniform(random.fold_in(random.key(key), "openings"), (count, length + 1))
+        token_draws = []
+        opening_draws = []
+        for rows, key in texts:
+            token_draws.append(random.uniform(random.key(key), (rows, length - 1)))
+            opening_draws.append(random.uniform(random.fold_in(random.key(key), "openings"), (rows, length + 1)))
+        self._token_draws = torch.cat(token_draws)
+        self._opening_draws = torch.cat(opening_draws)
+        count = len(self._token_draws)
         at_once = min(count, _rows_at_once(bundle, length, room))
         self._room_for_weights = room - at_once * _cached_bytes(bundle, length)
         self.parts = [range(start, min(start + at_once, count)) for start in range(0, count, at_once)]
@@ -158,15 +217,18 @@ def _is_whole(part: Path, rows: int) -> bool:
         return False
 
 
-def _join(parts: list[Path], file: Path, receipt: Path, job: str) -> None:
-    write_text(file, "".join(part.read_text(encoding="utf-8") for part in parts))
-    write_text(receipt, _receipt(file, job))
+def _join(part_files: Mapping[range, Path], text: _Text) -> None:
+    lines = []
+    for part, file in part_files.items():
+        if places := _overlap(part, text.rows):
+            lines_of_part = file.read_text(encoding="utf-8").splitlines(keepends=True)
+            lines += [lines_of_part[place - part.start] for place in places]
+    text.file.parent.mkdir(parents=True, exist_ok=True)
+    write_text(text.file, "".join(lines))
+    write_text(text.receipt_file, text.receipt())
 
 
-def _is_done(file: Path, receipt: Path, job: str) -> bool:
-    return file.exists() and receipt.exists() and receipt.read_text(encoding="utf-8") == _receipt(file, job)
-
-
-def _receipt(file: Path, job: str) -> str:
-    """Return the text of a receipt: the job that wrote the file, and a hash that shows any later change to the file."""
-    return f"{job} {content_hash(file.read_bytes()):x}"
+def _is_done(text: _Text) -> bool:
+    if not (text.file.exists() and text.receipt_file.exists()):
+        return False
+    return text.receipt_file.read_text(encoding="utf-8") == text.receipt()

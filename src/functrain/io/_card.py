@@ -5,7 +5,7 @@ A card is meant to be published. So it lists only what is known to be safe, and 
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -209,10 +209,22 @@ def _is_safe(option: str, value: Any) -> bool:
 
 
 def with_run(bundle: Bundle, command: str | None, options: Mapping[str, Any], figures: Mapping[str, Any]) -> Bundle:
-    """Return the bundle with one more run in its card.
+    """Return the bundle with one more run in its card, as `card_with_run` adds it."""
+    card = card_with_run(Card.of(bundle), command, options, figures)
+    return replace(bundle, files={**bundle.files, CARD: str(card).encode()})
+
+
+def card_with_run(
+    card: Card,
+    command: str | None,
+    options: Mapping[str, Any],
+    figures: Mapping[str, Any],
+    files: Sequence[Mapping[str, str]] = (),
+) -> Card:
+    """Return the card with one more run in its history.
 
     The `options` and the figure `base model` are filtered. Other `figures` are published as given, so the caller
-    must put no user's text there.
+    must put no user's text there. So are the `files` of a run that made several, which are the rows of a table.
     """
     base_model = figures.get("base model")
     if not (is_hub_id(base_model) or _is_safe("base model", base_model)):
@@ -221,14 +233,20 @@ def with_run(bundle: Bundle, command: str | None, options: Mapping[str, Any], fi
 
     heading = f"functrain {command}" if command and re.fullmatch(_WORD, command) else "A script"
     run = f"## {heading}\n\n{_code_block(figures)}\n"
+    if files:
+        run += f"{_table(files)}\n"
     run += f"<details><summary>Options</summary>\n\n{_code_block(options)}\n</details>\n\n"
 
-    card = inherited(Card.of(bundle))
+    card = inherited(card)
     metadata = card.metadata
     if not metadata.keys() - {"base_model"}:
         metadata = metadata | {"pipeline_tag": "text-generation", "tags": ["functrain"]}
-    card = Card(metadata, (card.history or _FORMAT + _TITLE) + run, card.text).with_base_model(base_model)
-    return replace(bundle, files={**bundle.files, CARD: str(card).encode()})
+    return Card(metadata, (card.history or _FORMAT + _TITLE) + run, card.text).with_base_model(base_model)
+
+
+def _table(rows: Sequence[Mapping[str, str]]) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def _code_block(values: Mapping[str, Any]) -> str:

@@ -100,6 +100,24 @@ def gguf_file(model: str | Path) -> Path | None:
     return path if path.suffix.lower() == ".gguf" and not path.is_dir() else None
 
 
+def files_of_run(folder: Path) -> list[Path] | None:
+    """Return the models that a run of several has written so far. It is None if `folder` holds no such run."""
+    summary = folder / "summary.json"
+    is_run = (folder / "metrics.jsonl").is_file() and summary.is_file()
+    files = read_json(summary).get("files") if is_run else None
+    if not isinstance(files, dict):
+        return None
+    names = [figures.get("file") for figures in files.values() if isinstance(figures, dict)]
+    present = {entry.name for entry in folder.iterdir()}
+    return [folder / name for name in names if isinstance(name, str) and name in present]
+
+
+def refuse_several(folder: Path) -> None:
+    """Raise if `folder` is a run with several models, where one is needed."""
+    if files := files_of_run(folder):
+        raise InputError(f"{folder} is a run with several models. Name one of them: {', '.join(map(str, files))}")
+
+
 def is_on_hub(name: str | Path) -> bool:
     """Tell whether `find_folder` took the folder for this name from the Hub."""
     return not Path(name).expanduser().is_dir()

@@ -23,10 +23,12 @@ from functrain.io._hub import (
     ADAPTER_CONFIG,
     RUN_GGUF,
     adapter_file,
+    files_of_run,
     find_folder,
     gguf_file,
     is_on_hub,
     refuse_revision,
+    refuse_several,
     weight_files,
 )
 from functrain.io._load_tokenizer import load_tokenizer
@@ -253,7 +255,8 @@ def _load_gguf(file: Path, tokenizer_name: str | Path | None, weights: Weights, 
     if weights != "meta":
         tokenizer = load_tokenizer(tokenizer_name) if tokenizer_name else opened.tokenizer()
     files = companions_in(opened.fields, opened.config)
-    if file.name == RUN_GGUF and file.with_name("metrics.jsonl").exists():
+    is_only_result = file.name == RUN_GGUF and file.with_name("metrics.jsonl").exists()
+    if is_only_result or file in (files_of_run(file.parent) or ()):
         files |= companions(file.parent)  # The run's card lists the runs so far, which the file does not.
     return replace(opened.bundle(place if weights == "stored" else None), tokenizer=tokenizer, files=files)
 
@@ -290,6 +293,7 @@ def _config(
 
 def _model_folder(model: str | Path, revision: str | None) -> Path:
     folder = find_folder(model, "model", models.SIZES, revision)
+    refuse_several(folder)
     is_run = (folder / "metrics.jsonl").exists()
     if is_run and (folder / "model").is_dir():
         return folder / "model"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from functrain.errors import InputError
 from functrain.io._gguf.read import GGUFFile
-from functrain.io._hub import find_folder, gguf_file
+from functrain.io._hub import find_folder, gguf_file, refuse_several
 from functrain.models import SIZES
 from functrain.text._tokenizer import ByteTokenizer, HFTokenizer, Tokenizer, tokenizer_in
 
@@ -21,6 +21,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     if tokenizer:
         return tokenizer
     folder = find_folder(name, "tokenizer", ["bytes"])
+    refuse_several(folder)
     tokenizer = tokenizer_in(folder)
     if tokenizer is None and (folder / "model").is_dir():
         tokenizer = tokenizer_in(folder / "model")

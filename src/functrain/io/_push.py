@@ -10,7 +10,7 @@ from typing import Any
 from functrain._files import read_json
 from functrain.errors import InputError
 from functrain.io._card import Card, is_hub_id, upgraded
-from functrain.io._hub import hub_errors
+from functrain.io._hub import files_of_run, hub_errors
 from functrain.io._sharing import (
     ADAPTER_CONFIG,
     BESIDE_WEIGHTS,
@@ -54,23 +54,31 @@ def _may_only_read(token: Mapping[str, Any]) -> bool:
 def push(folder: str | Path, repository: str) -> str:
     """Upload a model folder, or a GGUF file, and return the address. A new repository is private.
 
-    Only the weights, the config, the tokenizer, the generation settings, the licence and the card are sent.
+    Only the weights, the config, the tokenizer, the generation settings, the licence and the card are sent. A run
+    folder with several models gives all of them, each folder under its name, with the card that lists them.
     """
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     path = Path(folder)
-    files = _files_of_gguf(path) if path.is_file() else _files_of_folder(path)
-    contents = {name: _content(file) for name, file in files.items()}
-    # The folder may come from another tool, with local paths in its tokenizer's files. Loading them removes those.
-    tokenizer = tokenizer_in(path) if path.is_dir() else None
-    if tokenizer:
-        contents.update(tokenizer.files)
+    models = files_of_run(path) or [path]
+    contents: dict[str, Path | bytes] = {}
+    prefixes = []  # These are the places in the repository that get a model folder.
+    for model in models:
+        if model.is_file():
+            contents |= {name: _content(file) for name, file in _files_of_gguf(model).items()}
+            continue
+        prefix = "" if model == path else f"{model.name}/"
+        prefixes.append(prefix)
+        contents |= {prefix + name: content for name, content in _contents_of_folder(model).items()}
+    if models != [path]:
+        contents |= {file.name: _content(file) for file in path.iterdir() if file.name in (CARD, *LICENCES)}
     additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
     api = HfApi()
     with hub_errors(f"Cannot push to {repository}", f"The model is safe in {folder}; the same command tries again."):
         url = api.create_repo(repository, private=True, exist_ok=True)
-        earlier = api.list_repo_files(url.repo_id) if path.is_dir() else []
-        deletions = [CommitOperationDelete(name) for name in earlier if _would_be_stale(name) and name not in files]
+        earlier = api.list_repo_files(url.repo_id) if prefixes else []
+        stale = [name for name in earlier if name not in contents and _would_be_stale(name, prefixes)]
+        deletions = [CommitOperationDelete(name) for name in stale]
         api.create_commit(url.repo_id, [*deletions, *additions], commit_message="Upload with functrain")
     return str(url)
 
@@ -80,9 +88,19 @@ def _files_of_gguf(file: Path) -> dict[str, Path]:
 
     The Modelfile, card and licence beside it are included only in a run folder, where they are known to belong to it.
     """
-    is_in_run = file.with_name("metrics.jsonl").exists()
-    names = (file.name, *_BESIDE_A_GGUF) if is_in_run else (file.name,)
+    names = [file.name]
+    if files_of_run(file.parent) is not None:  # Its card lists other files too, so it goes only with all of them.
+        names += [file.with_suffix(".Modelfile").name, *LICENCES]
+    elif file.with_name("metrics.jsonl").exists():
+        names += _BESIDE_A_GGUF
     return {path.name: path for path in sorted(file.parent.iterdir()) if path.name in names and path.is_file()}
+
+
+def _contents_of_folder(folder: Path) -> dict[str, Path | bytes]:
+    contents = {name: _content(file) for name, file in _files_of_folder(folder).items()}
+    # The folder may come from another tool, with local paths in its tokenizer's files. Loading them removes those.
+    tokenizer = tokenizer_in(folder)
+    return {**contents, **(tokenizer.files if tokenizer else {})}
 
 
 def _files_of_folder(folder: Path) -> dict[str, Path]:
@@ -110,10 +128,13 @@ def _content(file: Path) -> Path | bytes:
     return file
 
 
-def _would_be_stale(name: str) -> bool:
+def _would_be_stale(path: str, prefixes: list[str]) -> bool:
     """Tell whether a push must delete this file from the repository, unless it replaces the file.
 
     Weights that are left from a push in another layout would be loaded in place of the new ones.
     """
+    name = path.rpartition("/")[2]
+    if path.removesuffix(name) not in prefixes:
+        return False
     is_model_weights = is_weight_file(name) and name.startswith("model")
     return is_model_weights or name in (SIDE_FILE, *BESIDE_WEIGHTS)

@@ -25,6 +25,7 @@ from functrain.run._metrics import load_metrics
 from functrain.run._one_shot import one_shot
 from functrain.run._record import Columns
 from functrain.run._report import report
+from functrain.run._several import one_shot_each
 from functrain.run._stages import Stage, Stopped, blocks_folder, current_stage, finished_stages
 from functrain.run._trial import safe_lr
 from functrain.run._untrained import with_original_settings
@@ -62,6 +63,7 @@ __all__ = [
     "load_metrics",
     "locked",
     "one_shot",
+    "one_shot_each",
     "read_config",
     "report",
     "safe_lr",

@@ -3,22 +3,18 @@
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from functrain import evaluate, io, parallel
 from functrain.errors import InputError
 from functrain.losses import Batch
 from functrain.models import Bundle
 from functrain.run._figures import sizes_of
-from functrain.run._plots import as_label, drawn
 from functrain.run._report import page_at, table, write_page
+from functrain.run._size_plot import size_against_kl
 from functrain.text._tokenizer import tokenizer_difference
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _PROMPTS = 4
 _PROMPT_TOKENS = 24
@@ -127,14 +123,8 @@ def _write(page: Path, rows: list[dict[str, Any]], prompts: list[str], answers: 
     labels = [f"{place + 1}. {row['model']}" for place, row in enumerate(rows)]
     side_by_side = line("th", ["prompt", *labels])
     side_by_side += "".join(line("td", cells) for cells in zip(prompts, *answers, strict=True))
-    above = table(dict(zip(labels, rows, strict=True)), list(rows[0])[1:])
-    plot = drawn("Size against KL", partial(_points, rows))
+    by_label = dict(zip(labels, rows, strict=True))
+    above = table(by_label, list(rows[0])[1:])
+    plot = size_against_kl(by_label)
     below = f'<h2>Answers</h2><table class="answers">{side_by_side}</table>' if prompts else ""
     write_page(page, f"Compared with {rows[0]['model']}", above, [plot], below)
-
-
-def _points(rows: Sequence[Mapping[str, Any]], axes: "Axes") -> None:
-    points = [axes.plot(row["bytes"] / 1e6, row["kl"], "o")[0] for row in rows]
-    axes.legend(points, [as_label(f"{place + 1}. {row['model']}") for place, row in enumerate(rows)], fontsize=7)
-    axes.set(xlabel="MB of weights", ylabel="KL from the reference, nats a token")
-    axes.grid(alpha=0.25)

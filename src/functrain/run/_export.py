@@ -13,7 +13,6 @@ from functrain.io._card import rewrite_card, with_run
 from functrain.io._described import is_own
 from functrain.io._gguf.shape import quantizers_of
 from functrain.io._gguf.write import narrowed_leaves
-from functrain.io._hub import RUN_GGUF
 from functrain.io._own_weights import exact_leaves, with_adapters_folded
 from functrain.io._sharing import LICENCES
 from functrain.models import Bundle
@@ -50,15 +49,21 @@ class Exporter:
     dtype: str | None
     allow_dequantized: bool
     progress: bool
+    name: str = "model"
+    """The run's result is written under this name."""
+
+    def file_of(self, bundle: Bundle) -> str:
+        """Return the name of the file or folder that holds this result."""
+        return f"{self.name}.gguf" if is_gguf(bundle) else self.name
 
     def write(self, name: str, bundle: Bundle, summary: Mapping[str, Any]) -> Path:
         """Write the model as `name` in the run folder, and return its path."""
-        if name == "model" and is_gguf(bundle):  # the run's folder stands in for the model's
+        if name == self.name and is_gguf(bundle):  # the run's folder stands in for the model's
             licences = {
                 file: content for file, content in bundle.files.items() if any(fnmatch(file, glob) for glob in LICENCES)
             }
             parallel.once(write_files)(self.out, licences)
-            name = RUN_GGUF
+            name = self.file_of(bundle)
         with phase(f"Writing {name}", visible=self.progress, routine=name == "best"):
             carded = self.with_card(bundle, summary)
             io.save(self.out / name, carded, dtype=self.dtype, overwrite=True, allow_dequantized=self.allow_dequantized)
@@ -92,14 +97,14 @@ class Exporter:
             summary |= _exact_answers(evaluation)
             summary["before"] = summary["before"] | _exact_answers(summary["before"])
         result = untrained(bundle) if untrained else bundle
-        summary["bytes"] = file_bytes(self.write("model", result, summary))
+        summary["bytes"] = file_bytes(self.write(self.name, result, summary))
         if assess:  # after the export, so that a failure here loses no model
             with phase("Comparing with the original", visible=self.progress):
                 assessed = dict(assess(stored))
             summary |= assessed | {"before": summary["before"] | assessed.get("before", {})}
         judged_loss = "loss_as_stored" if evaluated and "loss_as_stored" in summary else "eval/loss"
         summary |= verdict_on(summary, learnt_nothing=untrained is not None, judged_loss=judged_loss).as_figures()
-        folder = self.out if is_gguf(result) else self.out / "model"
+        folder = self.out if is_gguf(result) else self.out / self.name
         parallel.once(rewrite_card)(folder, self.with_card(result, summary))
         return summary
 

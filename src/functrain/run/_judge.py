@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from functrain import data, quant
@@ -54,15 +55,22 @@ class Judge:
         """
         scored = self._scored(bundle)
         figures: dict[str, Any] = {name: scored.figures[name] for name in ("kl", "top1_agreement") if scored.figures}
-        general = data.general_windows(self.original, batch_size=16)
-        if not _has_targets(general):
+        if self._on_general_text is None:
             return figures
-        original_weights = _weights(self.original)
-        reference = Reference(self.original.model, original_weights, general)
+        reference, original_loss = self._on_general_text
         changed = reference.compared(scored.rounded.model, _weights(scored.rounded))
         figures |= {f"general_{name}": changed[name] for name in ("kl", "top1_agreement", "loss")}
-        unchanged = reference.compared(self.original.model, original_weights)
-        return figures | {"before": {"general_loss": unchanged["loss"]}}
+        return figures | {"before": {"general_loss": original_loss}}
+
+    @cached_property
+    def _on_general_text(self) -> tuple[Reference, float] | None:
+        """These are the original's predictions on general text and its loss, or None if it cannot read that text."""
+        general = data.general_windows(self.original, batch_size=16)
+        if not _has_targets(general):
+            return None
+        weights = _weights(self.original)
+        reference = Reference(self.original.model, weights, general)
+        return reference, reference.compared(self.original.model, weights)["loss"]
 
     def _scored(self, bundle: Bundle) -> _Scored:
         if self._latest and _same_leaves(bundle.params, self._latest.params):

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,42 +56,66 @@ def one_shot(
     'sound'
     """
     out = Path(out)
-
-    def evaluation(model: Bundle) -> dict[str, Any]:
-        return prefixed(evaluate(model)) if evaluate else {}
-
-    def measured(model: Bundle, which: str) -> dict[str, Any]:
-        with phase(f"Evaluating the {which} model", visible=progress):
-            return evaluation(model) | model_figures(model, sample, export_dtype)
-
+    evaluator = Evaluator(evaluate, sample, progress)
     with folder.exclusive(out):
-        config = config if isinstance(config, RunConfig) else RunConfig(config or {})
-        fingerprints = identified(bundle.params, bundle, "original model")
-        config = replace(config, fingerprints={**config.fingerprints, **fingerprints})
-        parallel.require_same(config.fingerprints, "data or weights")
-        check_folder(out, config)
-        require_storable(bundle, allow_dequantized=True)  # the change may give it another format
+        config = checked_config(out, config, bundle)
         summary = _finished_summary(out, config)
         if summary:
             log.info("%s has finished already.", out)
         else:
             with folder.claimed(out, config):
                 _begin(out, config)
-                before = measured(bundle, "original")
+                before = evaluator.measured(bundle, "the original model", export_dtype)
                 try:
                     bundle = change(bundle, blocks_folder(out))
                 except Stopped:
                     return {"finished": False, "steps": 0}
-                figures = measured(bundle, "changed")
-                if divergence(before, figures, None, None):
-                    raise InputError("The changed model's loss is not finite, so it is not written. Remove less.")
+                figures = evaluator.measured_change(bundle, "the changed model", export_dtype, before)
             summary = {"finished": True, "steps": 0, "tokens": 0, **(facts or {}), **figures, "before": before}
             exporter = Exporter(out, config, export_dtype, allow_dequantized, progress)
-            summary = exporter.hand_back(bundle, summary, evaluate=evaluation, assess=assess) | peak_memory()
-            summary["checksum"] = _checksum_of_weights(out)
+            summary = exporter.hand_back(bundle, summary, evaluate=evaluator.evaluation, assess=assess) | peak_memory()
+            summary["checksum"] = checksum_of_weights(out)
             parallel.once(write_json)(out / SUMMARY, summary)
-        _end(out, progress)
+        remove_blocks(out)
+        write_last_report(out, progress)
         return parallel.once(read_json)(out / SUMMARY)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """An evaluator measures the models of a run with no steps."""
+
+    evaluate: Measure | None
+    sample: Batch | None
+    progress: bool
+
+    def evaluation(self, model: Bundle) -> dict[str, Any]:
+        return prefixed(self.evaluate(model)) if self.evaluate else {}
+
+    def measured(self, model: Bundle, label: str, dtype: str | None) -> dict[str, Any]:
+        """Return the model's evaluation, its latency, and its sizes in `dtype`."""
+        with phase(f"Evaluating {label}", visible=self.progress):
+            return self.evaluation(model) | model_figures(model, self.sample, dtype)
+
+    def measured_change(
+        self, model: Bundle, label: str, dtype: str | None, before: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Return what `measured` does, and raise if the change has left the model unusable."""
+        figures = self.measured(model, label, dtype)
+        if divergence(before, figures, None, None):
+            raise InputError("The changed model's loss is not finite, so it is not written. Remove less.")
+        return figures
+
+
+def checked_config(out: Path, config: RunConfig | Mapping[str, Any] | None, original: Bundle) -> RunConfig:
+    """Return the config with the original's fingerprints. It raises if the run cannot begin or resume in `out`."""
+    config = config if isinstance(config, RunConfig) else RunConfig(config or {})
+    fingerprints = identified(original.params, original, "original model")
+    config = replace(config, fingerprints={**config.fingerprints, **fingerprints})
+    parallel.require_same(config.fingerprints, "data or weights")
+    check_folder(out, config)
+    require_storable(original, allow_dequantized=True)  # the change may give it another format
+    return config
 
 
 @parallel.once
@@ -103,16 +127,16 @@ def _finished_summary(out: Path, config: RunConfig) -> dict[str, Any] | None:
     stored_as = read_config(out / CONFIG)["options"].get("export_dtype")
     if not summary.get("finished") or stored_as != config.options.get("export_dtype"):
         return None
-    if "checksum" in summary and summary["checksum"] != _checksum_of_weights(out):
+    if "checksum" in summary and summary["checksum"] != checksum_of_weights(out):
         log.info("The model in %s has changed since the run wrote it, so it is made again.", out)
         return None
     return summary
 
 
 @parallel.once
-def _checksum_of_weights(out: Path) -> str:
+def checksum_of_weights(out: Path, name: str = "model") -> str:
     digest = hashlib.sha256()
-    for file in sorted([*out.glob(RUN_GGUF), *out.glob("model/*.safetensors")]):
+    for file in sorted([*out.glob(f"{name}.gguf"), *out.glob(f"{name}/*.safetensors")]):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()[:16]
@@ -125,9 +149,13 @@ def _begin(out: Path, config: RunConfig) -> None:
 
 
 @parallel.once
-def _end(out: Path, progress: bool) -> None:
+def remove_blocks(out: Path) -> None:
     shutil.rmtree(blocks_folder(out), ignore_errors=True)
     if (out / "checkpoints").is_dir() and not any((out / "checkpoints").iterdir()):
         (out / "checkpoints").rmdir()
+
+
+@parallel.once
+def write_last_report(out: Path, progress: bool) -> None:
     with phase("Writing the report", visible=progress):
         write_report(out)

@@ -10,6 +10,7 @@ from functrain._files import read_json, write_text
 from functrain.errors import InputError
 from functrain.run._metrics import load_metrics
 from functrain.run._plots import UNPLOTTED, Plot, drawable, plots, visible
+from functrain.run._size_plot import size_against_kl
 from functrain.run._stage_plots import stage_plots
 
 _HEAD = """<!doctype html>
@@ -47,6 +48,14 @@ def report(runs: Sequence[str | Path] | str | Path, out: str | Path | None = Non
     for label, summary in summaries.items():
         suffix = f": {label}" if len(folders) > 1 else ""
         drawn[1:1] = stage_plots(suffix, columns[label], summary)  # just after the plot of the loss
+    files = {
+        f"{label}: {file['file']}" if len(folders) > 1 else file["file"]: file
+        for label, summary in summaries.items()
+        for file in summary.get("files", {}).values()
+        if "kl" in file
+    }
+    if files:
+        drawn.append(size_against_kl(files))
     write_page(page, ", ".join(by_label), _summaries(summaries), drawn, _options(by_label))
     return page
 
@@ -112,8 +121,15 @@ def _saved(folder: Path, name: str) -> dict[str, Any]:
 
 def _summaries(summaries: Mapping[str, Mapping[str, Any]]) -> str:
     if len(summaries) > 1:
-        return _figures(summaries)
+        columns: dict[str, Mapping[str, Any]] = {}
+        for label, summary in summaries.items():
+            files = summary.get("files", {})
+            columns |= {f"{label}: {name}": files[name] for name in files} or {label: summary}
+        return _figures(columns)
     (only,) = summaries.values()
+    if "files" in only:
+        failed = "".join(f"<p>{escape(f'{name} could not be made: {why}')}</p>" for name, why in only["failed"].items())
+        return _figures({"before": only["before"], **only["files"]}) + failed
     stages: dict[str, Any] = {}
     for stage in only.get("stages", ()):
         stages |= {f"{stage['stage']}: start": stage["start"], f"{stage['stage']}: end": stage}

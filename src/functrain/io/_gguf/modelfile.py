@@ -8,6 +8,7 @@ from pathlib import Path
 from functrain._files import write_text
 from functrain.errors import InputError
 from functrain.io._gguf.metadata import sampling_settings
+from functrain.io._hub import files_of_run
 from functrain.models._bundle import Bundle, stop_tokens
 from functrain.text._chat import Chat
 from functrain.text._tokenizer import HFTokenizer
@@ -26,11 +27,18 @@ def require_nameable(file: Path) -> None:
 
 
 def write_modelfile(file: Path, bundle: Bundle) -> None:
-    """Write `Modelfile` beside `file`. If that was edited, or serves another model, the new one is `NAME.Modelfile`."""
+    """Write `Modelfile` beside `file`. If that was edited, or serves another model, the new one is `NAME.Modelfile`.
+
+    In a run with several models, each one's is `NAME.Modelfile`.
+    """
     text = "".join(f"{line}\n" for line in _lines(file, bundle))
     usual = file.with_name("Modelfile")
     named = file.with_suffix(".Modelfile")
     may_write_named = _may_replace(named, file)
+    if files_of_run(file.parent) is not None:
+        if may_write_named:
+            write_text(named, _sealed(text))
+        return
     needs_named = False
     if _may_replace(usual, file):
         write_text(usual, _sealed(text))
