@@ -106,6 +106,13 @@ def test_formats_share_the_original_the_sensitivities_and_equal_tables(monkeypat
     assert calls.count("_pass_branch") <= 3 * 4 + len(targets) * 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
+def test_variants_of_a_wrapped_model_do_not_see_each_others_changes(family, tmp_path):
+    base = ft.load(wrapped_families.published(family, tmp_path))
+    assert_same(passes.run_each(variants(base), WINDOWS)["rounded"], passes.run(base, WINDOWS, METHODS["rounded"]))
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", pytest.param("granitemoehybrid", marks=pytest.mark.slow)])
 def test_a_paged_wrapped_model_with_its_record_on_disk_gives_the_same_bits(family, tmp_path, monkeypatch):
     monkeypatch.setattr("functrain.passes._original._MOST_RECORDED", 0)

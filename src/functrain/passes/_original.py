@@ -68,7 +68,7 @@ class Original:
             self._record = {each.matrices[0]: self._recorded_rows(each) for each in self.model.blocks[self._block]}
         device = self.model.placed_like(self.params).device
         for rows in self._record[group.matrices[0]]:
-            yield read(rows).to(device)
+            yield read(rows).to(device, copy=True)  # The refit of experts writes into its targets.
 
     def head_inputs(self) -> Iterator[Tensor]:
         """Yield the head's inputs, once the last block is done."""
