@@ -19,7 +19,8 @@ from functrain.methods._weighing import Weighing
 from functrain.models import Bundle, Decoder
 from functrain.models._bundle import model_of
 from functrain.quant import Quantizer
-from functrain.quant._blocks import TYPES, block_quantizer, require_type, types_for
+from functrain.quant._block_types import TYPES, require_type, types_for
+from functrain.quant._blocks import block_quantizer
 from functrain.sparse._pattern import is_sparse
 
 _FOUR_BIT_TYPES = ("q4_k", "iq4_nl", "q4_0")  # the best comes first

@@ -5,12 +5,15 @@ H is the Gram matrix of the inputs, and U is the upper Cholesky factor of the in
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from functrain.quant import Quantizer
+from functrain.quant._blocks import codebook_of, inverse_of
+from functrain.quant._codebooks import Codebook
 from functrain.sparse import Pattern
 from functrain.sparse._select import share_of, smallest
 
@@ -80,6 +83,33 @@ class _Update:
             column.sub_(final)  # from here on, the column holds its error
         return columns
 
+    def errors_with_codebook(self, span: slice, codebook: Codebook, scales: Tensor, costs: Tensor) -> Tensor:
+        """Do what `errors_under` does, an entry's columns at a time, with a trial for each row of `scales`.
+
+        Each row takes the entry whose errors cost the least, where an error in column j costs `costs[j]` its square.
+        """
+        shares = self._shares[span, span]
+        columns = torch.stack([self.columns[span]] * len(scales), 1)
+        flat = columns.flatten(1)
+        scale = scales.flatten()
+        inverse_scale = inverse_of(scale)
+        identity = torch.eye(codebook.size, dtype=flat.dtype, device=flat.device)
+        is_odd: Tensor | bool = False
+        for start in range(0, len(flat), codebook.size):
+            entry = slice(start, start + codebook.size)
+            rest_of_run = slice(start, start - start % codebook.run + codebook.run)
+            x = (flat[rest_of_run] * inverse_scale).T.contiguous()
+            signs = codebook.signs(x, costs[rest_of_run], is_odd)[:, : codebook.size]
+            is_odd = entry.stop != rest_of_run.stop and signs.prod(1) < 0
+
+            # Column by column, the update would turn the entry's differences from the weights into these errors.
+            to_errors = torch.linalg.solve_triangular(shares[entry, entry], identity, upper=True)
+            metric = (to_errors * costs[entry]) @ to_errors.T
+            codes = codebook.nearest_under(metric, x[:, : codebook.size], signs)
+            flat[entry] = to_errors.T @ (flat[entry] - codes.T * scale)
+            flat[entry.stop :].addmm_(shares[entry, entry.stop :].T, flat[entry], alpha=-1)
+        return columns
+
     def settle(self, span: slice, errors: Tensor, rounder: Rounder, live: Tensor | None) -> None:
         """Give a span the final values that belong to `errors`, which are one trial of `errors_under`."""
         self._errors[span] = errors
@@ -108,7 +138,7 @@ def gptq(
 
     The columns go in `order`, by default from left to right. It must keep each group together, and `feedback` must be
     in the same order. When the update reaches a group, each row takes the one of the `candidates` that leaves the least
-    error. Weights outside of `live` become zero.
+    error. Weights outside of `live` become zero. With a codebook, `order` must also keep each of its runs as it is.
     """
     rows, width = weight.shape
     # Without groups, a row is one group. It is rounded a block at a time, so its one candidate must not change.
@@ -120,6 +150,7 @@ def gptq(
         live = None if live is None else live.index_select(1, order)
     live = None if live is None or live.all() else live.T.contiguous()
 
+    codebook = codebook_of(quantizer)
     update = _Update(weight, feedback.shares)
     costs = (feedback.pivots.min() / feedback.pivots).square()
     chosen = weight.new_empty(2, rows, -(-width // group_size))
@@ -129,18 +160,27 @@ def gptq(
         values = update.columns[span] if span_live is None else update.columns[span] * span_live
         grids = torch.stack(candidates(values.T, group))  # (scale and offset, candidates, rows)
 
-        errors = update.errors_under(span, quantizer.rounder(*grids), span_live, trials=grids.shape[1])
+        if codebook:
+            errors = update.errors_with_codebook(span, codebook, grids[0], costs[span])
+        else:
+            errors = update.errors_under(span, quantizer.rounder(*grids), span_live, trials=grids.shape[1])
         losses = (costs[span] @ errors.square().flatten(1)).view(-1, rows)
         best = losses.min(0).indices
         grid = grids.gather(1, best.expand(2, 1, -1))[:, 0]
         best_errors = errors.gather(1, best.expand(len(errors), 1, -1))[:, 0]
-        update.settle(span, best_errors, quantizer.rounder(*grid), span_live)
+        rounder = partial(_by_rows, quantizer.rounder(*grid[..., None])) if codebook else quantizer.rounder(*grid)
+        update.settle(span, best_errors, rounder, span_live)
         chosen[..., group] = grid
 
     rounded = update.finish()
     if order is not None:
         rounded = rounded.index_select(1, order.argsort())
     return rounded, chosen[0], chosen[1]
+
+
+def _by_rows(rounder: Rounder, columns: Tensor) -> Tensor:
+    """Round (columns, rows) with a `rounder` that needs neighbouring weights along its last axis."""
+    return rounder(columns.T.contiguous()).T
 
 
 def sparsegpt(

@@ -16,7 +16,7 @@ from functrain.passes._rounding import round_left_to_right, round_with_search
 from functrain.passes._scaling import with_scaled_channels
 from functrain.passes._site import Pass, Site
 from functrain.quant import BlockQuantizer, Format, Grid, Quantizer, format_names
-from functrain.quant._blocks import require_type
+from functrain.quant._block_types import require_type
 from functrain.quant._folding import has_own_grid, replaced_methods
 from functrain.quant._quantizer import of_inputs, of_weights
 from functrain.quant._table import DEFAULT_GROUP_SIZE, quantizers_named

@@ -13,7 +13,8 @@ from functrain.passes._obs import Candidates, Feedback, as_feedback, gptq
 from functrain.passes._solver import factored
 from functrain.passes._statistics import Statistics
 from functrain.quant import Quantizer
-from functrain.quant._blocks import ReorderedBlockQuantizer
+from functrain.quant._block_scales import exact_candidates
+from functrain.quant._blocks import BlockQuantizer, ReorderedBlockQuantizer, codebook_of
 from functrain.quant._quantizer import in_bfloat16
 
 # With a tenth of this damping, or with three times as much, the error on other text was 2% higher.
@@ -51,7 +52,9 @@ def round_with_search(
         weight, leaf = round_with_search(quantizer.in_file_order(weight), statistics, quantizer.plain, live)
         return quantizer.in_model_order(weight), leaf
 
-    order, factor = _largest_inputs_first(statistics, quantizer.group or weight.shape[1])
+    codebook = codebook_of(quantizer)
+    run = codebook.run if codebook else 1
+    order, factor = _largest_inputs_first(statistics, quantizer.group or weight.shape[1], run)
     feedback = as_feedback(factor.to(weight.dtype))
     if not quantizer.group:
         scale = in_bfloat16(quantizer.fit(weight))
@@ -79,9 +82,17 @@ def _search_rows(
     weight: Tensor, feedback: Feedback, quantizer: Quantizer, order: Tensor, live: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     units = quantizer.units(weight)  # the super-blocks' scales, of which each group's scale is a multiple
+    kind = quantizer.type if isinstance(quantizer, BlockQuantizer) else None
 
     def candidates(values: Tensor, group: int) -> tuple[Tensor, Tensor]:
-        return quantizer.candidates(values, units[..., group])
+        scales, offsets = quantizer.candidates(values, units[..., group])
+        if kind is None or kind.has_zero or kind.bits >= 4:
+            return scales, offsets
+        # The column with the least pivot is the one whose error costs the most.
+        costliest = feedback.pivots[order // kind.block == group].argmin(0, keepdim=True)
+        weights = values.index_select(1, costliest)[:, 0]
+        more_scales, more_offsets = exact_candidates(kind, values, weights, units[..., group])
+        return torch.cat([scales, more_scales]), torch.cat([offsets, more_offsets])
 
     rounded, scales, offsets = gptq(weight, feedback, quantizer, candidates, order=order, live=live)
     return rounded, quantizer.assembled(scales, offsets, units)
@@ -93,8 +104,10 @@ def _fixed(scales: Tensor) -> Candidates:
     return lambda values, group: (scales.T, offsets.T)
 
 
-def _largest_inputs_first(statistics: Statistics, group_size: int) -> tuple[Tensor, Tensor]:
+def _largest_inputs_first(statistics: Statistics, group_size: int, run: int = 1) -> tuple[Tensor, Tensor]:
     """Return the columns by falling diagonal of the Gram matrix H, with each group kept together.
+
+    Within a group, each `run` of neighbours moves as one.
 
     The second result is U, the upper Cholesky factor of the damped inverse of H, in that order.
 
@@ -104,6 +117,7 @@ def _largest_inputs_first(statistics: Statistics, group_size: int) -> tuple[Tens
     assert gram is not None
     energies = gram.diagonal().view(-1, group_size)
     groups = energies.sum(1).argsort(descending=True, stable=True)
-    within_groups = energies.argsort(descending=True, stable=True)[groups]
+    runs = energies.unflatten(1, (-1, run)).sum(2).argsort(descending=True, stable=True)[groups]
+    within_groups = (run * runs[..., None] + torch.arange(run, device=runs.device)).flatten(1)
     order = (group_size * groups[:, None] + within_groups).flatten()
     return order, factored(gram[order].index_select(1, order), _SEARCH_DAMPING, statistics.typical).factor

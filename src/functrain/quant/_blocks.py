@@ -1,11 +1,4 @@
-"""llama.cpp's types. A weight is scale x code - offset, with one scale and one offset for each block of a row.
-
-In the K types and IQ4_XS, consecutive blocks form super-blocks of 256 weights. Each block's scale and offset is a small
-integer times an fp16 number of the super-block, which is called its unit. In the other types each scale is itself an
-fp16 number.
-
-A span is what a file stores as one record: a super-block if the type has them, and otherwise a block.
-"""
+"""The quantizer that rounds a matrix to one of llama.cpp's types, which `_block_types` describes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,84 +10,13 @@ import torch
 from torch import Tensor
 
 from functrain.errors import InputError
+from functrain.quant._block_scales import units_of, usual_candidates
+from functrain.quant._block_types import TYPES, BlockType
+from functrain.quant._codebooks import Codebook
 from functrain.quant._quantizer import BLOCK_SCALES, Quantizer
 
-IQ4_CODES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_SUPER_BLOCK = 256
 _WEIGHTS_AT_ONCE = 1 << 18
-_LARGEST_FP16 = 65504
-
-
-class BlockType(NamedTuple):
-    """This describes the grid of one of llama.cpp's types."""
-
-    bits: float
-    """A weight takes so many bits, with its share of the scales."""
-    block: int
-    """So many weights share a scale."""
-    codes: tuple[int, ...] | range
-    multiples: range | None = None
-    """A scale or an offset is one of these multiples of the super-block's unit. Without super-blocks, this is None."""
-
-    @property
-    def span(self) -> int:
-        """A span has so many weights, and the width of a matrix must be a multiple of that."""
-        return _SUPER_BLOCK if self.multiples else self.block
-
-    @property
-    def blocks_in_span(self) -> int:
-        return self.span // self.block
-
-    @property
-    def counts(self) -> list[int]:
-        """These count the scales, offsets, scale units and offset units in one span, in the order of `Scales`."""
-        scales = self.blocks_in_span
-        offsets = scales if self.has_offsets else 0
-        scale_units = 1 if self.multiples else 0
-        offset_units = 1 if self.has_offsets else 0
-        return [scales, offsets, scale_units, offset_units]
-
-    @property
-    def has_offsets(self) -> bool:
-        """A type without negative codes needs offsets to reach negative weights."""
-        return self.codes[0] == 0
-
-    @property
-    def has_zero(self) -> bool:
-        """This tells whether every block can hold an exact zero, as a sparse matrix needs."""
-        return 0 in self.codes and not self.has_offsets
-
-
-TYPES = {
-    "q8_0": BlockType(bits=8.5, block=32, codes=range(-127, 128)),
-    "q6_k": BlockType(bits=6.5625, block=16, codes=range(-32, 32), multiples=range(-128, 128)),
-    "q5_k": BlockType(bits=5.5, block=32, codes=range(32), multiples=range(64)),
-    "q5_0": BlockType(bits=5.5, block=32, codes=range(-16, 16)),
-    "q4_k": BlockType(bits=4.5, block=32, codes=range(16), multiples=range(64)),
-    "iq4_nl": BlockType(bits=4.5, block=32, codes=IQ4_CODES),
-    "q4_0": BlockType(bits=4.5, block=32, codes=range(-8, 8)),
-    "iq4_xs": BlockType(bits=4.25, block=32, codes=IQ4_CODES, multiples=range(-32, 32)),
-    "q3_k": BlockType(bits=3.4375, block=16, codes=range(-4, 4), multiples=range(-32, 32)),
-}
-"""The larger types come first. Of two with the same size, the more exact one comes first."""
-
-
-def types_for(width: int, sparse: bool) -> list[str]:
-    """Return the types that can hold rows of this width, and that keep their zeros if they are `sparse`."""
-    return [name for name, kind in TYPES.items() if width % kind.span == 0 and (kind.has_zero or not sparse)]
-
-
-def require_type(matrix: str, name: str, width: int, sparse: bool) -> None:
-    """Raise if the type `name` cannot hold the matrix."""
-    possible = types_for(width, sparse)
-    if name in possible:
-        return
-    span = TYPES[name].span
-    if width % span:
-        reason = f"has rows of {width}, and {name} needs a multiple of {span}"
-    else:
-        reason = f"is sparse, and {name} has no zero"
-    raise InputError(f"{matrix} {reason}. It can take: {', '.join([*possible, 'f16'])}.")
+_LARGE_MATRIX = 1 << 24
 
 
 class Scales(NamedTuple):
@@ -158,6 +80,17 @@ class BlockQuantizer(Quantizer):
         return self.assembled(scales.gather(0, best)[0], offsets.gather(0, best)[0], units)
 
     def round(self, weight: Tensor, step: Tensor) -> Tensor:
+        if weight.numel() <= _LARGE_MATRIX or weight.is_meta:
+            return self._round(weight, step)
+        # Rounding takes several copies of what it rounds, and a table may take gigabytes.
+        rounded = torch.empty_like(weight)
+        rows_at_once = max(1, _LARGE_MATRIX // weight.shape[1])
+        for start in range(0, len(weight), rows_at_once):
+            rows = slice(start, start + rows_at_once)
+            rounded[rows] = self._round(weight[rows], step[rows])
+        return rounded
+
+    def _round(self, weight: Tensor, step: Tensor) -> Tensor:
         blocks, scale, offset = self._blocked(weight, step)
         return self.rounder(scale, offset)(blocks).flatten(1).to(weight.dtype)
 
@@ -169,10 +102,10 @@ class BlockQuantizer(Quantizer):
     def codes(self, weight: Tensor, step: Tensor) -> Tensor:
         """Return the nearest codes, as floats."""
         blocks, scale, offset = self._blocked(weight, step)
-        return self._codes(blocks, _inverse(scale), offset).flatten(1)
+        return self._codes(blocks, inverse_of(scale), offset).flatten(1)
 
     def rounder(self, scale: Tensor, offset: Tensor) -> Callable[[Tensor], Tensor]:
-        inverse = _inverse(scale)
+        inverse = inverse_of(scale)
 
         def rounded(x: Tensor) -> Tensor:
             values = self._codes(x, inverse, offset).mul_(scale)
@@ -185,42 +118,17 @@ class BlockQuantizer(Quantizer):
         kind = self.type
         if weight.shape[1] % kind.span:
             raise InputError(f"{self.number} needs rows of a multiple of {kind.span}, and not of {weight.shape[1]}.")
-        spanning = torch.stack(self._spanning(weight.unflatten(1, (-1, kind.block))))
-        if not kind.multiples:
-            return torch.zeros_like(spanning)
-        # The largest scale in a super-block becomes the largest multiple of its unit, and so does the largest offset.
-        largest = _extreme(spanning.unflatten(2, (-1, kind.blocks_in_span)))
-        largest_multiple = max(kind.multiples[0], kind.multiples[-1], key=abs)
-        return _in_fp16(largest / largest_multiple).repeat_interleave(kind.blocks_in_span, 2)
+        return units_of(kind, weight.unflatten(1, (-1, kind.block)))
 
     def candidates(self, blocks: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
         """Return scales and offsets that the type can store, along a new first axis. A block lies along the last."""
-        kind = self.type
-        scale, offset = self._spanning(blocks)
-        factors, shifts = (x.to(scale).view(-1, *[1] * scale.ndim) for x in _trials(kind))
-        pairs = torch.stack([scale * factors, offset + scale * shifts], 1)
-        if not kind.multiples:
-            return _in_fp16(pairs[:, 0]), pairs[:, 1]
-        multiples = (pairs / units).nan_to_num_(0, 0, 0).round_().clamp_(kind.multiples[0], kind.multiples[-1])
-        storable = multiples * units
-        return storable[:, 0], storable[:, 1]
+        return usual_candidates(self.type, blocks, units)
 
     def assembled(self, scale: Tensor, offset: Tensor, units: Tensor) -> Tensor:
         """Return the leaf, in which the numbers of each span stand together."""
         by_span = [part.unflatten(1, (-1, self.type.blocks_in_span)) for part in (scale, offset, *units)]
         stored = [part[..., :count] for part, count in zip(by_span, self.type.counts, strict=True)]
         return torch.cat(stored, 2).flatten(1)
-
-    def _spanning(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the scale and the offset at which the codes just span each block."""
-        if not self.type.has_offsets:
-            # The codes reach further below zero than above. The scale's sign is chosen so that the weight of largest
-            # magnitude gets the most negative code.
-            scale = _extreme(blocks) / self.type.codes[0]
-            return scale, torch.zeros_like(scale)
-        low, high = blocks.aminmax(dim=-1)
-        low = low.clamp(max=0)
-        return (high - low) / self.type.codes[-1], -low
 
     def _blocked(self, weight: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the weights as (rows, blocks, block size), with scales and offsets that broadcast against them."""
@@ -229,14 +137,16 @@ class BlockQuantizer(Quantizer):
         return blocks, parts.scale[..., None], parts.offset[..., None]
 
     def _codes(self, x: Tensor, inverse_scale: Tensor, offset: Tensor) -> Tensor:
+        if self.type.codebook:
+            return self.type.codebook.nearest(x * inverse_scale)
         codes = self.type.codes
         if isinstance(codes, range):
             shifted = x + offset if self.type.has_offsets else x
             return (shifted * inverse_scale).round_().clamp_(codes[0], codes[-1])
-        # IQ4's codes are unevenly spaced. The midpoint between two codes is always a multiple of 0.5, so a lookup table
-        # with steps of 0.5 gives exactly the nearest code.
+        # The codes of IQ4 and MXFP4 are unevenly spaced. The midpoint between two codes is always a multiple of 0.5, so
+        # a lookup table with steps of 0.5 gives exactly the nearest code.
         places = (x * (2 * inverse_scale)).add_(256).clamp_(0, 511).nan_to_num_().int()
-        return _iq4_codes_by_halves(x.device, x.dtype).index_select(0, places.flatten()).view(places.shape)
+        return _codes_by_halves(codes, x.device, x.dtype).index_select(0, places.flatten()).view(places.shape)
 
 
 @dataclass(frozen=True)
@@ -286,48 +196,19 @@ def block_quantizer(type: str, columns: tuple[int, ...] = ()) -> BlockQuantizer:
     return ReorderedBlockQuantizer(type, columns=columns) if columns else BlockQuantizer(type)
 
 
-def _inverse(scale: Tensor) -> Tensor:
+def codebook_of(quantizer: Quantizer) -> Codebook | None:
+    return quantizer.type.codebook if isinstance(quantizer, BlockQuantizer) else None
+
+
+def inverse_of(scale: Tensor) -> Tensor:
     """Return 1 / scale, and 0 for the scale of a block of zeros."""
     return scale.reciprocal().nan_to_num_(0, 0, 0)
 
 
-def _extreme(x: Tensor) -> Tensor:
-    """Return the entry of largest magnitude along the last axis, with its sign."""
-    low, high = x.aminmax(dim=-1)
-    return torch.where(high > -low, high, low)
-
-
-def _in_fp16(x: Tensor) -> Tensor:
-    return x.clamp(-_LARGEST_FP16, _LARGEST_FP16).half().to(x.dtype)
-
-
 @cache
-def _iq4_codes_by_halves(device: torch.device, dtype: torch.dtype) -> Tensor:
+def _codes_by_halves(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return the nearest code for each interval of width 1/2 from -128 to 128."""
-    codes = torch.tensor(IQ4_CODES, device=device, dtype=dtype)
+    codes = torch.tensor(values, device=device, dtype=dtype)
     boundaries = (codes[1:] + codes[:-1]) / 2
     centres = torch.arange(512, device=device, dtype=dtype) / 2 - 127.75
     return codes[torch.bucketize(centres, boundaries)]
-
-
-@cache
-def _trials(kind: BlockType) -> tuple[Tensor, Tensor]:
-    """Return a factor and a shift for each candidate, relative to the scale s and the offset from `_spanning`.
-
-    The candidate's scale is factor x s, and its offset is the spanning offset plus shift x s.
-    """
-    lowest, highest = kind.codes[0], kind.codes[-1]
-    if kind.has_offsets:
-        # The block's smallest and largest weights each fall beyond the outermost code by one of these amounts.
-        overshoots = torch.linspace(-0.45, 0.6, 5)
-        below, above = torch.cartesian_prod(overshoots, overshoots).T
-        factors = highest / (highest + below + above)
-        return factors, -below * factors
-    if kind.bits > 8:  # q8_0 keeps the spanning scale
-        return torch.ones(1), torch.zeros(1)
-    # The extreme weight lands near the lowest code or, under a scale of the other sign, near the highest.
-    gap = kind.codes[1] - kind.codes[0]
-    near_lowest = lowest - gap * torch.linspace(-0.7, 1.1, 14)
-    near_highest = highest + gap * torch.linspace(-0.4, 1.1, 8)
-    landings = torch.cat([near_lowest, near_highest])
-    return lowest / landings, torch.zeros_like(landings)

@@ -5,7 +5,10 @@ A span's record is a row of fields, each of which holds some bits of these numbe
 - `codes`: one for each weight.
 - `d` and `dmin`: the fp16 units of the scales and of the offsets. Without super-blocks, `d` is the block's scale.
 - `scales`: each block's scale, as a multiple of `d`.
-- `pairs`: in the types with offsets, the eight scales and eight offsets of 6 bits, packed into 12 bytes.
+- `offsets`: each block's offset, as a multiple of `dmin`.
+- `pairs`: in Q4_K and Q5_K, the eight scales and eight offsets of 6 bits, packed into 12 bytes.
+- `exponent`: in MXFP4, the block's scale is 2 to the power of this minus 128.
+- `entries` and `signs`: with a codebook, these replace the codes. A number of `signs` has a bit for each of 8 weights.
 """
 
 from typing import NamedTuple
@@ -13,10 +16,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from functrain.quant._blocks import BlockQuantizer, BlockType
+from functrain.quant._block_types import BlockType
+from functrain.quant._blocks import BlockQuantizer
+from functrain.quant._codebooks import SIGNS_IN_BYTE
 
 _WEIGHTS_AT_ONCE = 1 << 20
 _PAIR_BYTES = 12
+_EXPONENT_BIAS = 128
+_FP4_SIGN_BIT = 8
 
 
 class _Field(NamedTuple):
@@ -31,11 +38,22 @@ class _Field(NamedTuple):
     stride: int = 1
 
 
+class _Interleaved(NamedTuple):
+    """This field is a stream of bits, in which each of `turns` has its share of each part, from the lowest bit up."""
+
+    turns: int
+    parts: tuple[_Field, ...]
+
+
 _D = _Field("d", bits=16)
 _DMIN = _Field("dmin", bits=16)
 _PAIRS = _Field("pairs", bits=8)
 _NIBBLES = _Field("codes", bits=4, stride=16)
-_LAYOUTS = {
+_SCALES = _Field("scales", bits=4)
+_ENTRIES = _Field("entries", bits=8)
+_SIGNS = _Field("signs", bits=8)
+_EVEN_SIGNS = _Field("signs", bits=7)  # the eighth follows from the others
+_LAYOUTS: dict[str, tuple[_Field | _Interleaved, ...]] = {
     "q8_0": (_D, _Field("codes", bits=8)),
     "q5_0": (_D, _Field("codes", bits=1, shift=4), _NIBBLES),
     "q4_0": (_D, _NIBBLES),
@@ -56,7 +74,15 @@ _LAYOUTS = {
         _Field("scales", bits=2, shift=4, stride=4),
         _D,
     ),
+    "q2_k": (_Interleaved(16, (_SCALES, _Field("offsets", bits=4))), _Field("codes", bits=2, stride=32), _D, _DMIN),
+    "mxfp4": (_Field("exponent", bits=8), _NIBBLES),
+    "iq3_s": (_D, _ENTRIES, _Field("entries", bits=1, shift=8), _SIGNS, _SCALES),
+    "iq3_xxs": (_D, _ENTRIES, _Interleaved(8, (_EVEN_SIGNS, _SCALES))),
+    "iq2_s": (_D, _ENTRIES, _SIGNS, _Field("entries", bits=2, shift=8), _SCALES),
+    "iq2_xs": (_D, _Interleaved(32, (_Field("entries", bits=9), _EVEN_SIGNS)), _SCALES),
+    "iq2_xxs": (_D, _Interleaved(8, (_ENTRIES, _EVEN_SIGNS, _SCALES))),
 }
+_OF_WEIGHTS = ("codes", "entries", "signs")
 
 
 def packed(quantizer: BlockQuantizer, weight: Tensor, leaf: Tensor) -> Tensor:
@@ -68,41 +94,65 @@ def packed(quantizer: BlockQuantizer, weight: Tensor, leaf: Tensor) -> Tensor:
 
 def _packed_rows(quantizer: BlockQuantizer, weight: Tensor, leaf: Tensor) -> Tensor:
     kind = quantizer.type
+    layout = _LAYOUTS[quantizer.number]
     parts = quantizer.parts(leaf)
-    codes = quantizer.codes(weight, leaf).view(-1, kind.span)
-    if not isinstance(kind.codes, range):  # an uneven code is stored as its place in the list
-        codes = torch.bucketize(codes, codes.new_tensor(kind.codes))
 
     # Each entry has a row for each span.
-    numbers = {"codes": codes.int() - _bias(kind.codes)}
+    numbers = _stored_codes(kind, quantizer.codes(weight, leaf).reshape(-1, kind.span))
     numbers["d"] = (parts.scale_unit if kind.multiples else parts.scale).reshape(-1, 1)
+    if kind.has_exponents:
+        numbers["exponent"] = (numbers["d"].log2().round() + _EXPONENT_BIAS).clamp(min=0).int()
     if kind.multiples:
         scales = _multiples(parts.scale.reshape(-1, kind.blocks_in_span), numbers["d"])
-        numbers["scales"] = scales - _bias(kind.multiples)
+        numbers["scales"] = (scales - _bias(kind.multiples)) // kind.multiples.step
     if kind.has_offsets:
         numbers["dmin"] = parts.offset_unit.reshape(-1, 1)
-        offsets = _multiples(parts.offset.reshape(-1, kind.blocks_in_span), numbers["dmin"])
-        numbers["pairs"] = _packed_pairs(numbers["scales"], offsets)
-    fields = [_bytes_of(numbers[field.numbers], field) for field in _LAYOUTS[quantizer.number]]
+        numbers["offsets"] = _multiples(parts.offset.reshape(-1, kind.blocks_in_span), numbers["dmin"])
+    if _PAIRS in layout:
+        numbers["pairs"] = _packed_pairs(numbers["scales"], numbers["offsets"])
+    fields = [
+        _bytes_of(numbers[field.numbers], field) if isinstance(field, _Field) else _interleaved_bytes(numbers, field)
+        for field in layout
+    ]
     return torch.cat(fields, 1).view(len(weight), -1)
+
+
+def _stored_codes(kind: BlockType, codes: Tensor) -> dict[str, Tensor]:
+    """Return the numbers that stand for these (spans, codes)."""
+    if kind.codebook:
+        entries = kind.codebook.places(codes.abs().view(-1, kind.codebook.size)).view(len(codes), -1)
+        signs = _bytes_of((codes < 0).int(), _Field("signs", bits=1))
+        return {"entries": entries.int(), "signs": signs.int()}
+    if isinstance(kind.codes, range):
+        return {"codes": codes.int() - _bias(kind.codes)}
+    if kind.has_exponents:  # a float of 4 bits has a sign, and the place of its magnitude
+        magnitudes = codes.new_tensor([code for code in kind.codes if code >= 0])
+        return {"codes": torch.bucketize(codes.abs(), magnitudes).int() + _FP4_SIGN_BIT * (codes < 0)}
+    return {"codes": torch.bucketize(codes, codes.new_tensor(kind.codes)).int()}  # its place in the list
 
 
 def unpacked_scales(quantizer: BlockQuantizer, data: Tensor) -> Tensor:
     """Return the quantizer's leaf, read from the (rows, bytes) of its matrix."""
     kind = quantizer.type
     layout = _LAYOUTS[quantizer.number]
-    sizes = [_count(kind, field) * field.bits // 8 for field in layout]
+    sizes = [_bit_count(kind, field) // 8 for field in layout]
     records = data.reshape(-1, sum(sizes))
     numbers: dict[str, Tensor] = {}
     for field, stored in zip(layout, records.split(sizes, 1), strict=True):
-        if field.numbers != "codes":
+        if isinstance(field, _Interleaved):
+            numbers |= _interleaved_scales(kind, stored, field)
+        elif field.numbers not in _OF_WEIGHTS:
             numbers[field.numbers] = numbers.get(field.numbers, 0) + _numbers_of(stored, field)
 
-    if kind.has_offsets:
+    if kind.has_exponents:
+        numbers["d"] = (numbers["exponent"] - _EXPONENT_BIAS).float().exp2()
+    if _PAIRS in layout:
         multiples = _unpacked_pairs(numbers["pairs"])
+    elif kind.has_offsets:
+        multiples = torch.stack([numbers["scales"], numbers["offsets"]])
     elif kind.multiples:
         bias = _bias(kind.multiples)
-        multiples = numbers["scales"] + bias if bias else numbers["scales"].to(torch.int8)
+        multiples = numbers["scales"] * kind.multiples.step + bias if bias else numbers["scales"].to(torch.int8)
     else:
         multiples = torch.ones(())
     # A type without offsets has no `dmin`, and `assembled` drops what stands in for it.
@@ -132,18 +182,27 @@ def _unpacked_pairs(pairs: Tensor) -> Tensor:
     return torch.cat([first, last], 2).transpose(0, 1)
 
 
-def _bias(values: tuple[int, ...] | range) -> int:
+def _bias(values: range) -> int:
     """Return the value that a stored zero stands for, since numbers are stored as offsets from their lowest value.
 
-    It is 0 for 8-bit numbers, which are stored as signed bytes, and for IQ4's codes, which are stored as indices.
+    It is 0 for 8-bit numbers, which are stored as signed bytes.
     """
-    return values[0] if isinstance(values, range) and len(values) <= 64 else 0
+    return values[0] if len(values) <= 64 else 0
 
 
-def _count(kind: BlockType, field: _Field) -> int:
-    """Return how many numbers the field holds for one span."""
-    counts = {"codes": kind.span, "scales": kind.blocks_in_span, "pairs": _PAIR_BYTES, "d": 1, "dmin": 1}
-    return counts[field.numbers]
+def _bit_count(kind: BlockType, field: _Field | _Interleaved) -> int:
+    """Return how many bits the field holds for one span."""
+    if isinstance(field, _Interleaved):
+        return sum(_bit_count(kind, part) for part in field.parts)
+    counts = {
+        "codes": kind.span,
+        "entries": kind.span // kind.codebook.size if kind.codebook else 0,
+        "signs": kind.span // SIGNS_IN_BYTE,
+        "scales": kind.blocks_in_span,
+        "offsets": kind.blocks_in_span,
+        "pairs": _PAIR_BYTES,
+    }
+    return counts.get(field.numbers, 1) * field.bits
 
 
 def _multiples(values: Tensor, unit: Tensor) -> Tensor:
@@ -169,3 +228,25 @@ def _numbers_of(data: Tensor, field: _Field) -> Tensor:
     by_byte = data.int().unflatten(1, (-1, 1, field.stride)) >> _places_in_byte(field, data.device)
     bits = by_byte & (2**field.bits - 1)
     return torch.flatten(bits << field.shift, 1)
+
+
+def _interleaved_bytes(numbers: dict[str, Tensor], field: _Interleaved) -> Tensor:
+    streams = []
+    for part in field.parts:
+        by_turn = numbers[part.numbers].unflatten(1, (field.turns, -1, 1))
+        places = torch.arange(part.bits, device=by_turn.device, dtype=torch.int32)
+        streams.append((by_turn >> places).flatten(2))
+    return _bytes_of(torch.cat(streams, 2).flatten(1), _Field("stream", bits=1))
+
+
+def _interleaved_scales(kind: BlockType, data: Tensor, field: _Interleaved) -> dict[str, Tensor]:
+    """Return the field's scales and offsets. A turn has at most one of each, which lies within one byte."""
+    by_turn = data.unflatten(1, (field.turns, -1))
+    numbers = {}
+    start = 0
+    for part in field.parts:
+        if part.numbers not in _OF_WEIGHTS:
+            byte, shift = divmod(start, 8)
+            numbers[part.numbers] = (by_turn[..., byte].int() >> shift) & (2**part.bits - 1)
+        start += _bit_count(kind, part) // field.turns
+    return numbers

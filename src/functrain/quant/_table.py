@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from functrain.errors import require_among
-from functrain.quant._blocks import TYPES, BlockQuantizer
+from functrain.quant._block_types import TYPE_OF_FORMAT
+from functrain.quant._blocks import BlockQuantizer
 from functrain.quant._quantizer import Quantizer
 
 Family: TypeAlias = Literal["llama.cpp", "server", "modelopt"]
@@ -30,7 +31,7 @@ _FP8_TENSOR = Quantizer("fp8", "tensor")
 _FP8_INPUTS = Quantizer("fp8", "input")
 
 FORMATS: dict[str, NumberFormat] = {
-    **{name: NumberFormat("llama.cpp", (BlockQuantizer(name),)) for name in TYPES},
+    **{name: NumberFormat("llama.cpp", (BlockQuantizer(type),)) for name, type in TYPE_OF_FORMAT.items()},
     # These names are those of compressed-tensors. No scale serves two rows, so vLLM can fuse matrices as they are.
     "w4a16": NumberFormat("server", (_INT4_GROUPS,)),
     "w8a16": NumberFormat("server", (_INT8_ROWS,)),

@@ -16,7 +16,7 @@ from functrain.io._gguf.stored_layout import CONFIG_KEY
 from functrain.io._gguf.write import FLOAT_TYPES, SPARSE_KEY
 from functrain.models import Model
 from functrain.models._bundle import Bundle, Placer
-from functrain.quant._blocks import TYPES
+from functrain.quant._block_types import TYPES
 from functrain.quant._format import with_overlays
 from functrain.sparse import find_pattern
 from functrain.text._tokenizer import Tokenizer

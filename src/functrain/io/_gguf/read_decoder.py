@@ -27,7 +27,7 @@ from functrain.io._gguf.read_vocabulary import special_ids
 from functrain.models import Decoder
 from functrain.models._decoder.config import fresh_sizes
 from functrain.quant import BlockQuantizer
-from functrain.quant._blocks import TYPES
+from functrain.quant._block_types import TYPES
 from functrain.quant._packing import unpacked_scales
 from functrain.tree import Params
 

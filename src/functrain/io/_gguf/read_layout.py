@@ -20,7 +20,8 @@ from functrain.models import Model, ModuleLM
 from functrain.models._decoder.config import fresh_sizes
 from functrain.models._wrapped.stock import stock_model
 from functrain.quant import BlockQuantizer
-from functrain.quant._blocks import TYPES, block_quantizer
+from functrain.quant._block_types import TYPES
+from functrain.quant._blocks import block_quantizer
 from functrain.quant._packing import unpacked_scales
 from functrain.tree import Params
 

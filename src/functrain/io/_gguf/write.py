@@ -32,7 +32,7 @@ from functrain.io._sharing import without_paths
 from functrain.models import Decoder, ModuleLM
 from functrain.models._bundle import Bundle, model_of
 from functrain.quant import BlockQuantizer
-from functrain.quant._blocks import TYPES
+from functrain.quant._block_types import TYPES
 from functrain.quant._packing import packed
 from functrain.sparse._pattern import is_sparse
 
