@@ -10,7 +10,7 @@ import functrain as ft
 from helpers import CONFIGS, LowRank, assert_same_bits, bundle_of, tokens
 from llama_cpp import EXPORTED, UNSUPPORTED, log_probabilities, needs_llama_cpp, run
 
-TYPES = ["q8_0", "q5_0", "q4_0", "iq4_nl", "q6_k", "q5_k", "q4_k", "q3_k", "iq4_xs"]
+TYPES = ["q8_0", "q5_0", "q4_0", "iq4_nl", "q6_k", "q5_k", "q4_k", "q3_k", "iq4_xs", "q2_k", "mxfp4"]
 WIDE = CONFIGS["llama"] | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 
 
@@ -85,7 +85,7 @@ def test_the_gguf_package_dequantizes_exactly_our_weights(type, tmp_path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("type", [*TYPES, "q2_k", "q5_1"])
+@pytest.mark.parametrize("type", [*(type for type in TYPES if type != "mxfp4"), "q5_1"])
 def test_we_read_llama_cpps_own_rounding_and_ours_is_no_worse(type, tmp_path):
     ft.save(tmp_path / "m.gguf", base := bundle_of(WIDE), dtype="float32")
     run("llama-quantize", "--pure", tmp_path / "m.gguf", file := tmp_path / "q.gguf", type, 1)

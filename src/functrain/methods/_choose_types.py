@@ -8,7 +8,7 @@ from functrain.io._gguf.shape import shaped
 from functrain.io._gguf.write import usual_dtype
 from functrain.losses import Batch
 from functrain.methods._gguf_types import choose_gguf_types, in_megabytes
-from functrain.methods._llama_cpp_types import MIXED_PRECISIONS
+from functrain.methods._llama_cpp_types import MIXTURES, canonical
 from functrain.methods._server_types import choose_server_types
 from functrain.methods._types import DTYPE_OF_FLOAT_TYPE, ChosenTypes
 from functrain.methods._weighing import Weighing
@@ -38,7 +38,7 @@ def choose_types(
     With `max_size`, in bytes, the matrices get the GGUF types that add the least KL within that size. If `format` is
     one of llama.cpp's mixed precisions, such as `Q4_K_M`, the same search runs, limited to the size of the file that
     llama.cpp would write. The first few `windows` measure how much each matrix matters. Without windows, the choice is
-    a guess.
+    a guess. A name such as `Q2_K` means the mixed precision in capitals, and the single type in lower case.
 
     `keep_precision` maps globs of matrices to their own types, or to f16, bf16 or f32. `dtype` is the type of a matrix
     that is not quantized.
@@ -110,7 +110,7 @@ def _choose(
     windows: Sequence[Batch],
     weighing: Weighing,
 ) -> ChosenTypes:
-    format = format and format.lower()
+    format = format and canonical(format)
     keep_precision = {glob: type.lower() for glob, type in (keep_precision or {}).items()}
     _require_known(format, keep_precision)
     dtype = _unquantized_dtype(keep_precision, dtype)
@@ -136,7 +136,7 @@ def _choose(
 
 
 def _require_known(format: str | None, keep_precision: Mapping[str, str]) -> None:
-    formats = [*format_names("llama.cpp"), *MIXED_PRECISIONS, *format_names("server")]
+    formats = [*format_names("llama.cpp"), *MIXTURES, *format_names("server")]
     if format is not None and format not in formats:
         message = f"No format is called {format!r}. There are: {', '.join(formats)}."
         if format in DTYPE_OF_FLOAT_TYPE:

@@ -1,75 +1,31 @@
 """The types of a GGUF file. Where a size leaves a choice, they are those that add the least KL."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
 from functrain import parallel, tree
 from functrain.errors import InputError
 from functrain.io._gguf.architecture import allows_widths_by_layer
-from functrain.io._gguf.layout import Entry, Layout, quantizable
-from functrain.io._gguf.write import FLOAT_TYPES, description_of, header_bytes, layout_of
+from functrain.io._gguf.shape import shaped
+from functrain.io._gguf.write import FLOAT_TYPES, description_of, layout_of
 from functrain.losses import Batch
+from functrain.methods._gguf_candidates import Candidates, FileTensor, candidates_for
 from functrain.methods._knapsack import cheapest
 from functrain.methods._llama_cpp_types import MIXED_PRECISIONS, llama_cpps_types
-from functrain.methods._types import ChosenTypes, kept_types
+from functrain.methods._types import ChosenTypes
 from functrain.methods._weighing import Weighing
 from functrain.models import Bundle, Decoder
 from functrain.models._bundle import model_of
 from functrain.quant import Quantizer
-from functrain.quant._block_types import TYPES, require_type, types_for
+from functrain.quant._block_types import FORMAT_OF_TYPE, SUPER_BLOCK, TYPE_OF_FORMAT, TYPES, require_type
 from functrain.quant._blocks import block_quantizer
-from functrain.sparse._pattern import is_sparse
 
-_FOUR_BIT_TYPES = ("q4_k", "iq4_nl", "q4_0")  # the best comes first
+log = logging.getLogger("functrain")
+
 _TOKENS_FOR_SENSITIVITIES = 4096
-
-
-class _FileTensor(NamedTuple):
-    """These are matrices that a GGUF file stores together, and that therefore share a type."""
-
-    matrices: tuple[str, ...]
-    entries: list[Entry]
-    """There are several if the file splits a matrix, or holds a tied embedding twice."""
-    is_sparse: bool
-    is_head: bool
-    kept_type: str | None
-    """The user has fixed this type with `keep_precision`."""
-
-    @property
-    def width(self) -> int:
-        return self.entries[0].shape[-1]
-
-    @property
-    def weights(self) -> int:
-        return sum(math.prod(entry.shape) for entry in self.entries)
-
-    @property
-    def is_in_blocks(self) -> bool:
-        return self.entries[0].name.startswith("blk.")
-
-    @property
-    def possible_types(self) -> list[str]:
-        return types_for(self.width, self.is_sparse)
-
-    def size(self, type: str) -> int:
-        return sum(entry.size(type) for entry in self.entries)
-
-    def candidates(self, file_type: str | None, float_type: str) -> list[str]:
-        """Return the types to choose from. If the whole file has one type, that leaves a single one."""
-        if self.kept_type:
-            type = self.kept_type
-        elif file_type is None:
-            return self.possible_types or [float_type]
-        elif self.is_head:  # llama.cpp too spends more on the head
-            type = "q6_k" if "q6_k" in self.possible_types and file_type != "q8_0" else "q8_0"
-        else:
-            type = file_type
-        if type in TYPES:
-            require_type(self.matrices[0], type, self.width, self.is_sparse)
-        return [type]
 
 
 def choose_gguf_types(
@@ -82,91 +38,102 @@ def choose_gguf_types(
     weighing: Weighing,
 ) -> ChosenTypes:
     """Do the work of `choose_types` for a model that has the shapes of its GGUF file."""
-    layout = layout_of(bundle)
     float_type = FLOAT_TYPES[dtype]
-    tensors = _file_tensors(bundle, layout, keep_precision)
-    candidates = _candidates(tensors, format, max_size, float_type)
-    # No choice changes the size of the header, the norms, the biases and the small matrices that steer.
-    header_size = header_bytes(bundle)
-    open_entries = {entry.name for tensor in tensors for entry in tensor.entries}
-    fixed_entries = [entry for entry in layout.entries if entry.name not in open_entries]
-    fixed_size = header_size + sum(entry.size(entry.unquantized_type(float_type)) for entry in fixed_entries)
+    candidates = _candidates(bundle, format, max_size, keep_precision, float_type)
+    tensors = candidates.tensors
 
-    has_choice = any(len(types) > 1 for types in candidates)
+    has_choice = any(len(types) > 1 for types in candidates.types)
     places = [0] * len(tensors)
     if has_choice:
-        sizes = [[tensor.size(type) for type in types] for tensor, types in zip(tensors, candidates, strict=True)]
-        least_sizes = [min(tensor_sizes) for tensor_sizes in sizes]
         limits = [] if max_size is None else [max_size]
         if format in MIXED_PRECISIONS:
-            llama_cpp_size = header_size + _size_in_llama_cpp(layout, tensors, format, float_type)
-            llama_cpp_size -= sum(len(key) + len(text) for key, text in description_of(bundle, layout).items())
-            limits.append(max(llama_cpp_size, fixed_size + sum(least_sizes)))
+            limits.append(_size_of_mixture(candidates, format, float_type))
         limit = min(limits)
-        if fixed_size + sum(least_sizes) > limit:
-            raise _too_small(bundle, tensors, least_sizes, fixed_size, limit)
-        places = cheapest(sizes, _costs(bundle, tensors, candidates, windows, weighing), limit - fixed_size)
+        if candidates.least_size > limit:
+            raise _too_small(candidates, limit)
+        sizes = [list(map(tensor.size, types)) for tensor, types in zip(tensors, candidates.types, strict=True)]
+        costs = _costs(candidates.bundle, tensors, candidates.types, windows, weighing)
+        places = cheapest(sizes, costs, limit - candidates.fixed_size)
 
-    types: dict[str, str] = {}
-    size = fixed_size
-    for tensor, tensor_candidates, place in zip(tensors, candidates, places, strict=True):
-        type = tensor_candidates[place]
+    formats: dict[str, str] = {}
+    size = candidates.fixed_size
+    for tensor, types, place in zip(tensors, candidates.types, places, strict=True):
+        type = types[place]
         size += tensor.size(type)
         if type in TYPES:
-            types |= dict.fromkeys(tensor.matrices, type)
-    return ChosenTypes(types, dtype, size, is_guess=has_choice and not windows)
+            formats |= dict.fromkeys(tensor.matrices, FORMAT_OF_TYPE[type])
+    return ChosenTypes(formats, dtype, size, is_guess=has_choice and not windows)
 
 
-def gguf_schemes(bundle: Bundle, types: Mapping[str, str]) -> dict[str, str | Quantizer]:
-    """Return the `types` of a `shaped` model, with a quantizer in place of each whose columns the file reorders."""
+def shaped_for(bundle: Bundle, formats: Mapping[str, str]) -> Bundle:
+    """Return the model with the shapes of its file, in which its matrices have the `formats` that were chosen."""
+    bundle = shaped(bundle)
+    spans = {f"{name}.weight": TYPES[TYPE_OF_FORMAT[format]].span for name, format in formats.items()}
+    if all(bundle.params[leaf].shape[1] % span == 0 for leaf, span in spans.items()):
+        return bundle
+    padded = shaped(bundle, SUPER_BLOCK)
+    growth = tree.size(padded.params) / tree.size(bundle.params) - 1
+    log.info(f"These types need widths that are multiples of {SUPER_BLOCK}, so zeros add {growth:.0%} to the weights.")
+    return padded
+
+
+def gguf_schemes(bundle: Bundle, formats: Mapping[str, str]) -> dict[str, str | Quantizer]:
+    """Return the `formats` of a `shaped` model, with a quantizer in place of each whose columns the file reorders."""
     columns = {name: entry.columns for entry in layout_of(bundle).entries for name in entry.modules}
-    return {name: block_quantizer(type, columns[name]) if columns.get(name) else type for name, type in types.items()}
-
-
-def _file_tensors(bundle: Bundle, layout: Layout, keep_precision: Mapping[str, str]) -> list[_FileTensor]:
-    model = model_of(bundle)
-    entries_of = quantizable(layout.entries, model, bundle.params)
-    # Matrices belong together if they share an entry, or if each shares one with a third.
-    group_of: dict[str, tuple[str, ...]] = {name: (name,) for name in entries_of}
-    for entries in entries_of.values():
-        names = tuple(dict.fromkeys(name for entry in entries for module in entry.modules for name in group_of[module]))
-        group_of |= dict.fromkeys(names, names)
-    groups = list(dict.fromkeys(group_of.values()))
-    return [
-        _FileTensor(
-            matrices=names,
-            entries=list({entry.name: entry for name in names for entry in entries_of[name]}.values()),
-            is_sparse=any(is_sparse(bundle.masks, name) for name in names),
-            is_head=names == (model.head_name,),
-            kept_type=kept_type,
-        )
-        for names, kept_type in zip(groups, kept_types(groups, keep_precision), strict=True)
-    ]
+    return {
+        name: block_quantizer(TYPE_OF_FORMAT[format], columns[name]) if columns.get(name) else format
+        for name, format in formats.items()
+    }
 
 
 def _candidates(
-    tensors: list[_FileTensor], format: str | None, max_size: int | None, float_type: str
-) -> list[list[str]]:
-    """Return the types that each tensor may get."""
-    if format in TYPES:
-        return [tensor.candidates(format, float_type) for tensor in tensors]
-    if format or max_size is not None:
-        return [tensor.candidates(None, float_type) for tensor in tensors]
-    # The default is the best type of 4 bits that all tensors can take. One that can take no type stays as it is.
-    open_tensors = [tensor for tensor in tensors if tensor.possible_types and not tensor.kept_type]
-    best = next(type for type in _FOUR_BIT_TYPES if all(type in tensor.possible_types for tensor in open_tensors))
-    return [tensor.candidates(best if tensor.possible_types else None, float_type) for tensor in tensors]
+    bundle: Bundle, format: str | None, max_size: int | None, keep_precision: Mapping[str, str], float_type: str
+) -> Candidates:
+    """Return the candidates of the model as it is, or of the model padded for super-blocks.
+
+    It is padded if a type that was named, or `max_size`, needs that. But padding must give a smaller file than the next
+    finer type that needs none.
+    """
+    request = (format, max_size is not None, keep_precision, float_type)
+    candidates = candidates_for(bundle, *request)
+    is_too_large = format is None and max_size is not None and candidates.least_size > max_size
+    has_odd_widths = any(tensor.width % SUPER_BLOCK for tensor in candidates.tensors)
+    if has_odd_widths and (is_too_large or not candidates.all_fit):
+        padded = candidates_for(shaped(bundle, SUPER_BLOCK), *request)
+        if padded.all_fit and padded.least_size < candidates.least_size:
+            return padded
+    for tensor, (type, *_) in zip(candidates.tensors, candidates.types, strict=True):
+        if type in TYPES:
+            require_type(tensor.matrices[0], type, tensor.width, tensor.is_sparse)
+    return candidates
 
 
-def _size_in_llama_cpp(layout: Layout, tensors: list[_FileTensor], mixed_precision: str, float_type: str) -> int:
-    kept = {entry.name: tensor.kept_type for tensor in tensors for entry in tensor.entries}
+def _size_of_mixture(candidates: Candidates, mixed_precision: str, float_type: str) -> int:
+    """Return the size of llama.cpp's file, with the types that the user has fixed, or our least if that is larger."""
+    layout = candidates.layout
+    kept = {
+        entry.name: types[0]
+        for tensor, types in zip(candidates.tensors, candidates.types, strict=True)
+        for entry in tensor.entries
+        if tensor.kept_type
+    }
     types = llama_cpps_types(mixed_precision, layout, float_type)
-    return sum(entry.size(kept.get(entry.name) or type) for entry, type in zip(layout.entries, types, strict=True))
+    size = sum(entry.size(kept.get(entry.name, type)) for entry, type in zip(layout.entries, types, strict=True))
+    size += candidates.header_size
+    size -= sum(len(key) + len(text) for key, text in description_of(candidates.bundle, layout).items())
+
+    is_sparse = any(tensor.is_sparse for tensor in candidates.tensors)
+    if size < candidates.least_size and is_sparse and not TYPES[MIXED_PRECISIONS[mixed_precision]].has_zero:
+        raise InputError(
+            f"This model is sparse, and the types that are small enough for {mixed_precision} have no zero. Its "
+            f"smallest GGUF is {in_megabytes(candidates.least_size)}, which `max_size` can ask for."
+        )
+    return max(size, candidates.least_size)
 
 
 def _costs(
     bundle: Bundle,
-    tensors: list[_FileTensor],
+    tensors: list[FileTensor],
     candidates: list[list[str]],
     windows: Sequence[Batch],
     weighing: Weighing,
@@ -192,25 +159,26 @@ def _costs(
     return [tensor_costs.tolist() for tensor_costs in parallel.from_first(costs)]
 
 
-def _too_small(
-    bundle: Bundle, tensors: list[_FileTensor], least_sizes: list[int], fixed_size: int, max_size: int
-) -> InputError:
+def _too_small(candidates: Candidates, max_size: int) -> InputError:
     """Return the error for a size that no types reach. It says how far `shrink` would have to cut the model."""
+    bundle, tensors = candidates.bundle, candidates.tensors
     model = model_of(bundle)
-    reason = (
-        f"The smallest GGUF of this model is {in_megabytes(fixed_size + sum(least_sizes))}, which is above `max_size`."
-    )
-    table_sizes = [size for tensor, size in zip(tensors, least_sizes, strict=True) if not tensor.is_in_blocks]
-    size_outside_blocks = fixed_size + sum(table_sizes)
+    reason = f"The smallest GGUF of this model is {in_megabytes(candidates.least_size)}, which is above `max_size`."
+    tables = [pair for pair in zip(tensors, candidates.least_sizes, strict=True) if not pair[0].is_in_blocks]
+    size_outside_blocks = candidates.fixed_size + sum(size for _, size in tables)
     weights_in_blocks = sum(tensor.weights for tensor in tensors if tensor.is_in_blocks)
     # After a cut, the widths may allow no smaller type than q4_0.
     weights_that_fit = (max_size - size_outside_blocks) * 8 / TYPES["q4_0"].bits
-    if weights_that_fit < weights_in_blocks / len(model.blocks):
+    weights_in_one_block = weights_in_blocks / len(model.blocks)
+    if weights_that_fit < weights_in_one_block:
         return InputError(
             f"{reason} `functrain shrink` cannot get there: what is outside the blocks takes "
             f"{in_megabytes(size_outside_blocks)}."
         )
 
+    # A cut of the stream can take the smaller types from the tables too.
+    growth_of_tables = sum(max(0, table.size("q4_0") - size) for table, size in tables)
+    weights_that_fit = max(weights_that_fit - growth_of_tables * 8 / TYPES["q4_0"].bits, weights_in_one_block)
     parameters = int(tree.size(bundle.params) - weights_in_blocks + weights_that_fit)
     count = f"{parameters // 10**5 / 10}M" if parameters > 10**7 else str(parameters)
     flags = f"--max-parameters {count}"

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from functrain import passes
-from functrain.io._gguf.shape import shaped, warn_of_lost_zeros
+from functrain.io._gguf.shape import warn_of_lost_zeros
 from functrain.losses import Batch
 from functrain.methods._choose_types import Target, choose_each, choose_types
-from functrain.methods._gguf_types import gguf_schemes
+from functrain.methods._gguf_types import gguf_schemes, shaped_for
 from functrain.methods._server_types import padded_for_servers
 from functrain.methods._types import ChosenTypes
 from functrain.models import Bundle
@@ -93,7 +93,7 @@ def prepared(bundle: Bundle, chosen: ChosenTypes) -> Bundle:
     """
     if chosen.is_gguf:
         warn_of_lost_zeros(bundle)
-        bundle = shaped(without_overlays(bundle))
+        bundle = shaped_for(without_overlays(bundle), chosen.types)
     else:
         bundle = padded_for_servers(without_overlays(bundle), chosen.types.values())
     group_size = usual_group_size(bundle.model, bundle.params)

@@ -17,6 +17,8 @@ from functrain.passes._calibration import Calibration
 from functrain.passes._rounding import share_left_by_gptq
 from functrain.passes._sampled import backward_on_sampled_labels, sum_over_batches
 from functrain.quant import BlockQuantizer
+from functrain.quant._block_types import SUPER_BLOCK
+from functrain.quant._blocks import codebook_of
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -106,6 +108,10 @@ def relative_error(weight: Tensor, type: str) -> float:
     """Return the squared rounding error as a share of the squared weights, measured on a few of the rows."""
     rows = weight[:: max(1, len(weight) // _SAMPLED_ROWS)]
     quantizer = BlockQuantizer(type)
+    if codebook_of(quantizer):  # Its search is slow, so each row gives one super-block, and they take turns.
+        super_blocks = rows.unflatten(1, (-1, SUPER_BLOCK))
+        places = torch.arange(len(rows), device=rows.device)
+        rows = super_blocks[places, places % super_blocks.shape[1]]
     rounded = quantizer.round(rows, quantizer.fit(rows))
     errors = (rounded - rows).square().sum(1) / rows.square().sum(1)
     return float(errors.nanmean().nan_to_num())  # a row of zeros does not count

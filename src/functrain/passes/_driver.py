@@ -291,7 +291,9 @@ def _change(
     for group in part.groups:
         first = group.matrices[0]
         branch = model.branch_of(first)
-        weight = torch.cat([model.overlays.weight(params, name) for name in group.matrices])
+        weights = [model.overlays.weight(params, name) for name in group.matrices]
+        weight = weights.pop() if part.is_table else torch.cat(weights)  # A table may be too large to copy.
+        del weights
         site = Site(model, params, alive, branch, group.matrices, weight, cache(partial(observe, model, params, group)))
         if branch and branch.router:
             site = through_experts(site, partial(_apply_all, steps), streams.by_expert(site))

@@ -27,6 +27,7 @@ Scheme: TypeAlias = str | Format | Quantizer | None
 Rounding: TypeAlias = Literal["nearest", "gptq", "search"]
 
 _TABLES = ("embed", "head")
+_WEIGHTS_OF_TABLE_AT_ONCE = 1 << 22
 
 
 def quantize(
@@ -147,8 +148,11 @@ def _with_quantizers(site: Site, names: tuple[str, ...], stack: Stack, rounding:
     scales: Params = {}
     if weight_quantizers := of_weights(stack):
         first = weight_quantizers[0]
-        weight, first_scales = _round(part, first, rounding, fused)
-        part = replace(part, aim=weight).with_weight(weight)
+        if _keeps_stored_table(part, first, rounding):
+            first_scales = [_fit_table(part, first)]
+        else:
+            weight, first_scales = _round(part, first, rounding, fused)
+            part = replace(part, aim=weight).with_weight(weight)
         scales = {f"{name}.{first.leaf}": scale for name, scale in zip(names, first_scales, strict=True)}
     scales |= _later_scales(replace(part, params=part.params | scales), names, dict.fromkeys(names, stack))
     if input_quantizer := of_inputs(stack):
@@ -161,6 +165,38 @@ def _with_quantizers(site: Site, names: tuple[str, ...], stack: Stack, rounding:
     return site
 
 
+def _keeps_stored_table(site: Site, quantizer: Quantizer, rounding: Rounding) -> bool:
+    """Tell whether the site is a table that only needs scales, which can be fitted to some of its rows at a time."""
+    name = site.matrices[0]
+    is_plain_table = name in site.model.tables and f"{name}.weight" not in site.masks
+    is_fitted_by_rows = quantizer.per != "tensor" and not replaced_methods(quantizer)
+    is_nearest = rounding == "nearest" or _gains_nothing_from_gptq(site, quantizer)
+    return is_plain_table and is_fitted_by_rows and is_nearest and not site.model.overlays.active(site.params, name)
+
+
+def _fit_table(site: Site, quantizer: Quantizer) -> Tensor:
+    """Return the quantizer's leaf for a table. No copy of the table is made, since it may take gigabytes."""
+    table = site.params[f"{site.matrices[0]}.weight"]
+    if not torch.stack(table.aminmax()).isfinite().all():
+        raise InputError(f"{site.matrices[0]} has weights that are not finite.")
+    quantizer = _checked(site, quantizer, table)
+    rows_at_once = max(1, _WEIGHTS_OF_TABLE_AT_ONCE // table.shape[1])
+    return torch.cat([quantizer.fit(rows) for rows in table.split(rows_at_once)])
+
+
+def _checked(site: Site, quantizer: Quantizer, weight: Tensor) -> Quantizer:
+    """Return the quantizer that fits scales to the site's stacked `weight`. It raises if that cannot hold them."""
+    width = weight.shape[1]
+    if isinstance(quantizer, BlockQuantizer):
+        sparse = any(is_sparse(site.masks, name) for name in site.matrices)
+        require_type(site.matrices[0], quantizer.number, width, sparse)
+    if isinstance(quantizer, Grid):
+        if obstacle := quantizer.obstacle(width, any(is_sparse(site.masks, name) for name in site.matrices)):
+            raise InputError(f"{site.matrices[0]} {obstacle}.")
+        return quantizer.for_matrices(weight)
+    return quantizer
+
+
 def _round(site: Site, quantizer: Quantizer, rounding: Rounding, fused: bool) -> tuple[Tensor, list[Tensor]]:
     """Return the site's stacked weights to store, and the quantizer's leaf for each of its matrices.
 
@@ -170,13 +206,7 @@ def _round(site: Site, quantizer: Quantizer, rounding: Rounding, fused: bool) ->
     heights = site.heights
     width = weight.shape[1]
     block_type = quantizer.type if isinstance(quantizer, BlockQuantizer) else None
-    if block_type:
-        sparse = any(is_sparse(site.masks, name) for name in site.matrices)
-        require_type(site.matrices[0], quantizer.number, width, sparse)
-    if isinstance(quantizer, Grid):
-        if obstacle := quantizer.obstacle(width, any(is_sparse(site.masks, name) for name in site.matrices)):
-            raise InputError(f"{site.matrices[0]} {obstacle}.")
-        quantizer = quantizer.for_matrices(weight)
+    quantizer = _checked(site, quantizer, weight)
     if rounding == "nearest" or _gains_nothing_from_gptq(site, quantizer):
         return weight, _fit_scales(site.model, quantizer, weight.split(heights), fused)
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from functrain.errors import InputError
 from functrain.quant._codebooks import Codebook
+from functrain.quant._grid import FP4_VALUES
 
 IQ4_CODES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-FP4_CODES = (-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12)
-"""These are twice the values of a float of 4 bits, as llama.cpp has them."""
+FP4_CODES = tuple(2 * value for value in FP4_VALUES)  # llama.cpp doubles the values, and halves the scale
 SUPER_BLOCK = 256
 
 

@@ -37,8 +37,10 @@ def quantizers_of(model: object, params: Params) -> dict[str, BlockQuantizer]:
     return {name: last for name, (*_, last) in stacks.items() if isinstance(last, BlockQuantizer)}
 
 
-def shaped(bundle: Bundle) -> Bundle:
+def shaped(bundle: Bundle, multiple: int = _BLOCK) -> Bundle:
     """Slice out dead units, and pad each width with zeros to a multiple of 32 that the architecture allows.
+
+    With a larger `multiple`, each width for which that is exact is padded further, as super-blocks need.
 
     A layout that comes from a converter's file takes the model's sizes as they are.
     """
@@ -48,7 +50,7 @@ def shaped(bundle: Bundle) -> Bundle:
             raise InputError("This model has pruned units, so it no longer has the sizes of the converter's file.")
         return _with_block_types_only(fold(bundle))
     if isinstance(bundle.model, ModuleLM):
-        return _shaped_module(_with_block_types_only(fold(bundle)))
+        return _shaped_module(_with_block_types_only(fold(bundle)), multiple)
 
     require_computable(bundle.decoder.config)
     checked_config(bundle.decoder, bundle.config)
@@ -59,7 +61,7 @@ def shaped(bundle: Bundle) -> Bundle:
 
     params, weight_masks = sliced(model, bundle.params, bundle.masks)
     sizes = axes.sizes(model.axes, params)
-    config, padded_sizes = _padded_sizes(model.config, sizes)
+    config, padded_sizes = _padded_sizes(model.config, sizes, multiple)
     if empty := [axis for axis, size in sizes.items() if not size]:
         raise InputError(f"The axis {empty[0]} has no units, and llama.cpp cannot run such a layer. Keep at least one.")
     changes_width = config.width != model.config.width or config.width != sizes["residual"]
@@ -82,12 +84,12 @@ def shaped(bundle: Bundle) -> Bundle:
     return padded if has_norm_weights else _as_gpt_neox(padded, model.config.width)
 
 
-def _shaped_module(bundle: Bundle[Any]) -> Bundle:
+def _shaped_module(bundle: Bundle[Any], multiple: int) -> Bundle:
     """Do the work of `shaped` for one of transformers' own models, of which only the MLPs can be padded."""
     model = bundle.model
     weights = {name: bundle.params[name] for name in model.plain_leaves(bundle.params)}
     is_quantized = len(weights) < len(bundle.params)
-    padded = to_hf(model, weights, bundle.masks, 1 if is_quantized else _BLOCK)
+    padded = to_hf(model, weights, bundle.masks, 1 if is_quantized else multiple)
     if not (padded.widths or masks.live_indices(bundle.masks)):
         return replace(bundle, model=padded.model)
     if is_quantized:
@@ -122,26 +124,45 @@ def _rounded_up(size: int, multiple: int = _BLOCK) -> int:
     return size + -size % multiple
 
 
-def _padded_sizes(config: Config, sizes: dict[str, int]) -> tuple[Config, dict[str, int]]:
+def _padded_sizes(config: Config, sizes: dict[str, int], multiple: int) -> tuple[Config, dict[str, int]]:
     """Return the file's config, and the size of each axis there, for a model whose axes have these `sizes`."""
+    has_partial_rope = config.rotary and config.rotary.share != 1
+    heads_make_up_width = config.family == "olmo2" or (config.family == "phi3" and has_partial_rope)
+    has_long_rope = config.rotary and config.rotary.long
+    can_widen = config.norm == "rms" and config.gains and not (heads_make_up_width or has_long_rope)
+    if can_widen and multiple > _BLOCK:
+        sizes = sizes | _padded_heads(config, sizes, multiple)
     widest = replace(widest_config(config, sizes), family=config.family)
     width_of_heads = widest.heads * config.head_dim
-    width = _rounded_up(sizes["residual"]) if config.norm == "rms" else config.width
+    width = _rounded_up(sizes["residual"], multiple if can_widen else _BLOCK) if config.norm == "rms" else config.width
     if not config.gains:  # `_as_gpt_neox` needs a spare dimension, and heads that make up the width.
         width = _rounded_up(max(sizes["residual"] + 1, width_of_heads), math.lcm(_BLOCK, config.head_dim))
         widest = replace(widest, heads=width // config.head_dim, kv_heads=width // config.head_dim)
-    has_partial_rope = config.rotary and config.rotary.share != 1
-    if config.family == "olmo2" or (config.family == "phi3" and has_partial_rope):
-        width = max(width, width_of_heads)  # llama.cpp needs their heads to make up the width.
-    moe = replace(widest.mixture, mlp=_rounded_up(widest.mixture.mlp)) if widest.mixture else None
-    widest = replace(widest, width=width, mlp=_rounded_up(widest.mlp), mixture=moe)
+    if heads_make_up_width:  # llama.cpp needs that of these families.
+        width = max(width, width_of_heads)
+    moe = replace(widest.mixture, mlp=_rounded_up(widest.mixture.mlp, multiple)) if widest.mixture else None
+    widest = replace(widest, width=width, mlp=_rounded_up(widest.mlp, multiple), mixture=moe)
 
     padded_sizes = fresh_sizes(widest)
     if allows_widths_by_layer(config):
         for axis, size in sizes.items():
             if "." in axis:  # The axis belongs to one layer, as `mlp.3` does.
-                padded_sizes[axis] = _rounded_up(size) if kind_of(axis) == "mlp" else size
+                padded_sizes[axis] = _rounded_up(size, multiple) if kind_of(axis) == "mlp" else size
     return widest, padded_sizes
+
+
+def _padded_heads(config: Config, sizes: dict[str, int], multiple: int) -> dict[str, int]:
+    """Return the sizes that give each layer the fewest heads whose width is a `multiple`, and the least cache."""
+    step = multiple // math.gcd(multiple, config.head_dim)  # The number of heads must be a multiple of this.
+    padded = {}
+    for layer in range(config.layers):
+        kv_axis, group_axis = f"kv_heads.{layer}", f"group.{layer}"
+        pairs = [
+            (kv_heads, _rounded_up(sizes[group_axis], step // math.gcd(step, kv_heads)))
+            for kv_heads in range(sizes[kv_axis], sizes[kv_axis] + step)
+        ]
+        padded[kv_axis], padded[group_axis] = min(pairs, key=math.prod)
+    return padded
 
 
 def _padded_scales(

@@ -45,6 +45,7 @@ many zeros by chance."""
 
 _TORCH_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _LARGEST_F16 = 65504
+_LABEL_OF_TYPE = {"IQ2_S": "IQ2_M", "MXFP4": "MXFP4_MOE"}  # These are the mixtures that mostly have those types.
 _GENERAL = gguf.Keys.General
 _REWRITTEN_KEYS = (
     *(_GENERAL.ARCHITECTURE, _GENERAL.FILE_TYPE, _GENERAL.QUANTIZATION_VERSION, _GENERAL.ALIGNMENT),
@@ -180,7 +181,8 @@ def _stored_bytes(bundle: Bundle, entry: Entry, type_name: str) -> Tensor:
         quantizer = BlockQuantizer(type_name)
         scales = entry.stacked([bundle.params[f"{module}.{quantizer.leaf}"] for module in entry.modules])
         scales = entry.conversion.apply(scales.float())
-        if not (values.isfinite().all() and _fits_f16(quantizer, scales)):
+        is_finite = torch.stack(values.aminmax()).isfinite().all()  # This makes no copy of a large table.
+        if not (is_finite and _fits_f16(quantizer, scales)):
             raise InputError(
                 f"{name} is not finite, or beyond the range of F16, in which {type_name} stores its scales."
             )
@@ -197,6 +199,8 @@ def _fits_f16(quantizer: BlockQuantizer, scales: Tensor) -> bool:
 
     These are the super-blocks' scales in a type that has super-blocks, and otherwise each block's scale.
     """
+    if quantizer.type.has_exponents:
+        return True
     parts = quantizer.parts(scales)
     in_f16 = torch.cat(parts[2:], 1) if quantizer.type.multiples else parts.scale
     return bool((in_f16.abs() < _LARGEST_F16).all())
@@ -242,5 +246,6 @@ def _file_type(typed_entries: list[tuple[Entry, str]]) -> gguf.LlamaFileType:
         is_block_matrix = entry.leaves and not entry.is_f32 and entry.name.startswith("blk.")
         weights_by_type[type_name.upper()] += math.prod(entry.shape) if is_block_matrix else 0
     commonest, _ = weights_by_type.most_common(1)[0]
+    commonest = _LABEL_OF_TYPE.get(commonest, commonest)
     labels = gguf.LlamaFileType.__members__
     return labels.get(f"MOSTLY_{commonest}") or labels.get(f"MOSTLY_{commonest}_M") or labels["ALL_F32"]
