@@ -41,7 +41,8 @@ class Options(one_shot.OneShotOptions, RefitOptions):
     """The text or records to calibrate on. By default the model samples its own text, so that the result is not
     specialized to one domain."""
     format: targets.OneOrSeveral = None
-    """For llama.cpp: q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl, q4_0, iq4_xs or q3_k, or a mixture such as Q4_K_M. For vLLM:
+    """For llama.cpp: q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl, q4_0, iq4_xs, mxfp4-gguf, iq3_s, q3_k, iq3_xxs, q2_k,
+    iq2_s, iq2_xs or iq2_xxs, or in capitals a mixture such as Q4_K_M, IQ3_XXS, Q2_K or IQ2_M. For vLLM:
     w4a16, w8a16, fp8-dynamic or w8a8-dynamic. By default the best GGUF type of 4 bits that the widths allow.
     Name several to get a file for each."""
     gguf_like: str | None = None

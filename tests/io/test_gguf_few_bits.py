@@ -284,7 +284,7 @@ def test_a_padded_model_is_stored_in_the_size_that_was_planned(cli, corpus, tmp_
     limit = ft.methods.choose_types(base, "iq2_xs").bytes
     assert limit < ft.methods.choose_types(base, "q4_0", keep_precision={"embed": "q4_0"}).bytes
     command = ["quantize --model", source, "--length 32 --calib-size 8 --eval-windows 2 --data", corpus]
-    assert "zeros add 2" in cli(*command, "--format iq2_xs --dry-run --out", tmp_path / "run").out
+    assert "zeros add 27%" in cli(*command, "--format iq2_xs --dry-run --out", tmp_path / "run").err
     cli(*command, "--max-size", limit, "--out", out := tmp_path / "run")
     assert 0.97 * limit < (out / "model.gguf").stat().st_size <= limit and read_json(out / "summary.json")["kl"] < 0.1
 

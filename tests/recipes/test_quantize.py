@@ -244,10 +244,11 @@ def test_mistakes_are_refused_before_any_work(model, arguments, cause, refused, 
     assert not (tmp_path / "run").exists()
 
 
-def test_a_size_that_is_too_small_names_the_smallest_and_a_shrink_that_gets_there(cli, refused, models, tmp_path):
-    message = refused("quantize --model", models / "wide", "--max-size 330KB --out", tmp_path / "q")
+def test_a_size_that_is_too_small_names_the_smallest_and_a_shrink_that_gets_there(cli, refused, tmp_path):
+    ft.save(source := tmp_path / "source", ft.load(WIDE | {"num_hidden_layers": 4}))
+    message = refused("quantize --model", source, "--max-size 330KB --out", tmp_path / "q")
     smallest, command = re.search(r"is ([\d.]+MB),.* functrain (shrink .*)", message).groups()
-    cli("quantize --model", models / "wide", "--max-size", smallest, "--dry-run")
+    cli("quantize --model", source, "--max-size", smallest, "--dry-run")
     cli(shlex.join(shlex.split(command)), "-k 1 -m prune --length 32 --calib-size 4 -n 2 --out", tmp_path / "s")
     cli("quantize --model", tmp_path / "s", QUICK, "--max-size 330KB --out", tmp_path / "q")
     assert (tmp_path / "q/model.gguf").stat().st_size <= 330_000
