@@ -100,8 +100,10 @@ def test_a_codebook_gives_the_entry_that_trying_all_of_them_gives(type):
         errors = options - x.view(-1, 1, codebook.size)
         return options[range(len(options)), ((errors @ metric) * errors).sum(2).argmin(1)]
 
-    assert torch.equal(codebook.nearest(x), nearest(torch.eye(codebook.size)).view(-1, 8))
-    assert torch.equal(torch.vmap(codebook.nearest)(x.view(4, 50, 8)).view(-1, 8), codebook.nearest(x))
+    expected = nearest(torch.eye(codebook.size)).view(-1, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(codebook.nearest(x), expected)
+    assert torch.equal(torch.vmap(codebook.nearest)(x.view(4, 50, 8)).view(-1, 8), expected)
     root = normal(codebook.size, codebook.size, seed=1)
     by_entry = (x.view(-1, codebook.size), signs.view(-1, codebook.size))
     assert torch.equal(codebook.nearest_under(root @ root.T, *by_entry), nearest(root @ root.T))

@@ -92,10 +92,19 @@ class Codebook:
 
     def nearest(self, x: Tensor) -> Tensor:
         """Return the nearest entries with their signs. The last axis holds whole runs."""
+        if x.is_meta:
+            return torch.empty_like(x)
+        # The search's loop depends on the values, so a compiler would trace it again and again.
+        search: Callable[[Tensor], Tensor] = self._nearest
+        if torch.compiler.is_compiling():
+            search = torch.compiler.disable(search)
+        return search(x)
+
+    def _nearest(self, x: Tensor) -> Tensor:
         tables = _tables(self, x.device, x.dtype)
         signs = self.signs(x.unflatten(-1, (-1, self.run))).reshape(x.shape)
         targets = (x * signs).reshape(-1, self.size)
-        if x.is_meta or compat.functorch_active():  # These allow no shapes that depend on values.
+        if compat.functorch_active():  # `vmap` allows no shapes that depend on values.
             places = self._searched(targets)
         else:
             # Weights that were rounded before need no search.
@@ -126,7 +135,13 @@ class Codebook:
     def _searched(self, targets: Tensor) -> Tensor:
         entries = _tables(self, targets.device, targets.dtype).entries
         squares = entries.square().sum(1)
-        return _places_of_least(lambda rows: squares.addmm(targets[rows], entries.T, alpha=-2), len(targets), entries)
+
+        def scores(rows: slice) -> Tensor:
+            return squares.addmm(targets[rows], entries.T, alpha=-2)
+
+        # In 16 bits, training would find other entries than the saved file gets.
+        with torch.autocast(targets.device.type, enabled=False):
+            return _places_of_least(scores, len(targets), entries)
 
 
 class _Tables(NamedTuple):
