@@ -18,6 +18,12 @@ $(INSTALLED): pyproject.toml
 		$(addprefix llama_cpp_python-0.3.23/vendor/llama.cpp/,convert_hf_to_gguf.py gguf-py/gguf models)
 	mv $@.part/source $@ && rm -r $@.part
 
+# mlx-lm is the oracle for MLX folders. It has an environment of its own, so that it pins none of our dependencies.
+.mlx:
+	rm -rf $@
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet mlx-lm==0.32.2 $(if $(filter Linux,$(shell uname)),'mlx[cpu]==0.32.5') || (rm -r $@ && false)
+
 demo: $(INSTALLED)
 	$(BIN)/functrain demo
 

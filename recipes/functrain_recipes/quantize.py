@@ -43,8 +43,8 @@ class Options(one_shot.OneShotOptions, RefitOptions):
     format: targets.OneOrSeveral = None
     """For llama.cpp: q8_0, q6_k, q5_k, q5_0, q4_k, iq4_nl, q4_0, iq4_xs, mxfp4-gguf, iq3_s, q3_k, iq3_xxs, q2_k,
     iq2_s, iq2_xs or iq2_xxs, or in capitals a mixture such as Q4_K_M, IQ3_XXS, Q2_K or IQ2_M. For vLLM:
-    w4a16, w8a16, fp8-dynamic or w8a8-dynamic. By default the best GGUF type of 4 bits that the widths allow.
-    Name several to get a file for each."""
+    w4a16, w8a16, fp8-dynamic, w8a8-dynamic, nvfp4 or mxfp4. For mlx-lm: mlx-2 to mlx-6, or mlx-8. By default the best
+    GGUF type of 4 bits that the widths allow. Name several to get a file for each."""
     gguf_like: str | None = None
     """Take the layout and metadata from this F16 or BF16 file, which llama.cpp's converter wrote for this model or its
     base. It serves any family that llama.cpp knows. Even a dry run then reads the weights."""
@@ -117,8 +117,9 @@ def load(options: Options) -> ft.Bundle:
         return options.loader.load_paged(weights="shapes" if options.dry_run else "stored")
     for name in targets.listed(options.format):
         format = ft.quant.FORMATS.get((name or "").lower())
-        if format and format.family == "server":
-            raise ft.InputError(f"--gguf-like makes a GGUF file, and {name} is a server's format.")
+        if format and format.family in ("server", "mlx"):
+            owner = "MLX's" if format.family == "mlx" else "a server's"
+            raise ft.InputError(f"--gguf-like makes a GGUF file, and {name} is {owner} format.")
     base = replace(options.loader, dry_run=False).load_paged()
     base = gguf_like.with_layout(base, options.gguf_like, options.model)
     return base.to("meta") if options.dry_run else base

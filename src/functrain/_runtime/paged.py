@@ -24,6 +24,7 @@ TYPES = {
     "I64": torch.int64,
     "F32": torch.float32,
     "I32": torch.int32,
+    "U32": torch.uint32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "I16": torch.int16,

@@ -12,7 +12,8 @@ from typing import Any, Self
 
 import yaml  # type: ignore[import-untyped]
 
-from functrain._files import strict, write_text
+from functrain._files import read_json, strict, write_text
+from functrain.io._quantized.mlx_read import is_mlx
 from functrain.io._sharing import CARD, LICENCES
 from functrain.models import SIZES
 from functrain.models._bundle import Bundle
@@ -255,13 +256,13 @@ def _code_block(values: Mapping[str, Any]) -> str:
     return "".join(f"    {name}: {json.dumps(value)}\n" for name, value in shown.items())
 
 
-def _for_format(card: Card, gguf: bool) -> Card:
+def _for_format(card: Card, library: str) -> Card:
     """Return the card with the library and the tags of the format that is written, in place of the original's."""
     metadata = dict(card.metadata)
     tags = [tag for tag in texts_in(metadata.pop("tags", None)) if tag.lower() not in _FORMAT_TAGS]
-    if gguf:
-        metadata["library_name"] = "gguf"
-        tags.append("gguf")
+    if library != "transformers":
+        metadata["library_name"] = library
+        tags.append(library)
     elif "library_name" in metadata:
         metadata["library_name"] = "transformers"
     if tags:
@@ -276,7 +277,9 @@ def write_card(file: Path, card: Card, *, gguf: bool, edited: Path | None) -> No
         if not existing.history:  # It is then the card of the weights being replaced, with their scores.
             existing.metadata.pop("model-index", None)
         card = Card(card.metadata | existing.metadata, card.history or existing.history, existing.text)
-    if text := str(_for_format(card, gguf)):
+    config_file = file.with_name("config.json")
+    is_for_mlx = not gguf and config_file.is_file() and is_mlx(read_json(config_file))
+    if text := str(_for_format(card, "gguf" if gguf else "mlx" if is_for_mlx else "transformers")):
         write_text(file, text)
 
 

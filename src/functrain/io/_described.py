@@ -24,6 +24,7 @@ from functrain.models._overlay import Overlay, Stack
 from functrain.models._protocol import SomeModel
 from functrain.models._wrapped.stock import stock_model
 from functrain.quant._format import with_overlays
+from functrain.quant._table import is_users_grid
 
 FORMAT = 3
 """A description has this format if its model is wrapped or the user's own, and otherwise 1 or 2."""
@@ -79,6 +80,14 @@ def refuse_own_code(given: Architecture | None, place: object) -> None:
 def is_own(bundle: Bundle) -> bool:
     """Tell whether the model is the user's own, which only functrain's own folder and checkpoints can hold."""
     return bool(own_reason(bundle))
+
+
+def own_folder_reason(bundle: Bundle) -> str:
+    """Say why only functrain's own folder holds this model as it is. The text is empty if another folder does."""
+    model = bundle.model
+    overlays = [overlay for name in model.overlayable for overlay in model.overlays.of(name)]
+    grids = [overlay.number for overlay in overlays if isinstance(overlay, quant.Grid) and is_users_grid(overlay)]
+    return own_reason(bundle) or (f"No other program has the grid {grids[0]}." if grids else "")
 
 
 def own_reason(bundle: Bundle) -> str:

@@ -25,7 +25,9 @@ from functrain.io import _state_dict as state_dict
 from functrain.io._bits import unpack
 from functrain.io._described import overlays_from_json
 from functrain.io._layouts import Reader, reader_of
-from functrain.io._quantized.read import Dequantized, log_dequantizing, require_readable
+from functrain.io._quantized.mlx_read import is_mlx, require_readable_mlx
+from functrain.io._quantized.packing import PlainWeights
+from functrain.io._quantized.read import log_dequantizing, plain_weights, require_readable
 from functrain.io._quantized.scales import fits_scales, stored_scales
 from functrain.io._save import FORMAT, MASKS_FILE
 from functrain.io._sharing import SIDE_FILE, without_paths
@@ -42,6 +44,9 @@ log = logging.getLogger("functrain")
 
 def plain_config(config: dict[str, Any], folder: Path | None, wrap: bool) -> dict[str, Any]:
     """Return the config of the model as it will be loaded: dequantized, and for the decoder without a vision tower."""
+    if is_mlx(config):
+        require_readable_mlx(config)
+        config = _without_quantization(config)
     if config.get("model_type") == "gemma3" and not wrap and is_implemented(text_config(config)):
         log.info("This Gemma 3 also has a vision tower. Only its text model is run.")
         config = text_config(config)
@@ -50,7 +55,11 @@ def plain_config(config: dict[str, Any], folder: Path | None, wrap: bool) -> dic
         was_quantized_by_functrain = side.get("quantization") or side.get("overlays")
         if not was_quantized_by_functrain:
             require_readable(config["quantization_config"])
-    return {name: value for name, value in config.items() if name != "quantization_config"}
+    return _without_quantization(config)
+
+
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name not in ("quantization", "quantization_config")}
 
 
 def needs_wrapping(folder: Path | None) -> bool:
@@ -122,21 +131,21 @@ def read(
     paged = paged and _can_page(files, stored)
     stored = _paged_weights(files) if paged else stored
     stored_config = read_json(folder / "config.json")
-    scheme = stored_config.pop("quantization_config", None) or {}
+    scheme = stored_config["quantization"] if is_mlx(stored_config) else stored_config.get("quantization_config")
     side = _side_file_for(model, folder)
     if side.get("is_set_aside"):
         log.info(
             "This model was saved by the decoder. Wrapped, it has its padding, and no quantizers or frozen leaves."
         )
-    weights = Dequantized(stored, scheme, transposed=_has_conv1d_layers(model))
+    weights = plain_weights(stored, stored_config, transposed=_has_conv1d_layers(model))
 
     reader = reader_of(model, weights)
     if reader.model is not model:
         log.info("The model's config ties its head to its embedding, but its weights have another head. That is used.")
     model = overlays_from_json(reader.model, side)
     packed_masks = _packed_masks(folder) if side["masks"] else {}
-    scales = stored_scales(folder) if model.linear is model.overlays else {}
     unpadded = _unpadding(folder, reader, side["widths"])
+    scales = stored_scales(folder, model, weights, unpadded) if model.linear is model.overlays else {}
 
     def read_again(name: str) -> Tensor:
         return unpadded(name, reader.leaf(name))
@@ -177,9 +186,9 @@ def read(
     in_float32 = {name for name, tensor in stored.items() if tensor.dtype == torch.float32}
     source = reader.source(None if stored_dtype == "float32" else in_float32)
     if reader.carried and stored_config.get("model_type") != config.get("model_type"):
-        source = source._replace(config=without_paths(stored_config))
+        source = source._replace(config=without_paths(_without_quantization(stored_config)))
     if reader.carried and not paged and _can_page(files, stored):
-        weights = Dequantized(_paged_weights(files), scheme)
+        weights = plain_weights(_paged_weights(files), stored_config)
     return Bundle(
         model,
         {name: params[name] for name in reader.leaf_names} | place(scales),
@@ -208,7 +217,7 @@ def _has_conv1d_layers(model: Model) -> bool:
     return isinstance(model, Decoder) and any(tensor.transposed for tensor in stored_tensors(model))
 
 
-def _carried(weights: Dequantized, name: str, stored_dtype: str) -> Tensor:
+def _carried(weights: PlainWeights, name: str, stored_dtype: str) -> Tensor:
     """Return a tensor that stays on disk. An export has not the source's quantization_config, so it holds no codes."""
     tensor = weights[name]
     carried: Tensor = page(tensor.to(STORED_TYPES[stored_dtype]) if weights.methods(name) else tensor)

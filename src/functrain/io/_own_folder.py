@@ -1,4 +1,4 @@
-"""functrain's own folder holds a model that no Hugging Face config describes.
+"""functrain's own folder holds a model that no Hugging Face config describes, or that is on a user's grid.
 
 Its `config.json` names a `model_type` that no other program knows, so that none loads it as another model. Its side
 file has the description that a checkpoint has too, and the shape of each leaf.
@@ -20,7 +20,7 @@ from functrain.errors import InputError, first_line
 from functrain.io._architecture import Architecture, name_of_architecture, needs_code, require_declared_leaves
 from functrain.io._bits import pack, unpack
 from functrain.io._companions import companions
-from functrain.io._described import FORMAT, described, model_from_json, own_reason
+from functrain.io._described import FORMAT, described, model_from_json, own_folder_reason
 from functrain.io._hub import is_on_hub, weight_files
 from functrain.io._load_tokenizer import load_tokenizer
 from functrain.io._own_weights import CARRIED, as_stored, file_tensors, leaves_from_file, unrounded_tensors
@@ -43,7 +43,8 @@ _SIGNS_OF_DAMAGE = (AttributeError, IndexError, KeyError, OSError, RuntimeError,
 
 def save(folder: Path, bundle: Bundle, dtype: str, shard_bytes: int) -> None:
     """Write the weights, the masks and the description into `folder`, which has the tokenizer's files already."""
-    log.info(f"{own_reason(bundle)} So it is stored in functrain's own format, which only `functrain.load` reads.")
+    reason = own_folder_reason(bundle)
+    log.info(f"{reason} So it is stored in functrain's own format, which only `functrain.load` reads.")
     bundle = as_stored(bundle)
     side = described(replace(bundle, stored_dtype=dtype)) | {
         "shapes": {name: leaf.shape for name, leaf in bundle.params.items()},
@@ -102,7 +103,7 @@ def load(
 
 def _shapes(name: str, side: Mapping[str, Any], architecture: Architecture | None) -> Bundle:
     """Return the model with its leaves on the meta device."""
-    if architecture is None and needs_code(side["architecture"]):
+    if architecture is None and "architecture" in side and needs_code(side["architecture"]):
         raise InputError(
             f"{name} holds a {name_of_architecture(side['architecture'])} with code of your own, and loading runs no "
             "code from a file. In a script, hand that model or its class to `functrain.load` as `architecture`."

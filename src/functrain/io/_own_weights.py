@@ -13,7 +13,7 @@ from functrain.errors import InputError
 from functrain.models import Bundle, Model
 from functrain.models._overlay import Overlay, Stack
 from functrain.models._protocol import starting_with
-from functrain.quant import BlockQuantizer, Quantizer
+from functrain.quant import BlockQuantizer, Grid, Quantizer, _grid_bytes
 from functrain.quant._folding import fold, has_own_grid, weight_quantizers
 from functrain.quant._packing import packed, unpacked_scales
 from functrain.quant._quantizer import codes, of_weights
@@ -82,7 +82,7 @@ def file_tensors(bundle: Bundle, dtype: torch.dtype) -> Iterator[tuple[str, Tens
             continue
         yield name + _CODES, stored
         replaced.add(f"{name}.weight")
-        if isinstance(quantizer, BlockQuantizer):  # Its bytes hold the scales too.
+        if isinstance(quantizer, BlockQuantizer | Grid):  # Its bytes hold the scales too.
             replaced.add(f"{name}.{quantizer.leaf}")
 
     for name, leaf in bundle.params.items():
@@ -111,6 +111,8 @@ def stored_bytes(bundle: Bundle, item_bytes: int) -> int:
         rows, width = bundle.params[f"{name}.weight"].shape
         if isinstance(quantizer, BlockQuantizer):
             sizes |= {f"{name}.weight": int(rows * width * quantizer.type.bits / 8), f"{name}.{quantizer.leaf}": 0}
+        elif isinstance(quantizer, Grid):
+            sizes |= {f"{name}.weight": rows * _grid_bytes.row_bytes(quantizer, width), f"{name}.{quantizer.leaf}": 0}
         elif quantizer:
             sizes[f"{name}.weight"] = rows * math.ceil(width * quantizer.bits / 8)
     return sum(sizes.values()) + sum(tensor.nbytes for tensor in unrounded_tensors(bundle).values())
@@ -124,6 +126,10 @@ def leaves_from_file(model: Model, tensors: Params, shapes: Mapping[str, Sequenc
         if quantizer and name + _CODES in tensors:
             scale_name = f"{name}.{quantizer.leaf}"
             stored = leaves.pop(name + _CODES)
+            if isinstance(quantizer, Grid):
+                width = shapes[f"{name}.weight"][1]
+                leaves[f"{name}.weight"], leaves[scale_name] = _grid_bytes.unpacked(quantizer, stored, width)
+                continue
             if isinstance(quantizer, BlockQuantizer):
                 leaves[scale_name] = unpacked_scales(quantizer, stored)
             leaves[f"{name}.weight"] = _decoded(quantizer, stored, leaves[scale_name], shapes[f"{name}.weight"][1])
@@ -145,6 +151,10 @@ def _packing_quantizer(stack: Stack) -> Quantizer | None:
 def _exact_codes(quantizer: Quantizer, weight: Tensor, scale: Tensor) -> Tensor | None:
     """Return the matrix's packed codes, or None if they would not give its rounded weights back bit for bit."""
     weight = weight.detach().float()
+    if isinstance(quantizer, Grid):
+        stored = _grid_bytes.packed(quantizer, weight, scale)
+        _, stored_scale = _grid_bytes.unpacked(quantizer, stored, weight.shape[1])
+        return stored if torch.equal(stored_scale, scale) else None
     stored = _encoded(quantizer, weight, scale)
     stored_scale = unpacked_scales(quantizer, stored) if isinstance(quantizer, BlockQuantizer) else scale
     decoded = _decoded(quantizer, stored, stored_scale, weight.shape[1])

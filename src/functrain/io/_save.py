@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,16 @@ from functrain.io import _quantized as quantized
 from functrain.io._bits import pack
 from functrain.io._card import Card, inherited, write_card
 from functrain.io._companions import shareable
-from functrain.io._described import is_own, overlays_to_json, refuse_own
+from functrain.io._described import overlays_to_json, refuse_own
 from functrain.io._gguf.write import save_gguf
 from functrain.io._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from functrain.io._layouts import to_hf
-from functrain.io._sharing import CARD, GENERATION_CONFIG, PROCESSOR_CONFIGS, without_paths
+from functrain.io._layouts import HFModel, to_hf
+from functrain.io._sharing import CARD, GENERATION_CONFIG, PROCESSOR_CONFIGS
 from functrain.io._sharing import SIDE_FILE as SIDE_FILE
 from functrain.io._source import SOURCE_FILE, Source
 from functrain.io._storable import (
     fitting_carried,
+    needs_own_folder,
     require_described,
     require_packable,
     sized_for_packing,
@@ -39,6 +40,7 @@ from functrain.io._tensors import write_tensors, write_weights
 from functrain.models import ModuleLM
 from functrain.models._bundle import STORED_TYPES, Bundle, end_of_turn, listed_ids
 from functrain.models._decoder.families.connectome import MODEL_TYPE
+from functrain.models._overlay import Stack
 from functrain.quant._folding import fold
 from functrain.text._tokenizer import HFTokenizer, is_tokenizer_file
 
@@ -76,10 +78,12 @@ def save(
     The bundle's `carried` tensors, such as a tower's, are copied in their own type. So is a leaf that its source kept
     in fp32 or as integers.
 
-    A quantized model's folder is in the compressed-tensors format. If the format cannot hold the quantizers exactly,
-    the model is refused. With `allow_dequantized`, their rounded weights are then stored at full size.
+    A quantized model's folder is in the compressed-tensors format, or in MLX's if it has MLX's types. If the format
+    cannot hold the quantizers exactly, the model is refused. With `allow_dequantized`, their rounded weights are then
+    stored at full size.
 
     A model that no Hugging Face config describes, such as one with code of yours, gets a folder that only `load` reads.
+    So does one on a `Grid` of yours, unless you give `allow_dequantized`.
     """
     if (dtype or bundle.stored_dtype) not in STORED_TYPES:
         raise InputError(f"Weights cannot be stored as {dtype!r}. Choose one of: {', '.join(STORED_TYPES)}.")
@@ -87,7 +91,7 @@ def save(
     is_gguf = folder.suffix.lower() == ".gguf"
     if is_gguf:
         refuse_own(bundle, "A GGUF file")
-    is_own_model = is_own(bundle)
+    is_own_model = not is_gguf and needs_own_folder(bundle, allow_dequantized)
     if not is_own_model:
         bundle = _storable(bundle, is_gguf, allow_dequantized)
     if is_gguf:
@@ -164,22 +168,26 @@ def _save_for_transformers(folder: Path, bundle: Bundle, dtype: str, shard_bytes
     stacks = model.overlaid(bundle.params)
     plain_model, weights = quant.unquantized(model, bundle.params)
     hf = sized_for_packing(plain_model, weights, bundle.masks) if stacks else to_hf(plain_model, weights, bundle.masks)
-    packed = quantized.Packed(hf, stacks, bundle.params, Source.of(bundle.files), fitting_carried(bundle, hf))
+    packed = _packing(bundle, hf, stacks)
     hf = packed.hf
     scales = {name: bundle.params[name] for name in quant.step_names(bundle.params)} if stacks else {}
     if unknown := sorted(bundle.params.keys() - {*scales, *(part for each in packed.stored for part in each.parts)}):
         log.warning(f"The model does not use {len(unknown)} of its leaves, such as {unknown[0]}. They are left out.")
 
     paged = is_paged(bundle.params)
-    write_weights(folder, _file_tensors(packed, STORED_TYPES[dtype], paged), shard_bytes)
+    write_weights(folder, _file_tensors(packed, STORED_TYPES[dtype], paged), shard_bytes, packed.framework)
+    scales = {name: scales[name] for name in sorted(scales.keys() - packed.scales_in_weights)}
     if scales:
         write_tensors(folder / quantized.SCALES_FILE, scales if paged else parallel.whole(scales))
     if hf.masks:
         write_tensors(folder / MASKS_FILE, {name: pack(parallel.whole(mask)) for name, mask in hf.masks.items()})
 
-    config = _in_type(without_paths(packed.writer.config(bundle.config)), dtype) | {"dtype": dtype}
+    config = _in_type(packed.config(), dtype) | {"dtype": dtype}
     if packed.writer.carried:
         parallel.once(write_files)(folder, _processor_files(bundle))
+    elif packed.framework == "mlx":
+        if bundle.carried:
+            log.info("mlx-lm runs the text model alone, so the model's towers and prediction heads are left out.")
     elif packed.writer.unrun_names:
         log.warning(
             f"The model's config has a part that its weights lack, with {packed.writer.unrun_names[0]}. "
@@ -191,7 +199,15 @@ def _save_for_transformers(folder: Path, bundle: Bundle, dtype: str, shard_bytes
         side["wrapped"] = True
     if stacks:
         side |= overlays_to_json(model)
-    _describe(folder, bundle, config | packed.config(), side)
+    _describe(folder, bundle, config, side)
+
+
+def _packing(bundle: Bundle, hf: HFModel, stacks: Mapping[str, Stack]) -> quantized.Packing:
+    source, carried = Source.of(bundle.files), fitting_carried(bundle, hf)
+    packed = quantized.packing_of(hf, stacks, bundle.params, bundle.config, source, carried)
+    if packed.obstacle:  # The user has allowed this, and the rounded weights are stored at full size.
+        return quantized.packing_of(hf, {}, bundle.params, bundle.config, source, carried)
+    return packed
 
 
 def _in_type(config: dict[str, Any], dtype: str) -> dict[str, Any]:
@@ -210,15 +226,16 @@ def _processor_files(bundle: Bundle) -> dict[str, bytes]:
     return files
 
 
-def _file_tensors(packed: quantized.Packed, dtype: torch.dtype, paged: bool) -> Iterator[tuple[str, Tensor]]:
+def _file_tensors(packed: quantized.Packing, dtype: torch.dtype, paged: bool) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor on the host, in `dtype`. Codes keep their type, and so do scales that `dtype` would change."""
     for stored in packed.stored:
         float_type = torch.float32 if packed.writer.keeps_float32(stored) else dtype
         for name, tensor in packed.tensors(stored).items():
             holds_codes = not tensor.is_floating_point() or tensor.itemsize == 1
             is_scale = name.endswith((".weight_scale", ".input_scale"))
-            is_finer_scale = is_scale and not (tensor.to(dtype) == tensor).all()
-            tensor = tensor.to("cpu", tensor.dtype if holds_codes or is_finer_scale else float_type)
+            is_finer_scale = is_scale and not holds_codes and not (tensor.to(dtype) == tensor).all()
+            keeps_type = holds_codes or is_finer_scale or name.endswith(".weight_global_scale")
+            tensor = tensor.to("cpu", tensor.dtype if keeps_type else float_type)
             yield name, page(tensor) if paged else tensor
     yield from packed.writer.carried.items()
 

@@ -8,18 +8,26 @@ import torch
 
 from functrain import masks, quant
 from functrain.errors import InputError
-from functrain.io._described import checked_config, described, is_own, require_declared_biases, require_usual_linear
+from functrain.io._described import (
+    checked_config,
+    described,
+    is_own,
+    own_folder_reason,
+    require_declared_biases,
+    require_usual_linear,
+)
 from functrain.io._layouts import HFModel, to_hf
-from functrain.io._quantized import Packed
+from functrain.io._quantized import is_for_mlx, packing_of
 from functrain.io._source import Source
 from functrain.masks import Masks
 from functrain.models import Decoder, Model
 from functrain.models._bundle import Bundle
 from functrain.models._overlay import Stack
-from functrain.quant import BlockQuantizer
+from functrain.quant import BlockQuantizer, Grid
 from functrain.quant._folding import has_own_grid
 from functrain.quant._format import with_overlays
 from functrain.quant._quantizer import of_inputs, of_weights
+from functrain.sparse._pattern import is_sparse
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")
@@ -32,7 +40,7 @@ def check_save(bundle: Bundle, *, allow_dequantized: bool = False) -> None:
     types is judged as a GGUF file, and any other as a folder. `allow_dequantized` is as in `save`.
     """
     model = bundle.model
-    if is_own(bundle):  # Its folder holds any overlay that JSON can describe.
+    if needs_own_folder(bundle, allow_dequantized):  # It holds any overlay that JSON can describe.
         described(bundle)
         return
     require_described(bundle)
@@ -41,6 +49,11 @@ def check_save(bundle: Bundle, *, allow_dequantized: bool = False) -> None:
         stacks |= {name: model.overlays.of(name) for name in model.in_blocks}
     if not allow_dequantized:
         require_packable(bundle, stacks, gguf=has_block_types(stacks))
+
+
+def needs_own_folder(bundle: Bundle, allow_dequantized: bool) -> bool:
+    """Tell whether `save` writes functrain's own folder. For a user's grid alone, it may dequantize instead."""
+    return is_own(bundle) if allow_dequantized else bool(own_folder_reason(bundle))
 
 
 def require_described(bundle: Bundle) -> None:
@@ -96,6 +109,8 @@ def packing_obstacle(bundle: Bundle, stacks: Mapping[str, Stack], *, gguf: bool)
                 return f"an overlay lies on top of the quantizer of {name}"
             if has_own_grid(overlay):
                 return f"no format has the grid of {type(overlay).__name__}, the quantizer of {name}"
+            if isinstance(overlay, Grid) and not overlay.has_zero and is_sparse(bundle.masks, name):
+                return f"{name} is sparse, and {overlay.number} has no exact zero"
     quantizers = {name: tuple(overlay for overlay in stack if overlay.quantizes) for name, stack in stacks.items()}
     quantizers = {name: stack for name, stack in quantizers.items() if stack}
     if gguf:
@@ -116,14 +131,16 @@ def _gguf_obstacle(quantizers: Mapping[str, Stack]) -> str:
 
 def _folder_obstacle(bundle: Bundle, quantizers: Mapping[str, Stack]) -> str:
     model = bundle.model
-    if tables := sorted(quantizers.keys() - set(model.in_blocks)):
+    tables = sorted(quantizers.keys() - set(model.in_blocks))
+    if tables and not is_for_mlx(quantizers):
         return f"compressed-tensors packs only the matrices of the blocks, and not {tables[0]}"
     plain = with_overlays(model, {})
     leaves = plain.axes.patterns if isinstance(model, Decoder) else model.plain_leaves(bundle.params)
     shapes = {name: torch.empty(bundle.params[name].shape, device="meta") for name in leaves}
     if masks.live_indices(bundle.masks):
         raise _pruned_and_quantized()
-    return Packed(sized_for_packing(plain, shapes, {}), quantizers, bundle.params, Source.of(bundle.files)).obstacle
+    hf = sized_for_packing(plain, shapes, {})
+    return packing_of(hf, quantizers, bundle.params, bundle.config, Source.of(bundle.files)).obstacle
 
 
 def _pruned_and_quantized() -> InputError:

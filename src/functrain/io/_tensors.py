@@ -63,19 +63,19 @@ def _write_one_by_one(file: Path, tensors: Params, metadata: dict[str, str] | No
             stream.write(as_bytes(parallel.whole(leaf)))
 
 
-def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
+def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int, framework: str = "pt") -> None:
     """Write `model.safetensors`, or shards with their index. Only the first rank holds tensors, one shard's at most."""
     shards: list[dict[str, int]] = [{}]  # Each has the size of each of its tensors.
     held: Params = {}
     for name, tensor in tensors:
         if shards[-1] and sum(shards[-1].values()) + tensor.nbytes > shard_bytes:
-            write_tensors(folder / f".{len(shards)}", held, {"format": "pt"})
+            write_tensors(folder / f".{len(shards)}", held, {"format": framework})
             shards.append({})
             held = {}
         shards[-1][name] = tensor.nbytes
         if parallel.rank() == 0:
             held[name] = tensor
-    write_tensors(folder / f".{len(shards)}", held, {"format": "pt"})
+    write_tensors(folder / f".{len(shards)}", held, {"format": framework})
     _name_shards(folder, shards)
 
 

@@ -8,12 +8,13 @@ from functrain.io._gguf.shape import shaped
 from functrain.io._gguf.write import usual_dtype
 from functrain.losses import Batch
 from functrain.methods._gguf_types import choose_gguf_types, in_megabytes
+from functrain.methods._grid_types import choose_among_grids, choose_mlx_types
 from functrain.methods._llama_cpp_types import MIXTURES, canonical
 from functrain.methods._server_types import choose_server_types
 from functrain.methods._types import DTYPE_OF_FLOAT_TYPE, ChosenTypes
 from functrain.methods._weighing import Weighing
 from functrain.models import Bundle
-from functrain.quant import format_names
+from functrain.quant import FORMATS, Grid, format_names
 from functrain.quant._folding import without_overlays
 
 Target: TypeAlias = str | int | tuple[str | None, int | None] | ChosenTypes
@@ -22,7 +23,7 @@ Target: TypeAlias = str | int | tuple[str | None, int | None] | ChosenTypes
 
 def choose_types(
     bundle: Bundle,
-    format: str | None = None,
+    format: str | Grid | Sequence[Grid] | None = None,
     *,
     max_size: int | None = None,
     keep_precision: Mapping[str, str] | None = None,
@@ -32,8 +33,8 @@ def choose_types(
 ) -> ChosenTypes:
     """Choose the type of each matrix, and work out the size of the result.
 
-    `format` is one of llama.cpp's or a server's from `quant.FORMATS`. By default it is the best GGUF type of 4 bits
-    that the model's widths allow.
+    `format` is one of llama.cpp's, a server's or MLX's from `quant.FORMATS`. By default it is the best GGUF type of 4
+    bits that the model's widths allow. It may also be a `quant.Grid` of yours, or a list of them to choose among.
 
     With `max_size`, in bytes, the matrices get the GGUF types that add the least KL within that size. If `format` is
     one of llama.cpp's mixed precisions, such as `Q4_K_M`, the same search runs, limited to the size of the file that
@@ -103,24 +104,33 @@ def _format_and_size(target: str | int | tuple[str | None, int | None]) -> tuple
 
 def _choose(
     bundle: Bundle,
-    format: str | None,
+    format: str | Grid | Sequence[Grid] | None,
     max_size: int | None,
     keep_precision: Mapping[str, str] | None,
     dtype: str | None,
     windows: Sequence[Batch],
     weighing: Weighing,
 ) -> ChosenTypes:
+    grids = None
+    if format is not None and not isinstance(format, str):
+        grids = list(format) if isinstance(format, Sequence) else [format]
+        format = None
     format = format and canonical(format)
     keep_precision = {glob: type.lower() for glob, type in (keep_precision or {}).items()}
-    _require_known(format, keep_precision)
+    if grids is None:
+        _require_known(format, keep_precision)
     dtype = _unquantized_dtype(keep_precision, dtype)
     bundle = without_overlays(bundle)
     bundle.model.require_calibration()
 
-    if format in format_names("server"):
+    if grids is not None:
+        dtype = dtype or bundle.stored_dtype
+        chosen = choose_among_grids(bundle, grids, max_size, keep_precision, dtype, windows, weighing)
+    elif format in format_names("server") or format in format_names("mlx"):
         if max_size is not None:
             raise InputError(f"`max_size` chooses among GGUF types, and {format} has one size. Leave one of them out.")
-        chosen = choose_server_types(bundle, format, keep_precision, dtype or bundle.stored_dtype)
+        choose = choose_mlx_types if format in format_names("mlx") else choose_server_types
+        chosen = choose(bundle, format, keep_precision, dtype or bundle.stored_dtype)
     else:
         dtype = dtype or usual_dtype(bundle)
         chosen = choose_gguf_types(shaped(bundle), format, max_size, keep_precision, dtype, windows, weighing)
@@ -136,14 +146,15 @@ def _choose(
 
 
 def _require_known(format: str | None, keep_precision: Mapping[str, str]) -> None:
-    formats = [*format_names("llama.cpp"), *MIXTURES, *format_names("server")]
+    formats = [*format_names("llama.cpp"), *MIXTURES, *format_names("server"), *format_names("mlx")]
     if format is not None and format not in formats:
         message = f"No format is called {format!r}. There are: {', '.join(formats)}."
         if format in DTYPE_OF_FLOAT_TYPE:
             message += " `functrain export` writes a GGUF that is not quantized."
         raise InputError(message)
 
-    types = [*format_names("server" if format in format_names("server") else "llama.cpp"), *DTYPE_OF_FLOAT_TYPE]
+    family = FORMATS[format].family if format in FORMATS else "llama.cpp"
+    types = [*format_names(family), *DTYPE_OF_FLOAT_TYPE]
     for type in keep_precision.values():
         if type not in types:
             raise InputError(f"`keep_precision` has {type!r}, and this format goes with: {', '.join(types)}.")

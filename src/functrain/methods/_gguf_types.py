@@ -4,15 +4,13 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 
-import torch
-
-from functrain import parallel, tree
+from functrain import tree
 from functrain.errors import InputError
 from functrain.io._gguf.architecture import allows_widths_by_layer
 from functrain.io._gguf.shape import shaped
 from functrain.io._gguf.write import FLOAT_TYPES, description_of, layout_of
 from functrain.losses import Batch
-from functrain.methods._gguf_candidates import Candidates, FileTensor, candidates_for
+from functrain.methods._gguf_candidates import Candidates, candidates_for
 from functrain.methods._knapsack import cheapest
 from functrain.methods._llama_cpp_types import MIXED_PRECISIONS, llama_cpps_types
 from functrain.methods._types import ChosenTypes
@@ -24,8 +22,6 @@ from functrain.quant._block_types import FORMAT_OF_TYPE, SUPER_BLOCK, TYPE_OF_FO
 from functrain.quant._blocks import block_quantizer
 
 log = logging.getLogger("functrain")
-
-_TOKENS_FOR_SENSITIVITIES = 4096
 
 
 def choose_gguf_types(
@@ -52,7 +48,7 @@ def choose_gguf_types(
         if candidates.least_size > limit:
             raise _too_small(candidates, limit)
         sizes = [list(map(tensor.size, types)) for tensor, types in zip(tensors, candidates.types, strict=True)]
-        costs = _costs(candidates.bundle, tensors, candidates.types, windows, weighing)
+        costs = weighing.costs(candidates.bundle, [tensor.matrices for tensor in tensors], candidates.types, windows)
         places = cheapest(sizes, costs, limit - candidates.fixed_size)
 
     formats: dict[str, str] = {}
@@ -129,34 +125,6 @@ def _size_of_mixture(candidates: Candidates, mixed_precision: str, float_type: s
             f"smallest GGUF is {in_megabytes(candidates.least_size)}, which `max_size` can ask for."
         )
     return max(size, candidates.least_size)
-
-
-def _costs(
-    bundle: Bundle,
-    tensors: list[FileTensor],
-    candidates: list[list[str]],
-    windows: Sequence[Batch],
-    weighing: Weighing,
-) -> list[list[float]]:
-    """Return the KL that each candidate of each tensor adds. Without windows, every weight is taken to matter alike."""
-    sensitivity_of = {}
-    if windows:
-        batches = max(parallel.size(), _TOKENS_FOR_SENSITIVITIES // windows[0]["inputs"].numel())
-        sensitivity_of = weighing.sensitivities(bundle, windows[:batches])
-
-    def cost(name: str, type: str) -> float:
-        weight = bundle.params[f"{name}.weight"]
-        if windows:
-            return sensitivity_of[name] * weighing.relative_error(bundle, name, type)
-        return float(weight.numel() / 4 ** TYPES[type].bits)  # each bit quarters the squared error
-
-    costs = []
-    for tensor, types in zip(tensors, candidates, strict=True):
-        if len(types) == 1:
-            costs.append(torch.zeros(1))
-        else:
-            costs.append(torch.tensor([sum(cost(name, type) for name in tensor.matrices) for type in types]))
-    return [tensor_costs.tolist() for tensor_costs in parallel.from_first(costs)]
 
 
 def _too_small(candidates: Candidates, max_size: int) -> InputError:

@@ -14,7 +14,7 @@ from functrain.methods._types import ChosenTypes
 from functrain.models import Bundle
 from functrain.passes._driver import OnBlock
 from functrain.passes._quantize import usual_group_size
-from functrain.quant import Quantizer
+from functrain.quant import Grid, Quantizer
 from functrain.quant._folding import without_overlays
 from functrain.quant._format import with_overlays
 from functrain.quant._table import quantizers_named
@@ -23,7 +23,7 @@ from functrain.quant._table import quantizers_named
 def quantize(
     bundle: Bundle,
     windows: Sequence[Batch],
-    format: str | ChosenTypes | None = None,
+    format: str | Grid | Sequence[Grid] | ChosenTypes | None = None,
     *,
     max_size: int | None = None,
     keep_precision: Mapping[str, str] | None = None,
@@ -95,7 +95,7 @@ def prepared(bundle: Bundle, chosen: ChosenTypes) -> Bundle:
         warn_of_lost_zeros(bundle)
         bundle = shaped_for(without_overlays(bundle), chosen.types)
     else:
-        bundle = padded_for_servers(without_overlays(bundle), chosen.types.values())
+        bundle = padded_for_servers(without_overlays(bundle), chosen.grids or chosen.types.values())
     group_size = usual_group_size(bundle.model, bundle.params)
     stacks = {
         name: quantizers_named(scheme, group_size) if isinstance(scheme, str) else (scheme,)
@@ -105,7 +105,7 @@ def prepared(bundle: Bundle, chosen: ChosenTypes) -> Bundle:
 
 
 def _schemes(bundle: Bundle, chosen: ChosenTypes) -> Mapping[str, str | Quantizer]:
-    return gguf_schemes(bundle, chosen.types) if chosen.is_gguf else chosen.types
+    return gguf_schemes(bundle, chosen.types) if chosen.is_gguf else chosen.schemes
 
 
 def _refit_only(matrices: Collection[str], ridge: float | None) -> passes.Pass:

@@ -16,7 +16,7 @@ from functrain.models import Decoder, Model
 from functrain.passes._calibration import Calibration
 from functrain.passes._rounding import share_left_by_gptq
 from functrain.passes._sampled import backward_on_sampled_labels, sum_over_batches
-from functrain.quant import BlockQuantizer
+from functrain.quant import BlockQuantizer, Quantizer
 from functrain.quant._block_types import SUPER_BLOCK
 from functrain.quant._blocks import codebook_of
 from functrain.random import Key
@@ -104,10 +104,10 @@ def _column_costs(model: Model, params: Params, batch: Batch, key: Key) -> dict[
     return costs
 
 
-def relative_error(weight: Tensor, type: str) -> float:
+def relative_error(weight: Tensor, type: str | Quantizer) -> float:
     """Return the squared rounding error as a share of the squared weights, measured on a few of the rows."""
     rows = weight[:: max(1, len(weight) // _SAMPLED_ROWS)]
-    quantizer = BlockQuantizer(type)
+    quantizer = BlockQuantizer(type) if isinstance(type, str) else type
     if codebook_of(quantizer):  # Its search is slow, so each row gives one super-block, and they take turns.
         super_blocks = rows.unflatten(1, (-1, SUPER_BLOCK))
         places = torch.arange(len(rows), device=rows.device)

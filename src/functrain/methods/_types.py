@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from functrain.io._gguf.write import FLOAT_TYPES
 from functrain.models._overlay import matching
-from functrain.quant import FORMATS
+from functrain.quant import FORMATS, Grid
 
 DTYPE_OF_FLOAT_TYPE = {short_name: dtype for dtype, short_name in FLOAT_TYPES.items()}
 
@@ -22,13 +22,21 @@ class ChosenTypes(NamedTuple):
     dtype: str
     """The other matrices are stored in this float type."""
     bytes: int
-    """This is the size of the GGUF file, or of a server format's weights without their header."""
+    """This is the size of the GGUF file, or of a folder's weights without their header."""
     is_guess: bool = False
     """If this is true, the types should be chosen again with windows."""
+    grids: tuple[Grid, ...] = ()
+    """If the types are the names of a user's own grids, these are the grids."""
 
     @property
     def is_gguf(self) -> bool:
-        return all(FORMATS[type].family != "server" for type in self.types.values())
+        return not self.grids and all(FORMATS[type].family == "llama.cpp" for type in self.types.values())
+
+    @property
+    def schemes(self) -> dict[str, str | Grid]:
+        """These are the `types`, with each of a user's grids in place of its name."""
+        grid_of = {grid.number: grid for grid in self.grids}
+        return {name: grid_of.get(type, type) for name, type in self.types.items()}
 
 
 def kept_types(groups: Sequence[tuple[str, ...]], keep_precision: Mapping[str, str]) -> list[str | None]:

@@ -10,7 +10,7 @@ from functrain import axes
 from functrain.passes._site import Site
 from functrain.passes._solver import output_energy
 from functrain.passes._statistics import Statistics
-from functrain.quant import Quantizer
+from functrain.quant import Grid, Quantizer
 from functrain.quant._quantizer import in_groups, of_weights
 
 _LARGEST_SCALE = 1e4
@@ -57,6 +57,8 @@ def _can_absorb_scales(site: Site, producer: str) -> bool:
     if f"{producer}.weight" not in site.params or not all(overlay.quantizes for overlay in stack):
         return False
     quantizers = of_weights(stack)
+    if any(isinstance(quantizer, Grid) for quantizer in quantizers):  # It could not store the divided scales.
+        return False
     return not quantizers or quantizers[0].per != "tensor"
 
 

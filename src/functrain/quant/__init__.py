@@ -4,7 +4,7 @@ A `Quantizer` is an overlay whose scale is a frozen leaf of the params, and a `G
 lists the quantizers of every named format, and a `Format` puts one of Model Optimizer's on all matrices of the blocks.
 
 >>> FORMATS["w8a16"].family, format_names("server")
-('server', ['w4a16', 'w8a16', 'fp8-dynamic', 'w8a8-dynamic'])
+('server', ['w4a16', 'w8a16', 'fp8-dynamic', 'w8a8-dynamic', 'nvfp4', 'mxfp4'])
 >>> base, batch = ft.load("tiny-llama"), ft.losses.token_batch(torch.arange(66).view(2, 33))
 >>> small = ft.compress(base, [batch], method="dense", format="INT4_AWQ_CFG")
 >>> model, params = small.model, small.params

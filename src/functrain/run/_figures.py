@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from functrain import evaluate, masks, parallel, quant, tree
-from functrain.io._described import is_own
+from functrain.io._described import own_folder_reason
 from functrain.io._gguf.shape import quantizers_of
 from functrain.io._layouts import to_hf
 from functrain.io._own_weights import as_stored, stored_bytes
-from functrain.io._quantized import Packed
+from functrain.io._quantized import packing_of
 from functrain.masks import Masks
 from functrain.models import Bundle, Decoder
 from functrain.models._bundle import STORED_TYPES
@@ -44,13 +44,13 @@ def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -
     """
     item_bytes = STORED_TYPES[dtype or bundle.stored_dtype].itemsize
     model = bundle.model
-    if is_own(bundle):
+    if own_folder_reason(bundle):
         return _unpadded_sizes(bundle, item_bytes, rounded or bundle.params)
 
     plain, weights = quant.unquantized(model, rounded or bundle.params)
     exported, params = folded(model, bundle.params)
     hf = to_hf(plain, weights, bundle.masks)
-    packed = Packed(hf, exported.overlaid(params), params)
+    packed = packing_of(hf, exported.overlaid(params), params, bundle.config)
     if block_quantizers := quantizers_of(model, bundle.params):  # GGUF needs next to no padding
         stored = tree.size(weights)
         saved_bytes = sum(
@@ -60,7 +60,8 @@ def sizes_of(bundle: Bundle, dtype: str | None, rounded: Params | None = None) -
     else:
         stored = tree.size(packed.hf.params)
         saved_bytes = packed.saved_bytes(item_bytes) + (stored - tree.size(hf.params)) * item_bytes
-        saved_bytes -= sum(tensor.nbytes for tensor in bundle.carried.values())
+        if packed.framework != "mlx":  # An MLX folder has the text model alone.
+            saved_bytes -= sum(tensor.nbytes for tensor in bundle.carried.values())
     sizes = _counts({name: leaf for name, leaf in weights.items() if name not in model.constants}, bundle.masks)
     if isinstance(model, Decoder):
         sizes["kv_cache_bytes_per_token"] = item_bytes * _cached_per_token(model, weights)

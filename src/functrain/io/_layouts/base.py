@@ -63,6 +63,14 @@ class Writer(ABC):
         """Return the folder's tensors for one of those. `params` may also have the scales of each row."""
 
     @abstractmethod
+    def stored_in_memory(self) -> list[Stored]:
+        """Return the tensors as transformers holds them once it has loaded the folder, with the experts stacked."""
+
+    @abstractmethod
+    def tensor_in_memory(self, stored: Stored, params: Params) -> Tensor:
+        """Return one of those. `params` may also have codes, or the scales of each row."""
+
+    @abstractmethod
     def config(self, original: Mapping[str, Any]) -> dict[str, Any]:
         """Return the folder's config, given the bundle's."""
 

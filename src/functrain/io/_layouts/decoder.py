@@ -101,6 +101,12 @@ class DecoderWriter(Writer):
     def tensors(self, stored: Stored, params: Params) -> Params:
         return {self._name(stored, self._text_goes_first): hf_tensor(self.model, stored, params)}
 
+    def stored_in_memory(self) -> list[Stored]:
+        return list(stored_tensors(self.model, in_memory=True))
+
+    def tensor_in_memory(self, stored: Stored, params: Params) -> Tensor:
+        return hf_tensor(self.model, stored, params)
+
     def _name(self, stored: Stored, text_goes_first: bool) -> str:
         return gemma3.multimodal_name(stored.name, text_goes_first) if self._multimodal_config else stored.name
 

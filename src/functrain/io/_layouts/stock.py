@@ -213,6 +213,12 @@ class StockWriter(Writer):
         # safetensors refuses tensors that share memory, as the experts of one leaf do.
         return {name: tensor.clone() if len(tensors) > 1 else tensor.contiguous() for name, tensor in tensors.items()}
 
+    def stored_in_memory(self) -> list[Stored]:
+        return [Stored(key, (leaf,), self.model.slots[leaf].transposed) for key, leaf in self._leaf_of_key.items()]
+
+    def tensor_in_memory(self, stored: Stored, params: Params) -> Tensor:
+        return self.model.slots[stored.parts[0]].to_stock(parallel.whole(params[stored.parts[0]]))
+
     def config(self, original: Mapping[str, Any]) -> dict[str, Any]:
         config = dict(self.model.config or {})
         module = self._rules.module

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from functrain.io._quantized.codes import group_of_each_input, is_plain_float, unpacked
+from functrain.io._quantized.floats import from_fp4
+from functrain.quant._grid import MXFP4, NVFP4
+from functrain.quant._grid_bytes import from_exponents
 from functrain.tree import Params
 
 _NUMBERS_BY_FORMAT = {
@@ -16,9 +19,12 @@ _NUMBERS_BY_FORMAT = {
     "int-quantized": ("int8",),
     "float-quantized": ("float8",),
     "naive-quantized": ("int8", "float8"),
+    "nvfp4-pack-quantized": ("float4",),
+    "mxfp4-pack-quantized": ("float4",),
     "mixed-precision": ("int8", "float8"),
 }
 """functrain reads these formats, each with these types of number."""
+_STRATEGIES = ("tensor", "channel", "group", "tensor_group")
 
 
 def obstacle(scheme: Mapping[str, Any]) -> str | None:
@@ -35,7 +41,7 @@ def obstacle(scheme: Mapping[str, Any]) -> str | None:
             return "a group with no stored scales for its weights"
         layout = _format_of(group, scheme)
         numbers = _NUMBERS_BY_FORMAT.get(layout, ())
-        if _number_of(group) not in numbers or weights.get("strategy") not in ("tensor", "channel", "group"):
+        if _number_of(group) not in numbers or weights.get("strategy") not in _STRATEGIES:
             return f"{_number_of(group)} weights by {weights.get('strategy')} in the format {layout}"
     if _is_unrounded(scheme) and len({_number_of(group) for group in config_groups(scheme)}) > 1:
         return "weights that are yet to be rounded, to more than one type"
@@ -44,6 +50,8 @@ def obstacle(scheme: Mapping[str, Any]) -> str | None:
 
 def dequantized(module: Params, scheme: Mapping[str, Any]) -> Tensor:
     """Return the weight that one module's tensors stand for."""
+    if holds_fp4(module):
+        return from_fp4(module["weight_packed"]).mul_(fp4_scales(module))
     zeros = module.get("weight_zero_point")
     if "weight" in module:
         stored = module["weight"]
@@ -66,6 +74,18 @@ def dequantized(module: Params, scheme: Mapping[str, Any]) -> Tensor:
     elif is_plain_float(stored) and _holds_plain_weights(scheme):
         return stored
     return torch.mul(stored.float() - zero, scale.float())
+
+
+def holds_fp4(module: Params) -> bool:
+    return "weight_packed" in module and module["weight_packed"].dtype == torch.uint8
+
+
+def fp4_scales(module: Params) -> Tensor:
+    """Return the scale of each weight of a module in NVFP4 or MXFP4."""
+    stored = module["weight_scale"]
+    if stored.dtype == torch.uint8:
+        return from_exponents(stored).repeat_interleave(MXFP4.group, 1)
+    return (stored.float() / module["weight_global_scale"].float()).repeat_interleave(NVFP4.group, 1)
 
 
 def config_groups(scheme: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -1,4 +1,4 @@
-"""The weights of a quantized folder are read as plain ones, from compressed-tensors, GPTQ, AWQ, FP8 or MXFP4."""
+"""The weights of a quantized folder are read as plain ones, from compressed-tensors, GPTQ, AWQ, FP8, MXFP4 or MLX."""
 
 import logging
 import re
@@ -11,6 +11,8 @@ from functrain import parallel
 from functrain.errors import InputError, first_line
 from functrain.io._quantized import compressed_tensors, floats, gptq_awq
 from functrain.io._quantized.codes import is_plain_float
+from functrain.io._quantized.mlx_read import MLXWeights, is_mlx
+from functrain.io._quantized.packing import PlainWeights
 from functrain.tree import Params
 
 log = logging.getLogger("functrain")
@@ -18,7 +20,8 @@ log = logging.getLogger("functrain")
 _CODES = ("weight", "weight_packed", "qweight")
 _PACKED_CODES = re.compile(r"\.(weight_packed|qweight)$")
 _BESIDE_THE_CODES = re.compile(
-    r"weight_(scale|shape|zero_point|g_idx)|(in|out)put_(scale|zero_point)|activation_scale|qzeros|scales|g_idx"
+    r"weight_(scale|global_scale|shape|zero_point|g_idx)|(in|out)put_(scale|global_scale|zero_point)"
+    r"|activation_scale|qzeros|scales|g_idx"
 )
 _BESIDE_SMALL_FLOATS = re.compile(r"_(scale_inv|activation_scale|scales)$")
 
@@ -32,7 +35,8 @@ def require_readable(scheme: Any) -> None:
     if obstacle:
         raise InputError(
             f"The model's quantization_config has {obstacle}, which functrain does not implement. It reads GPTQ, AWQ, "
-            "FP8, MXFP4, and compressed-tensors with int4, int8 or fp8 weights. Name the model that it was made from."
+            "FP8, MXFP4, MLX, and compressed-tensors with int4, int8, fp8 or fp4 weights. Name the model that it was "
+            "made from."
         )
 
 
@@ -47,17 +51,24 @@ def _obstacle(scheme: Mapping[str, Any]) -> str | None:
 
 def log_dequantizing(scheme: Mapping[str, Any]) -> None:
     groups = compressed_tensors.config_groups(scheme)
-    if scheme["quant_method"] == "compressed-tensors" and not groups:  # The model is only sparse.
+    if scheme.get("quant_method") == "compressed-tensors" and not groups:  # The model is only sparse.
         return
     message = "The model's weights were quantized by another tool, and are dequantized here."
     rounds_activations = any(group.get("input_activations") or group.get("output_activations") for group in groups)
-    if rounds_activations or scheme["quant_method"] == "fp8":
+    if rounds_activations or scheme.get("quant_method") == "fp8":
         message += " Its activations are no longer rounded."
     log.info(message)
 
 
-class Dequantized(Mapping[str, Tensor]):
-    """It maps Hugging Face's names to plain weights. Each is dequantized when it is asked for."""
+def plain_weights(stored: Params, config: Mapping[str, Any], transposed: bool = False) -> PlainWeights:
+    """Return the weights of a folder with this config. `transposed` says that its matrices are (in, out)."""
+    if is_mlx(config):
+        return MLXWeights(stored, config)
+    return Dequantized(stored, config.get("quantization_config") or {}, transposed)
+
+
+class Dequantized(PlainWeights):
+    """These are the weights of any folder but MLX's."""
 
     def __init__(self, stored: Params, scheme: Mapping[str, Any], transposed: bool = False) -> None:
         """`transposed` says that the family stores its matrices as (in, out)."""
@@ -82,7 +93,6 @@ class Dequantized(Mapping[str, Tensor]):
         return stem != name and (f"{stem}_blocks" in self._stored or bool(self._scheme and stem in self._stored))
 
     def methods(self, name: str) -> tuple[str, ...]:
-        """Return the values of `quant_method` that store a weight as this one is. A plain weight has none."""
         if name.endswith("weight") and f"{name.removesuffix('weight')}qweight" in self._stored:
             return ("gptq", "awq")
         if name.endswith("weight") and f"{name}_scale" in self._stored:
@@ -114,6 +124,8 @@ class Dequantized(Mapping[str, Tensor]):
             codes, scales = parallel.whole((self._stored[name], self._stored[f"{name}_scale_inv"]))
             return floats.from_fp8(codes, scales, self._scheme)
         module = parallel.whole(self._modules[name.rpartition(".")[0]])
+        if self.part == "scales" and compressed_tensors.holds_fp4(module):
+            return compressed_tensors.fp4_scales(module)
         if method == "compressed-tensors":
             return compressed_tensors.dequantized(module, self._scheme)
         weight = gptq_awq.dequantized(module, self._scheme)

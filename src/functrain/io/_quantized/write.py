@@ -7,20 +7,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functrain import axes, parallel, tree
-from functrain.axes import Axes
+from functrain import parallel, tree
 from functrain.io._layouts import HFModel, Writer, with_mlps_padded, writer_of
 from functrain.io._layouts.carried import module_patterns
 from functrain.io._quantized.codes import shifts
+from functrain.io._quantized.floats import in_fp4
+from functrain.io._quantized.packing import SHIFTED_GROUPS, Packing, has_padded_heads, padded_scales
+from functrain.io._sharing import without_paths
 from functrain.io._source import Source
 from functrain.models import Decoder
 from functrain.models._decoder.families._family import Stored
 from functrain.models._overlay import Stack
-from functrain.quant import BlockQuantizer, Quantizer
+from functrain.quant import BlockQuantizer, Grid, Quantizer
+from functrain.quant._grid import NVFP4, fp8_unit_for
+from functrain.quant._grid_bytes import as_exponents
 from functrain.quant._quantizer import codes, in_groups, of_inputs, of_weights
+from functrain.quant._table import is_users_grid
 from functrain.tree import Params
 
-_LAYOUTS = {"int4": "pack-quantized", "int8": "int-quantized", "fp8": "float-quantized"}
+_LAYOUTS = {
+    "int4": "pack-quantized",
+    "int8": "int-quantized",
+    "fp8": "float-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+}
 _STRATEGIES = {"tensor": "tensor", "row": "channel", "group": "group", "input": "tensor", "token": "token"}
 
 
@@ -38,7 +49,8 @@ class _Scheme(NamedTuple):
 
     @property
     def in_words(self) -> bool:
-        return self.layout == "pack-quantized"
+        """This tells whether several codes share a number, so that the layer has no `weight`."""
+        return self.layout.endswith("pack-quantized")
 
 
 def _scheme_of(stack: Stack) -> _Scheme:
@@ -84,10 +96,10 @@ def unpackable(writer: Writer, stacks: Mapping[str, Stack]) -> dict[str, str]:
     return reasons
 
 
-class Packed:
-    """It gives the codes and scales of the rounded model `hf`, for the matrices of the blocks that have quantizers.
+class Packed(Packing):
+    """This packs the matrices of the blocks that have quantizers. `packing_of` explains the arguments.
 
-    If compressed-tensors cannot hold them exactly, `obstacle` says why, and no matrix is packed.
+    If there is an `obstacle`, no matrix is packed.
     """
 
     def __init__(
@@ -95,15 +107,15 @@ class Packed:
         hf: HFModel,
         stacks: Mapping[str, Stack],
         params: Params,
+        config: Mapping[str, Any],
         source: Source | None = None,
         carried: Params | None = None,
     ) -> None:
-        """`params` have the quantizers' scales. `source` and `carried` are those of the model's bundle."""
+        self._config = config
         self._params = params
         self._matrix = {f"{name}.weight": name for name in hf.model.in_blocks}
         self._unpadded_size = tree.size(hf.params)
         self.hf = _with_whole_groups(hf, stacks)
-        """This is the model to store. Its MLPs may be padded further."""
         self.writer = writer_of(self.hf.model, source, carried)
         self.stored = self.writer.stored([leaf for leaf, name in self._matrix.items() if stacks.get(name)])
 
@@ -134,6 +146,8 @@ class Packed:
         """Say why compressed-tensors cannot hold this tensor exactly. `stacks` has the quantizers of each part."""
         if any(isinstance(overlay, BlockQuantizer) for stack in stacks for overlay in stack):
             return "llama.cpp's types need a name that ends in .gguf"
+        if any(is_users_grid(overlay) for stack in stacks for overlay in stack):
+            return f"no other program has the grid of {stored.name}"
         if obstacle := _layout_obstacle(self.writer, stored, stacks[0], self._can_unpack):
             return f"{obstacle} ({stored.name})"
         if len(set(stacks)) > 1:
@@ -144,6 +158,8 @@ class Packed:
         weights, inputs = scheme
         if stored.expert is not None and scheme.layout == "int-quantized":
             return "transformers does not load experts with int8 weights and rounded inputs"
+        if isinstance(weights, Grid) and (obstacle := self._fp4_obstacle(stored, stacks[0])):
+            return obstacle
         scalars = [leaf for quantizer in stacks[0] for leaf, pattern in quantizer.axes.items() if not pattern]
         if any(len(self._values_of(stored, leaf)) > 1 for leaf in scalars):
             return f"compressed-tensors needs one scale for all of {stored.name}"
@@ -152,9 +168,26 @@ class Packed:
         width = self.hf.params[stored.parts[0]].shape[1]
         if weights.group and width % weights.group:
             return f"the `group_size`, {weights.group}, does not divide the {width} inputs of {stored.name}"
-        if weights.group and any(axis.startswith("group.") for axis in self.hf.widths):
-            return "its layers differ in their heads, and padding those would shift the groups of a scale"
+        return SHIFTED_GROUPS if weights.group and has_padded_heads(self.hf) else ""
+
+    def _fp4_obstacle(self, stored: Stored, stack: Stack) -> str:
+        if len(stack) > 1:
+            return f"a matrix of 4-bit floats can have no other quantizer, and {stored.name} has"
+        if stack[0] != NVFP4:
+            return ""
+        if stored.expert is not None:
+            return "transformers misloads experts in nvfp4"
+        if scales := self._fused_scales(stored):
+            multiples = torch.cat(scales) / fp8_unit_for(torch.cat(scales))
+            if not torch.equal(multiples.to(torch.float8_e4m3fn).to(multiples.dtype), multiples):
+                return f"vLLM needs one global scale for {stored.name} and the matrices that read the same input"
         return ""
+
+    def _fused_scales(self, stored: Stored) -> list[Tensor]:
+        """Return the NVFP4 scales of all matrices that vLLM fuses with this one. There are none before calibration."""
+        names = self.hf.model.group_of(self._matrix[stored.parts[0]]).matrices
+        leaves = (self._params.get(f"{name}.{NVFP4.leaf}") for name in names)
+        return [parallel.whole(leaf).flatten() for leaf in leaves if leaf is not None and not leaf.is_meta]
 
     def _values_of(self, stored: Stored, leaf: str) -> set[float]:
         """Return a scalar scale's values among the tensor's parts. There are none before the model is calibrated."""
@@ -162,7 +195,6 @@ class Packed:
         return {float(parallel.whole(scale)) for scale in scales if scale is not None and not scale.is_meta}
 
     def tensors(self, stored: Stored) -> Params:
-        """Return the tensors that stand for one of those that are `stored`, in the file."""
         weights = self.writer.tensors(stored, self.hf.params)
         if stored not in self._schemes:
             return weights
@@ -174,6 +206,10 @@ class Packed:
         for name, weight in weights.items():
             module = name.removesuffix(".weight")
             scale = scales[name]
+            if isinstance(quantizer, Grid):
+                members = self._fp4_tensors(stored, quantizer, weight, scale)
+                tensors |= {f"{module}.{member}": tensor for member, tensor in members.items()}
+                continue
             weight_codes = codes(quantizer.number, weight, quantizer.spread(scale, weight.shape[1]))
             tensors[f"{module}.weight_scale"] = scale[0].clone() if quantizer.per == "tensor" else scale
             if scheme.inputs and scheme.inputs.per == "input":
@@ -185,10 +221,25 @@ class Packed:
                 tensors[name] = weight_codes.to(torch.int8 if quantizer.number == "int8" else torch.float8_e4m3fn)
         return tensors
 
+    def _fp4_tensors(self, stored: Stored, grid: Grid, weight: Tensor, scale: Tensor) -> Params:
+        tensors = {"weight_packed": in_fp4(grid.codes(weight, scale))}
+        if grid != NVFP4:
+            return tensors | {"weight_scale": as_exponents(scale)}
+        # A reader divides by the global scale. It is a power of two, so that the weights are exact even in bfloat16.
+        global_scale = 1 / fp8_unit_for(torch.cat(self._fused_scales(stored)))
+        tensors["weight_global_scale"] = torch.tensor([global_scale], dtype=torch.float32)
+        return tensors | {"weight_scale": (scale * global_scale).to(torch.float8_e4m3fn)}
+
+    @property
+    def scales_in_weights(self) -> set[str]:
+        grids = {stored: scheme.weights for stored, scheme in self._schemes.items() if isinstance(scheme.weights, Grid)}
+        return {f"{self._matrix[part]}.{grid.leaf}" for stored, grid in grids.items() for part in stored.parts}
+
     def config(self) -> dict[str, Any]:
-        """Return the entries to add to `config.json`."""
-        if not self._schemes:
-            return {}
+        config = without_paths(self.writer.config(self._config))
+        return config | {"quantization_config": self._quantization_config()} if self._schemes else config
+
+    def _quantization_config(self) -> dict[str, Any]:
         # transformers unpacks the experts by the first group's settings.
         experts_first = sorted(self._schemes, key=lambda stored: stored.expert is None)
         schemes = list(dict.fromkeys(self._schemes[stored] for stored in experts_first))
@@ -212,15 +263,17 @@ class Packed:
             ],
             "config_groups": groups,
         }
-        if any(scheme.in_words and self.writer.needs_weight(stored) for stored, scheme in self._schemes.items()):
+        needs_weight = any(each.in_words and self.writer.needs_weight(stored) for stored, each in self._schemes.items())
+        # Otherwise compressed-tensors unpacks 4-bit floats to bfloat16, whatever the type of the model is.
+        has_fp4 = self._can_unpack and isinstance(schemes[0].weights, Grid)
+        if needs_weight or has_fp4:
             quantization_config["dequantize"] = True  # transformers unpacks while it loads, and vLLM ignores this.
-        return {"quantization_config": quantization_config}
+        return quantization_config
 
     def _modules(self, tensors: Iterable[Stored]) -> list[str]:
         return list(dict.fromkeys(name for stored in tensors for name in self.writer.modules(stored)))
 
     def saved_bytes(self, item_bytes: int) -> int:
-        """Return how much smaller the weights' files are than the plain model's, with `item_bytes` for each weight."""
         padding = tree.size(self.hf.params) - self._unpadded_size
         saved = -padding * item_bytes
         scheme_of_part = {part: scheme for stored, scheme in self._schemes.items() for part in stored.parts}
@@ -228,7 +281,8 @@ class Packed:
             saved += self.hf.params[part].numel() * (8 * item_bytes - scheme.weights.bits) // 8
             for quantizer in scheme:
                 if quantizer:
-                    saved -= self._params[f"{self._matrix[part]}.{quantizer.leaf}"].nbytes
+                    scales = self._params[f"{self._matrix[part]}.{quantizer.leaf}"]
+                    saved -= scales.numel() if isinstance(quantizer, Grid) else scales.nbytes
         return saved
 
     def _scale(self, part: str, leaf: str) -> Tensor:
@@ -236,19 +290,14 @@ class Packed:
         return scale
 
     def _padded_scale(self, quantizer: Quantizer, part: str) -> Tensor:
-        """Return a matrix's scales as (rows, groups), padded like the matrix. Padding has the scale 1."""
+        """Return a matrix's scales as (rows, groups), padded like the matrix. No scale of the padding is zero."""
         scale = self._scale(part, quantizer.leaf)
         rows, width = self.hf.params[part].shape
         if quantizer.per == "tensor":
             return scale.expand(rows, 1)
         groups = width // quantizer.group if quantizer.group else 1
-        if len(scale) != rows:
-            row_axes = " ".join(self.hf.model.axes.dims[part][0])
-            size_of = axes.sizes(self.hf.model.axes, self.hf.params)
-            layout = Axes({part: f"({row_axes}) groups"}, size_of | self.hf.widths)
-            scale = axes.pad(layout, {part: scale}, size_of)[part]
-        padded = torch.nn.functional.pad(scale, (0, groups - scale.shape[1]))
-        return torch.where(padded != 0, padded, 1)
+        padded = padded_scales(self.hf, part, scale, groups)
+        return torch.where(padded != 0, padded, scale.max() if isinstance(quantizer, Grid) else 1)
 
 
 def _in_words(signed_codes: Tensor, bits: int) -> Tensor:
@@ -259,11 +308,14 @@ def _in_words(signed_codes: Tensor, bits: int) -> Tensor:
 
 
 def _described(quantizer: Quantizer) -> dict[str, Any]:
-    return {
+    described = {
         "num_bits": quantizer.bits,
-        "type": "float" if quantizer.number == "fp8" else "int",
+        "type": "int" if quantizer.number.startswith("int") else "float",
         "symmetric": True,
         "dynamic": quantizer.per == "token",
         "strategy": _STRATEGIES[quantizer.per],
         "group_size": quantizer.group or None,
     }
+    if quantizer == NVFP4:
+        return described | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    return described | {"scale_dtype": "torch.uint8"} if isinstance(quantizer, Grid) else described

@@ -74,9 +74,7 @@ def build(config: Mapping[str, Any]) -> Any:
         )
     try:
         with quietly():
-            settings = CONFIG_MAPPING[model_type].from_dict(
-                json.loads(json.dumps(config), object_hook=_with_infinities)
-            )
+            settings = CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(config), object_hook=with_infinities))
             for part in (settings, settings.get_text_config()):
                 for flag in _EXTRA_OUTPUTS:
                     if getattr(part, flag, False):
@@ -95,6 +93,6 @@ def build(config: Mapping[str, Any]) -> Any:
         ) from error
 
 
-def _with_infinities(entry: dict[str, Any]) -> Any:
+def with_infinities(entry: dict[str, Any]) -> Any:
     """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
