@@ -1,4 +1,4 @@
-"""Ask `llama-server`, on a GGUF file, for something that needs a tool. Run it with the tests' folder on the PYTHONPATH."""
+"""Ask `llama-server` on a GGUF file for something that needs a tool. Put the tests' folder on the PYTHONPATH."""
 
 import argparse
 import json

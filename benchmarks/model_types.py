@@ -44,7 +44,7 @@ def command(name: str, model: Path, out: Path, *flags: object) -> ft.Bundle:
             functrain([name, "--model", str(model), "--out", str(out), *SHORT, *map(str, flags)])
     except SystemExit as stop:
         message = printed.getvalue().splitlines()[-1]
-        if stop.code == 2 and not (out / "metrics.jsonl").exists():
+        if stop.code == 2 and not (out / "metrics.jsonl").exists() and "Out of memory" not in message:
             raise RefusedError(message) from None
         if stop.code:
             raise AssertionError(f"It ended with status {stop.code}: {message}") from None

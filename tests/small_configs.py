@@ -16,7 +16,8 @@ _SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input unpadded_vocab_size text_vocab_size",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions original_max_position_embeddings",
     128: "intermediate_size n_inner ffn_dim decoder_ffn_dim encoder_ffn_dim d_inner dff d_ff ffn_hidden_size dim_ff "
-    "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size mlp_intermediate_size",
+    "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size mlp_intermediate_size "
+    "first_dense_intermediate_size",
     64: "hidden_size n_embd d_model emb_dim embedding_size word_embed_proj_dim lru_width embedding_dim "
     "attention_hidden_size input_embedding_size output_embedding_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size kv_lora_rank q_lora_rank "

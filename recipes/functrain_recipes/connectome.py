@@ -67,7 +67,8 @@ def main(given: Options) -> ft.run.Result | None:
         if not result.finished:
             break
         base = base.at(result.state)
-        ft.io.save_connectome(Path(options.out, "connectome.safetensors"), base)
+        if isinstance(base.model, ft.models.Decoder):  # The format has no names for another model's leaves.
+            ft.io.save_connectome(Path(options.out, "connectome.safetensors"), base)
     else:
         print_generations(options.out, result)
     results.conclude(options.out, result.summary, push_to_hub=options.push_to_hub)

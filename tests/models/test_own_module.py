@@ -9,6 +9,7 @@ from torch import nn
 import functrain as ft
 from helpers import assert_close, batch, tokens
 from small_configs import runnable
+from wrapped_families import published, stock
 
 
 class Block(nn.Module):
@@ -140,3 +141,41 @@ def test_a_changed_model_of_transformers_is_the_users_own():
     net = ft.models.wrap(module)
     assert not net.model.is_stock
     assert_close(net.model.apply(net.params, tokens()), module(tokens()).logits, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda body: setattr(body.layers[1].mlp, "act_fn", nn.ReLU()),
+        lambda body: setattr(body.layers[1].self_attn, "scaling", 1.0),
+        lambda body: body.rotary_emb.inv_freq.div_(4),
+    ],
+    ids=["class", "number", "buffer"],
+)
+def test_no_change_to_a_model_of_transformers_is_lost(change):
+    module = runnable("llama")
+    change(module.model)
+    net = ft.models.wrap(module)
+    assert_close(net.model.apply(net.params, tokens()), module(tokens()).logits, 1e-5)
+
+
+def test_a_loaded_model_in_16_bits_is_stock_and_gets_fp32_leaves(tmp_path):
+    net = ft.models.wrap(stock(published("lfm2", tmp_path), dtype=torch.bfloat16))
+    assert net.model.is_stock and net.stored_dtype == "bfloat16"
+    assert {leaf.dtype for leaf in net.params.values()} == {torch.float32}
+
+
+def test_another_setting_is_another_model():
+    assert ft.models.wrap(GPT()).model.identity == ft.models.wrap(GPT().eval()).model.identity
+    other = GPT()
+    other.h[0].temperature = 0.1
+    assert ft.models.wrap(other).model.identity != ft.models.wrap(GPT()).model.identity
+
+
+def test_logits_of_the_last_token_alone_are_refused():
+    class Last(GPT):
+        def forward(self, ids):
+            return super().forward(ids)[:, -1:]
+
+    with pytest.raises(ft.InputError, match="Last does not give logits for each token"):
+        ft.models.wrap(Last())

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import functrain as ft
+from functrain.models._head import CurvedHead
 from helpers import assert_close, batch, tokens
 from small_configs import runnable
 from wrapped_families import FAMILIES, published, stock
@@ -173,3 +174,27 @@ def test_a_config_that_is_not_causal_is_refused():
     assert ft.load(config).model.vocab == config["vocab_size"]
     with pytest.raises(ft.InputError, match="bert is no causal language model"):
         ft.load(config | {"is_decoder": False})
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "phi"], ids=["soft cap", "bias"])
+def test_a_curved_head_makes_its_logits_a_chunk_at_a_time(model_type, monkeypatch):
+    module = runnable(model_type)
+    module.lm_head.weight.data *= 30
+    net = ft.models.wrap(module)
+    rows = batch()
+    torch.nn.functional.cross_entropy(module(rows["inputs"]).logits.mT, rows["targets"]).backward()
+    expected = net.model.leaves_from({key: parameter.grad for key, parameter in module.named_parameters()})
+
+    heights = []
+    logits = CurvedHead.logits
+    monkeypatch.setattr(CurvedHead, "logits", lambda head, x: heights.append(len(x)) or logits(head, x))
+    monkeypatch.setattr("functrain.losses._cross_entropy.LOGITS_AT_ONCE", 10 * net.model.vocab)
+    assert_close(gradient(net, rows), expected, 2e-4)
+    assert max(heights) == 10
+
+
+def test_a_paged_table_is_not_read_whole_for_a_lookup(tmp_path):
+    folder = published("gemma4", tmp_path, torch.bfloat16)
+    whole, paged = ft.load(folder), ft.load(folder, paged=True)
+    paged.params[f"{paged.model.tables[0]}.weight"]._make = None
+    assert_close(paged.model.apply(paged.params, tokens()), whole.model.apply(whole.params, tokens()), 0)

@@ -81,3 +81,19 @@ def test_wrap_gives_the_decoders_result_through_transformers_code(cli, corpus, t
     assert_close(wrapped.model.block_leaves(wrapped.params, 0), decoder.model.block_leaves(decoder.params, 0), 5e-4)
     kls = [read_json(tmp_path / side / "summary.json")["kl"] for side in ("wrapped", "decoder")]
     assert kls[0] == pytest.approx(kls[1], rel=0.05)
+
+
+def test_connectome_runs_its_generations(cli, corpus, folders, tmp_path):
+    cli(
+        "connectome --model",
+        folders["lfm2"],
+        "--data",
+        corpus,
+        "--steps 2 --num-generations 2",
+        SHORT,
+        "--out",
+        tmp_path,
+    )
+    pruned = ft.load(tmp_path)
+    assert (pruned.params["blocks.0.feed_forward.w1.weight"] == 0).any()
+    assert_transformers_agrees(tmp_path / "model")

@@ -1,6 +1,7 @@
 """A paged leaf stays on disk, and is read into memory only while the model's block that it belongs to is in use."""
 
 import json
+import math
 import os
 import tempfile
 import time
@@ -53,6 +54,8 @@ class Paged(Tensor):
     seconds: ClassVar[float] = 0.0
     """This is the time spent on reading so far, which a timing of the model leaves out."""
     _make: Callable[[], Tensor]
+    rows: Callable[[list[int]], Tensor] | None = None
+    """If this is set, it reads only some rows. A lookup in a table of several GB then does not read all of that."""
 
     __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
 
@@ -76,6 +79,12 @@ class Paged(Tensor):
         Paged.seconds = seconds_before + time.perf_counter() - start
         return matrix
 
+    def like(self, device: Any) -> "Paged":
+        """Return another leaf with the same entries, which are read to `device`."""
+        leaf = Paged(self._make, self.shape, self.dtype, device)
+        leaf.rows = self.rows
+        return leaf
+
     def __setitem__(self, *arguments: Any) -> None:
         raise RuntimeError(_READ_ONLY)
 
@@ -85,8 +94,11 @@ class Paged(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in _COPYING_OPERATORS:
-            leaf = args[0]
-            return Paged(leaf._make, leaf.shape, leaf.dtype, leaf.device)
+            return args[0].like(args[0].device)
+        if func is aten.embedding.default and isinstance(args[0], Paged) and args[0].rows:
+            table, ids = args[:2]
+            distinct, places = ids.unique(return_inverse=True)
+            return table.rows(distinct.tolist()).to(table.device, table.dtype)[places]
 
         in_place = compat.writes_in_place(func)
         if in_place and isinstance(args[0], Paged):
@@ -154,6 +166,18 @@ class _File:
             raise OSError(f"{self.stream.name} was cut short while its weights were in use.")
         return tensor
 
+    def paged(self, offset: int, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Paged:
+        def rows(places: list[int]) -> Tensor:
+            if places and not 0 <= min(places) <= max(places) < shape[0]:
+                raise IndexError(f"A table of {shape[0]} rows has no row {max(places)}.")
+            row_bytes = math.prod(shape[1:]) * dtype.itemsize
+            read = [self.read_tensor(offset + place * row_bytes, shape[1:], dtype) for place in places]
+            return torch.stack(read) if read else torch.empty(0, *shape[1:], dtype=dtype)
+
+        leaf = Paged(partial(self.read_tensor, offset, shape, dtype), shape, dtype, device)
+        leaf.rows = rows
+        return leaf
+
 
 _latest_spool: weakref.ref[_File] | None = None
 """`page` appends to this temporary file. The reference is weak, so that the file goes away with its last leaf."""
@@ -174,14 +198,13 @@ def page(tree: Any, device: torch.device | str | None = None) -> Any:
 
     def page_leaf(leaf: Tensor) -> Tensor:
         if isinstance(leaf, Paged):
-            return Paged(leaf._make, leaf.shape, leaf.dtype, device or leaf.device)
+            return leaf.like(device or leaf.device)
         if leaf.ndim < 2 or leaf.is_meta:
             return leaf.to(device)
         spool = _spool_with_room()
         offset = spool.stream.seek(0, os.SEEK_END)
         spool.stream.write(as_bytes(leaf))
-        make = partial(spool.read_tensor, offset, leaf.shape, leaf.dtype)
-        return Paged(make, leaf.shape, leaf.dtype, device or leaf.device)
+        return spool.paged(offset, leaf.shape, leaf.dtype, device or leaf.device)
 
     return optree.tree_map(page_leaf, tree)
 
@@ -201,8 +224,11 @@ def paged_file(path: Path, device: torch.device | str = "cpu") -> dict[str, Tens
     for name, entry in header.items():
         shape = entry["shape"]
         dtype = TYPES[entry["dtype"]]
-        make = partial(file.read_tensor, data_start + entry["data_offsets"][0], shape, dtype)
-        tensors[name] = Paged(make, shape, dtype, device) if len(shape) >= 2 else make().to(device)
+        offset = data_start + entry["data_offsets"][0]
+        if len(shape) >= 2:
+            tensors[name] = file.paged(offset, shape, dtype, device)
+        else:
+            tensors[name] = file.read_tensor(offset, shape, dtype).to(device)
     return tensors
 
 

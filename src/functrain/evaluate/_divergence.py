@@ -10,8 +10,9 @@ from functrain import parallel, quant
 from functrain._runtime.heap import kept_heap
 from functrain.errors import InputError
 from functrain.losses import Batch
-from functrain.losses._objectives import head_factors, logits_of, weighted_targets
+from functrain.losses._objectives import head_factors, weighted_targets
 from functrain.models import LanguageModel, Model
+from functrain.models._head import Head, logits_of
 from functrain.parallel._together import in_turns
 from functrain.progress import bar
 from functrain.tree import Params
@@ -19,7 +20,7 @@ from functrain.tree import Params
 COMPARED_LOGITS = 1 << 23  # entries
 _MOST_KEPT = 1 << 30  # bytes
 
-_Factors: TypeAlias = tuple[Tensor, Tensor | None]
+_Factors: TypeAlias = tuple[Tensor, Head]
 """These are the head's inputs and the head, or else the logits and None."""
 
 
@@ -78,7 +79,7 @@ class Reference:
         }
         return {name: float(value) for name, value in figures.items()}
 
-    def _factors(self, place: int, batch: Batch, head: Tensor | None) -> _Factors:
+    def _factors(self, place: int, batch: Batch, head: Head) -> _Factors:
         """Return the reference's factors on one batch. `head` is that of the batch before, if there was one.
 
         The head is not kept between comparisons, since that of a paged model belongs on disk.
@@ -92,7 +93,7 @@ class Reference:
         kept_bytes = sum(kept.nbytes for kept in self._kept.values()) + features.nbytes
         # Features are cached only for an unsharded model. With sharded params the ranks gather weights together, so no
         # rank may skip a batch that another runs.
-        if head is not None and kept_bytes <= _MOST_KEPT and not parallel.is_sharded(self._params):
+        if isinstance(head, Tensor) and kept_bytes <= _MOST_KEPT and not parallel.is_sharded(self._params):
             self._kept[place] = features
         return features, head
 

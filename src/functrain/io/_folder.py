@@ -169,6 +169,7 @@ def read(
             mask = leaf != 0
         if paged and leaf.ndim > 1:
             leaf = Paged(partial(read_again, name), leaf.shape, leaf.dtype, "cpu")
+            leaf.rows = getattr(reader.table(name), "rows", None)
         params[name] = place(leaf)
         if mask is not None:
             masks[name] = place(mask)

@@ -1,12 +1,14 @@
 """This module computes summed cross-entropy: plainly, or fused with the output head to avoid holding all logits."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from functrain._runtime.kernels import matmul, matmul_into
-from functrain.autodiff import transforms_active
+from functrain.autodiff import remat, transforms_active
+from functrain.models._head import CurvedHead, Head
 
 LOGITS_AT_ONCE = 1 << 26
 # A tile of this many logits is small enough to stay in cache, and for the allocator to reuse without page faults.
@@ -33,8 +35,14 @@ def cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     return -(target_log_probs * weights).sum()
 
 
-def head_cross_entropy(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """Return `cross_entropy(features @ head.T, targets, weights)`, fused where that is possible and saves memory."""
+def head_cross_entropy(features: Tensor, head: Head, targets: Tensor, weights: Tensor) -> Tensor:
+    """Return the `cross_entropy` of `logits_of(features, head)`, fused where that is possible and saves memory."""
+    if head is None:
+        return cross_entropy(features, targets, weights)
+    if isinstance(head, CurvedHead):
+        return summed_in_chunks(
+            lambda x, *rest: cross_entropy(head.logits(x), *rest), len(head.weight), features, targets, weights
+        )
     is_small = len(features) * len(head) <= _CPU_TILE
     # The fused version works under no `torch.func` transform, and has no derivative by the weights.
     if transforms_active() or weights.requires_grad or is_small:
@@ -42,6 +50,14 @@ def head_cross_entropy(features: Tensor, head: Tensor, targets: Tensor, weights:
     grad_enabled = torch.is_grad_enabled()  # Inside `forward` it is always off.
     loss: Tensor = _ChunkedHead.apply(features, head, targets, weights, grad_enabled)  # type: ignore[no-untyped-call]
     return loss
+
+
+def summed_in_chunks(loss: Callable[..., Tensor], logits_in_row: int, *rows: Tensor) -> Tensor:
+    """Return the sum of `loss` over chunks of the `rows`, of which it holds the logits of only one at a time."""
+    chunk_rows = max(1, logits_at_once(rows[0].device) // logits_in_row)
+    loss_of_chunk = remat(loss) if len(rows[0]) > chunk_rows else loss
+    chunks = zip(*(x.split(chunk_rows) for x in rows), strict=True)
+    return torch.stack([loss_of_chunk(*chunk) for chunk in chunks]).sum(0)
 
 
 def _unfused(features: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:

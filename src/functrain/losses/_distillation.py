@@ -1,6 +1,6 @@
 """A student learns from a teacher's predictions, which are either computed at each step or kept from before."""
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +8,12 @@ from torch import Tensor
 from functrain import autodiff
 from functrain._runtime.device import sent
 from functrain.errors import InputError
-from functrain.losses._cross_entropy import at_least_fp32, cross_entropy, head_cross_entropy, logits_at_once
+from functrain.losses._cross_entropy import (
+    at_least_fp32,
+    head_cross_entropy,
+    logits_at_once,
+    summed_in_chunks,
+)
 from functrain.losses._objectives import (
     Aux,
     Batch,
@@ -17,10 +22,10 @@ from functrain.losses._objectives import (
     can_branch_on,
     factors_and_penalty,
     head_factors,
-    logits_of,
     weighted_targets,
 )
 from functrain.models import LanguageModel
+from functrain.models._head import Head, logits_of
 from functrain.random import Key
 from functrain.tree import Params, Scalar
 
@@ -46,13 +51,8 @@ def distillation(
         targets, weights = weighted_targets(batch, features.device, model.vocab)
 
         # A chunk holds two sets of logits: the student's and the teacher's.
-        chunk_rows = max(1, logits_at_once(features.device) // 2 // model.vocab)
-        chunks = zip(*(x.split(chunk_rows) for x in (features, teacher_features, targets, weights)), strict=True)
-        # With several chunks, each one's logits are recomputed in the backward pass, so that only one's are held.
-        losses_of: Callable[..., Tensor] = (
-            autodiff.remat(_chunk_losses) if len(features) > chunk_rows else _chunk_losses
-        )
-        kl, next_token_loss = torch.stack([losses_of(*chunk, head, teacher_head) for chunk in chunks]).sum(0)
+        losses_of = partial(_chunk_losses, head=head, teacher_head=teacher_head)
+        kl, next_token_loss = summed_in_chunks(losses_of, 2 * model.vocab, features, teacher_features, targets, weights)
 
         loss, aux = _combine(kl, next_token_loss, weight, penalty)
         return loss, weights.sum(), aux
@@ -60,7 +60,7 @@ def distillation(
     return TokenObjective(objective)
 
 
-def _run_teacher(teacher: LanguageModel, params: Params, batch: Batch) -> tuple[Tensor, Tensor | None]:
+def _run_teacher(teacher: LanguageModel, params: Params, batch: Batch) -> tuple[Tensor, Head]:
     # Without a graph the teacher runs on faster kernels, so it gets one only if a derivative may need it.
     may_be_differentiated = autodiff.transforms_active() or any(leaf.requires_grad for leaf in params.values())
     with torch.set_grad_enabled(may_be_differentiated and torch.is_grad_enabled()):
@@ -72,8 +72,8 @@ def _chunk_losses(
     teacher_features: Tensor,
     targets: Tensor,
     weights: Tensor,
-    head: Tensor | None,
-    teacher_head: Tensor | None,
+    head: Head,
+    teacher_head: Head,
 ) -> Tensor:
     """Return the summed KL and the summed next-token loss of some rows, as a tensor of two entries."""
     student_log_probs = logits_of(features, head).log_softmax(-1)
@@ -129,19 +129,24 @@ def kept_distillation(
         # teacher is the next-token loss plus the teacher's mean of that gap, which takes only these few logits.
         ids = torch.cat([targets[:, None], teacher_ids], 1)
         coefficients = torch.cat([teacher_probs.sum(1, keepdim=True), -teacher_probs], 1)
-        if head is None:
-            next_token_loss = cross_entropy(features, targets, weights)
-            mean_gaps = (coefficients * features.gather(1, ids)).sum(1)
-        else:
-            next_token_loss = head_cross_entropy(features, head, targets, weights)
+        next_token_loss = head_cross_entropy(features, head, targets, weights)
+        if isinstance(head, Tensor):
             mean_gaps = (_weighted_row_sums(at_least_fp32(head), ids, coefficients) * features).sum(1)
+            gaps = (weights * mean_gaps).sum()
+        else:
+            weighted = weights[:, None] * coefficients
+            gaps = summed_in_chunks(partial(_weighted_logits, head=head), model.vocab, features, ids, weighted)
         negative_entropies = teacher_probs.xlogy(teacher_probs).sum(1)
-        kl = next_token_loss + (weights * (mean_gaps + negative_entropies)).sum()
+        kl = next_token_loss + gaps + (weights * negative_entropies).sum()
 
         loss, aux = _combine(kl, next_token_loss, weight, penalty)
         return loss, weights.sum(), aux
 
     return TokenObjective(objective)
+
+
+def _weighted_logits(features: Tensor, ids: Tensor, weights: Tensor, head: Head) -> Tensor:
+    return (logits_of(features, head).gather(1, ids) * weights).sum()
 
 
 def _kept_distribution(batch: Batch, device: torch.device, vocab: int) -> tuple[Tensor, Tensor]:

@@ -10,11 +10,11 @@ from functrain.losses._objectives import (
     TokenObjective,
     factors_and_penalty,
     head_factors,
-    logits_of,
     weighted_targets,
     without_placeholders,
 )
 from functrain.models import LanguageModel
+from functrain.models._head import CurvedHead, logits_of
 from functrain.random import Key
 from functrain.tree import Params
 
@@ -28,12 +28,9 @@ def next_token(model: LanguageModel, *, balance: float = 0.0) -> TokenObjective[
 
     def objective(params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor]:
         features, head, penalty = factors_and_penalty(model, params, batch, key, balance)
-        vocab = features.shape[-1] if head is None else len(head)
+        vocab = features.shape[-1] if head is None else len(head.weight if isinstance(head, CurvedHead) else head)
         targets, weights = weighted_targets(batch, features.device, vocab)
-        if head is None:
-            loss = cross_entropy(features, targets, weights)
-        else:
-            loss = head_cross_entropy(features, head, targets, weights)
+        loss = head_cross_entropy(features, head, targets, weights)
         if penalty is not None:
             loss = loss + penalty
         return loss, weights.sum()

@@ -13,8 +13,8 @@ from functrain.autodiff import transforms_active
 from functrain.autodiff._refusal import no_derivative
 from functrain.errors import InputError
 from functrain.losses._balance import balance_loss
-from functrain.losses._cross_entropy import at_least_fp32
-from functrain.models import Decoder, LanguageModel, Model, ModuleLM, linear
+from functrain.models import Decoder, LanguageModel, Model, ModuleLM
+from functrain.models._head import Head
 from functrain.random import Key
 from functrain.tree import Params, Scalar, Tree
 
@@ -177,8 +177,8 @@ _NO_DERIVATIVE_BY_PADDED_WEIGHTS = (
 )
 
 
-def head_factors(model: LanguageModel, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Tensor | None]:
-    """Return `(features, head)`, where `features @ head.T` has a row of logits for each of `weighted_targets`.
+def head_factors(model: LanguageModel, params: Params, batch: Batch, key: Key | None) -> tuple[Tensor, Head]:
+    """Return `(features, head)`, where `logits_of(features, head)` has a row of logits for each of `weighted_targets`.
 
     The two stay apart so that a loss need not hold all logits at once. Where the model gives only its logits, those
     are the features, and the head is None.
@@ -187,15 +187,9 @@ def head_factors(model: LanguageModel, params: Params, batch: Batch, key: Key | 
     return features, head
 
 
-def logits_of(features: Tensor, head: Tensor | None) -> Tensor:
-    """Return the logits, in at least fp32, from the `features` and `head` that `head_factors` returns."""
-    logits = features if head is None else linear({"head.weight": head}, "head", features)
-    return at_least_fp32(logits)
-
-
 def factors_and_penalty(
     model: LanguageModel, params: Params, batch: Batch, key: Key | None, balance: float
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> tuple[Tensor, Head, Tensor | None]:
     """Return `(features, head, penalty)`. The first two are as in `head_factors`.
 
     The penalty is `balance` times the load-balancing loss, or None if there is no such loss.
@@ -220,7 +214,7 @@ def factors_and_penalty(
 
 def _through_decoder(
     model: Decoder, params: Params, batch: Batch, key: Key | None, balance: float
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> tuple[Tensor, Head, Tensor | None]:
     """This is the fast path. The blocks skip the padding, and the head sees only the weighted targets."""
     if _may_pack(model, batch, key):
         batch = packed(batch)

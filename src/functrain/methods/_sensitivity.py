@@ -89,10 +89,9 @@ def _column_costs(model: Model, params: Params, batch: Batch, key: Key) -> dict[
         for index in range(len(model.blocks)):
             hidden = watched.block(params, index, hidden, context)
         features, head = model.head_inputs(params, hidden)
-        last = features if model.has_linear_head else model.head(params, hidden)
-    _, squared_logit_grads = backward_on_sampled_labels(
-        last, head.detach() if model.has_linear_head else None, batch, key
-    )
+        factor = model.head_factor(params)
+        last = model.head(params, hidden) if factor is None else features
+    _, squared_logit_grads = backward_on_sampled_labels(last, factor, batch, key)
 
     squared_features = at_least_fp32(features.detach()[real_tokens]).square()
     # These gradients are summed over the vocabulary already, so one mean square stands for all rows.

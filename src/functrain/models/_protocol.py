@@ -13,6 +13,7 @@ from functrain.axes import Axes
 from functrain.errors import InputError
 from functrain.models._decoder import experts, layers
 from functrain.models._decoder.cache import Cache, History
+from functrain.models._head import Head, logits_of
 from functrain.models._overlay import Overlays, Stack, patterns_of
 from functrain.models._stream import Rounder, Stream, Window
 from functrain.random import Key
@@ -177,11 +178,6 @@ class Model:
         return 0.0
 
     @property
-    def has_linear_head(self) -> bool:
-        """This tells whether the logits are the `features` times the head, with no bias or cap after that."""
-        return type(self).head is Model.head
-
-    @property
     def fuses_matrices(self) -> bool:
         """This tells whether the model's files store several matrices as one, which then has one whole-tensor scale."""
         return False
@@ -254,9 +250,13 @@ class Model:
         head = self.overlays.computed(params, self.head_name)
         return self.features(params, x), head
 
+    def head_factor(self, params: Params) -> Head:
+        """Return what turns the `features` into logits, or None if only `head` can tell."""
+        return self.overlays.computed(params, self.head_name) if type(self).head is Model.head else None
+
     def logit_factors(
         self, params: Params, tokens: Tensor, key: Key | None, select: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Head]:
         """Return `(features, head)`, whose product is the logits of the rows that `select` keeps of all `tokens`.
 
         If the head is None, the features are those logits. `key` is as in `apply`.
@@ -275,8 +275,7 @@ class Model:
         places = (torch.arange(cache.length, device=tokens.device) + cache.padding[:, None]) % cache.length
         last = cache.length * torch.arange(1, len(tokens) + 1, device=tokens.device) - 1 - cache.padding
         features, head = self.logit_factors(params, history.tokens.gather(1, places), None, lambda rows: rows[last])
-        logits = features if head is None else layers.linear({"head.weight": head}, "head", features)
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return logits_of(features, head)
 
     def mix(self, params: Params, branch: "Branch", x: Tensor, context: "Context | None" = None) -> Tensor:
         """Return the writer's input (the branch's channels), given the readers' input `x`.

@@ -1,6 +1,7 @@
 """`wrap` makes a bundle of a module that is in memory."""
 
 import json
+import logging
 from typing import Any
 
 import torch
@@ -8,10 +9,13 @@ from torch import Tensor, nn
 
 from functrain._runtime import compat
 from functrain.errors import InputError
-from functrain.models._bundle import Bundle
+from functrain.models._bundle import STORED_TYPES, Bundle
 from functrain.models._wrapped.model import ModuleLM
+from functrain.models._wrapped.skeleton import settings_of
 from functrain.models._wrapped.stock import example_tokens, stock_model
 from functrain.text._tokenizer import Tokenizer
+
+log = logging.getLogger("functrain")
 
 
 def wrap(module: nn.Module, example: Tensor | None = None, *, tokenizer: Tokenizer | None = None) -> Bundle[ModuleLM]:
@@ -29,12 +33,21 @@ def wrap(module: nn.Module, example: Tensor | None = None, *, tokenizer: Tokeniz
     """
     state = module.state_dict(keep_vars=True)
     model = _as_stock(module) if example is None else None
+    if model is None and hasattr(module, "save_pretrained"):
+        log.warning(
+            f"This {type(module).__name__} is not what its config builds for text, so it counts as an architecture of "
+            "your own, whose folder transformers cannot load. If you have not changed it, use `load` instead."
+        )
     model = model or ModuleLM.of(module, example_tokens() if example is None else _on_cpu(example))
+    if example is None and model.wiring.output_rows != model.example.shape:
+        raise InputError(f"{model} does not give logits for each token. If it is no language model, give an `example`.")
 
     def copied(tensor: Tensor) -> Tensor:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
-    params = {name: copied(leaf) for name, leaf in model.leaves_from(state).items()}
+    types = {tensor.dtype for tensor in state.values()}
+    stored_dtype = next((name for name in ("bfloat16", "float16") if STORED_TYPES[name] in types), "float32")
+    params = {name: copied(_at_least_fp32(leaf)) for name, leaf in model.leaves_from(state).items()}
     used = {slot.key for slot in model.slots.values()}
     return Bundle(
         model,
@@ -42,6 +55,7 @@ def wrap(module: nn.Module, example: Tensor | None = None, *, tokenizer: Tokeniz
         model.config or {},
         tokenizer,
         frozen=tuple(name for name, slot in model.slots.items() if not state[slot.key].requires_grad),
+        stored_dtype=stored_dtype,
         carried={key: copied(state[key]) for key in state if model.skeleton.tied_to[key] not in used},
     )
 
@@ -56,8 +70,19 @@ def _as_stock(module: Any) -> ModuleLM | None:
         model = stock_model(json.loads(module.config.to_json_string(use_diff=False)))
     except (AttributeError, InputError):
         return None
+    skeleton = model.skeleton
     shapes = {key: tuple(tensor.shape) for key, tensor in module.state_dict().items()}
-    return model if shapes == {slot.key: slot.shape for slot in model.skeleton.slots.values()} else None
+    if shapes != {slot.key: slot.shape for slot in skeleton.slots.values()} or settings_of(module) != skeleton.settings:
+        return None
+    for path, constant in skeleton.constants(torch.device("cpu")).items():
+        buffer = module.get_buffer(path).cpu()
+        if buffer.shape != constant.shape or not torch.allclose(buffer, constant.to(buffer.dtype)):
+            return None
+    return model
+
+
+def _at_least_fp32(leaf: Tensor) -> Tensor:
+    return leaf.float() if leaf.is_floating_point() and leaf.itemsize < 4 else leaf
 
 
 def _on_cpu(example: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from functrain.losses._cross_entropy import at_least_fp32
 from functrain.losses._objectives import before_padding, layout
 from functrain.models import Branch, Decoder, Model, ModuleLM
 from functrain.models._decoder.experts import probabilities, tokens_of
+from functrain.models._head import Head
 from functrain.passes._channels import branches_by_block, branches_of, number_of, shape_of
 from functrain.passes._sampled import backward_on_sampled_labels, sum_over_batches
 from functrain.random import Key
@@ -91,12 +92,13 @@ def _sums_of_batch(model: Model, params: Params, batch: Batch, key: Key) -> dict
             hidden = recorder.watched_model().hidden(params, inputs, **layout(batch))
         else:
             hidden = recorder.through_blocks({"inputs": inputs} | layout(batch))
-        if isinstance(model, Decoder) or model.has_linear_head:
+        if isinstance(model, Decoder):
             features, head = model.head_inputs(params, hidden)
-            factors: tuple[Tensor, Tensor | None] = features, head.detach()
+            factor: Head = head
         else:
-            factors = model.head(params, hidden), None
-    grad, _ = backward_on_sampled_labels(*factors, batch, key)
+            factor = model.head_factor(params)
+            features = model.head(params, hidden) if factor is None else model.features(params, hidden)
+    grad, _ = backward_on_sampled_labels(features, factor, batch, key)
     if isinstance(model, Decoder):
         recorder.at_norm("final_norm", features.detach(), grad)
     return recorder.sums | {prefix: slopes.square().sum() for prefix, slopes in recorder.block_slopes.items()}

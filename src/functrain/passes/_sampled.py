@@ -9,6 +9,7 @@ from functrain import parallel, random
 from functrain._runtime.kernels import matmul
 from functrain.losses import Batch
 from functrain.losses._cross_entropy import at_least_fp32
+from functrain.models._head import CurvedHead, Head, logits_of
 from functrain.parallel._together import in_turns
 from functrain.progress import bar
 from functrain.random import Key
@@ -16,7 +17,7 @@ from functrain.random import Key
 _LOGITS_AT_ONCE = 1 << 24
 
 
-def backward_on_sampled_labels(features: Tensor, head: Tensor | None, batch: Batch, key: Key) -> tuple[Tensor, Tensor]:
+def backward_on_sampled_labels(features: Tensor, head: Head, batch: Batch, key: Key) -> tuple[Tensor, Tensor]:
     """Draw a label for each token, and run the backward pass of its cross-entropy from the head's inputs `features`.
 
     It returns the gradient at the features, and for each token the expected squared norm of the gradient at its logits.
@@ -24,17 +25,20 @@ def backward_on_sampled_labels(features: Tensor, head: Tensor | None, batch: Bat
     """
     draws = random.uniform(key, features.shape[:2]).to(features.device).flatten()
     weights = batch["weights"].to(features.device)
-    rows_at_once = max(1, _LOGITS_AT_ONCE // (features.shape[-1] if head is None else len(head)))
+    matrix = head.weight if isinstance(head, CurvedHead) else head
+    rows_at_once = max(1, _LOGITS_AT_ONCE // (features.shape[-1] if matrix is None else len(matrix)))
     feature_grads, logit_squares = [], []
     with torch.no_grad():
         all_rows = at_least_fp32(features).flatten(0, 1)
         for rows, row_draws in zip(all_rows.split(rows_at_once), draws.split(rows_at_once), strict=True):
-            probabilities = (rows if head is None else matmul(rows, head.T)).softmax(1)
+            logits = matmul(rows, head.T) if isinstance(head, Tensor) else logits_of(rows, head)
+            probabilities = logits.softmax(1)
             labels = random.choice(probabilities, row_draws)
-            if head is None:
-                feature_grads.append(probabilities.scatter_add(1, labels[:, None], -rows.new_ones(len(rows), 1)))
-            else:
+            if isinstance(head, Tensor):
                 feature_grads.append(matmul(probabilities, head) - head[labels])
+            else:
+                grads = probabilities.scatter_add(1, labels[:, None], -rows.new_ones(len(rows), 1))
+                feature_grads.append(grads if head is None else matmul(grads * head.slopes(logits), head.weight))
             logit_squares.append(1 - probabilities.norm(dim=1).square())
     grad = torch.cat(feature_grads).view(features.shape)
     grad *= weights.to(grad)[..., None]

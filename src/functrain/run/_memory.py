@@ -70,7 +70,9 @@ def estimate_inference_memory(
         widest = max(leaf.shape[1] for block in blocks for leaf in block.values() if leaf.ndim == 2)
         working = 4 * calibrated * width + 4 * widest**2
     if paged:
-        return max(embedding.nbytes, largest_block + working)
+        return max(
+            embedding.nbytes, *(params[f"{name}.weight"].nbytes for name in model.tables), largest_block + working
+        )
     return sum(leaf.nbytes for leaf in params.values()) + working
 
 

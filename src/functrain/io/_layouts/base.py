@@ -38,6 +38,10 @@ class Reader(ABC):
     def leaf(self, name: str) -> Tensor:
         """Read one leaf again, and no more of the weights than it needs."""
 
+    def table(self, name: str) -> Tensor | None:
+        """Return the stored tensor of a leaf, if that is a table whose rows the model looks up as they are stored."""
+        return None
+
     @abstractmethod
     def config(self, original: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return the config of `model`, given the folder's."""

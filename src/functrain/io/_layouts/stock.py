@@ -97,6 +97,12 @@ class StockReader(Reader):
         conversion, key = self._places[name][0]
         return self._as_leaf(name, conversion, self._converted(conversion)[key])
 
+    def table(self, name: str) -> Tensor | None:
+        if name not in self.model.token_leaves:
+            return None
+        conversion, _ = self._places[name][0]
+        return None if conversion.converter else self._weights[min(conversion.inputs)]
+
     def _require_fitting_names(self) -> None:
         for name, slot in self.model.slots.items():
             has_default = slot.key in self.model.skeleton.buffers and self._rules.can_do_without(slot.key)

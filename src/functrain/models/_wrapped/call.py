@@ -13,6 +13,7 @@ from functrain._runtime.paged import is_paged
 from functrain.models._keyed import keyed_randomness
 from functrain.models._module import differentiable
 from functrain.models._protocol import Tap
+from functrain.models._wrapped.made_up import cheap_linear
 from functrain.models._wrapped.skeleton import call_with
 from functrain.models._wrapped.wiring import Arguments, hidden_states, inside
 from functrain.random import Key
@@ -126,6 +127,9 @@ class Call:
         """Return all rows of the leaf in a slot, with its overlays applied."""
         name = self.wiring.leaves[slot]
         matrix, _, kind = name.rpartition(".")
+        is_looked_up = slot.rpartition(".")[0] in self.wiring.token_tables
+        if is_looked_up and is_paged(self.params[name]) and not self.model.overlays.active(self.params, matrix):
+            return self.params[name]  # A lookup then reads only its rows.
         if kind == "weight" and matrix in self.wiring.may_have_overlays:
             return self.model.overlays.computed(self.params, matrix)
         leaf: Tensor = parallel.whole(self.params[name])
@@ -151,6 +155,8 @@ class Call:
             for part_path, part in self.skeleton.training.items():
                 if part_path == path or inside(part_path, path):
                     part.training = self.key is not None
+            for scan, chunk_size in self.skeleton.scans:  # A trial has few tokens, and the size changes only rounding.
+                scan.chunk_size = min(chunk_size, 8) if self.model.plain_linear is cheap_linear else chunk_size
             if self.key is not None:
                 stack.enter_context(keyed_randomness(random.fold_in(self.key, path)))
             yield

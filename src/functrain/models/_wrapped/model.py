@@ -10,11 +10,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from functrain import parallel
 from functrain.axes import Axes, sizes
 from functrain.errors import InputError, first_line
 from functrain.models._decoder import layers
 from functrain.models._decoder.cache import Cache
 from functrain.models._decoder.layout import Branch
+from functrain.models._head import CurvedHead, Head
 from functrain.models._protocol import Group, Linear, Model, Tap
 from functrain.models._stream import Rounder, Stream, Window
 from functrain.models._wrapped import trials
@@ -103,15 +105,11 @@ class ModuleLM(Model):
     @cached_property
     def identity(self) -> str:
         if self.config is None:
-            settings: Any = [(path, type(part).__name__, part.extra_repr()) for path, part in self._submodules]
+            settings: Any = self.skeleton.settings
         else:
             settings = {name: value for name, value in self.config.items() if name[0] != "_" and "version" not in name}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=repr).encode()).hexdigest()
         return f"{self.name}({digest[:16]})"
-
-    @property
-    def _submodules(self) -> list[tuple[str, nn.Module]]:
-        return [(path, part) for path, part in self.skeleton.root.named_modules() if path not in self.skeleton.matrices]
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
@@ -204,9 +202,10 @@ class ModuleLM(Model):
         """The embedding starts the residual stream, so it keeps its type."""
         return self.in_blocks
 
-    @property
-    def has_linear_head(self) -> bool:
-        return self.wiring.logit_scale is not None
+    @cached_property
+    def _has_plain_head(self) -> bool:
+        wiring = self.wiring
+        return wiring.logit_scale is not None and not wiring.logit_cap and f"{wiring.head}.bias" not in wiring.leaves
 
     @cached_property
     def routed(self) -> dict[str, Branch]:
@@ -289,16 +288,27 @@ class ModuleLM(Model):
         output: Tensor = hidden_states(Call(self.fitted_to(params), params, key).module(tokens))
         return output
 
+    def head_factor(self, params: Params) -> Head:
+        if self.wiring.logit_scale is None:
+            return None
+        weight = self.overlays.computed(params, self.head_name)
+        if self._has_plain_head:
+            return weight
+        bias = self.wiring.leaves.get(f"{self.wiring.head}.bias")
+        whole_bias = parallel.whole(params[bias]) if bias else None
+        return CurvedHead(weight, whole_bias, self.wiring.logit_scale, self.wiring.logit_cap)
+
     def logit_factors(
         self, params: Params, tokens: Tensor, key: Key | None, select: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Head]:
         return self.with_routes(params, tokens, key, select, None)
 
     def with_routes(
         self, params: Params, tokens: Tensor, key: Key | None, select: Callable[[Tensor], Tensor], routes: Params | None
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Head]:
         """Return `logit_factors`, and put each router's probabilities into `routes`, as (batch, time, experts)."""
-        before_head = _stop if self.has_linear_head else lambda x: select(x.flatten(0, 1))[None]
+        has_factors = self.wiring.logit_scale is not None
+        before_head = _stop if has_factors else lambda x: select(x.flatten(0, 1))[None]
         call = Call(self.fitted_to(params), params, key, before_head)
         call.router_logits = None if routes is None else {}
         output = hidden_states(call.module(tokens)).flatten(0, 1)
@@ -306,8 +316,8 @@ class ModuleLM(Model):
             for name, logits in (call.router_logits or {}).items():
                 routes[name] = _at_least_fp32(logits).softmax(-1).view(*tokens.shape, -1)
             call.router_logits = None
-        if self.has_linear_head:
-            return self._scaled(select(output)), self.overlays.computed(params, self.head_name)
+        if has_factors:
+            return self._scaled(select(output)), self.head_factor(params)
         return (output if self.wiring.head else select(output)), None
 
     def with_vocab(self, size: int) -> Self:
@@ -382,7 +392,8 @@ class ModuleLM(Model):
 
     def _scaled(self, features: Tensor) -> Tensor:
         features = features.to(self.dtype or features.dtype)
-        return features if self.wiring.logit_scale in (None, 1) else features * self.wiring.logit_scale
+        scale = self.wiring.logit_scale if self._has_plain_head else None
+        return features if scale is None or scale == 1 else features * scale
 
 
 def _at_least_fp32(x: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from functrain.tree import Params
 if TYPE_CHECKING:
     from functrain.models._wrapped.call import Call
 
+_MODES = {"training", "gradient_checkpointing", "activation_checkpointing", "name_or_path"}
+
 
 class Slot(NamedTuple):
     """A slot is a place in the module that takes a leaf. The leaf of a matrix is always (out, in)."""
@@ -51,6 +53,7 @@ class Skeleton:
 
     def __init__(self, module: nn.Module) -> None:
         self.root = hollow_copy(module)
+        self.settings = settings_of(module)
         self.call: Call | None = None
         """The stand-ins hand their work to this, while the module runs."""
         self.matrices: set[str] = set()
@@ -65,7 +68,7 @@ class Skeleton:
         """This maps each key of the state dict to the first one that has the same tensor."""
         self.types = {key: tensor.dtype for key, tensor in state.items()}
 
-        buffers = {key: buffer.detach().clone() for key, buffer in module.named_buffers(remove_duplicate=False)}
+        buffers = {key: _copy_of(buffer) for key, buffer in module.named_buffers(remove_duplicate=False)}
         self.buffers = {key: buffer for key, buffer in buffers.items() if key in state}
         """These buffers are part of the model's files, so they become frozen leaves."""
         self._constants = {key: buffer for key, buffer in buffers.items() if key not in state}
@@ -79,6 +82,8 @@ class Skeleton:
             if part.training and not getattr(part, "track_running_stats", False)
         }
         self.root.eval()
+        self.scans = [(part, part.chunk_size) for part in self.root.modules() if _is_chunked_scan(part)]
+        """These Mamba layers pad their input to whole chunks of this size."""
         self._put_in_stand_ins()
 
     def _put_in_stand_ins(self) -> None:
@@ -132,6 +137,28 @@ class Skeleton:
     def takes_tensor(self, slot: str) -> bool:
         """Tell whether the module's code reads this slot itself, and not through a stand-in."""
         return not self.slots[slot].by_expert and slot.rpartition(".")[0] not in self.matrices
+
+
+def settings_of(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """Return the class of each submodule, and those of its attributes that are numbers, strings or tuples of them."""
+
+    def is_setting(value: Any) -> bool:
+        return all(map(is_setting, value)) if isinstance(value, tuple) else isinstance(value, int | float | str)
+
+    settings = {}
+    for path, part in module.named_modules():
+        values = {name: value for name, value in vars(part).items() if name[0] != "_" and is_setting(value)}
+        settings[path] = {"class": type(part).__name__} | {name: values[name] for name in values.keys() - _MODES}
+    return settings
+
+
+def _copy_of(buffer: Tensor) -> Tensor:
+    is_narrow = buffer.is_floating_point() and buffer.itemsize < 4  # The leaves beside it will be fp32.
+    return buffer.detach().to(torch.float32 if is_narrow else buffer.dtype, copy=True)
+
+
+def _is_chunked_scan(part: Any) -> bool:
+    return hasattr(part, "A_log") and isinstance(getattr(part, "chunk_size", None), int)
 
 
 def call_with(part: nn.Module, tensors: Params, function: Callable[[], Any]) -> Any:

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from functrain import limits
 from functrain.errors import InputError, first_line
 from functrain.models._wrapped.model import ModuleLM
 from functrain.models._wrapped.quiet import quietly
 
+_LARGEST_BUFFER = 1 << 26  # entries
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -30,7 +32,11 @@ def stock_model(config: Mapping[str, Any]) -> ModuleLM:
 @lru_cache(maxsize=8)
 def _stock_model(config_text: str) -> ModuleLM:
     config = json.loads(config_text)
-    with torch.random.fork_rng(devices=[]), register_module_parameter_registration_hook(_on_meta_device):
+    with (
+        torch.random.fork_rng(devices=[]),
+        register_module_parameter_registration_hook(_on_meta_device),
+        _NothingLarge(),
+    ):
         module = build(config)
     parameters = sum(parameter.numel() for parameter in module.parameters())
     if parameters > limits.PARAMETERS:
@@ -50,6 +56,18 @@ def with_text_settings(config: Mapping[str, Any], changes: Mapping[str, Any]) ->
         repeated = {name: value for name, value in changes.items() if name in config}
         return {**config, **repeated, "text_config": {**config["text_config"], **changes}}
     return {**config, **changes}
+
+
+class _NothingLarge(TorchFunctionMode):
+    """A parameter is allocated before it is registered, and one of several GB may be more than the machine allows."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros):
+            hollow = func(*args, **kwargs | {"device": "meta"})
+            if hollow.numel() > _LARGEST_BUFFER:
+                return hollow
+        return func(*args, **kwargs)
 
 
 def _on_meta_device(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functrain import parallel
 from functrain.errors import InputError
 from functrain.models._decoder.experts import tokens_of
 from functrain.models._stream import MOST_KEPT, Rounder, Stream, Window
@@ -156,10 +155,7 @@ class ModuleStream(Stream):
             progress.kept.clear()
 
     def _enter(self, params: Params) -> None:
-        # The tables are read and rounded once, and not for each batch.
-        tables = [name for name in self.model.tables if name != "head"]
-        params = self._rounded(params, tables)
-        super()._enter(params | parallel.whole({f"{name}.weight": params[f"{name}.weight"] for name in tables}))
+        super()._enter(self._rounded(params, [name for name in self.model.tables if name != "head"]))
 
     def _restart_block(self) -> None:
         self._progress.clear()

@@ -103,14 +103,17 @@ def outline(model: "ModuleLM", params: Params, trace: Trace) -> Wiring:
     def is_needed(slot: str) -> bool:
         return not model.is_stock or id(params[slot]) in trace.used or any(inside(slot, block) for block in blocks)
 
+    scale, cap = _scale_and_cap(model, params, trace, head) if head else (None, None)
     return Wiring(
         leaves=_leaf_names(skeleton, filter(is_needed, skeleton.slots), blocks, next(iter(tables), None), head),
         blocks=blocks,
         forms=[trace.visits[path][0].form for path in blocks],
         token_tables=tables,
         head=head,
-        logit_scale=_logit_scale(model, params, trace, head),
+        logit_scale=scale,
+        logit_cap=cap,
         outputs=trace.output.shape[-1] if trace.output.ndim else 1,
+        output_rows=tuple(trace.output.shape[:-1]),
         is_causal=trace.output.ndim == 3 and are_close(trace.output[0, :-1], trace.output[-1, :-1], 2e-5),
     )
 
@@ -151,22 +154,29 @@ def _head(skeleton: Skeleton, trace: Trace, blocks: list[str]) -> str | None:
     return path if visit.y.shape[:-1] == trace.output.shape[:-1] else None
 
 
-def _logit_scale(model: "ModuleLM", params: Params, trace: Trace, head: str | None) -> float | None:
-    """Return the number by which the head's product is multiplied, or None if more than that happens to it."""
-    if head is None or f"{head}.bias" in params:
-        return None
-    # A soft cap is nearly linear on small logits, so only a run with large ones can tell.
+def _scale_and_cap(model: "ModuleLM", params: Params, trace: Trace, head: str) -> tuple[float | None, float | None]:
+    """Return the number by which the head's output is multiplied, and its soft cap. None means that more happens."""
     small = trace.visits[head][0].y
     assert small is not None
-    product = _PAST_ANY_CAP * small
+    is_learnt = any(params[slot].numel() == 1 and slot.count(".") < 2 for slot in params)
+    if is_learnt or small.shape != trace.output.shape:
+        return None, None
+
+    # A soft cap is nearly linear on small logits, so only a run with large ones can tell.
+    bias = params.get(f"{head}.bias", 0)
+    large = _PAST_ANY_CAP * (small - bias) + bias
     amplified = Call(replace(model, wiring=replace(model.wiring, head=head)), params, None, lambda x: _PAST_ANY_CAP * x)
     with torch.no_grad():
         logits = hidden_states(amplified.module(trace.inputs))
-    if logits.shape != product.shape:
-        return None
-    scale = float(f"{(logits.double() * product).sum() / product.double().square().sum():.7g}")
-    is_learnt = any(params[slot].numel() == 1 and slot.count(".") < 2 for slot in params)
-    return scale if are_close(scale * product, logits, 1e-5) and not is_learnt else None
+
+    settings = vars(model.text_config) if model.text_config else {}
+    caps = [value for name, value in settings.items() if "logit" in name and "cap" in name and value]
+    for cap in (None, *caps):
+        uncapped = trace.output.double() if cap is None else cap * (trace.output.double() / cap).atanh()
+        scale = float(f"{(uncapped * small).sum() / small.double().square().sum():.7g}")
+        if are_close(scale * large if cap is None else cap * (scale * large / cap).tanh(), logits, 1e-5):
+            return scale, cap
+    return None, None
 
 
 def _leaf_names(

@@ -82,9 +82,12 @@ class Wiring:
     """The tokens are looked up in these tables. The first is the embedding."""
     head: str | None = None
     logit_scale: float | None = None
-    """The logits are the head's product times this. It is None if more happens to them, such as a soft cap."""
+    logit_cap: float | None = None
+    """The head's output is multiplied by the scale, and then softly capped. The scale is None if more happens to it."""
     outputs: int = 0
     """This is the size of the last dimension of the module's output, which for a language model is its vocabulary."""
+    output_rows: tuple[int, ...] = ()
+    """These were its other dimensions, on the example."""
     is_causal: bool = False
 
     @cached_property
