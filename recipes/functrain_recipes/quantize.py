@@ -162,7 +162,7 @@ def measured(
     recorded = ft.run.first_options(options.out).get("types", ())
     if not recorded:
         return plan(options, base, wanted, windows)
-    choices = {}
+    choices: dict[str, ft.methods.ChosenTypes] = {}
     for label, target in wanted.items():
         prefix = label_prefix(label)
         types = tuple(entry.removeprefix(prefix) for entry in recorded if entry.startswith(prefix))

@@ -153,6 +153,7 @@ def test_zeros_stay_on_a_grid_that_has_one_and_any_other_is_refused():
         (lambda: Grid("g", (-1, 1), group=64), "has rows of 32, and g needs a multiple of 64"),
         (lambda: Grid("q4_0", (-1, 1)), "a name that no other grid or format has"),
         (lambda: GRIDS[:2], "needs a `max_size`"),
+        (lambda: ft.quant.Quantizer("int8", "row"), "a list of grids"),
         (lambda: ["q4_0", "q8_0"], "a list of grids"),
     ],
 )

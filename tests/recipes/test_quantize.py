@@ -158,9 +158,11 @@ def test_transformers_loads_each_server_format_and_gives_our_logits(format, cli,
     errors = (stock(tmp_path / "model")(rows).logits - ours.model.apply(ours.params, rows)).abs().amax((1, 2))
     # Under int8 inputs, each token's largest one lies halfway between two codes. The last bit may decide a row.
     assert (errors > 1e-5).sum() <= (format == "w8a8-dynamic")
-    (group,) = read_json(tmp_path / "model/config.json")["quantization_config"]["config_groups"].values()
-    assert not [name for name in group["targets"] if re.search(r"1.self_attn.[qkv]_proj", name)]  # vLLM fuses them
-    assert len(group["targets"]) == 11 and bool(group["input_activations"]) == format.endswith("dynamic")
+    scheme = read_json(tmp_path / "model/config.json")["quantization_config"]
+    (group,) = scheme["config_groups"].values()
+    ignored = [name for name in scheme["ignore"] if ".layers." in name]
+    assert ignored == [f"model.layers.1.self_attn.{name}_proj" for name in "qkv"]  # vLLM fuses them
+    assert group["targets"] == ["Linear"] and bool(group["input_activations"]) == format.endswith("dynamic")
     assert (group["format"] == "pack-quantized") == format.endswith("a16")
 
 

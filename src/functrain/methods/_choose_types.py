@@ -111,9 +111,9 @@ def _choose(
     windows: Sequence[Batch],
     weighing: Weighing,
 ) -> ChosenTypes:
-    grids = None
+    grids: Sequence[Grid] | None = None
     if format is not None and not isinstance(format, str):
-        grids = list(format) if isinstance(format, Sequence) else [format]
+        grids = [format] if isinstance(format, Grid) else format
         format = None
     format = format and canonical(format)
     keep_precision = {glob: type.lower() for glob, type in (keep_precision or {}).items()}

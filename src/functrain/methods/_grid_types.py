@@ -75,7 +75,7 @@ def choose_among_grids(
 
 def _by_name(grids: Sequence[Grid], max_size: int | None, keep_precision: Mapping[str, str]) -> dict[str, Grid]:
     """Check the request, and return the grids by their names, which are in lower case as those of all types are."""
-    if not grids or not all(isinstance(grid, Grid) for grid in grids):
+    if not isinstance(grids, Sequence) or not grids or not all(isinstance(grid, Grid) for grid in grids):
         raise InputError(f"`format` must be a name, a `quant.Grid` or a list of grids, and not {grids!r}.")
     grid_of = {grid.number.lower(): grid for grid in grids}
     if len(grid_of) < len(grids) or grid_of.keys() & {*FORMATS, *DTYPE_OF_FLOAT_TYPE}:

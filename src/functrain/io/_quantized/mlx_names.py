@@ -75,7 +75,7 @@ def from_mlx(names: Iterable[str], config: Mapping[str, Any]) -> dict[str, list[
         if family == "gpt_oss" and ".experts." in name:
             name = re.sub(r"\.(gate|up)_proj", ".gate_up_proj", name).removesuffix(".weight").replace(".bias", "_bias")
         if family in _RENAMED:
-            name = name.replace(*reversed(_RENAMED[family]))
+            name = name.replace(_RENAMED[family][1], _RENAMED[family][0])
         if family in _WITH_TOWERS:
             name = name.replace("language_model.model.", "model.language_model.").removeprefix("language_model.")
         sources.setdefault(name, []).append(stored_name)

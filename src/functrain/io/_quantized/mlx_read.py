@@ -81,7 +81,8 @@ class MLXWeights(PlainWeights):
             return from_fp4(stream).view(*scales.shape, group).mul_(scales[..., None]).flatten(-2)
         biases = parallel.whole(self._stored[f"{module}.biases"])
         if self.part:
-            return (scales if self.part == "scales" else biases).repeat_interleave(group, -1)
+            numbers: Tensor = scales if self.part == "scales" else biases
+            return numbers.repeat_interleave(group, -1)
         groups = from_stream(stream, bits, width).view(*scales.shape, group).float()
         return groups.mul_(scales.float()[..., None]).add_(biases.float()[..., None]).flatten(-2)
 

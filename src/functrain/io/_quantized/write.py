@@ -202,7 +202,7 @@ class Packed(Packing):
         quantizer = scheme.weights
         scales = self.writer.tensors(stored, {part: self._padded_scale(quantizer, part) for part in stored.parts})
 
-        tensors = {}
+        tensors: Params = {}
         for name, weight in weights.items():
             module = name.removesuffix(".weight")
             scale = scales[name]
