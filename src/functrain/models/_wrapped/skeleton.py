@@ -82,7 +82,8 @@ class Skeleton:
             if part.training and not getattr(part, "track_running_stats", False)
         }
         self.root.eval()
-        self.scans = [(part, part.chunk_size) for part in self.root.modules() if _is_chunked_scan(part)]
+        scans: list[Any] = [part for part in self.root.modules() if _is_chunked_scan(part)]
+        self.scans = [(scan, scan.chunk_size) for scan in scans]
         """These Mamba layers pad their input to whole chunks of this size."""
         self._put_in_stand_ins()
 
