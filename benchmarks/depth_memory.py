@@ -21,6 +21,7 @@ SHAPE = {
 }
 COMMANDS = {
     "quantize": "quantize --format q4_0",
+    "several": "quantize --format q4_0 q8_0 w8a16",
     "compress": "compress --sparse-fmt sparsegpt --quant-cfg INT4_AWQ_CFG",
     "shrink": "shrink --target-mlp-dim 1024 --prune-shots 1 --ft-tokens 0",
 }

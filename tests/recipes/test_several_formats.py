@@ -137,6 +137,18 @@ def test_a_wrapped_model_with_experts_gives_the_files_of_single_runs(cli, tmp_pa
         assert contents(tmp_path / "run" / name) == contents(only_model(tmp_path / format))
 
 
+@pytest.mark.slow
+def test_formats_of_every_kind_resume_together_and_are_those_of_single_runs(cli, tmp_path):
+    ft.save(model := tmp_path / "base", ft.load(ODD | {"hidden_size": 256, "head_dim": 64, "intermediate_size": 224}))
+    files = {"q2_k": "base-q2_k.gguf", "Q2_K": "base-Q2_K-mixed.gguf", "nvfp4": "base-nvfp4", "mlx-4": "base-mlx-4"}
+    command = ("quantize --model", model, QUICK, "--out")
+    for flag in ("--stop-at 1", ""):
+        cli(*command, tmp_path / "run", "--format", *files, flag)
+    for place, (format, name) in enumerate(list(files.items())[1:]):
+        cli(*command, tmp_path / str(place), "--format", format)
+        assert contents(tmp_path / "run" / name) == contents(only_model(tmp_path / str(place)))
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -17,7 +17,7 @@ from functrain.models import Bundle
 from functrain.quant import FORMATS, Grid, format_names
 from functrain.quant._folding import without_overlays
 
-Target: TypeAlias = str | int | tuple[str | None, int | None] | ChosenTypes
+Target: TypeAlias = str | Grid | int | tuple[str | None, int | None] | ChosenTypes
 """One of several files is asked for by a format, a largest size in bytes, a pair of both, or its chosen types."""
 
 
@@ -59,8 +59,8 @@ def choose_each(
     """Return what `choose_types` gives for each of the `targets`. How much each matrix matters is measured only once.
 
     A target is a format, or a largest size in bytes. In a list, its name is its text. A mapping gives each target a
-    name, and may also hold a pair of a format and a size, or a `ChosenTypes`, which stays as it is. `choose_types`
-    explains `keep_precision`, `dtype`, `windows` and `progress`.
+    name, and may also hold a `quant.Grid`, a pair of a format and a size, or a `ChosenTypes`, which stays as it is.
+    `choose_types` explains `keep_precision`, `dtype`, `windows` and `progress`.
 
     >>> list(choose_each(ft.load("mini-llama"), ["q4_0", 5_000_000]))
     ['q4_0', '5000000']
@@ -96,7 +96,7 @@ def _named(targets: Sequence[str | int] | Mapping[str, Target]) -> Mapping[str, 
     return dict(zip(names, targets, strict=True))
 
 
-def _format_and_size(target: str | int | tuple[str | None, int | None]) -> tuple[str | None, int | None]:
+def _format_and_size(target: str | Grid | int | tuple[str | None, int | None]) -> tuple[str | Grid | None, int | None]:
     if isinstance(target, tuple):
         return target
     return (None, int(target)) if isinstance(target, int | float) else (target, None)
