@@ -48,30 +48,37 @@ def command(name: str, model: Path, out: Path, *flags: object) -> ft.Bundle:
             raise RefusedError(message) from None
         if stop.code:
             raise AssertionError(f"It ended with status {stop.code}: {message}") from None
+    for line in printed.getvalue().splitlines():
+        if "PEFT cannot express this adapter" in line:  # The run says so before its first step, and merges it instead.
+            raise RefusedError(line)
     return ft.load(out)
 
 
-def require_same_logits(module: nn.Module, bundle: ft.Bundle) -> None:
-    with torch.no_grad():
-        expected = module(input_ids=TOKENS, use_cache=False).logits
-        logits = bundle.model.apply(bundle.params, TOKENS)
-    torch.testing.assert_close(logits, expected, rtol=1e-3, atol=1e-3)
+@torch.no_grad()
+def distance(module: nn.Module, bundle: ft.Bundle) -> float:
+    """Return the difference between the two models' logits, relative to their size."""
+    expected = module(input_ids=TOKENS, use_cache=False).logits
+    return float((bundle.model.apply(bundle.params, TOKENS) - expected).norm() / expected.norm())
+
+
+def require_same_logits(module: nn.Module, bundle: ft.Bundle, original: Path) -> None:
+    """The two must agree far more closely than the result does with the `original`, or the check could not fail."""
+    error = distance(module, bundle)
+    change = distance(stock(original), bundle)
+    assert error < min(1e-3, change / 20), f"The logits differ by {error:.2g}, and from the original's by {change:.2g}."
 
 
 def lora(model: Path, text: Path, out: Path) -> None:
     tuned = command(
         "finetune", model, out, "--data", text, "--steps", 2, "--lora-rank", 2, "--lr", 0.02, "--no-keep-best"
     )
-    with torch.no_grad():
-        moved = stock(model)(input_ids=TOKENS, use_cache=False).logits - tuned.model.apply(tuned.params, TOKENS)
-    assert moved.abs().max() > 0.01, "The adapter changes too little to be checked."
-    require_same_logits(PeftModel.from_pretrained(stock(model), out / "adapter"), tuned)
+    require_same_logits(PeftModel.from_pretrained(stock(model), out / "adapter"), tuned, model)
 
 
 def w4a16(model: Path, text: Path, out: Path) -> None:
     quantized = command("quantize", model, out, "--data", text, "--calib-size", 4, "--format", "w4a16")
     assert b".weight_packed" in (out / "model" / "model.safetensors").read_bytes(), "No matrix is packed."
-    require_same_logits(stock(out / "model"), quantized)
+    require_same_logits(stock(out / "model"), quantized, model)
 
 
 def outcome(check: Callable[[Path, Path, Path], None], *paths: Any) -> tuple[str, str]:

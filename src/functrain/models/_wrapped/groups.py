@@ -110,7 +110,7 @@ class TracedBlock:
         return groups
 
     def _share_input(self, one: str, other: str) -> bool:
-        return are_close(self.visits[one].x, self.visits[other].x, 0)  # type: ignore[arg-type]
+        return are_close(self.visits[one].x, self.visits[other].x, 0)
 
     def _residual_scales(self, candidates: list[str]) -> dict[str, float]:
         """Return the number by which each of these matrices' outputs is multiplied, if it is added to the stream.
@@ -162,7 +162,7 @@ class TracedBlock:
         """Tell whether the block gives the trace's output when `call` runs it."""
         try:
             output = hidden_states(call.block_alone(self.index, self.visit.arguments.with_x(self.visit.x.clone())))  # type: ignore[union-attr]
-            return are_close(output, self.visit.y, 1e-5)  # type: ignore[arg-type]
+            return are_close(output, self.visit.y, 1e-5)
         except Exception:
             return False
 
@@ -180,7 +180,7 @@ class TracedBlock:
             weight = self.params.get(f"{self.name(path)}.weight")
             if weight is None or visit.end > self.visits[first].start or weight.shape[:1] != inputs.shape[-1:]:
                 continue
-            is_norm = weight.ndim == 1 and are_close(visit.y, inputs, 0)  # type: ignore[arg-type]
+            is_norm = weight.ndim == 1 and are_close(visit.y, inputs, 0)
             is_candidate = is_norm or (path in matrices and not hands_on)
             if is_candidate and self.replays(_Rescaled(self.model, self.params, self.name(path), group)):
                 return self.name(path)

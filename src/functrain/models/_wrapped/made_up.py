@@ -60,8 +60,8 @@ def linear_by_row(params: Params, name: str, x: Tensor) -> Tensor:
     return torch.nn.functional.linear(x[..., :_COLUMNS_READ].float(), columns, params.get(f"{name}.bias"))
 
 
-def are_close(one: Tensor, other: Tensor, tolerance: float = 1e-4) -> bool:
+def are_close(one: object, other: object, tolerance: float = 1e-4) -> bool:
     """Tell whether two tensors have the same entries in the same order, up to rounding. Their shapes may differ."""
-    if one.numel() != other.numel():
+    if not (isinstance(one, Tensor) and isinstance(other, Tensor)) or one.numel() != other.numel():
         return False
     return bool((one.flatten() - other.flatten()).norm() <= tolerance * other.norm())

@@ -162,7 +162,9 @@ class ModuleLM(Model):
 
     @cached_property
     def embeddings(self) -> Sequence[str]:
-        slots = [f"{path}.weight" for path, part in self.skeleton.root.named_modules() if isinstance(part, nn.Embedding)]
+        slots = [
+            f"{path}.weight" for path, part in self.skeleton.root.named_modules() if isinstance(part, nn.Embedding)
+        ]
         outside_of_blocks = self.wiring.slots_by_block[-1]
         return [self.wiring.leaves[slot] for slot in slots if slot in outside_of_blocks]
 
