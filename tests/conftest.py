@@ -17,6 +17,9 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="leave the GPUs visible, for tests/gpu")
 
 
+collect_ignore = ["run_converter.py", "run_mlx.py"]  # These are scripts, which run in other processes.
+
+
 def pytest_configure(config):
     if not config.getoption("--gpu"):  # a command would take one, and most tests expect a CPU's bits
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -141,9 +141,9 @@ def test_commands_fall_back_to_the_module(cli, corpus, tmp_path):
     assert "perplexity" in cli("eval", "--model", run, "--data", corpus, "--dtype", "bfloat16").out
 
 
-def test_a_quantized_folder_of_another_architecture_is_refused(tmp_path):
-    config = {"model_type": "bloom", "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32}}
+def test_another_architecture_in_a_format_that_we_cannot_read_is_refused(tmp_path):
+    config = {"model_type": "bloom", "quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "model.safetensors").touch()
-    with pytest.raises(ft.InputError, match="has a quantization_config"):
+    with pytest.raises(ft.InputError, match="quant_method = 'bitsandbytes'"):
         ft.load(tmp_path, wrap=True, tokenizer="bytes")

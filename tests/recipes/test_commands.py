@@ -142,7 +142,7 @@ def test_help(command, cli):
     [
         ("--model ./nowhere", "no model './nowhere'"),
         ("--model .", "no config.json"),
-        ("--model dynamic", "rope_type = 'dynamic'"),
+        ("--model dynamic", "'rope_type'='dynamic': {'factor'}"),
         ("--model untokenized", "--tokenizer"),
         ("--data nowhere.txt", "No file or folder matches 'nowhere.txt'"),
         ("--data runs/nowhere.jsonl", "No file or folder matches"),

@@ -140,7 +140,8 @@ class Packed(Packing):
         schemes_of_experts = {self._schemes.get(stored) for stored in self.stored if stored.expert is not None}
         if len(schemes_of_experts) > 1:
             return "transformers needs one quantizer for all matrices of the experts"
-        return self.writer.refusal if self._schemes else ""
+        # No other program loads a connectome GPT in any form, and functrain reads it packed.
+        return self.writer.refusal if self._schemes and not isinstance(self.hf.model, Decoder) else ""
 
     def _obstacle(self, stored: Stored, stacks: list[Stack]) -> str:
         """Say why compressed-tensors cannot hold this tensor exactly. `stacks` has the quantizers of each part."""

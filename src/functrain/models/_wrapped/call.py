@@ -155,8 +155,10 @@ class Call:
             for part_path, part in self.skeleton.training.items():
                 if part_path == path or inside(part_path, path):
                     part.training = self.key is not None
-            for scan, chunk_size in self.skeleton.scans:  # A trial has few tokens, and the size changes only rounding.
-                scan.chunk_size = min(chunk_size, 8) if self.model.plain_linear is cheap_linear else chunk_size
+            if self.model.linear is cheap_linear:  # A trial has few tokens, and the size changes only rounding.
+                for scan in self.skeleton.scans:
+                    stack.callback(setattr, scan, "chunk_size", scan.chunk_size)
+                    scan.chunk_size = min(scan.chunk_size, 8)
             if self.key is not None:
                 stack.enter_context(keyed_randomness(random.fold_in(self.key, path)))
             yield

@@ -254,6 +254,13 @@ class ModuleLM(Model):
     def group_of(self, name: str) -> Group:
         return self.wiring.group_by_matrix.get(name) or super().group_of(name)
 
+    def gathered(self, params: Params, index: int) -> Params:
+        """This also gathers the leaves that the block shares with another one, which go by that one's prefix."""
+        names = {self.wiring.leaves[slot] for slot in self.wiring.slots_by_block[index]}
+        shared = {name: params[name] for name in sorted(names) if not name.startswith(self.prefix(index))}
+        whole: Params = parallel.whole(shared)
+        return super().gathered(params, index) | whole
+
     def placed_like(self, params: Params) -> Tensor:
         return params[self._first_matrix]
 

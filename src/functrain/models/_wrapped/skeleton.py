@@ -82,9 +82,8 @@ class Skeleton:
             if part.training and not getattr(part, "track_running_stats", False)
         }
         self.root.eval()
-        scans: list[Any] = [part for part in self.root.modules() if _is_chunked_scan(part)]
-        self.scans = [(scan, scan.chunk_size) for scan in scans]
-        """These Mamba layers pad their input to whole chunks of this size."""
+        self.scans: list[Any] = [part for part in self.root.modules() if _is_chunked_scan(part)]
+        """These Mamba layers pad their input to whole chunks of their `chunk_size`."""
         self._put_in_stand_ins()
 
     def _put_in_stand_ins(self) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from functrain import parallel
 from functrain.errors import InputError
 from functrain.models._decoder.experts import tokens_of
 from functrain.models._stream import MOST_KEPT, Rounder, Stream, Window
@@ -135,6 +136,7 @@ class ModuleStream(Stream):
 
     def head_inputs(self, params: Params) -> Iterator[Tensor]:
         self.move_past(params, len(self.model.blocks) - 1)
+        params = self._with_outer_leaves(params)
         for x, window in self._states():
             yield window.rows(self.model.features(params, x))
 
@@ -155,7 +157,14 @@ class ModuleStream(Stream):
             progress.kept.clear()
 
     def _enter(self, params: Params) -> None:
-        super()._enter(self._rounded(params, [name for name in self.model.tables if name != "head"]))
+        tables = [name for name in self.model.tables if name != "head"]
+        super()._enter(self._rounded(self._with_outer_leaves(params), tables))
+
+    def _with_outer_leaves(self, params: Params) -> Params:
+        """Gather what lies outside of the blocks. That cannot wait for each batch, since some ranks have fewer."""
+        outer = {name: leaf for name, leaf in params.items() if not name.startswith("blocks.")}
+        gathered: Params = parallel.whole(outer) if parallel.is_sharded(outer) else {}
+        return params | gathered
 
     def _restart_block(self) -> None:
         self._progress.clear()
