@@ -98,6 +98,7 @@ def lora_matrices(bundle: Bundle, names: Sequence[str] | None = None) -> list[st
 
     The default is all matrices of the blocks, but for those of a Mamba layer that its GPU kernel reads directly.
     """
+    model_of(bundle).require_gradients()
     return matrices_named(model_of(bundle), [names] if isinstance(names, str) else names)
 
 

@@ -198,3 +198,11 @@ def test_a_paged_table_is_not_read_whole_for_a_lookup(tmp_path):
     whole, paged = ft.load(folder), ft.load(folder, paged=True)
     paged.params[f"{paged.model.tables[0]}.weight"]._make = None
     assert_close(paged.model.apply(paged.params, tokens()), whole.model.apply(whole.params, tokens()), 0)
+
+
+def test_a_model_with_a_backward_pass_of_its_own_is_refused_for_training():
+    net = ft.models.wrap(runnable("reformer"))
+    with pytest.raises(ft.InputError, match="reformer runs its blocks with a backward pass of its own"):
+        ft.overlays.lora(net, rank=2)
+    with pytest.raises(ft.InputError, match="backward pass of its own"):
+        gradient(net, batch())

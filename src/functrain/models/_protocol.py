@@ -224,6 +224,9 @@ class Model:
         """Return the same model for `token_leaves` of `size` rows."""
         raise InputError(f"No tokens can be added to a {type(self).__name__}.")
 
+    def require_gradients(self) -> None:
+        """Raise if no gradient can reach this model's blocks. It reads no weights."""
+
     def require_calibration(self) -> None:
         """Raise if passes cannot go through this model a block at a time. It reads no weights."""
 

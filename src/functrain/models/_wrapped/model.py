@@ -316,6 +316,8 @@ class ModuleLM(Model):
         self, params: Params, tokens: Tensor, key: Key | None, select: Callable[[Tensor], Tensor], routes: Params | None
     ) -> tuple[Tensor, Head]:
         """Return `logit_factors`, and put each router's probabilities into `routes`, as (batch, time, experts)."""
+        if torch.is_grad_enabled():
+            self.require_gradients()
         has_factors = self.wiring.logit_scale is not None
         before_head = _stop if has_factors else lambda x: select(x.flatten(0, 1))[None]
         call = Call(self.fitted_to(params), params, key, before_head)
@@ -340,6 +342,10 @@ class ModuleLM(Model):
         if any(grown.slots[name].shape[0] != size for name in self.token_leaves):
             raise InputError(f"No tokens can be added to {self}, since its config does not say how many it has.")
         return replace(self, skeleton=grown.skeleton, wiring=grown.wiring, config=grown.config)
+
+    def require_gradients(self) -> None:
+        if trials.has_own_backward_pass(self):
+            raise InputError(f"{self} runs its blocks with a backward pass of its own, so it cannot be trained here.")
 
     def require_calibration(self) -> None:
         if not self.in_blocks:

@@ -9,9 +9,11 @@ import torch
 
 from functrain.errors import first_line
 from functrain.models._decoder.cache import Cache
+from functrain.models._wrapped.call import Call, Stop
 from functrain.models._wrapped.made_up import are_close
 from functrain.models._wrapped.quiet import quietly
 from functrain.models._wrapped.trace import traced
+from functrain.models._wrapped.wiring import Arguments
 
 if TYPE_CHECKING:
     from functrain.models._wrapped.model import ModuleLM
@@ -76,3 +78,18 @@ def can_cache(model: "ModuleLM", padded: bool) -> bool:
     except Exception:
         return False
     return are_close(logits, torch.stack(expected)[rows], 1e-3)
+
+
+class _AtFirstBlock(Call):
+    """This call stops at the first block, and tells whether autograd is on there."""
+
+    def block(self, index: int, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        raise Stop(torch.is_grad_enabled())
+
+
+@once_for_each_module
+def has_own_backward_pass(model: "ModuleLM") -> bool:
+    """Tell whether the blocks run outside of autograd, as reversible ones do. No gradient then reaches a leaf."""
+    model, params = model.made_up()
+    with torch.enable_grad():
+        return model.is_stock and not _AtFirstBlock(model, params).module(model.example)
