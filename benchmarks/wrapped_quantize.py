@@ -18,9 +18,9 @@ from side_by_side import verdict
 FLAGS = {"decoder": [], "wrapped": ["--wrap"]}
 
 
-def functrain(*arguments: object, threads: int) -> str:
+def functrain(*arguments: object) -> str:
     command = [sys.executable, "-m", "functrain_recipes", *map(str, arguments)]
-    settings = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    settings = os.environ | {"OMP_NUM_THREADS": "1"}
     return subprocess.run(command, env=settings, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
@@ -35,20 +35,18 @@ def main() -> None:
     def seconds(side: str) -> float:
         start = time.perf_counter()
         run = options.work / side
-        functrain("quantize", "--model", options.model, "--format", "q4_0", "--out", run, *FLAGS[side], threads=1)
+        functrain("quantize", "--model", options.model, "--format", "q4_0", "--out", run, *FLAGS[side])
         return time.perf_counter() - start
 
     with ThreadPoolExecutor() as pool:
         decoder, wrapped = pool.map(seconds, FLAGS)
-    print(f"decoder {decoder:.1f} s, wrapped {wrapped:.1f} s")
+    print(f"decoder {decoder:.1f} s, wrapped {wrapped:.1f} s", flush=True)
     met = verdict("Time", wrapped / decoder, at_most=1.5)
 
     files = [options.work / side / "model.gguf" for side in FLAGS]
     for text in options.texts:
         windows = ["--data", text, "--length", 512, "--windows", 16]
-        _, decoder, wrapped = (
-            row["kl"] for row in json.loads(functrain("compare", options.model, *files, *windows, threads=2))
-        )
+        _, decoder, wrapped = (row["kl"] for row in json.loads(functrain("compare", options.model, *files, *windows)))
         print(f"{text.stem}: decoder {decoder:.4f}, wrapped {wrapped:.4f}")
         met &= verdict("KL", wrapped / decoder, at_most=1.15)
     raise SystemExit(not met)
