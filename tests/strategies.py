@@ -23,6 +23,9 @@ def configs(draw):
     config |= {"num_hidden_layers": layers, "intermediate_size": mlp, "max_position_embeddings": 16}
     if family in ("opt", "gpt_neox"):
         return config | {"hidden_size": width, "num_attention_heads": kv_heads, "ffn_dim": mlp, "rotary_pct": 0.5}
+    if family == "granitemoehybrid":
+        config |= {"layer_types": ["attention"] * layers, "num_local_experts": 0, "shared_intermediate_size": mlp}
+        config |= {"position_embedding_type": "rope", "mamba_n_heads": 1}
     return config | {
         "hidden_size": draw(st.integers(2, 13)), "num_attention_heads": kv_heads * group, "head_dim": head_dim,
         "num_key_value_heads": kv_heads, "attention_bias": draw(st.booleans()), "mlp_bias": draw(st.booleans()),

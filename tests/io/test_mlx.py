@@ -28,7 +28,8 @@ DECODERS = {
         *["granite", "granitemoehybrid", "granite4-nope", "mixtral", "qwen3_moe-mixed", "granitemoe"],
     ]
 }
-DECODERS["gemma3_text"] |= {"hidden_size": 64}  # mlx-lm rounds the root of the width to bfloat16.
+# mlx-lm rounds the root of the width to bfloat16.
+DECODERS["gemma3_text"] = DECODERS["gemma3_text"] | {"hidden_size": 64}
 WRAPPED = dict(wrapped_families.FAMILIES)
 WRAPPED["gpt_oss"] = WRAPPED["gpt_oss"] | {
     "rope_parameters": WRAPPED["gpt_oss"]["rope_parameters"] | {"truncate": True}

@@ -216,8 +216,9 @@ def test_running_out_of_memory_names_what_helps(corpus, tmp_path):
 )
 def test_a_newer_format_is_refused_by_name(file, command, refused, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(REFERENCE / "format-1", tmp_path / "copy"))
-    Path(file).write_text(json.dumps(read_json(file) | {"format": 3}))
-    assert f"{file} has format 3, and this functrain reads up to 2" in refused(command)
+    Path(file).write_text(json.dumps(read_json(file) | {"format": 4}))
+    newest = 3 if file.endswith("manifest.json") else 2
+    assert f"{file} has format 4, and this functrain reads up to {newest}" in refused(command)
 
 
 @pytest.mark.parametrize(

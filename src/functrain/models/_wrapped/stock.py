@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from functrain import limits
-from functrain.errors import InputError, first_line
+from functrain.errors import InputError
 from functrain.models._wrapped.model import ModuleLM
 from functrain.models._wrapped.quiet import quietly
 
@@ -105,9 +105,9 @@ def build(config: Mapping[str, Any]) -> Any:
             module.set_experts_implementation("eager")
             return module.eval()
     except Exception as error:
+        cause = " ".join(str(error).split()).rstrip(".")  # A validator's first line gives only its own name.
         raise InputError(
-            f"transformers cannot build a causal language model from this {model_type} config: "
-            f"{first_line(error)[:200]}."
+            f"transformers cannot build a causal language model from this {model_type} config: {cause[:300]}."
         ) from error
 
 
