@@ -50,6 +50,10 @@ _ONEDNN_CHOSEN = matmul_kernel() == "onednn"
 _FEW_ROWS = _row_counts_with_idle_threads()
 
 
+def at_least_fp32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Return `a @ b` for two matrices, on the faster kernel."""
     if not _suits_onednn(a, b.shape[1]):

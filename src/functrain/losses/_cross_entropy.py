@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functrain._runtime.kernels import matmul, matmul_into
+from functrain._runtime.kernels import at_least_fp32, matmul, matmul_into
 from functrain.autodiff import remat, transforms_active
 from functrain.models._head import CurvedHead, Head
 
@@ -23,10 +23,6 @@ def logits_at_once(device: torch.device) -> int:
     budget = torch.cuda.get_device_properties(device).total_memory // 25
     logits = int(budget // _GPU_BYTES_PER_LOGIT)
     return 1 << (logits.bit_length() - 1)  # rounded down to a power of two
-
-
-def at_least_fp32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:

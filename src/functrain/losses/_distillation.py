@@ -7,13 +7,9 @@ from torch import Tensor
 
 from functrain import autodiff
 from functrain._runtime.device import sent
+from functrain._runtime.kernels import at_least_fp32
 from functrain.errors import InputError
-from functrain.losses._cross_entropy import (
-    at_least_fp32,
-    head_cross_entropy,
-    logits_at_once,
-    summed_in_chunks,
-)
+from functrain.losses._cross_entropy import head_cross_entropy, logits_at_once, summed_in_chunks
 from functrain.losses._objectives import (
     Aux,
     Batch,

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from functrain import parallel, random
+from functrain._runtime.kernels import at_least_fp32
 from functrain.errors import InputError
 from functrain.losses import Batch
-from functrain.losses._cross_entropy import at_least_fp32
 from functrain.losses._objectives import before_padding, layout
 from functrain.models import Decoder, Model
 from functrain.passes._calibration import Calibration

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
+from functrain._runtime.kernels import at_least_fp32
 from functrain.models._decoder.layers import linear
 
 
@@ -18,7 +18,7 @@ class CurvedHead(NamedTuple):
 
     def logits(self, features: Tensor) -> Tensor:
         leaves = {"head.weight": self.weight} | ({} if self.bias is None else {"head.bias": self.bias})
-        product = _at_least_fp32(linear(leaves, "head", features))
+        product = at_least_fp32(linear(leaves, "head", features))
         return self.scale * product if self.cap is None else self.cap * (product * (self.scale / self.cap)).tanh()
 
     def slopes(self, logits: Tensor) -> Tensor | float:
@@ -34,8 +34,4 @@ def logits_of(features: Tensor, head: Head) -> Tensor:
     """Return the logits, in at least fp32."""
     if isinstance(head, CurvedHead):
         return head.logits(features)
-    return _at_least_fp32(features if head is None else linear({"head.weight": head}, "head", features))
-
-
-def _at_least_fp32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return at_least_fp32(features if head is None else linear({"head.weight": head}, "head", features))

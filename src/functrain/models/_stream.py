@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from functrain._runtime.kernels import at_least_fp32
 from functrain.errors import InputError
 from functrain.tree import Params
 
@@ -35,7 +36,7 @@ class Window(NamedTuple):
     def rows(self, x: Tensor) -> Tensor:
         """Return a row of `x` for each real token, in at least fp32. `x` is (batch, time, channels), or flattened."""
         rows = x.flatten(0, -2) if self.real.all() else x.reshape(*self.real.shape, -1)[self.real]
-        return rows.to(torch.promote_types(rows.dtype, torch.float32))
+        return at_least_fp32(rows)
 
 
 class _Shown(NamedTuple):

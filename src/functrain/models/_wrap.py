@@ -11,7 +11,7 @@ from functrain._runtime import compat
 from functrain.errors import InputError
 from functrain.models._bundle import STORED_TYPES, Bundle
 from functrain.models._wrapped.model import ModuleLM
-from functrain.models._wrapped.skeleton import settings_of
+from functrain.models._wrapped.skeleton import settings_of, widened
 from functrain.models._wrapped.stock import example_tokens, stock_model
 from functrain.text._tokenizer import Tokenizer
 
@@ -47,7 +47,7 @@ def wrap(module: nn.Module, example: Tensor | None = None, *, tokenizer: Tokeniz
 
     types = {tensor.dtype for tensor in state.values()}
     stored_dtype = next((name for name in ("bfloat16", "float16") if STORED_TYPES[name] in types), "float32")
-    params = {name: copied(_at_least_fp32(leaf)) for name, leaf in model.leaves_from(state).items()}
+    params = {name: copied(widened(leaf)) for name, leaf in model.leaves_from(state).items()}
     used = {slot.key for slot in model.slots.values()}
     return Bundle(
         model,
@@ -79,10 +79,6 @@ def _as_stock(module: Any) -> ModuleLM | None:
         if buffer.shape != constant.shape or not torch.allclose(buffer, constant.to(buffer.dtype)):
             return None
     return model
-
-
-def _at_least_fp32(leaf: Tensor) -> Tensor:
-    return leaf.float() if leaf.is_floating_point() and leaf.itemsize < 4 else leaf
 
 
 def _on_cpu(example: Tensor) -> Tensor:

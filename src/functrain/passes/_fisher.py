@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from functrain import parallel, quant, random
-from functrain._runtime.kernels import matmul
+from functrain._runtime.kernels import at_least_fp32, matmul
 from functrain.errors import InputError
 from functrain.losses import Batch
-from functrain.losses._cross_entropy import at_least_fp32
 from functrain.losses._objectives import before_padding, layout
 from functrain.models import Branch, Decoder, Model, ModuleLM
 from functrain.models._decoder.experts import probabilities, tokens_of

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from functrain import parallel, random
-from functrain._runtime.kernels import matmul
+from functrain._runtime.kernels import at_least_fp32, matmul
 from functrain.losses import Batch
-from functrain.losses._cross_entropy import at_least_fp32
 from functrain.models._head import CurvedHead, Head, logits_of
 from functrain.parallel._together import in_turns
 from functrain.progress import bar

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from functrain import autodiff, parallel, random
+from functrain._runtime.kernels import at_least_fp32
 from functrain._runtime.paged import is_paged
 from functrain.models._keyed import keyed_randomness
 from functrain.models._module import differentiable
@@ -118,7 +119,7 @@ class Call:
         reader = self.wiring.leaves[f"{self.skeleton.experts[path].reader}.weight"].removesuffix(".weight")
         count = self.model.expert_count(self.params, self.model.routed[reader])
         gates = weights.new_zeros(len(x), count).scatter_add(1, chosen, weights)
-        return self.gated_sum(reader, x, gates.to(torch.promote_types(gates.dtype, torch.float32)))
+        return self.gated_sum(reader, x, at_least_fp32(gates))
 
     def gated_sum(self, reader: str, x: Tensor, gates: Tensor) -> Tensor:
         return self.model.gated_sum(self.params, self.model.routed[reader], self._in_compute_type(x), gates).to(x.dtype)
@@ -229,11 +230,10 @@ class Leaving(Call):
     def __init__(self, model: "ModuleLM", params: Params, x: Tensor, before_head: Callable[[Tensor], Tensor]) -> None:
         super().__init__(model, params, before_head=before_head)
         self._x = x
-        self._has_left = False
 
     def block(self, index: int, forward: Callable[..., Any], arguments: Arguments) -> Any:
-        self._has_left = index == len(self.wiring.blocks) - 1
-        return self.wiring.forms[index].around(self._x if self._has_left else arguments.x)
+        is_last = index == len(self.wiring.blocks) - 1
+        return self.wiring.forms[index].around(self._x if is_last else arguments.x)
 
     def leaf(self, slot: str) -> Tensor:
         owner = self.skeleton.root.get_submodule(slot.rpartition(".")[0])

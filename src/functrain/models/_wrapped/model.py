@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from functrain import parallel
+from functrain._runtime.kernels import at_least_fp32
 from functrain.axes import Axes, sizes
 from functrain.errors import InputError, first_line
 from functrain.models._decoder import layers
@@ -116,8 +117,7 @@ class ModuleLM(Model):
         """This tells, for each leaf, under which key and in which layout the module's state dict has it."""
         slots: dict[str, Slot] = {}
         for path, name in self.wiring.leaves.items():
-            if name not in slots or path.rpartition(".")[0] != self.wiring.head:
-                slots[name] = slots.get(name, self.skeleton.slots[path])
+            slots.setdefault(name, self.skeleton.slots[path])
         return slots
 
     @cached_property
@@ -325,7 +325,7 @@ class ModuleLM(Model):
         output = hidden_states(call.module(tokens)).flatten(0, 1)
         if routes is not None:
             for name, logits in (call.router_logits or {}).items():
-                routes[name] = _at_least_fp32(logits).softmax(-1).view(*tokens.shape, -1)
+                routes[name] = at_least_fp32(logits).softmax(-1).view(*tokens.shape, -1)
             call.router_logits = None
         if has_factors:
             return self._scaled(select(output)), self.head_factor(params)
@@ -389,7 +389,7 @@ class ModuleLM(Model):
         cache.states = {name: value for name, value in output.items() if hasattr(value, "reorder_cache")}
         cache.length += time
         logits: Tensor = output.logits[:, -1]
-        return _at_least_fp32(logits)
+        return at_least_fp32(logits)
 
     def _after_blocks(self, params: Params, x: Tensor, before_head: Callable[[Tensor], Tensor]) -> Tensor:
         if self.wiring.blocks == [""]:
@@ -409,10 +409,6 @@ class ModuleLM(Model):
         features = features.to(self.dtype or features.dtype)
         scale = self.wiring.logit_scale if self._has_plain_head else None
         return features if scale is None or scale == 1 else features * scale
-
-
-def _at_least_fp32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _stop(features: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from functrain._runtime import compat
+from functrain._runtime.kernels import at_least_fp32
 from functrain.models._module import hollow_copy, outside_of_apply
 from functrain.tree import Params
 
@@ -68,7 +69,9 @@ class Skeleton:
         """This maps each key of the state dict to the first one that has the same tensor."""
         self.types = {key: tensor.dtype for key, tensor in state.items()}
 
-        buffers = {key: _copy_of(buffer) for key, buffer in module.named_buffers(remove_duplicate=False)}
+        buffers = {
+            key: widened(buffer.detach()).clone() for key, buffer in module.named_buffers(remove_duplicate=False)
+        }
         self.buffers = {key: buffer for key, buffer in buffers.items() if key in state}
         """These buffers are part of the model's files, so they become frozen leaves."""
         self._constants = {key: buffer for key, buffer in buffers.items() if key not in state}
@@ -152,9 +155,9 @@ def settings_of(module: nn.Module) -> dict[str, dict[str, Any]]:
     return settings
 
 
-def _copy_of(buffer: Tensor) -> Tensor:
-    is_narrow = buffer.is_floating_point() and buffer.itemsize < 4  # The leaves beside it will be fp32.
-    return buffer.detach().to(torch.float32 if is_narrow else buffer.dtype, copy=True)
+def widened(tensor: Tensor) -> Tensor:
+    """Return a module's tensor in the type that its leaf has: floats in at least fp32, and all else as it is."""
+    return at_least_fp32(tensor) if tensor.is_floating_point() else tensor
 
 
 def _is_chunked_scan(part: Any) -> bool:

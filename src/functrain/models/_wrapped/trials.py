@@ -90,6 +90,8 @@ class _AtFirstBlock(Call):
 @once_for_each_module
 def has_own_backward_pass(model: "ModuleLM") -> bool:
     """Tell whether the blocks run outside of autograd, as reversible ones do. No gradient then reaches a leaf."""
+    if not model.is_stock:
+        return False
     model, params = model.made_up()
     with torch.enable_grad():
-        return model.is_stock and not _AtFirstBlock(model, params).module(model.example)
+        return not _AtFirstBlock(model, params).module(model.example)
